@@ -1,0 +1,39 @@
+"""graphkiln: compile a neural network to native code, and run it with NumPy alone."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from graphkiln.base.errors import FileError, InputError, KilnError, ModelError, OptionError, RunError, UnsupportedError
+from graphkiln.runtime.executor import Executor
+from graphkiln.runtime.model import Model, TensorSpec, load
+
+if TYPE_CHECKING:
+    from graphkiln.compiler import compile
+
+__all__ = [
+    "Executor",
+    "FileError",
+    "InputError",
+    "KilnError",
+    "Model",
+    "ModelError",
+    "OptionError",
+    "RunError",
+    "TensorSpec",
+    "UnsupportedError",
+    "compile",
+    "load",
+]
+
+# These bring in the compiler, which a program that only runs models should not pay for.
+_ON_FIRST_USE = {"compile": "graphkiln.compiler"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_FIRST_USE:
+        raise AttributeError(f"module 'graphkiln' has no attribute {name!r}")
+    return getattr(import_module(_ON_FIRST_USE[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

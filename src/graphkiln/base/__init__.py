@@ -1,0 +1,1 @@
+"""Element types and errors: what every other layer shares."""

@@ -1,0 +1,42 @@
+"""The errors that a user can cause. Each says what is wrong, where, and what to do."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class KilnError(Exception):
+    """The base of every error that graphkiln raises on purpose."""
+
+
+class ModelError(KilnError):
+    """The source model cannot be read, or breaks the rules of its format."""
+
+
+class UnsupportedError(ModelError):
+    """The source model is valid, but uses something that graphkiln does not implement."""
+
+
+class OptionError(KilnError):
+    """An option or argument makes no sense for this model."""
+
+
+class FileError(KilnError):
+    """A file cannot be read or written, or a .kiln file is damaged or built for another machine."""
+
+
+class InputError(KilnError):
+    """The arrays given to a run do not match the model."""
+
+
+class RunError(KilnError):
+    """A run failed part of the way through. The executor is still usable."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or else lists them."""
+    names = list(known)
+    if near := difflib.get_close_matches(str(name), names, n=1):
+        return f"Did you mean {near[0]!r}?"
+    if not names:
+        return "There are none."
+    return "Choose from " + ", ".join(map(repr, names[:12])) + (" and others." if len(names) > 12 else ".")

@@ -1,0 +1,1 @@
+"""The .kiln file and the native calling convention: the contract between the compiler and the runtime."""

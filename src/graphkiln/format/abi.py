@@ -1,0 +1,95 @@
+"""The calling convention. Every structure is an array of 64-bit words, and these are the indices into them.
+
+A run is one call of an image's `main(frame)`. A kernel is `kernel(arguments, chunk, scratch) -> status`.
+Words that different threads write lie on different cache lines.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from graphkiln.format.description import Description
+from graphkiln.symbolic import Symbol
+
+ALIGNMENT = 64
+# Words in two cache lines: processors fetch lines in pairs.
+LINE = 16
+# The C library's functions that generated code may call, in the order of the pool's table.
+IMPORTS = ("sem_wait", "sem_post", "sched_yield", "clock_gettime", "usleep")
+
+
+class Frame(IntEnum):
+    """The state of one run. The slots follow it."""
+
+    STATUS = 0  # 0 while all is well. Any thread may set it, and the run ends at the next step.
+    HOOK = 1  # null, or hook(step, 0) before and hook(step, 1) after each step
+    WEIGHTS = 2  # a table with the address of each weight
+    POOL = 3
+    THREADS = 4
+    SCRATCH = 5  # each seat has SCRATCH_BYTES of its own from here on
+    SCRATCH_BYTES = 6
+    TEAMS = 7  # one for each stream
+    ARENA = 8
+    ASSIST = 9  # assist(frame): what a worker calls to join this run
+    RECRUITED = 10
+    FINISHED = LINE
+    SEATED = 2 * LINE  # how many workers have joined
+    SLOTS = 3 * LINE
+
+
+class Team(IntEnum):
+    """The step that a stream is running. A seat holds (next chunk << 32 | end) for one thread, a LINE apart."""
+
+    KERNEL = 0
+    ARGUMENTS = 1
+    STEP = 2
+    PENDING = LINE  # chunks not yet done
+    SEATS = 2 * LINE
+
+
+class Pool(IntEnum):
+    """The workers of the process. Their mailboxes follow, a LINE apart."""
+
+    WORKERS = 0
+    SPIN_NANOSECONDS = 1
+    IMPORTS = 2
+    MAILBOXES = LINE
+
+
+class Mailbox(IntEnum):
+    STATE = 0  # IDLE, ASLEEP, the address of a frame that invites the worker, or that plus one once it has come
+    POOL = 1
+    SEMAPHORE = 2
+
+
+IDLE, ASLEEP = 0, 1
+# A status is STOPPED, or (step << FAILURE_BITS | the kernel's own status).
+STOPPED = -1
+FAILURE_BITS = 16
+
+
+def team_words(threads: int) -> int:
+    return Team.SEATS + threads * LINE
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Where each run of slots starts in a frame: values of symbols, then addresses, then arena offsets."""
+
+    symbols: int
+    inputs: int
+    outputs: int
+    variables: int
+    offsets: int
+
+
+def slots(description: Description) -> Slots:
+    inputs = Frame.SLOTS + len(description.symbols)
+    outputs = inputs + len(description.inputs)
+    variables = outputs + len(description.outputs)
+    return Slots(int(Frame.SLOTS), inputs, outputs, variables, variables + len(description.variables))
+
+
+def stride_symbols(name: str, rank: int) -> tuple[Symbol, Symbol, tuple[Symbol, ...]]:
+    """How a strided input arrives, in elements: the span from its lowest address, its origin there, its strides."""
+    strides = tuple(Symbol(f"{name}.stride{axis}", None) for axis in range(rank))
+    return Symbol(f"{name}.span"), Symbol(f"{name}.origin"), strides

@@ -1,0 +1,103 @@
+"""What a compiled model consists of."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from graphkiln.base.dtypes import Array, DType
+from graphkiln.symbolic import Condition, Dim, Shape, Symbol
+
+Layout = Literal["contiguous", "strided", "mapped"]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input, an output or a variable. `layout` says how generated code reads an input."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+    layout: Layout = "contiguous"
+
+
+@dataclass(frozen=True)
+class Variable:
+    """State that outlives a run. `initial` is the number of the weight that it starts from."""
+
+    port: Port
+    initial: int
+
+
+@dataclass(frozen=True)
+class Check:
+    """A condition on the sizes, tested before each run, and the node that needs it."""
+
+    condition: Condition
+    node: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch of a kernel. A status code n from it means `failures[n - 1]`."""
+
+    kind: str
+    strategy: str
+    nodes: tuple[str, ...]
+    flops: Dim
+    bytes_moved: Dim
+    failures: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A buffer of an arena that is laid out at entry: it starts where the highest of `rests_on` ends."""
+
+    size: Dim
+    rests_on: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Sizes in bytes. The arena's are None when they depend on a symbol that has no upper bound."""
+
+    arena_bytes: int | None
+    lower_bound_bytes: int | None
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The model as compiled for one target. `features` are the processor flags that it needs, as Linux spells them."""
+
+    target: str
+    features: tuple[str, ...]
+    steps: tuple[Step, ...]
+    memory: Memory
+    placements: tuple[Placement, ...]
+    scratch_bytes: Dim
+
+
+@dataclass(frozen=True)
+class Description:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    variables: tuple[Variable, ...]
+    symbols: tuple[Symbol, ...]
+    checks: tuple[Check, ...]
+    variants: tuple[Variant, ...]
+
+
+@dataclass(frozen=True)
+class Image:
+    """Position-independent machine code, and the offset of each entry in it."""
+
+    code: bytes
+    entries: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Package:
+    """A whole compiled model: an image for each variant, and the weights, as bytes, that they share."""
+
+    description: Description
+    images: tuple[Image, ...]
+    weights: tuple[Array, ...]

@@ -1,0 +1,44 @@
+"""Frozen dataclasses as JSON, led by their type annotations."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import DType, dtype_of
+
+
+def encode(value: Any) -> Any:
+    if isinstance(value, DType):
+        return value.name
+    if isinstance(value, sym.Expr):
+        return sym.to_json(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: encode(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    return [encode(item) for item in value] if isinstance(value, tuple) else value
+
+
+def decode(kind: Any, data: Any) -> Any:
+    """Rebuild a value of the type `kind`. A field that the data lacks takes its default."""
+    return _decoder(kind)(data)
+
+
+@cache
+def _decoder(kind: Any) -> Callable[[Any], Any]:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if kind is DType:
+        return dtype_of
+    if origin is tuple:
+        item = _decoder(parts[0])
+        return lambda data: tuple(map(item, data))
+    if origin in (types.UnionType, typing.Union):
+        present = sym.from_json if sym.Expr in parts else _decoder(parts[0])
+        return lambda data: None if data is None else present(data)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        hints = typing.get_type_hints(kind)
+        fields = {field.name: _decoder(hints[field.name]) for field in dataclasses.fields(kind)}
+        return lambda data: kind(**{name: fields[name](value) for name, value in data.items()})
+    return lambda data: data

@@ -1,0 +1,70 @@
+"""The structured IR that kernels are built in. `llvm` prints it; nothing else reads it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphkiln.base.dtypes import DType
+
+# An opaque machine address. It appears in kernels only, never in graphs.
+ADDRESS = DType("address", "uint", 64)
+
+
+@dataclass(frozen=True)
+class Type:
+    dtype: DType
+    lanes: int = 1
+
+
+@dataclass(frozen=True)
+class Register:
+    type: Type
+    number: int
+
+
+@dataclass(frozen=True)
+class Literal:
+    """A constant. A vector has one value for all its lanes, or a tuple with one for each."""
+
+    type: Type
+    value: Any
+
+
+Operand = Register | Literal
+
+
+@dataclass(frozen=True)
+class Instruction:
+    op: str
+    result: Register | None
+    operands: tuple[Operand, ...]
+    detail: Any = None
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Operand
+    then: Block = field(default_factory=list)
+    otherwise: Block = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Repeats its body until a `break` instruction. What it carries from trip to trip lives in variables."""
+
+    body: Block = field(default_factory=list)
+
+
+Block = list[Instruction | If | Loop]
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """Every function returns an int64, zero unless it says otherwise."""
+
+    name: str
+    parameters: tuple[Register, ...]
+    body: Block
+    # What each nonzero result means, counting from 1.
+    failures: tuple[Any, ...] = ()

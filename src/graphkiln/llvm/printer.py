@@ -1,0 +1,270 @@
+"""Kernel IR as LLVM IR text."""
+
+import struct
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from graphkiln.base.dtypes import BOOL, F16, U8, DType
+from graphkiln.kernel import ir
+
+_FLOAT_TYPES = {16: "half", 32: "float", 64: "double"}
+# By element kind: float, signed, unsigned.
+_BINARY = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("frem", "srem", "urem"),
+    "shl": ("", "shl", "shl"),
+    "shr": ("", "ashr", "lshr"),
+    "and": ("", "and", "and"),
+    "or": ("", "or", "or"),
+    "xor": ("", "xor", "xor"),
+}
+_FLOAT_INTRINSICS = {"fma", "sqrt", "floor", "ceil", "roundeven", "copysign"}
+
+
+def print_module(entries: Iterable[ir.Function], triple: str, vector_bits: int) -> str:
+    """A module that exports the entries, with every function that they mention."""
+    exported = list(entries)
+    names = {function: function.name for function in exported}
+    pending, declarations, texts = list(exported), set[str](), []
+
+    def name_of(function: ir.Function) -> str:
+        if function not in names:
+            names[function] = f"{function.name}.{len(names)}"
+            pending.append(function)
+        return f'@"{names[function]}"'
+
+    while pending:
+        function = pending.pop()
+        linkage = "hidden" if function in exported else "internal"
+        texts.append(_FunctionPrinter(name_of, declarations, triple).print(function, linkage))
+    attributes = (
+        f'attributes #0 = {{ nounwind noinline "no-builtins" "no-jump-tables"="true" "probe-stack"="inline-asm" '
+        f'"prefer-vector-width"="{vector_bits}" "min-legal-vector-width"="{vector_bits}" }}'
+    )
+    return "\n".join([f'target triple = "{triple}"', *texts, *sorted(declarations), attributes, ""])
+
+
+def _scalar_type(dtype: DType) -> str:
+    return "ptr" if dtype is ir.ADDRESS else _FLOAT_TYPES[dtype.bits] if dtype.is_float else f"i{dtype.bits}"
+
+
+def _type(type_: ir.Type) -> str:
+    scalar = _scalar_type(type_.dtype)
+    return scalar if type_.lanes == 1 else f"<{type_.lanes} x {scalar}>"
+
+
+def _suffix(type_: ir.Type) -> str:
+    """How the name of an overloaded intrinsic spells a type."""
+    scalar = "p0" if type_.dtype is ir.ADDRESS else f"{'f' if type_.dtype.is_float else 'i'}{type_.dtype.bits}"
+    return scalar if type_.lanes == 1 else f"v{type_.lanes}{scalar}"
+
+
+def _number(value: float, dtype: DType) -> str:
+    if dtype.is_float:
+        with np.errstate(over="ignore"):
+            rounded = dtype.numpy.type(value)
+        return f"0xH{rounded.view(np.uint16):04X}" if dtype is F16 else "0x" + struct.pack(">d", rounded).hex()
+    half = 1 << dtype.bits - 1
+    return str((int(value) + half) % (2 * half) - half)
+
+
+class _FunctionPrinter:
+    def __init__(self, name_of: Callable[[ir.Function], str], declarations: set[str], triple: str) -> None:
+        self.name_of, self.declarations, self.triple = name_of, declarations, triple
+        self.allocas: list[str] = []
+        self.lines: list[str] = []
+        self.exits: list[str] = []
+        self.count = 0
+
+    def print(self, function: ir.Function, linkage: str) -> str:
+        self.block(function.body)
+        parameters = ", ".join(map(self.typed, function.parameters))
+        head = f"define {linkage} i64 {self.name_of(function)}({parameters}) #0 {{"
+        return "\n".join([head, *self.allocas, *self.lines, "  ret i64 0", "}"])
+
+    def fresh(self, stem: str) -> str:
+        self.count += 1
+        return f"{stem}{self.count}"
+
+    def temporary(self, text: str) -> str:
+        name = self.fresh("%t")
+        self.lines.append(f"  {name} = {text}")
+        return name
+
+    def jump(self, destination: str, then: str) -> None:
+        self.lines += [f"  br label %{destination}", f"{then}:"]
+
+    def operand(self, x: ir.Operand) -> str:
+        if isinstance(x, ir.Register):
+            return f"%r{x.number}"
+        if isinstance(x.value, ir.Function):
+            return self.name_of(x.value)
+        dtype = x.type.dtype
+        if isinstance(x.value, tuple):
+            return "<" + ", ".join(f"{_scalar_type(dtype)} {_number(v, dtype)}" for v in x.value) + ">"
+        text = _number(x.value, dtype)
+        return text if x.type.lanes == 1 else f"splat ({_scalar_type(dtype)} {text})"
+
+    def typed(self, x: ir.Operand) -> str:
+        return f"{_type(x.type)} {self.operand(x)}"
+
+    def intrinsic(self, result: str, name: str, *arguments: tuple[str, str]) -> str:
+        types = ", ".join(type_.split(" align")[0] for type_, _ in arguments)
+        self.declarations.add(f"declare {result} @llvm.{name}({types})")
+        return f"call {result} @llvm.{name}({', '.join(map(' '.join, arguments))})"
+
+    def block(self, block: ir.Block) -> None:
+        for statement in block:
+            if isinstance(statement, ir.If):
+                then, otherwise, end = self.fresh("then"), self.fresh("else"), self.fresh("end")
+                self.lines += [f"  br {self.typed(statement.condition)}, label %{then}, label %{otherwise}", f"{then}:"]
+                self.block(statement.then)
+                self.jump(end, otherwise)
+                self.block(statement.otherwise)
+                self.jump(end, end)
+            elif isinstance(statement, ir.Loop):
+                head = self.fresh("loop")
+                self.exits.append(self.fresh("exit"))
+                self.jump(head, head)
+                self.block(statement.body)
+                self.jump(head, self.exits.pop())
+            elif statement.op == "variable":
+                assert statement.result
+                held = _type(statement.detail) if isinstance(statement.detail, ir.Type) else None
+                space = held or f"[{statement.detail} x i8], align 64"
+                self.allocas.append(f"  {self.operand(statement.result)} = alloca {space}")
+            elif statement.result is None:
+                self.effect(statement)
+            else:
+                text = self.expression(statement, statement.result.type)
+                self.lines.append(f"  {self.operand(statement.result)} = {text}")
+
+    def effect(self, instruction: ir.Instruction) -> None:
+        typed = [self.typed(x) for x in instruction.operands]
+        match instruction.op:
+            case "break":
+                return self.jump(self.exits[-1], self.fresh("dead"))
+            case "return":
+                self.lines += [f"  ret {typed[0]}", f"{self.fresh('dead')}:"]
+                return
+            case "set":
+                text = f"store {typed[1]}, {typed[0]}"
+            case "store" | "scatter":
+                text = self.store(*instruction.operands)
+            case "atomic_store":
+                order, size = (
+                    "seq_cst" if instruction.detail else "release",
+                    instruction.operands[1].type.dtype.itemsize,
+                )
+                text = f"store atomic {typed[1]}, {typed[0]} {order}, align {size}"
+            case "prefetch":
+                hints = (("i32", str(hint)) for hint in (0, 4 - instruction.detail, 1))
+                text = self.intrinsic("void", "prefetch.p0", ("ptr", self.operand(instruction.operands[0])), *hints)
+            case "pause":
+                text = self.intrinsic("void", "x86.sse2.pause")
+            case op:
+                raise AssertionError(op)
+        self.lines.append(f"  {text}")
+
+    def expression(self, instruction: ir.Instruction, result: ir.Type) -> str:
+        op, operands, detail = instruction.op, instruction.operands, instruction.detail
+        typed, type_ = [self.typed(x) for x in operands], _type(result)
+        pairs = [(_type(x.type), self.operand(x)) for x in operands]
+        kind = 0 if (dtype := operands[0].type.dtype).is_float else 1 if dtype.kind == "int" else 2
+        if op in _BINARY:
+            return f"{_BINARY[op][kind]} {typed[0]}, {pairs[1][1]}"
+        if op in _FLOAT_INTRINSICS:
+            return self.intrinsic(type_, f"{op}.{_suffix(result)}", *pairs)
+        match op:
+            case "neg":
+                return f"fneg {typed[0]}"
+            case "abs" if dtype.is_float:
+                return self.intrinsic(type_, f"fabs.{_suffix(result)}", *pairs)
+            case "abs":
+                return self.intrinsic(type_, f"abs.{_suffix(result)}", *pairs, ("i1", "false"))
+            case "compare":
+                prefix = (
+                    ("u" if detail == "ne" else "o") if kind == 0 else "" if detail in ("eq", "ne") else " su"[kind]
+                )
+                return f"{'fcmp' if kind == 0 else 'icmp'} {prefix}{detail} {typed[0]}, {pairs[1][1]}"
+            case "select":
+                return f"select {', '.join(typed)}"
+            case "convert":
+                return self.convert(operands[0], result)
+            case "bitcast":
+                cast = "ptrtoint" if dtype is ir.ADDRESS else "inttoptr" if result.dtype is ir.ADDRESS else "bitcast"
+                return f"{cast} {typed[0]} to {type_}"
+            case "splat":
+                first = self.temporary(f"insertelement {type_} poison, {typed[0]}, i32 0")
+                return f"shufflevector {type_} {first}, {type_} poison, <{result.lanes} x i32> zeroinitializer"
+            case "shuffle":
+                return (
+                    f"shufflevector {', '.join(typed)}, <{len(detail)} x i32> <{', '.join(f'i32 {i}' for i in detail)}>"
+                )
+            case "extract" | "insert":
+                return f"{op}element {', '.join(typed)}, i32 {detail}"
+            case "offset":
+                return f"getelementptr [{detail} x i8], {', '.join(typed)}"
+            case "get":
+                return f"load {type_}, {typed[0]}"
+            case "load" | "gather":
+                return self.load(result, *operands)
+            case "atomic_load":
+                return f"load atomic {type_}, {typed[0]} seq_cst, align {result.dtype.itemsize}"
+            case "atomic_add":
+                return f"atomicrmw add {', '.join(typed)} seq_cst"
+            case "compare_exchange":
+                pair = self.temporary(f"cmpxchg {', '.join(typed)} seq_cst seq_cst")
+                return f"extractvalue {{{pairs[1][0]}, i1}} {pair}, 1"
+            case "call":
+                return f"call i64 {pairs[0][1]}({', '.join(typed[1:])})"
+        raise AssertionError(op)
+
+    def convert(self, x: ir.Operand, result: ir.Type) -> str:
+        source, target = x.type.dtype, result.dtype
+        if source.is_float and not target.is_float:
+            name = f"fpto{'s' if target.kind == 'int' else 'u'}i.sat.{_suffix(result)}.{_suffix(x.type)}"
+            return self.intrinsic(_type(result), name, (_type(x.type), self.operand(x)))
+        if source.is_float:
+            cast = "fpext" if target.bits > source.bits else "fptrunc"
+        elif target.is_float:
+            cast = "sitofp" if source.kind == "int" else "uitofp"
+        elif target.bits > source.bits:
+            cast = "sext" if source.kind == "int" else "zext"
+        else:
+            cast = "trunc" if target.bits < source.bits else "bitcast"
+        return f"{cast} {self.typed(x)} to {_type(result)}"
+
+    # In memory a bool is a byte; in a register it is a bit.
+
+    def load(self, result: ir.Type, address: ir.Operand, mask: ir.Operand | None = None) -> str:
+        stored = ir.Type(U8, result.lanes) if result.dtype is BOOL else result
+        if mask is None and address.type.lanes == 1:
+            text = f"load {_type(stored)}, {self.typed(address)}, align 1"
+        else:
+            name, at, lanes = self.masked("load", "gather", stored, address, mask)
+            text = self.intrinsic(_type(stored), name, at, lanes, (_type(stored), "zeroinitializer"))
+        return f"icmp ne {_type(stored)} {self.temporary(text)}, zeroinitializer" if result.dtype is BOOL else text
+
+    def store(self, address: ir.Operand, value: ir.Operand, mask: ir.Operand | None = None) -> str:
+        stored, name = value.type, self.operand(value)
+        if stored.dtype is BOOL:
+            stored = ir.Type(U8, stored.lanes)
+            name = self.temporary(f"zext {self.typed(value)} to {_type(stored)}")
+        if mask is None and address.type.lanes == 1:
+            return f"store {_type(stored)} {name}, {self.typed(address)}, align 1"
+        intrinsic, at, lanes = self.masked("store", "scatter", stored, address, mask)
+        return self.intrinsic("void", intrinsic, (_type(stored), name), at, lanes)
+
+    def masked(
+        self, adjacent: str, apart: str, stored: ir.Type, address: ir.Operand, mask: ir.Operand | None
+    ) -> tuple[str, tuple[str, str], tuple[str, str]]:
+        """The name, address and mask of a masked access."""
+        mask = mask or ir.Literal(ir.Type(BOOL, stored.lanes), True)
+        name = f"masked.{adjacent if address.type.lanes == 1 else apart}.{_suffix(stored)}.{_suffix(address.type)}"
+        at = f"{_type(address.type)} align {stored.dtype.itemsize}", self.operand(address)
+        return name, at, (_type(mask.type), self.operand(mask))

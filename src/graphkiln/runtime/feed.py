@@ -1,0 +1,119 @@
+"""Checking the arrays of a run against the model, and finding the values of its symbols."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import Array
+from graphkiln.base.errors import InputError, suggest
+from graphkiln.format import abi
+from graphkiln.format.description import Description, Port
+
+Feed = Mapping[str, Any] | Sequence[Any]
+
+
+def arrange(feed: Feed, ports: Sequence[Port]) -> list[Any]:
+    """The items of a feed in the order of the model's inputs."""
+    names = [port.name for port in ports]
+    if isinstance(feed, Mapping):
+        for name in feed:
+            if name not in names:
+                raise InputError(f"the model has no input {name!r}. {suggest(name, names)}")
+        if missing := [f"{p.name!r} ({p.dtype}{list(p.shape)})" for p in ports if p.name not in feed]:
+            raise InputError(f"missing input{'s' * (len(missing) > 1)}: {', '.join(missing)}")
+        return [feed[name] for name in names]
+    if not isinstance(feed, Sequence) or isinstance(feed, str | bytes):
+        raise InputError(f"a feed is a mapping by name or a list in the order {names}, not {type(feed).__name__}")
+    if len(feed) != len(names):
+        raise InputError(f"the model takes {len(names)} inputs, {names}, and the feed has {len(feed)}")
+    return list(feed)
+
+
+def accept(item: Any, port: Port) -> Array:
+    """`item` as an array that generated code can read. Only Python's own numbers and lists change type."""
+    wanted = port.dtype.numpy
+    if type(item) is not np.ndarray:
+        item = _convert(item, port)
+    array: Array = item
+    if array.dtype != wanted:
+        if array.dtype.newbyteorder() != wanted:
+            raise InputError(f"input {port.name!r} must be {wanted}, not {array.dtype}. Convert it with astype.")
+        array = array.astype(wanted)
+    if array.flags.c_contiguous:
+        return array
+    if port.layout == "mapped":
+        raise InputError(
+            f"input {port.name!r} is read from mapped memory in sequence, so it must be C-contiguous, and this "
+            f"array has the strides {array.strides}. Pass a contiguous one, or compile without mapped= for it."
+        )
+    in_place = port.layout == "strided" and not any(stride % array.itemsize for stride in array.strides)
+    return array if in_place else np.ascontiguousarray(array)
+
+
+def _convert(item: Any, port: Port) -> Array:
+    try:
+        array = np.asarray(item)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"input {port.name!r} cannot be read as an array: {error}") from error
+    if isinstance(item, np.generic) or not isinstance(item, int | float | list | tuple):
+        return array
+    return convert_numbers(array, item, port)
+
+
+def convert_numbers(array: Array, item: Any, port: Port) -> Array:
+    """Python's numbers in the port's type, unless that turns a float into an integer or leaves the range."""
+    dtype = port.dtype
+    numbers = np.asarray(item, object).ravel().tolist() if array.dtype.kind in "fO" and not dtype.is_float else []
+    if array.dtype.kind not in "biufO" or not all(isinstance(x, int | np.integer) for x in numbers):
+        raise InputError(f"input {port.name!r} must be {dtype}, and the values given are not of that kind")
+    try:
+        with np.errstate(over="raise"):
+            converted = np.array(item, dtype.numpy)
+        if dtype.is_float or np.array_equal(converted, array):
+            return converted
+    except (OverflowError, FloatingPointError):
+        pass
+    except (TypeError, ValueError) as error:
+        raise InputError(f"input {port.name!r} cannot be read as {dtype}: {error}") from error
+    raise InputError(f"input {port.name!r} has a value outside the range of {dtype}")
+
+
+def measure(arrays: Sequence[Array], description: Description) -> dict[str, int]:
+    """The value of every symbol, once the shapes are known to suit the model."""
+    sizes: dict[str, int] = {}
+    sources: dict[str, str] = {}
+    for array, port in zip(arrays, description.inputs):
+        fixed = all(size == n or not isinstance(size, int) for size, n in zip(port.shape, array.shape))
+        if array.ndim != len(port.shape) or not fixed:
+            raise InputError(f"input {port.name!r} must have the shape {list(port.shape)}, not {list(array.shape)}")
+        for size, n in zip(port.shape, array.shape):
+            for symbol in sym.symbols(size):
+                source = sources.setdefault(symbol.name, port.name)
+                if sizes.setdefault(symbol.name, n) != n:
+                    raise InputError(
+                        f"{symbol.name} is {sizes[symbol.name]} in input {source!r} but {n} in input {port.name!r}"
+                    )
+                low, high = sym.bounds(size)
+                if not low <= n <= high:
+                    raise InputError(
+                        f"{symbol.name} is {n} in input {port.name!r}, outside its bounds of {low} to {high}. "
+                        "Compile with wider dims=."
+                    )
+        if port.layout == "strided":
+            sizes |= _strides(array, port.name)
+    for check in description.checks:
+        if not sym.holds(check.condition, sizes):
+            used = sorted(s.name for s in sym.symbols(*(m for ms in check.condition.alternatives for m in ms)))
+            values = ", ".join(f"{name} is {sizes[name]} (input {sources[name]!r})" for name in used)
+            raise InputError(f"node {check.node!r} needs {check.condition.text}, but {values}")
+    return sizes
+
+
+def _strides(array: Array, name: str) -> dict[str, int]:
+    span, origin, symbols = abi.stride_symbols(name, array.ndim)
+    strides = [stride // array.itemsize if n > 1 else 0 for stride, n in zip(array.strides, array.shape)]
+    reaches = [stride * (n - 1) for stride, n in zip(strides, array.shape)]
+    values = {span.name: sum(map(abs, reaches)) + 1, origin.name: -sum(min(reach, 0) for reach in reaches)}
+    return values | {symbol.name: stride for symbol, stride in zip(symbols, strides)}

@@ -1,0 +1,74 @@
+"""A compiled model, in memory or mapped from a .kiln file."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from graphkiln.base.dtypes import Array
+from graphkiln.format.description import Memory, Package, Port
+from graphkiln.format.file import read_package, write_package
+from graphkiln.runtime.executor import Executor
+from graphkiln.runtime.feed import Feed
+from graphkiln.runtime.loaded import Loaded, load_variant
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """An input or output. A size that is known only at run time is the name of its symbol, or a formula in them."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...]
+
+
+class Model:
+    """The result of `compile` or `load`. It never changes, so threads may share it."""
+
+    def __init__(self, package: Package, origin: str = "this model") -> None:
+        self._package, self._origin = package, origin
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(map(_spec, self._package.description.inputs))
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(map(_spec, self._package.description.outputs))
+
+    @property
+    def memory(self) -> Memory:
+        return self._package.description.variants[0].memory
+
+    def run(self, feed: Feed) -> dict[str, Array]:
+        """Run on a default executor, which the first call makes."""
+        return self._executor.run(feed)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .kiln file. If that fails, a file already at `path` stays as it was."""
+        write_package(self._package, path)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(spec.name for spec in specs) for specs in (self.inputs, self.outputs))
+        return f"<graphkiln.Model ({inputs}) -> ({outputs})>"
+
+    @cached_property
+    def _loaded(self) -> Loaded:
+        return load_variant(self._package, self._origin)
+
+    @cached_property
+    def _executor(self) -> Executor:
+        return Executor(self)
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Open a .kiln file. It holds machine code, so open only files that you trust."""
+    model = Model(read_package(path), os.fspath(path))
+    _ = model._loaded  # refuse a file for another processor now, not at the first run
+    return model
+
+
+def _spec(port: Port) -> TensorSpec:
+    return TensorSpec(port.name, port.dtype.numpy, tuple(n if isinstance(n, int) else str(n) for n in port.shape))

@@ -1,0 +1,91 @@
+"""What the runtime needs from the operating system: executable pages, aligned memory, processor flags."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+
+from graphkiln.base.dtypes import Array
+from graphkiln.base.errors import RunError
+from graphkiln.format import abi
+from graphkiln.format.description import Image
+
+libc = ctypes.CDLL(None, use_errno=True)
+libc.mmap.restype = ctypes.c_ssize_t
+libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+_HUGE_PAGE = 2 << 20
+
+
+def map_pages(size: int) -> int:
+    """The address of zeroed pages that stay until they are unmapped."""
+    address: int = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if address == -1:
+        raise RunError(f"cannot map {size:,} bytes: {os.strerror(ctypes.get_errno())}")
+    return address
+
+
+def map_code(code: bytes) -> int:
+    """Copy code into pages that are first writable and then executable, never both."""
+    address = map_pages(len(code))
+    ctypes.memmove(address, code, len(code))
+    if libc.mprotect(address, len(code), mmap.PROT_READ | mmap.PROT_EXEC):
+        raise RunError(f"this system forbids generated code: mprotect says {os.strerror(ctypes.get_errno())}")
+    return address
+
+
+class Code:
+    """An image in memory. Keep it for as long as its functions are in use."""
+
+    def __init__(self, image: Image) -> None:
+        self.image, self._address = image, map_code(image.code)
+        # Not at exit, when a daemon thread may still be inside it.
+        weakref.finalize(self, libc.munmap, self._address, len(image.code)).atexit = False
+
+    def function(self, entry: str, arguments: int) -> Callable[..., int]:
+        """An entry whose arguments are addresses or int64s. Calling it releases the GIL."""
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)
+        return prototype(self._address + self.image.entries[entry])
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data
+
+
+def allocate(size: int) -> Array:
+    """Bytes that start on a cache line. A large block gets huge pages where the system allows them."""
+    try:
+        if size < _HUGE_PAGE:
+            block, alignment = np.empty(size + 2 * abi.ALIGNMENT, np.uint8), 2 * abi.ALIGNMENT
+        else:
+            mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            block, alignment = np.frombuffer(mapping, np.uint8), _HUGE_PAGE
+            with suppress(OSError):
+                mapping.madvise(mmap.MADV_HUGEPAGE, -address_of(block) % alignment, size - size % alignment)
+    except (MemoryError, OSError, OverflowError, ValueError) as error:
+        raise RunError(f"cannot allocate {size:,} bytes") from error
+    start = -address_of(block) % alignment
+    return block[start : start + size]
+
+
+def allocate_words(count: int) -> Array:
+    words = allocate(8 * count).view(np.int64)
+    words.fill(0)
+    return words
+
+
+@cache
+def processor_flags() -> frozenset[str]:
+    """The features that both the processor and the kernel support."""
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith(("flags", "Features")):
+                return frozenset(line.partition(":")[2].split())
+    return frozenset()

@@ -1,0 +1,57 @@
+"""The native worker threads of the process, which all executors share.
+
+They never enter Python, and they last as long as the process, so the memory and the code that they use are
+never given back.
+"""
+
+import ctypes
+import os
+import threading
+
+from graphkiln.format import abi
+from graphkiln.format.description import Image
+from graphkiln.runtime.native import libc, map_code, map_pages
+
+MAX_THREADS = 1024
+# After a run each worker spins this long for the next, and all of them together no longer than the budget.
+_SPIN_NANOSECONDS, _SPIN_BUDGET = 300_000, 1_000_000
+
+
+def default_threads() -> int:
+    return min(len(os.sched_getaffinity(0)), MAX_THREADS)
+
+
+class _Pool:
+    def __init__(self) -> None:
+        words = abi.Pool.MAILBOXES + MAX_THREADS * abi.LINE
+        self.address = map_pages(8 * words)
+        self._words = (ctypes.c_int64 * words).from_address(self.address)
+        self._entry = 0
+        for number, name in enumerate(abi.IMPORTS):
+            self._words[abi.Pool.IMPORTS + number] = ctypes.cast(getattr(libc, name), ctypes.c_void_p).value
+        self._forget_workers()
+        os.register_at_fork(after_in_child=self._forget_workers)
+
+    def _forget_workers(self) -> None:
+        self._lock = threading.Lock()
+        self._words[abi.Pool.WORKERS] = self.workers = 0
+
+    def grow(self, workers: int, image: Image) -> None:
+        """Start workers up to this number. If the system refuses a thread, runs finish with those that there are."""
+        with self._lock:
+            # Every image holds the same worker loop.
+            self._entry = self._entry or map_code(image.code) + image.entries["worker"]
+            while self.workers < workers and self._start(abi.Pool.MAILBOXES + self.workers * abi.LINE):
+                self.workers += 1
+                self._words[abi.Pool.SPIN_NANOSECONDS] = min(_SPIN_NANOSECONDS, _SPIN_BUDGET // self.workers)
+                self._words[abi.Pool.WORKERS] = self.workers
+
+    def _start(self, mailbox: int) -> bool:
+        self._words[mailbox + abi.Mailbox.STATE] = abi.IDLE
+        self._words[mailbox + abi.Mailbox.POOL] = self.address
+        libc.sem_init(ctypes.c_void_p(self.address + 8 * (mailbox + abi.Mailbox.SEMAPHORE)), 0, 0)
+        thread, argument = ctypes.c_void_p(), ctypes.c_void_p(self.address + 8 * mailbox)
+        return not libc.pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(self._entry), argument)
+
+
+pool = _Pool()

@@ -1,0 +1,322 @@
+"""Canonical integer polynomials over symbols and floordiv, mod, min and max terms.
+
+A result that is constant is always a plain `int`. `==` compares structure; `nonnegative` proves.
+Divisors are never negative, and dividing by zero divides by one, so that empty tensors need no special case.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal, TypeAlias
+
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Bounds: TypeAlias = tuple[float, float]
+
+
+class Expr:
+    """A sum of integer multiples of products of atoms."""
+
+    __slots__ = ("_bounds", "_hash", "free", "terms")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+        self.free: frozenset[Symbol] = frozenset().union(*(atom.free for term in terms for atom in term))
+        self._hash = hash(frozenset(terms.items()))
+        self._bounds: Bounds | None = None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if self is other:
+            return True
+        return type(other) is Expr and self._hash == other._hash and self.terms == other.terms
+
+    def __add__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Expr):
+            return NotImplemented
+        return self if other == 0 else _collect([*self.terms.items(), *_terms(other).items()])
+
+    def __mul__(self, other: Dim) -> Dim:
+        if not isinstance(other, int | Expr):
+            return NotImplemented
+        if other == 1:
+            return self
+        return _collect((_times(m, n), c * d) for m, c in self.terms.items() for n, d in _terms(other).items())
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other if isinstance(other, int | Expr) else NotImplemented
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        return divide(self, other)[0]
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return divide(other, self)[0]
+
+    def __mod__(self, other: Dim) -> Dim:
+        return divide(self, other)[1]
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return divide(other, self)[1]
+
+    def ordered(self) -> list[tuple[Monomial, int]]:
+        """The terms in an order that does not depend on how the expression was built."""
+        return sorted(self.terms.items(), key=lambda term: (not term[0], -abs(term[1]), _rank(term[0])))
+
+    def __repr__(self) -> str:
+        parts = []
+        for monomial, factor in self.ordered():
+            names = [repr(atom) for atom in monomial]
+            parts.append(("- " if factor < 0 else "+ ") + "*".join(
+                names if abs(factor) == 1 and names else [str(abs(factor)), *names]
+            ))  # fmt: skip
+        text = " ".join(parts)
+        return text[2:] if text[0] == "+" else "-" + text[2:]
+
+
+Dim: TypeAlias = int | Expr
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+class Atom:
+    """A factor of a monomial. `key` identifies it and orders it among the others."""
+
+    key: str
+    free: frozenset[Symbol]
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Atom) and self.key == other.key
+
+    def __lt__(self, other: Atom) -> bool:
+        return self.key < other.key
+
+    @property
+    def expr(self) -> Expr:
+        return Expr({(self,): 1})
+
+
+@dataclass(eq=False, repr=False)
+class Symbol(Atom):
+    """An unknown in [low, high]. A loop index has a `high` that may itself be symbolic."""
+
+    name: str
+    low: int | None = 0
+    high: Dim | None = None
+
+    def __post_init__(self) -> None:
+        self.key = f"{self.name!r}[{self.low}:{_key(self.high)}]"
+        self.free = frozenset([self])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False, repr=False)
+class Call(Atom):
+    op: Literal["floordiv", "mod", "min", "max"]
+    a: Dim
+    b: Dim
+
+    def __post_init__(self) -> None:
+        self.key = f"{self.op}({_key(self.a)},{_key(self.b)})"
+        self.free = frozenset().union(*(x.free for x in (self.a, self.b) if isinstance(x, Expr)))
+
+    def __repr__(self) -> str:
+        if self.op in ("min", "max"):
+            return f"{self.op}({self.a}, {self.b})"
+        a, b = (str(x) if isinstance(x, int) or _atom(x) else f"({x})" for x in (self.a, self.b))
+        return f"({a} {'//' if self.op == 'floordiv' else '%'} {b})"
+
+
+def symbol(name: str, low: int | None = 0, high: Dim | None = None) -> Expr:
+    return Symbol(name, low, high).expr
+
+
+def _key(x: Dim | None) -> str:
+    if not isinstance(x, Expr):
+        return str(x)
+    return "+".join(sorted(f"{c}*" + "*".join(atom.key for atom in m) for m, c in x.terms.items()))
+
+
+def _terms(x: Dim) -> dict[Monomial, int]:
+    return x.terms if isinstance(x, Expr) else {(): x} if x else {}
+
+
+def _atom(x: Dim) -> Atom | None:
+    if isinstance(x, Expr) and len(x.terms) == 1:
+        ((monomial, factor),) = x.terms.items()
+        if factor == 1 and len(monomial) == 1:
+            return monomial[0]
+    return None
+
+
+def _times(a: Monomial, b: Monomial) -> Monomial:
+    return tuple(sorted(a + b)) if a and b else a or b
+
+
+def _rank(monomial: Monomial) -> tuple[int, list[str]]:
+    return len(monomial), [atom.key for atom in monomial]
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    total: dict[Monomial, int] = {}
+    for monomial, factor in terms:
+        total[monomial] = total.get(monomial, 0) + factor
+    total = {m: c for m, c in total.items() if c}
+    return Expr(total) if any(total) else total.get((), 0)
+
+
+# Ranges and proofs
+
+
+def bounds(x: Dim) -> Bounds:
+    """An interval that holds every value of `x`. Its ends are ints or infinite."""
+    if not isinstance(x, Expr):
+        return x, x
+    if x._bounds is None:
+        low: float = 0
+        high: float = 0
+        for monomial, factor in x.terms.items():
+            term: Bounds = factor, factor
+            for atom in monomial:
+                corners = [a * b if a and b else 0 for a in term for b in _atom_bounds(atom)]
+                term = min(corners), max(corners)
+            low, high = low + term[0], high + term[1]
+        x._bounds = low, high
+    return x._bounds
+
+
+def _atom_bounds(atom: Atom) -> Bounds:
+    if isinstance(atom, Symbol):
+        low = -math.inf if atom.low is None else atom.low
+        return low, math.inf if atom.high is None else max(low, bounds(atom.high)[1])
+    assert isinstance(atom, Call)
+    (a, b), (c, d) = bounds(atom.a), bounds(atom.b)
+    if atom.op in ("min", "max"):
+        pick = min if atom.op == "min" else max
+        return pick(a, c), pick(b, d)
+    c, d = max(c, 1), max(d, 1)
+    if atom.op == "mod":
+        return 0, min(d - 1, b) if a >= 0 else d - 1
+    corners = [x if math.isinf(x) else -(x < 0) if math.isinf(y) else x // y for x in (a, b) for y in (c, d)]
+    return min(corners), max(corners)
+
+
+def split_linear(x: Dim, atom: Atom) -> tuple[Dim, Dim]:
+    """(slope, rest) with x == slope * atom + rest. Both may still hold `atom` inside other atoms, or squared."""
+    slope, rest = [], []
+    for monomial, factor in _terms(x).items():
+        if atom in monomial:
+            at = monomial.index(atom)
+            slope.append((monomial[:at] + monomial[at + 1 :], factor))
+        else:
+            rest.append((monomial, factor))
+    return _collect(slope), _collect(rest)
+
+
+@lru_cache(maxsize=1 << 14)
+def nonnegative(x: Dim, depth: int = 8) -> bool:
+    """Whether x >= 0 can be proved. False means "not proved"."""
+    low, high = bounds(x)
+    if low >= 0 or high < 0 or not isinstance(x, Expr) or not depth:
+        return low >= 0
+    # Put one atom at its worst case and try again, outermost atom first.
+    for atom in sorted({a for m in x.terms for a in m}, key=lambda a: (-len(a.key), a.key)):
+        slope, rest = split_linear(x, atom)
+        rising, falling = bounds(slope)[0] >= 0, bounds(slope)[1] <= 0
+        if isinstance(atom, Symbol):
+            if falling and isinstance(atom.high, Expr):
+                return nonnegative(slope * atom.high + rest, depth - 1)
+        elif isinstance(atom, Call) and (rising or falling):
+            if atom.op in ("min", "max"):
+                quantifier = all if rising == (atom.op == "min") else any
+                return quantifier(nonnegative(slope * side + rest, depth - 1) for side in (atom.a, atom.b))
+            if atom.op == "floordiv" and isinstance(atom.b, int):
+                return nonnegative(slope * (atom.a - rising * (atom.b - 1)) + (rest + 1) * atom.b - 1, depth - 1)
+            if atom.op == "mod" and falling:
+                return nonnegative(slope * (atom.b - 1) + rest, depth - 1)
+    return False
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return a if nonnegative(b - a) else b if nonnegative(a - b) else Call("min", *sorted((a, b), key=_key)).expr
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return b if nonnegative(b - a) else a if nonnegative(a - b) else Call("max", *sorted((a, b), key=_key)).expr
+
+
+# Division
+
+
+def ceildiv(a: Dim, b: Dim) -> Dim:
+    return divide(a + b - 1, b)[0] if b != 0 else 0
+
+
+@lru_cache(maxsize=1 << 14)
+def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """Floor quotient and remainder, as simple as the ranges of the symbols allow."""
+    if b in (0, 1):
+        return a, 0
+    if isinstance(a, int) and isinstance(b, int):
+        return divmod(a, b)
+    whole, rest = _long_division(a, b)
+    if rest == 0 or (nonnegative(rest) and nonnegative(b - 1 - rest)):
+        return whole, rest
+    if isinstance(b, Expr):
+        return whole + Call("floordiv", rest, b).expr, Call("mod", rest, b).expr
+    low, high = bounds(rest)
+    if math.isfinite(high - low) and low // b == high // b:
+        return whole + int(low // b), rest - int(low // b) * b
+    # (g*x + y) // (g*h) == x // h when y is a digit below g.
+    for g in sorted({math.gcd(factor, b) for m, factor in _terms(rest).items() if m} - {1}, reverse=True):
+        upper, digit = _long_division(rest, g)
+        if nonnegative(digit) and nonnegative(g - 1 - digit):
+            quotient, remainder = divide(upper, b // g)
+            return whole + quotient, remainder * g + digit
+    quotient, remainder = Call("floordiv", rest, b).expr, Call("mod", rest, b).expr
+    inner = _atom(rest)
+    if isinstance(inner, Call) and isinstance(inner.b, int):
+        if inner.op == "floordiv":
+            quotient = divide(inner.a, inner.b * b)[0]
+        elif inner.op == "mod" and inner.b % b == 0:
+            quotient, remainder = divide(inner.a, b)
+            quotient = divide(quotient, inner.b // b)[1]
+    return whole + quotient, remainder
+
+
+def _long_division(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+    """(whole, rest) with a == whole * b + rest, taking out of `a` each term that b's leading term divides."""
+    if isinstance(b, int):
+        terms = _terms(a).items()
+        whole = _collect((m, c // b) for m, c in terms if not m or c % b == 0)
+        return whole, a - whole * b
+    lead = max(b.terms, key=_rank)
+    whole = 0
+    while True:
+        for monomial in sorted(_terms(a), key=_rank, reverse=True):
+            left = list(monomial)
+            factor, spare = divmod(_terms(a)[monomial], b.terms[lead])
+            if not spare and all(left.count(atom) >= lead.count(atom) for atom in lead):
+                for atom in lead:
+                    left.remove(atom)
+                step = _collect([(tuple(left), factor)])
+                whole, a = whole + step, a - step * b
+                break
+        else:
+            return whole, a

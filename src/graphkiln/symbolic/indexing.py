@@ -1,0 +1,140 @@
+"""Substitution, evaluation, and the arithmetic of row-major offsets."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from graphkiln.symbolic.expr import Atom, Call, Dim, Expr, Shape, Symbol, divide, maximum, minimum, split_linear
+
+# The size that cost rules assume for a symbol whose value is unknown at compile time.
+TYPICAL_SIZE = 128
+
+
+def axis(name: str, size: Dim) -> Symbol:
+    """An index that runs over range(size)."""
+    return Symbol(name, 0, size - 1)
+
+
+def extent(index: Symbol) -> Dim:
+    assert index.high is not None
+    return index.high + 1
+
+
+def symbols(*dims: Dim) -> frozenset[Symbol]:
+    return frozenset().union(*(x.free for x in dims if isinstance(x, Expr)))
+
+
+def calls(x: Dim) -> Iterator[Call]:
+    """Every floordiv, mod, min and max in `x`, innermost first."""
+    if isinstance(x, Expr):
+        for atom in sorted({atom for monomial in x.terms for atom in monomial}):
+            if isinstance(atom, Call):
+                yield from calls(atom.a)
+                yield from calls(atom.b)
+                yield atom
+
+
+def substitute(x: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    """Replace symbols, all at once, and simplify."""
+    if not isinstance(x, Expr) or x.free.isdisjoint(values):
+        return x
+    total: Dim = 0
+    for monomial, factor in x.terms.items():
+        total += factor * product(_substitute_atom(atom, values) for atom in monomial)
+    return total
+
+
+def _substitute_atom(atom: Atom, values: Mapping[Symbol, Dim]) -> Dim:
+    if atom.free.isdisjoint(values):
+        return atom.expr
+    if isinstance(atom, Symbol):
+        return values[atom]
+    assert isinstance(atom, Call)
+    a, b = substitute(atom.a, values), substitute(atom.b, values)
+    if atom.op in ("min", "max"):
+        return minimum(a, b) if atom.op == "min" else maximum(a, b)
+    return divide(a, b)[atom.op == "mod"]
+
+
+def evaluate(x: Dim, values: Mapping[str, Any]) -> Any:
+    """The value of `x`, given ints or NumPy integer arrays by symbol name."""
+    if not isinstance(x, Expr):
+        return x
+    total = 0
+    for monomial, factor in x.terms.items():
+        term = factor
+        for atom in monomial:
+            term = term * _evaluate_atom(atom, values)
+        total = total + term
+    return total
+
+
+def _evaluate_atom(atom: Atom, values: Mapping[str, Any]) -> Any:
+    if isinstance(atom, Symbol):
+        return values[atom.name]
+    assert isinstance(atom, Call)
+    a, b = evaluate(atom.a, values), evaluate(atom.b, values)
+    least, most = (min, max) if isinstance(a, int) and isinstance(b, int) else (np.minimum, np.maximum)
+    if atom.op in ("min", "max"):
+        return least(a, b) if atom.op == "min" else most(a, b)
+    return a // most(b, 1) if atom.op == "floordiv" else a % most(b, 1)
+
+
+def nominal(x: Dim) -> int:
+    """A likely value of `x`, for cost rules only: nothing that must be right may depend on it."""
+    if not isinstance(x, Expr):
+        return x
+    highs = {s: TYPICAL_SIZE if s.high is None else min(TYPICAL_SIZE, nominal(s.high)) for s in x.free}
+    return int(evaluate(x, {s.name: max(high, s.low or 0) for s, high in highs.items()}))
+
+
+def linear(x: Dim, index: Symbol) -> tuple[Dim, Dim] | None:
+    """(stride, base) with x == stride * index + base, if `x` is linear in `index`."""
+    if not isinstance(x, Expr) or index not in x.free:
+        return 0, x
+    stride, base = split_linear(x, index)
+    return None if index in symbols(stride, base) else (stride, base)
+
+
+def product(factors: Iterable[Dim]) -> Dim:
+    total: Dim = 1
+    for factor in factors:
+        total = total * factor
+    return total
+
+
+def row_major(shape: Sequence[Dim]) -> Shape:
+    """The strides, in elements, of a contiguous array."""
+    return tuple(product(shape[i + 1 :]) for i in range(len(shape)))
+
+
+def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
+    offset: Dim = 0
+    for position, size in zip(index, shape, strict=True):
+        offset = offset * size + position
+    return offset
+
+
+def unflatten(offset: Dim, shape: Sequence[Dim]) -> Shape:
+    """The index of the element at a row-major offset, which must lie inside the array."""
+    index: list[Dim] = [0] * len(shape)
+    axes = [i for i, size in enumerate(shape) if size != 1]
+    for i in reversed(axes):
+        offset, index[i] = (0, offset) if i == axes[0] else divide(offset, shape[i])
+    return tuple(index)
+
+
+def recombine(x: Dim) -> Dim:
+    """Undo divisions whose quotient and remainder are put back together, as in n*(i // n) + i % n."""
+    while isinstance(x, Expr):
+        for call in (found := list(calls(x))):
+            if call.op == "mod":
+                slope, rest = split_linear(x, call)
+                joined = slope * (call.a - call.b * divide(call.a, call.b)[0]) + rest
+                if len(list(calls(joined))) < len(found):
+                    x = joined
+                    break
+        else:
+            break
+    return x
