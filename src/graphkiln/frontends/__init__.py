@@ -1,0 +1,1 @@
+"""Translations from each source format into ops."""

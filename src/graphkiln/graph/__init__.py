@@ -1,0 +1,20 @@
+"""The graph IR: typed SSA with symbolic shapes, regions and variables."""
+
+from graphkiln.graph.ir import Graph, Node, Op, Parameter, Type, Value, label_new_nodes, parameter, readers, walk
+from graphkiln.graph.printer import print_graph
+from graphkiln.graph.verifier import verify
+
+__all__ = [
+    "Graph",
+    "Node",
+    "Op",
+    "Parameter",
+    "Type",
+    "Value",
+    "label_new_nodes",
+    "parameter",
+    "print_graph",
+    "readers",
+    "verify",
+    "walk",
+]

@@ -1,0 +1,233 @@
+"""Values, nodes and graphs.
+
+A value points to the node that makes it, and a node to its operands, so a graph is just its inputs and outputs:
+what they don't reach is dead. Side effects are ordered by tokens, which are operands like any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, TypeAlias
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import Array, DType
+from graphkiln.format.description import Check, Layout
+from graphkiln.symbolic import Dim, Expr, Shape
+
+Operand: TypeAlias = "Value | Expr | float"
+
+
+@dataclass(frozen=True)
+class Type:
+    dtype: DType
+    shape: Shape
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+class Op:
+    """A primitive: a frozen dataclass of its attributes, with its type rule and its meaning in NumPy."""
+
+    # Whether constant operands make a constant result.
+    foldable: ClassVar[bool] = True
+
+    @property
+    def label(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def regions(self) -> tuple[Graph, ...]:
+        """Nested graphs. They are closed: whatever they use comes in as an input."""
+        return ()
+
+    def with_regions(self, regions: tuple[Graph, ...]) -> Op:
+        return self
+
+    def infer(self, *inputs: Value) -> Type | tuple[Type, ...]:
+        """The type of the result, or of each of several. Operands that break the rule raise ModelError."""
+        raise NotImplementedError
+
+    def evaluate(self, sizes: Mapping[str, int], /, *arrays: Array) -> Array | tuple[Array, ...]:
+        """The result, given the value of every symbol. It folds constants and checks tests, and never runs a model."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(Op):
+    """An input of a graph or a region."""
+
+    name: str
+    type: Type
+    layout: Layout = "contiguous"
+    foldable = False
+
+    def infer(self, *inputs: Value) -> Type:
+        return self.type
+
+
+class Node:
+    """An op applied to operands. `origin` is the name of the source model's node that it came from."""
+
+    __slots__ = ("inputs", "op", "origin", "outputs")
+
+    def __init__(self, op: Op, inputs: Iterable[Value] = ()) -> None:
+        self.op, self.inputs = op, tuple(inputs)
+        self.origin: str | None = None
+        types = op.infer(*self.inputs)
+        self.outputs = tuple(Value(self, t.dtype, t.shape) for t in (types if isinstance(types, tuple) else [types]))
+
+
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
+class Value:
+    """A tensor. `==` is identity, so that values can be keys: `ops.equal` compares elements."""
+
+    node: Node
+    dtype: DType
+    shape: Shape
+
+    # The meaning of Python's operators, which `ops` fills in.
+    operators: ClassVar[dict[str, Callable[..., Value]]] = {}
+    __array_ufunc__: ClassVar[Any] = None
+
+    @property
+    def op(self) -> Op:
+        return self.node.op
+
+    @property
+    def type(self) -> Type:
+        return Type(self.dtype, self.shape)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return sym.product(self.shape)
+
+    @property
+    def nbytes(self) -> Dim:
+        return self.size * self.dtype.itemsize
+
+    def __repr__(self) -> str:
+        return f"<{self.op.label}: {self.type}>"
+
+    def __neg__(self) -> Value:
+        return self.operators["neg"](self)
+
+    def __abs__(self) -> Value:
+        return self.operators["abs"](self)
+
+    def __invert__(self) -> Value:
+        return self.operators["not"](self)
+
+    def __add__(self, other: Operand) -> Value:
+        return self.operators["add"](self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return self.operators["add"](other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self.operators["sub"](self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return self.operators["sub"](other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self.operators["mul"](self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return self.operators["mul"](other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.operators["div"](self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return self.operators["div"](other, self)
+
+    def __pow__(self, other: Operand) -> Value:
+        return self.operators["pow"](self, other)
+
+    def __rpow__(self, other: Operand) -> Value:
+        return self.operators["pow"](other, self)
+
+    def __and__(self, other: Operand) -> Value:
+        return self.operators["and"](self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self.operators["or"](self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self.operators["xor"](self, other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.operators["lt"](self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.operators["lt"](other, self)
+
+    def __le__(self, other: Operand) -> Value:
+        return self.operators["le"](self, other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.operators["le"](other, self)
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A function from parameters to outputs.
+
+    `effects` are the last tokens of its side effects, `variables` the first value of each piece of state, and
+    `checks` what must hold of the sizes for the shapes to be right.
+    """
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    output_names: tuple[str, ...] = ()
+    effects: tuple[Value, ...] = ()
+    variables: Mapping[str, Array] = field(default_factory=dict)
+    checks: tuple[Check, ...] = ()
+
+    @cached_property
+    def nodes(self) -> tuple[Node, ...]:
+        """Every live node, each after its operands."""
+        return tuple(walk((*self.inputs, *self.outputs, *self.effects)))
+
+
+def parameter(name: str, dtype: DType, shape: Iterable[Dim], layout: Layout = "contiguous") -> Value:
+    return Node(Parameter(name, Type(dtype, tuple(shape)), layout)).outputs[0]
+
+
+def walk(values: Iterable[Value], stop: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:
+    """The nodes behind `values`, operands first, going no further than the nodes that `stop` picks."""
+    seen: set[Node] = set()
+    stack: list[tuple[Node | None, Iterator[Value]]] = [(None, iter(values))]
+    while stack:
+        node, operands = stack[-1]
+        if (operand := next(operands, None)) is None:
+            stack.pop()
+            if node:
+                yield node
+        elif operand.node not in seen and not stop(operand.node):
+            seen.add(operand.node)
+            stack.append((operand.node, iter(operand.node.inputs)))
+
+
+def label_new_nodes(values: Iterable[Value], origin: str) -> None:
+    """Give an origin to the nodes behind `values` that have none yet."""
+    for node in list(walk(values, stop=lambda node: node.origin is not None)):
+        node.origin = origin
+
+
+def readers(graph: Graph) -> dict[Value, list[Node | None]]:
+    """The nodes that use each value, in order. None stands for the graph's caller."""
+    found: dict[Value, list[Node | None]] = {value: [] for node in graph.nodes for value in node.outputs}
+    for node in graph.nodes:
+        for value in dict.fromkeys(node.inputs):
+            found[value].append(node)
+    for value in (*graph.outputs, *graph.effects):
+        found[value].append(None)
+    return found

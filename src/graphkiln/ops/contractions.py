@@ -1,0 +1,74 @@
+"""Matrix multiplication and attention."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import BOOL, Array, dtype_of
+from graphkiln.base.errors import ModelError
+from graphkiln.graph import Op, Type, Value
+from graphkiln.ops.core import apply, require
+from graphkiln.ops.views import broadcast_shapes, broadcast_to, full, reindex, squeeze, unsqueeze
+
+
+def precise(x: Array) -> Array:
+    return x.astype(np.float64) if dtype_of(x.dtype).is_float else x
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """[*batch, m, k] times [*batch, k, n]."""
+
+    def infer(self, *inputs: Value) -> Type:
+        a, b = inputs
+        assert a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
+        return Type(a.dtype, (*a.shape[:-1], b.shape[-1]))
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        a, b = arrays
+        return np.asarray(precise(a) @ precise(b)).astype(a.dtype)
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """softmax(scale * q k' + mask) v, for q [*batch, s, d], k [*batch, t, d], v [*batch, t, e], mask [*batch, s, t].
+
+    The mask is optional. With `zero_nan`, a row of weights that is NaN, as a wholly masked one is, counts as zeros.
+    """
+
+    scale: float
+    zero_nan: bool = False
+
+    def infer(self, *inputs: Value) -> Type:
+        q, _, v, *_ = inputs
+        return Type(q.dtype, (*q.shape[:-1], v.shape[-1]))
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        q, k, v, *mask = arrays
+        # Scores round to the operands' type, in which a large mask swallows them.
+        scores = precise(sum(mask, (self.scale * precise(q) @ precise(k).swapaxes(-1, -2)).astype(q.dtype)))
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        weights /= weights.sum(-1, keepdims=True)
+        return np.asarray((np.nan_to_num(weights) if self.zero_nan else weights) @ precise(v)).astype(q.dtype)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """NumPy's `matmul`."""
+    problem = f"cannot multiply {a.type} by {b.type}"
+    if not a.rank or not b.rank or a.dtype is not b.dtype or a.dtype is BOOL:
+        raise ModelError(problem)
+    if b.rank == 1:
+        return squeeze(matmul(a, unsqueeze(b, [1])), [-1])
+    if a.rank == 1:
+        return squeeze(matmul(unsqueeze(a, [0]), b), [-2])
+    (m, k), (rows, n) = a.shape[-2:], b.shape[-2:]
+    if k != rows:
+        k = rows if isinstance(rows, int) else k
+        a = reindex(require(a, sym.equal(a.shape[-1], rows), problem), (*a.shape[:-1], k), lambda *i: i)
+        b = reindex(require(b, sym.equal(k, rows), problem), (*b.shape[:-2], k, n), lambda *i: i)
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if 0 in (*batch, m, k, n):
+        return full((*batch, m, n), 0, a.dtype)
+    return apply(MatMul(), broadcast_to(a, (*batch, m, k)), broadcast_to(b, (*batch, k, n)))

@@ -1,0 +1,194 @@
+"""Constants, and `apply`, through which every node is made and folded."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import I64, Array, DType, dtype_of
+from graphkiln.base.errors import ModelError, RunError
+from graphkiln.graph import Node, Op, Type, Value
+from graphkiln.symbolic import Condition, Dim, Shape
+
+# Folding may make a constant of this many elements from smaller ones. A larger result is cheaper to compute than to load.
+FOLD_LIMIT = 1 << 20
+# Tensors of sizes are about as long as a rank.
+_SIZES_LIMIT = 256
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Op):
+    """An array that no pass writes to. It is often a view of the mapped source file."""
+
+    array: Array
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(dtype_of(self.array.dtype), self.array.shape)
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        return self.array
+
+
+@dataclass(frozen=True)
+class Sizes(Op):
+    """A small integer tensor whose elements are symbolic. Arithmetic on shapes is done on these, at compile time."""
+
+    items: Shape
+    type: Type
+    foldable = False
+
+    def infer(self, *inputs: Value) -> Type:
+        return self.type
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        items = np.array([sym.evaluate(item, sizes) for item in self.items], np.int64)
+        return items.astype(self.type.dtype.numpy).reshape(concrete(self.type.shape, sizes))
+
+
+@dataclass(frozen=True)
+class Require(Op):
+    """Its operand, on a condition about sizes. The first pass moves the condition to the graph's checks."""
+
+    condition: Condition
+    foldable = False
+
+    def infer(self, *inputs: Value) -> Type:
+        return inputs[0].type
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        if not sym.holds(self.condition, sizes):
+            raise RunError(f"the sizes break the condition {self.condition.text}")
+        return arrays[0]
+
+
+class Rearrangement(Op):
+    """An op that only moves elements, so it evaluates on symbolic ones as well."""
+
+
+class Lazy(Rearrangement):
+    """An op of one operand that is left standing over a large constant, so that a chain of them copies only once."""
+
+
+def constant(data: Any, dtype: DType | None = None) -> Value:
+    with np.errstate(over="ignore"):
+        return Node(Constant(np.asarray(data, dtype and dtype.numpy))).outputs[0]
+
+
+def sizes(items: Iterable[Dim], shape: Shape | None = None, dtype: DType = I64) -> Value:
+    """A tensor of sizes: a vector unless `shape` says otherwise."""
+    items = tuple(items)
+    op = Sizes(items, Type(dtype, (len(items),) if shape is None else shape))
+    return Node(op).outputs[0] if sym.symbols(*items) else constant(op.evaluate({}))
+
+
+def require(x: Value, condition: Condition, problem: str) -> Value:
+    """`x`, provided that the condition holds. If it never can, that is the `problem`."""
+    if condition.refuted:
+        raise ModelError(problem)
+    return x if condition.proved else Node(Require(condition), [x]).outputs[0]
+
+
+def concrete(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(sym.evaluate(n, sizes) for n in shape)
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} is out of range for a tensor of rank {rank}")
+    return int(axis) % rank
+
+
+def source_of(x: Value) -> Value:
+    """The value whose elements `x` shows."""
+    while isinstance(x.op, Lazy):
+        x = x.node.inputs[0]
+    return x
+
+
+def is_constant(x: Value) -> bool:
+    while isinstance(x.op, Lazy) and x.op.foldable:
+        x = x.node.inputs[0]
+    return isinstance(x.op, Constant)
+
+
+def array_of(x: Value) -> Array | None:
+    """The elements of a constant, with no copy if strides can express its views."""
+    return _known(x) if is_constant(x) else None
+
+
+def scalar_of(x: Value) -> Any:
+    """The Python number that every element of `x` is known to be, or None."""
+    op = source_of(x).op
+    return op.array.item() if isinstance(op, Constant) and op.array.size == 1 else None
+
+
+def sizes_of(x: Value) -> Shape | None:
+    """The elements of an integer tensor in row-major order, if they are known, even as symbols."""
+    known = None if x.dtype.is_float else _known(x)
+    return None if known is None else tuple(n if isinstance(n, sym.Expr) else int(n) for n in known.ravel().tolist())
+
+
+def _known(x: Value) -> Array | None:
+    op = x.op
+    if isinstance(op, Constant):
+        return op.array
+    if isinstance(op, Sizes):
+        return np.array(op.items, object).reshape(concrete(x.shape, {}))
+    if isinstance(op, Lazy) and op.foldable and (inner := _known(x.node.inputs[0])) is not None:
+        return np.asarray(op.evaluate({}, inner))
+    return None
+
+
+def apply(op: Op, *inputs: Value) -> Value:
+    (result,) = apply_many(op, *inputs)
+    return result
+
+
+def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:
+    """The results of an op: constants if its operands are known, or else a new node's."""
+    node = Node(op, inputs)
+    return _fold(node) or node.outputs
+
+
+def _fold(node: Node) -> tuple[Value, ...] | None:
+    op, sources = node.op, [source_of(x) for x in node.inputs]
+    if not op.foldable or not all(isinstance(x.op, Constant | Sizes) for x in sources):
+        return None
+    if sym.symbols(*(n for x in (*node.inputs, *node.outputs) for n in x.shape)):
+        return None
+    largest, stored = (sum(sym.nominal(x.size) for x in values) for values in (node.outputs, sources))
+    symbolic = any(isinstance(x.op, Sizes) for x in sources)
+    if isinstance(op, Lazy):
+        limit = _SIZES_LIMIT if symbolic else min(stored, _SIZES_LIMIT)
+    else:
+        limit = _SIZES_LIMIT if symbolic else max(FOLD_LIMIT, 4 * stored)
+    if largest > limit or any(sym.nominal(x.size) > 16 * max(FOLD_LIMIT, stored) for x in node.inputs):
+        return None
+    arrays = [array for x in node.inputs if (array := _known(x)) is not None]
+    if len(arrays) < len(node.inputs):
+        return None
+    if symbolic:
+        return _fold_sizes(node, arrays)
+    try:
+        with np.errstate(all="ignore"):
+            results = op.evaluate({}, *arrays)
+    except RunError:
+        return None  # It may lie in a branch that is never taken: leave it to fail at run time.
+    return tuple(map(constant, results if isinstance(results, tuple) else [results]))
+
+
+def _fold_sizes(node: Node, arrays: list[Array]) -> tuple[Value, ...] | None:
+    result = node.outputs[0]
+    if any(x.dtype.is_float for x in (*node.inputs, result)):
+        return None
+    if isinstance(node.op, Rearrangement):
+        try:
+            items = np.asarray(node.op.evaluate({}, *arrays), object)
+        except RunError:
+            return None
+    elif (rule := getattr(node.op, "evaluate_sizes", None)) is None or (items := rule(*arrays)) is None:
+        return None
+    dims = [n if isinstance(n, sym.Expr) else int(n) for n in np.asarray(items, object).ravel().tolist()]
+    return (sizes(dims, result.shape, result.dtype),)

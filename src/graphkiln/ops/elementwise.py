@@ -1,0 +1,225 @@
+"""Functions of single elements. The primitive takes operands of one shape; the builders here broadcast them."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import BOOL, F32, I64, Array, DType
+from graphkiln.base.errors import ModelError, RunError
+from graphkiln.graph import Op, Type, Value
+from graphkiln.graph.ir import Operand
+from graphkiln.ops.core import apply, constant, scalar_of, sizes
+from graphkiln.ops.views import broadcast_shapes, broadcast_to
+from graphkiln.symbolic import Dim
+
+DIVISION_BY_ZERO = "integer division by zero"
+
+
+@dataclass(frozen=True)
+class Function:
+    """One function: the operands it takes, its meaning, its rough cost in instructions, and its meaning on sizes."""
+
+    takes: Literal["any", "number", "float", "bits"]
+    numpy: Callable[..., Any]
+    cost: int = 1
+    on_sizes: Callable[..., Dim | None] | None = None
+    gives_bool: bool = False
+
+
+def _precisely(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arrays: function(*(x.astype(np.float64) for x in arrays))
+
+
+def _divide(a: Array, b: Array) -> Any:
+    if a.dtype.kind not in "iu":
+        return a / b
+    # MIN // -1 wraps, as it does in the kernel.
+    return (a - _remainder(a, b)) // b
+
+
+def _remainder(a: Array, b: Array) -> Any:
+    if a.dtype.kind in "iu" and not b.all():
+        raise RunError(DIVISION_BY_ZERO)
+    return np.fmod(a, b)
+
+
+def _power(a: Array, b: Array) -> Any:
+    if a.dtype.kind not in "iu":
+        return a.astype(np.float64) ** b
+    # 1 / a**n truncates to zero unless a is 1 or -1.
+    return np.where(b >= 0, a ** np.maximum(b, 0), np.where(np.abs(a) == 1, a ** (b & 1), 0))
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _less(a: Dim, b: Dim) -> Dim:
+    return sym.minimum(sym.maximum(b - a, 0), 1)
+
+
+def _both_nonnegative(rule: Callable[[Dim, Dim], Dim]) -> Callable[[Dim, Dim], Dim | None]:
+    return lambda a, b: rule(a, b) if sym.nonnegative(a) and sym.nonnegative(b) and b != 0 else None
+
+
+def _on_flags(rule: Callable[..., Dim]) -> Callable[..., Dim | None]:
+    return lambda *xs: rule(*xs) if all(sym.nonnegative(x) and sym.nonnegative(1 - x) for x in xs) else None
+
+
+_erf, _erfc = (np.vectorize(f, otypes=[np.float64]) for f in (math.erf, math.erfc))
+
+FUNCTIONS = {
+    "copy": Function("any", lambda x: x, 0),
+    "select": Function("any", np.where, 1, lambda c, a, b: c * a + (1 - c) * b),
+    "add": Function("number", np.add, 1, lambda a, b: a + b),
+    "sub": Function("number", np.subtract, 1, lambda a, b: a - b),
+    "mul": Function("number", np.multiply, 1, lambda a, b: a * b),
+    # Integer division rounds toward zero, and the remainder has the sign of the dividend.
+    "div": Function("number", _divide, 6, _both_nonnegative(lambda a, b: a // b)),
+    "rem": Function("number", _remainder, 30, _both_nonnegative(lambda a, b: a % b)),
+    "pow": Function("number", _power, 80),
+    "neg": Function("number", np.negative, 1, lambda x: -x),
+    "abs": Function("number", np.abs, 1, lambda x: sym.maximum(x, -x)),
+    "max": Function("any", np.maximum, 2, sym.maximum),
+    "min": Function("any", np.minimum, 2, sym.minimum),
+    "eq": Function("any", np.equal, 1, lambda a, b: 1 - _less(a, b) - _less(b, a), gives_bool=True),
+    "lt": Function("any", np.less, 1, _less, gives_bool=True),
+    "le": Function("any", np.less_equal, 1, lambda a, b: 1 - _less(b, a), gives_bool=True),
+    "and": Function("bits", np.bitwise_and, 1, _on_flags(sym.minimum)),
+    "or": Function("bits", np.bitwise_or, 1, _on_flags(sym.maximum)),
+    "xor": Function("bits", np.bitwise_xor),
+    "not": Function("bits", np.invert),
+    "floor": Function("float", np.floor),
+    "ceil": Function("float", np.ceil),
+    "round": Function("float", np.rint),
+    "sqrt": Function("float", np.sqrt, 6),
+    "exp": Function("float", _precisely(np.exp), 14),
+    # For operands that are never above zero, as in softmax. Results too small to be normal may be zero.
+    "exp_nonpositive": Function("float", _precisely(np.exp), 10),
+    "expm1": Function("float", _precisely(np.expm1), 18),
+    "log": Function("float", _precisely(np.log), 20),
+    "log1p": Function("float", _precisely(np.log1p), 25),
+    "sin": Function("float", _precisely(np.sin), 40),
+    "cos": Function("float", _precisely(np.cos), 40),
+    "tanh": Function("float", _precisely(np.tanh), 18),
+    "sigmoid": Function("float", _precisely(_sigmoid), 18),
+    "erf": Function("float", _erf, 18),
+    "gelu": Function("float", _precisely(lambda x: x / 2 * _erfc(-x / math.sqrt(2))), 18),
+    "gelu_tanh": Function(
+        "float", _precisely(lambda x: x * _sigmoid((8 / math.pi) ** 0.5 * (x + 0.044715 * x**3))), 22
+    ),
+}
+_KINDS = {"any": "bool int uint float", "number": "int uint float", "float": "float", "bits": "bool int uint"}
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    function: str
+
+    @property
+    def label(self) -> str:
+        return self.function
+
+    def infer(self, *inputs: Value) -> Type:
+        function, dtype, shape = FUNCTIONS[self.function], inputs[-1].dtype, inputs[0].shape
+        assert all(x.shape == shape for x in inputs), "elementwise operands are broadcast beforehand"
+        expected = [BOOL, dtype, dtype] if self.function == "select" else [dtype] * len(inputs)
+        if [x.dtype for x in inputs] != expected or dtype.kind not in _KINDS[function.takes].split():
+            raise ModelError(f"{self.function} cannot take {' and '.join(x.dtype.name for x in inputs)}")
+        return Type(BOOL if function.gives_bool else dtype, shape)
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        function = FUNCTIONS[self.function]
+        return np.asarray(function.numpy(*arrays)).astype(bool if function.gives_bool else arrays[-1].dtype, copy=False)
+
+    def evaluate_sizes(self, *arrays: Array) -> list[Dim | None] | None:
+        if (rule := FUNCTIONS[self.function].on_sizes) is None:
+            return None
+        items = [rule(*(n + 0 for n in operands)) for operands in zip(*(x.ravel().tolist() for x in arrays))]
+        return None if None in items else items
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    """Floats truncate toward zero and saturate into integers, with NaN as 0. Integers wrap."""
+
+    dtype: DType
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(self.dtype, inputs[0].shape)
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        (x,), to = arrays, self.dtype
+        if x.dtype.kind in "biu" or not to.is_integer:
+            return x.astype(to.numpy)
+        x = np.nan_to_num(x.astype(np.float64))
+        over = x >= float(to.highest)
+        inside = np.where(over, 0, np.maximum(x, to.lowest)).astype(to.numpy)
+        return np.where(over, np.array(to.highest, to.numpy), inside)
+
+    def evaluate_sizes(self, array: Array) -> list[Dim] | None:
+        items = [n + 0 for n in array.ravel().tolist()]
+        if self.dtype is BOOL:
+            return [_less(0, n) + _less(n, 0) for n in items]
+        return items if self.dtype.kind == "int" and self.dtype.bits >= 32 else None
+
+
+def lift(x: Operand, dtype: DType | None = None) -> Value:
+    """A number or a size as a tensor of rank 0. A tensor stays as it is."""
+    if isinstance(x, Value):
+        return x
+    if isinstance(x, sym.Expr):
+        return cast(sizes([x], ()), dtype or I64)
+    return constant(x, dtype or (BOOL if isinstance(x, bool) else I64 if isinstance(x, int) else F32))
+
+
+def elementwise(function: str, *operands: Operand) -> Value:
+    """Apply one of FUNCTIONS with NumPy's broadcasting. Plain numbers take the type of the tensors."""
+    conditions = [lift(operands[0])] if function == "select" else []
+    rest = operands[len(conditions) :]
+    dtype = next((x for x in rest if isinstance(x, Value)), None) or lift(rest[0])
+    values = [*conditions, *(lift(x, dtype.dtype) for x in rest)]
+    shape = broadcast_shapes(*(x.shape for x in values))
+    return apply(Elementwise(function), *(broadcast_to(x, shape) for x in values))
+
+
+def cast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype is dtype else apply(Cast(dtype), x)
+
+
+def power(x: Operand, exponent: Operand) -> Value:
+    n = scalar_of(exponent) if isinstance(exponent, Value) else exponent
+    if isinstance(x, Value) and isinstance(n, int | float) and n in (1, 2, 3, 4):
+        x = broadcast_to(x, broadcast_shapes(x.shape, lift(exponent).shape))
+        return x if n == 1 else x * x if n == 2 else x * x * x if n == 3 else (square := x * x) * square
+    return elementwise("pow", x, exponent)
+
+
+def not_equal(a: Operand, b: Operand) -> Value:
+    return ~equal(a, b)
+
+
+def is_nan(x: Value) -> Value:
+    return not_equal(x, x)
+
+
+def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
+    x = x if low is None else maximum(x, low)
+    return x if high is None else minimum(x, high)
+
+
+def _builder(function: str) -> Callable[..., Value]:
+    return partial(elementwise, function)
+
+
+copy, where, equal, remainder = map(_builder, ["copy", "select", "eq", "rem"])
+maximum, minimum, floor, ceil, rint, sqrt = map(_builder, ["max", "min", "floor", "ceil", "round", "sqrt"])
+exp, expm1, log, log1p, sin, cos = map(_builder, ["exp", "expm1", "log", "log1p", "sin", "cos"])
+tanh, sigmoid, erf, gelu, gelu_tanh = map(_builder, ["tanh", "sigmoid", "erf", "gelu", "gelu_tanh"])
+
+Value.operators.update({name: _builder(name) for name in FUNCTIONS} | {"pow": power})

@@ -1,0 +1,154 @@
+"""Moving elements in ways that a view cannot: joining, padding and gathering."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import I64, Array
+from graphkiln.base.errors import ModelError, RunError
+from graphkiln.graph import Type, Value
+from graphkiln.graph.ir import Operand
+from graphkiln.ops.core import Rearrangement, apply, array_of, concrete, normalize_axis, require, sizes_of
+from graphkiln.ops.elementwise import cast, lift
+from graphkiln.ops.views import View, along, axes_of, broadcast_to, index_of, narrow, offsets_of, reindex, squeeze
+from graphkiln.symbolic import Dim, Shape, Symbol
+
+OUT_OF_RANGE = "an index is out of range"
+
+
+@dataclass(frozen=True)
+class Concat(Rearrangement):
+    axis: int
+
+    def infer(self, *inputs: Value) -> Type:
+        shape = list(inputs[0].shape)
+        shape[self.axis] = sum(x.shape[self.axis] for x in inputs)
+        return Type(inputs[0].dtype, tuple(shape))
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        return np.concatenate(arrays, self.axis)
+
+
+@dataclass(frozen=True)
+class Gather(Rearrangement):
+    """A view whose `offset` also depends on data: each of `picks` takes its value from one further operand.
+
+    Those operands are int64 and have the result's shape. A negative index counts from the end of its pick's
+    extent, and one outside it is an error.
+    """
+
+    shape: Shape
+    offset: Dim
+    picks: tuple[Symbol, ...]
+
+    @property
+    def foldable(self) -> bool:  # type: ignore[override]
+        return sym.symbols(self.offset, *map(sym.extent, self.picks)) <= {*axes_of(self.shape), *self.picks}
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(inputs[0].dtype, self.shape)
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        picked = {}
+        for pick, indices in zip(self.picks, arrays[1:]):
+            (limit,) = concrete([sym.extent(pick)], sizes)
+            if indices.dtype == object or np.any((indices < -limit) | (indices >= limit)):
+                raise RunError(OUT_OF_RANGE)
+            picked[pick.name] = np.where(indices < 0, indices + limit, indices)
+        offsets = offsets_of(self.offset, self.shape, {**sizes, **picked})
+        return np.asarray(arrays[0].reshape(-1)[offsets], arrays[0].dtype)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    first, agreed = parts[0], []
+    axis = normalize_axis(axis, first.rank)
+    for x in parts:
+        problem = f"cannot join {first.type} and {x.type} along axis {axis}"
+        if x.rank != first.rank or x.dtype is not first.dtype:
+            raise ModelError(problem)
+        shape = (*first.shape[:axis], x.shape[axis], *first.shape[axis + 1 :])
+        for have, want in zip(x.shape, shape):
+            x = x if have == want else require(x, sym.equal(have, want), problem)
+        agreed.append(x if x.shape == shape else reindex(x, shape, lambda *i: i))
+    agreed = [x for x in agreed if x.shape[axis] != 0] or agreed[:1]
+    return agreed[0] if len(agreed) == 1 else apply(Concat(axis), *agreed)
+
+
+def pad(
+    x: Value,
+    widths: Sequence[tuple[Dim, Dim]],
+    mode: Literal["constant", "edge", "reflect", "wrap"] = "constant",
+    fill: Operand = 0,
+) -> Value:
+    """Add (before, after) elements along each axis. A negative width crops."""
+    for axis, (before, after) in enumerate(widths):
+        front, back = sym.maximum(-before, 0), sym.maximum(-after, 0)
+        size, before, after = x.shape[axis] - front - back, sym.maximum(before, 0), sym.maximum(after, 0)
+        x = require(x, sym.at_most(0, size), f"cannot crop {front + back} elements from axis {axis} of {list(x.shape)}")
+        x = narrow(x, axis, front, size) if front != 0 or back != 0 else x
+        if before == 0 and after == 0:
+            continue
+        if mode == "constant":
+            left, right = (
+                broadcast_to(lift(fill, x.dtype), (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in (before, after)
+            )
+            x = concat([left, x, right], axis)
+        else:
+            x = require(x, sym.at_most(1, size), f"cannot {mode}-pad an empty axis")
+            x = along(x, axis, before + size + after, _extension(mode, before, size))
+    return x
+
+
+def _extension(mode: str, before: Dim, size: Dim) -> Callable[[Dim], Dim]:
+    def position(i: Dim) -> Dim:
+        if mode == "edge":
+            return sym.minimum(sym.maximum(i - before, 0), size - 1)
+        if mode == "wrap":
+            return (i - before) % size
+        phase = (i - before) % (period := 2 * (size - 1))
+        return sym.minimum(phase, period - phase)
+
+    return position
+
+
+def gather(x: Value, shape: Sequence[Dim], index: Callable[..., Sequence[Dim | Value]]) -> Value:
+    """Like `reindex`, but an entry of the index may be an integer tensor that broadcasts to `shape`."""
+    shape, picks, operands, at = tuple(shape), [], [], []
+    for size, entry in zip(x.shape, index(*index_of(shape)), strict=True):
+        if isinstance(entry, Value):
+            if not entry.dtype.is_integer:
+                raise ModelError(f"indices must be integers, not {entry.dtype}")
+            picks.append(sym.axis(f"#pick{len(picks)}", size))
+            operands.append(broadcast_to(cast(entry, I64), shape))
+            entry = picks[-1].expr
+        at.append(entry)
+    return gather_at(x, Gather(shape, sym.flatten(at, x.shape), tuple(picks)), operands)
+
+
+def gather_at(x: Value, op: Gather, indices: Sequence[Value]) -> Value:
+    if isinstance(x.op, View) and x.op.strides:
+        x, op = x.node.inputs[0], Gather(op.shape, x.op.at(sym.unflatten(op.offset, x.shape)), op.picks)
+    return apply(op, x, *indices)
+
+
+def take(x: Value, indices: Value, axis: int) -> Value:
+    """NumPy's `take`. Known indices that are evenly spaced make a view."""
+    axis = normalize_axis(axis, x.rank)
+    size, after = x.shape[axis], x.rank - axis - 1
+    known = sizes_of(indices) if indices.rank == 0 or (indices.rank == 1 and array_of(indices) is not None) else None
+    if known and all(sym.nonnegative(i) or sym.nonnegative(-1 - i) for i in known):
+        known = tuple(i if sym.nonnegative(i) else i + size for i in known)
+        step = known[1] - known[0] if len(known) > 1 else 1
+        if isinstance(step, int) and all(b - a == step for a, b in pairwise(known)):
+            for end in (known[0], known[-1]):
+                for condition in (sym.at_most(0, end), sym.at_most(end, size - 1)):
+                    x = require(x, condition, f"{OUT_OF_RANGE} for axis {axis} of {list(x.shape)}")
+            x = narrow(x, axis, known[0], len(known), step)
+            return x if indices.rank else squeeze(x, [axis])
+    spread = reindex(indices, indices.shape + (1,) * after, lambda *i: i[: indices.rank])
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return gather(x, shape, lambda *i: (*i[:axis], spread, *i[len(shape) - after :]))

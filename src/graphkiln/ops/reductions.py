@@ -1,0 +1,77 @@
+"""Reductions along any axes."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import BOOL, F32, Array, DType, dtype_of
+from graphkiln.base.errors import ModelError
+from graphkiln.graph import Op, Type, Value
+from graphkiln.ops.core import apply, normalize_axis
+from graphkiln.ops.elementwise import cast, lift
+from graphkiln.ops.views import full, squeeze
+
+# The elementwise function that a reduction repeats.
+Combiner = Literal["add", "mul", "max", "min"]
+UFUNCS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def identity(combiner: str, dtype: DType) -> float:
+    return {"add": 0, "mul": 1, "max": dtype.lowest, "min": dtype.highest}[combiner]
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """The reduced axes stay, with size 1."""
+
+    combiner: Combiner
+    axes: tuple[int, ...]
+
+    @property
+    def label(self) -> str:
+        return {"add": "sum", "mul": "product"}.get(self.combiner, f"reduce_{self.combiner}")
+
+    def infer(self, *inputs: Value) -> Type:
+        (x,) = inputs
+        if x.dtype is BOOL and self.combiner in ("add", "mul"):
+            raise ModelError(f"{self.label} cannot take bool")
+        return Type(x.dtype, tuple(1 if axis in self.axes else size for axis, size in enumerate(x.shape)))
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        (x,), dtype = arrays, dtype_of(arrays[0].dtype)
+        wide = np.float64 if dtype.is_float else x.dtype
+        total = UFUNCS[self.combiner].reduce(x, self.axes, wide, keepdims=True, initial=identity(self.combiner, dtype))
+        return np.asarray(total).astype(x.dtype)
+
+    def evaluate_sizes(self, array: Array) -> Array | None:
+        if self.combiner in ("max", "min"):
+            return None
+        return np.asarray(UFUNCS[self.combiner].reduce(array, self.axes, keepdims=True))
+
+
+def _axes(axes: Iterable[int] | None, rank: int) -> tuple[int, ...]:
+    return tuple(range(rank) if axes is None else sorted({normalize_axis(axis, rank) for axis in axes}))
+
+
+def reduce(combiner: Combiner, x: Value, axes: Iterable[int] | None = None, keepdims: bool = True) -> Value:
+    """Reduce along `axes`, or along all of them for None."""
+    axes = _axes(axes, x.rank)
+    if 0 in x.shape:
+        x = full([1 if a in axes else n for a, n in enumerate(x.shape)], identity(combiner, x.dtype), x.dtype)
+    elif real := tuple(axis for axis in axes if x.shape[axis] != 1):
+        x = apply(Reduce(combiner, real), x)
+    return x if keepdims else squeeze(x, axes)
+
+
+def widen(x: Value) -> Value:
+    """A float narrower than float32 as float32, for sums that would overflow it."""
+    return cast(x, F32) if x.dtype.is_float and x.dtype.bits < 32 else x
+
+
+def mean(x: Value, axes: Iterable[int] | None = None, keepdims: bool = True) -> Value:
+    axes, wide = _axes(axes, x.rank), widen(x)
+    count = lift(sym.product(x.shape[axis] for axis in axes), wide.dtype)
+    return cast(reduce("add", wide, axes, keepdims) / count, x.dtype)
