@@ -1,0 +1,42 @@
+# Each target makes its own virtual environment, and updates it when pyproject.toml changes.
+PYTHON ?= python3
+
+# What `make bench` runs. An empty MODELS or GRAPHS skips that suite.
+MODELS ?= resnet50 mobilenet_v2 vit_base bert_base gpt2 whisper_tiny_encoder minilm
+GRAPHS ?=
+ENGINES ?= graphkiln,ort,openvino
+THREADS ?= 2
+ZOO ?= $(HOME)/.cache/graphkiln-zoo
+FUSION ?= $(HOME)/.cache/graphkiln-fusion
+
+COMPARE = .venv-bench/bin/python benchmarks/compare.py --engines $(ENGINES) --threads $(THREADS)
+
+.PHONY: demo test bench
+
+demo: .venv-demo/installed
+	.venv-demo/bin/graphkiln demo
+
+test: .venv-test/installed
+	.venv-test/bin/ruff check .
+	.venv-test/bin/ruff format --check .
+	.venv-test/bin/mypy
+	.venv-test/bin/lint-imports
+	.venv-test/bin/pytest -n auto
+
+bench: .venv-bench/installed
+ifneq ($(strip $(MODELS)),)
+	.venv-bench/bin/python benchmarks/make_zoo.py --out "$(ZOO)" $(MODELS)
+	$(COMPARE) $(MODELS:%="$(ZOO)/%")
+endif
+ifneq ($(strip $(GRAPHS)),)
+	.venv-bench/bin/python benchmarks/make_fusion_suite.py --out "$(FUSION)" $(GRAPHS)
+	$(COMPARE) $(GRAPHS:%="$(FUSION)/%")
+endif
+
+.venv-test/installed: EXTRAS = [test]
+.venv-bench/installed: EXTRAS = [bench]
+
+.venv-%/installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable ".$(EXTRAS)"
+	touch $@

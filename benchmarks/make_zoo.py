@@ -1,0 +1,153 @@
+"""Build the benchmark models: one folder each, holding model.onnx and inputs.npz.
+
+    python benchmarks/make_zoo.py [--out DIR] [NAME ...]
+
+Needs the `bench` dependencies. Folders that are already complete are left alone. Weights come
+from the Hugging Face hub, except for mobilenet_v2, whose weights are seeded random numbers.
+"""
+
+import argparse
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers as tf
+from huggingface_hub import hf_hub_download
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+DEFAULT_OUT = Path.home() / ".cache" / "graphkiln-zoo"
+
+Feed = dict[str, torch.Tensor]
+
+
+class FirstOutput(torch.nn.Module):
+    """Give a transformers model positional inputs and one tensor as its result."""
+
+    def __init__(self, model: torch.nn.Module, names: list[str], **fixed: object) -> None:
+        super().__init__()
+        self.model, self.names, self.fixed = model, names, fixed
+
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.model(**dict(zip(self.names, inputs)), **self.fixed)[0]
+
+
+def export(folder: Path, model: torch.nn.Module, feed: Feed, **fixed: object) -> None:
+    module = FirstOutput(model, list(feed), **fixed).eval()
+    torch.onnx.export(
+        module,
+        tuple(feed.values()),
+        folder / "model.onnx",
+        input_names=list(feed),
+        output_names=["output"],
+        opset_version=18,
+        verbose=False,
+    )
+    np.savez(folder / "inputs.npz", **{k: v.numpy() for k, v in feed.items()})
+
+
+def image(side: int = 224) -> Feed:
+    return {"pixel_values": torch.randn(1, 3, side, side)}
+
+
+def tokens(length: int = 128) -> Feed:
+    mask = torch.ones(1, length, dtype=torch.int64)
+    mask[:, length - length // 8 :] = 0
+    return {"input_ids": torch.randint(1000, 20000, (1, length)), "attention_mask": mask}
+
+
+def calibrated(model: torch.nn.Module, feed: Feed) -> torch.nn.Module:
+    """Give a randomly initialised network weights and batch-norm statistics of a usual scale."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            torch.nn.init.uniform_(layer.weight, 0.5, 1.5)
+            torch.nn.init.normal_(layer.bias, 0.0, 0.1)
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model.train()(**{k: torch.randn(8, *v.shape[1:]) for k, v in feed.items()})
+    return model.eval()
+
+
+def resnet50(folder: Path) -> None:
+    export(folder, tf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), image())
+
+
+def mobilenet_v2(folder: Path) -> None:
+    model = tf.MobileNetV2ForImageClassification(tf.MobileNetV2Config(num_labels=1000, tf_padding=False))
+    export(folder, calibrated(model, image()), image())
+
+
+def vit_base(folder: Path) -> None:
+    export(folder, tf.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"), image())
+
+
+def bert_base(folder: Path) -> None:
+    export(folder, tf.AutoModel.from_pretrained("google-bert/bert-base-uncased"), tokens())
+
+
+def gpt2(folder: Path) -> None:
+    model = tf.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    export(folder, model, {"input_ids": tokens(64)["input_ids"]}, use_cache=False)
+
+
+def whisper_tiny_encoder(folder: Path) -> None:
+    model = tf.AutoModel.from_pretrained("openai/whisper-tiny").encoder
+    export(folder, model, {"input_features": torch.randn(1, 80, 3000)})
+
+
+def minilm(folder: Path, file: str = "onnx/model.onnx") -> None:
+    """The publisher's own ONNX file: batch and sequence length are symbolic."""
+    shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), folder / "model.onnx")
+    feed = {k: v.numpy() for k, v in tokens(32).items()}
+    np.savez(folder / "inputs.npz", **feed, token_type_ids=np.zeros_like(feed["input_ids"]))
+
+
+def minilm_int8(folder: Path) -> None:
+    """The publisher's dynamically quantised file."""
+    minilm(folder, "onnx/model_quantized.onnx")
+
+
+def resnet50_int8(folder: Path) -> None:
+    """Statically quantised, in QDQ form. Weights take 7 bits, so no engine saturates on AVX2."""
+    from onnxruntime import quantization as q
+
+    class Samples(q.CalibrationDataReader):
+        feeds = ({k: v.numpy() for k, v in image().items()} for _ in range(8))
+
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(self.feeds, None)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        resnet50(Path(scratch))
+        options = {"per_channel": True, "reduce_range": True, "activation_type": q.QuantType.QUInt8}
+        q.quantize_static(Path(scratch, "model.onnx"), folder / "model.onnx", Samples(), **options)
+        shutil.copy(Path(scratch, "inputs.npz"), folder)
+
+
+FLOAT32 = resnet50, mobilenet_v2, vit_base, bert_base, gpt2, whisper_tiny_encoder, minilm
+MODELS = {f.__name__: f for f in (*FLOAT32, minilm_int8, resnet50_int8)}
+
+
+def main(models: Mapping[str, Callable[[Path], None]] = MODELS, default_out: Path = DEFAULT_OUT) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(models))
+    parser.add_argument("--out", type=Path, default=default_out)
+    args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in models]:
+        parser.error(f"there is no model {unknown[0]!r}: choose from {', '.join(models)}")
+    for name in args.names or models:
+        folder = args.out / name
+        if not (folder / "inputs.npz").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            torch.manual_seed(0)
+            models[name](folder)
+        print(folder, flush=True)
+
+
+if __name__ == "__main__":
+    main()
