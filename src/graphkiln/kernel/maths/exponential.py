@@ -46,7 +46,7 @@ def exp_of_sum(high: Reg, low: Reg) -> Reg:
 def exp_nonpositive(x: Reg) -> Reg:
     """exp of a float32 that is at most zero, in 11 instructions. Exactly 1 at 0, and exactly 0 below -87.7.
 
-    Within 3 ulp down to -16, below which a term of a softmax is lost beside the largest, and 6 ulp from there on.
+    Within 3 ulp down to -16, below which a term of a softmax is lost beside the largest, and 5 ulp from there on.
     """
     assert x.dtype is F32
     # At -88 the exponent field comes out as zero, and so does the result.
@@ -80,7 +80,7 @@ def tanh(x: Reg) -> Reg:
 
 
 def sigmoid(x: Reg) -> Reg:
-    """1 / (1 + exp(-x)), within 3.5 ulp. A subnormal result may be 0 instead."""
+    """1 / (1 + exp(-x)), within 3 ulp. A subnormal result may be 0 instead."""
     return _sigmoid(maximum(x, -(FORMATS[x.dtype].bias + 1) * math.log(2)))
 
 

@@ -14,7 +14,7 @@ from graphkiln.kernel.values import Reg, fma, maximum, minimum, select
 
 
 def erf(x: Reg) -> Reg:
-    """Within 3.5 ulp in float32, which is below 2e-7, and 2 ulp in float64. Saturates at exactly 1 and -1."""
+    """Within both 5 ulp and 1.5e-7 in float32, and 2 ulp in float64. Saturates at exactly 1 and -1."""
     magnitude, sign = split_sign(x)
     if x.dtype is F64:
         a = minimum(magnitude, 6)
@@ -32,7 +32,7 @@ def erf(x: Reg) -> Reg:
 def gelu(x: Reg) -> Reg:
     """x * Phi(x), computed as max(x, 0) - |x| * Phi(-|x|).
 
-    float32 takes 14 instructions and is within 2e-7 * max(1, |x|). Its negative tail levels off at -6e-8 instead
+    float32 takes 14 instructions and is within 2e-7 * max(1, |x|). Its negative tail levels off at -8.4e-8 instead
     of reaching zero. float64 is within 6 ulp.
     """
     if x.dtype is F64:

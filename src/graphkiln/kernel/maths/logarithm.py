@@ -13,12 +13,12 @@ _TWO_THIRDS_LOW = 2.0**-53 / 3
 
 
 def log(x: Reg) -> Reg:
-    """Within 1.5 ulp, subnormal arguments included."""
+    """Within 1 ulp, subnormal arguments included."""
     return _log(x, None)
 
 
 def log1p(x: Reg) -> Reg:
-    """log(1 + x), within 2 ulp."""
+    """log(1 + x), within 1.5 ulp."""
     total = x + 1
     return select(x == 0, x, _log(total, (x - (total - 1)) / total))
 
