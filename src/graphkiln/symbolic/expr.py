@@ -2,6 +2,8 @@
 
 A result that is constant is always a plain `int`. `==` compares structure; `nonnegative` proves.
 Divisors are never negative, and dividing by zero divides by one, so that empty tensors need no special case.
+Simplifications and proofs take a symbolic divisor to be positive, as in n*m // m == n and i % m < m: where it is
+zero, an expression still evaluates, but to no particular value.
 """
 
 from __future__ import annotations
