@@ -16,8 +16,6 @@ from graphkiln.base.dtypes import Array, DType
 from graphkiln.format.description import Check, Layout
 from graphkiln.symbolic import Dim, Expr, Shape
 
-Operand: TypeAlias = "Value | Expr | float"
-
 
 @dataclass(frozen=True)
 class Type:
@@ -174,6 +172,9 @@ class Value:
 
     def __ge__(self, other: Operand) -> Value:
         return self.operators["le"](other, self)
+
+
+Operand: TypeAlias = Value | Expr | float
 
 
 @dataclass(frozen=True, eq=False)

@@ -159,9 +159,9 @@ class Builder:
                 result = self.pure("insert", result.operand.type, result, scalar, detail=lane)
         return result
 
-    def fold(self, combine: Callable[[Reg, Reg], Reg], vector: Reg) -> Reg:
-        """Combine the lanes, a power of two of them, as a tree."""
-        while (half := vector.lanes // 2) > 0:
+    def fold(self, combine: Callable[[Reg, Reg], Reg], vector: Reg, lanes: int = 1) -> Reg:
+        """Combine the lanes, a power of two of them, as a tree, until only `lanes` are left."""
+        while (half := vector.lanes // 2) >= lanes:
             low, high = (self.shuffle(vector, vector, builtins.range(at, at + half)) for at in (0, half))
             vector = combine(low, high)
         return vector

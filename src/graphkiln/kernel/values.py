@@ -12,9 +12,6 @@ from graphkiln.symbolic import Dim, Expr
 if TYPE_CHECKING:
     from graphkiln.kernel.builder import Builder
 
-Operand: TypeAlias = "Reg | Expr | float"
-Index: TypeAlias = "Reg | Dim"
-
 
 @dataclass(frozen=True, eq=False)
 class Reg:
@@ -127,6 +124,10 @@ class Reg:
         return self.k.compare("ne", self, other)
 
 
+Operand: TypeAlias = Reg | Expr | float
+Index: TypeAlias = Reg | Dim
+
+
 def _round_to_odd(x: Reg) -> Reg:
     """float64 as a float32 that rounds on to a narrower type as `x` itself would. No instruction does it at once."""
     near = x.to(F32)
@@ -234,22 +235,28 @@ class Pointer:
 
     def __getitem__(self, index: Index) -> Reg:
         """One element, or a gather for a vector of indices."""
-        at = self + index
-        return at._access("load" if at.address.lanes == 1 else "gather", at.address.lanes, None)
+        return self.load(index, index.lanes if isinstance(index, Reg) else 1)
 
     def __setitem__(self, index: Index, value: Operand) -> None:
         self.store(index, value)
 
     def load(self, index: Index, lanes: int, count: Index | None = None) -> Reg:
-        """A vector of adjacent elements. Lanes from `count` on are zero, and their memory is not touched."""
-        return (self + index)._access("load", lanes, count)
+        """Adjacent elements, or a gather. Lanes from `count` on are zero, and their memory is not touched."""
+        at = self + index
+        return at._access("load" if at.address.lanes == 1 else "gather", lanes, count)
 
     def store(self, index: Index, value: Operand, count: Index | None = None) -> None:
         """Write the first `count` lanes side by side, or scatter them for a vector of indices."""
         at = self + index
         lanes = max(at.address.lanes, value.lanes if isinstance(value, Reg) else 1)
         stored = self.address.k.value(value, self.dtype, lanes)
-        at._access("store" if at.address.lanes == 1 else "scatter", lanes, count, stored)
+        if isinstance(count, int) and count < lanes and at.address.lanes == 1:
+            # A few plain stores: AMD's masked ones take dozens of cycles.
+            for bit in (1 << n for n in reversed(range(count.bit_length())) if count >> n & 1):
+                start = count & -2 * bit
+                at.store(start, self.address.k.shuffle(stored, stored, range(start, start + bit)))
+        else:
+            at._access("store" if at.address.lanes == 1 else "scatter", lanes, count, stored)
 
     def prefetch(self, index: Index = 0, level: int = 1) -> None:
         """Ask for a line in the cache of this level. Any address will do."""

@@ -33,12 +33,15 @@ class MatMul(Op):
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """softmax(scale * q k' + mask) v, for q [*batch, s, d], k [*batch, t, d], v [*batch, t, e], mask [*batch, s, t].
+    """softmax(scale * q k') v, for q [*batch, s, d], k [*batch, t, d] and v [*batch, t, e].
 
-    The mask is optional. With `zero_nan`, a row of weights that is NaN, as a wholly masked one is, counts as zeros.
+    Further operands are masks [*batch, s, t], applied to the scores in turn. A float mask is added. Where a bool
+    mask is false, the score is replaced by that mask's entry in `fills`. With `zero_nan`, a row of weights that
+    is NaN, as a wholly masked one is, counts as zeros.
     """
 
     scale: float
+    fills: tuple[float | None, ...] = ()
     zero_nan: bool = False
 
     def infer(self, *inputs: Value) -> Type:
@@ -46,9 +49,12 @@ class Attention(Op):
         return Type(q.dtype, (*q.shape[:-1], v.shape[-1]))
 
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
-        q, k, v, *mask = arrays
+        q, k, v, *masks = arrays
         # Scores round to the operands' type, in which a large mask swallows them.
-        scores = precise(sum(mask, (self.scale * precise(q) @ precise(k).swapaxes(-1, -2)).astype(q.dtype)))
+        scores = (self.scale * precise(q) @ precise(k).swapaxes(-1, -2)).astype(q.dtype)
+        for mask, fill in zip(masks, self.fills, strict=True):
+            scores = scores + mask if fill is None else np.where(mask, scores, fill)
+        scores = precise(scores)
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
         weights /= weights.sum(-1, keepdims=True)
         return np.asarray((np.nan_to_num(weights) if self.zero_nan else weights) @ precise(v)).astype(q.dtype)

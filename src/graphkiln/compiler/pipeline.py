@@ -1,0 +1,69 @@
+"""Every stage, in order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from graphkiln import passes
+from graphkiln.compiler.package import describe, package
+from graphkiln.compiler.sources import read_source
+from graphkiln.frontends.signature import Signature
+from graphkiln.graph import Graph, verify
+from graphkiln.llvm import build_image
+from graphkiln.plan import assign_memory
+from graphkiln.runtime.model import Model
+from graphkiln.targets import cpu
+from graphkiln.targets.cpu.shell import Context
+
+_STAGES = ("read", "optimise", "build kernels", "plan memory", "generate code")
+
+
+def compile(
+    source: Any,
+    *,
+    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    dims: Mapping[str, int | tuple[int, int]] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    target: str = "native",
+    fuse: bool = True,
+    reuse_memory: bool = True,
+    checked: bool = False,
+    progress: Callable[[str, int, int], object] | None = None,
+) -> Model:
+    """Compile a model: the path of an ONNX file, or an `onnx.ModelProto`. docs/api.md describes the options."""
+
+    def stage(name: str) -> None:
+        if progress:
+            progress(name, _STAGES.index(name), len(_STAGES))
+
+    processor = replace(cpu.find_target(target), checked=checked)
+    stage("read")
+    graph = read_source(source, Signature(shapes or {}, dims or {}, constants or {}))
+    stage("optimise")
+    graph = optimise(graph, processor)
+    description = describe(graph)
+    stage("build kernels")
+    program = cpu.lower(graph, Context(processor, description.symbols), fuse)
+    stage("plan memory")
+    plan = assign_memory(program, reuse_memory)
+    stage("generate code")
+    image = build_image(cpu.build_entries(plan, description, processor), processor.machine)
+    return Model(package(description, plan, image, processor))
+
+
+def optimise(graph: Graph, target: cpu.Target) -> Graph:
+    for step in (
+        passes.simplify,
+        passes.recognise,
+        passes.decompose,
+        passes.propagate_layouts,
+        passes.simplify,
+        passes.fold_scales,
+        lambda graph: cpu.select_kernels(graph, target),
+        passes.simplify,
+        passes.settle_views,
+    ):
+        graph = step(graph)
+        if target.checked:
+            verify(graph)
+    return graph

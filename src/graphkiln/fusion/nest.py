@@ -1,0 +1,148 @@
+"""The loop IR: scalar terms over named axes.
+
+A term runs once for each value of the axes that it depends on, and is kept while the others advance. That is its
+execution condition. The order of `Nest.axes` is the order of the loops, which all terms share.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import DType
+from graphkiln.format.description import Layout
+from graphkiln.symbolic import Dim, Shape, Symbol
+
+
+@dataclass(frozen=True)
+class Term:
+    """One scalar. `args` are the numbers of earlier terms.
+
+    kind      detail                  dims              args
+    number    its bytes
+    index                             the formula
+    load      the operand's number    the offset        the picks that the offset mentions
+    pick      the symbol it binds                       the index, to be checked against the symbol's extent
+    apply     an elementwise function                   its operands
+    cast                                                its operand
+    choose                            position, *ends   one for each piece: the first whose end is past the position
+    reduce    a combiner                                what it combines, over all the reduced axes
+    result    (the accumulator of the kernel whose epilogue this is)
+    """
+
+    kind: Literal["number", "index", "load", "pick", "apply", "cast", "choose", "reduce", "result"]
+    dtype: DType
+    detail: Any = None
+    dims: Shape = ()
+    args: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Store:
+    operand: int
+    offset: Dim
+    term: int
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A buffer that a kernel is handed."""
+
+    dtype: DType
+    size: Dim
+    layout: Layout = "contiguous"
+
+
+@dataclass(frozen=True)
+class Nest:
+    """Equal nests are one kernel: nothing in here names a value of the graph."""
+
+    axes: tuple[Symbol, ...]
+    reduced: frozenset[Symbol]
+    operands: tuple[Operand, ...]
+    terms: tuple[Term, ...]
+    stores: tuple[Store, ...]
+
+    @cached_property
+    def depends(self) -> tuple[frozenset[Symbol], ...]:
+        """For each term, the axes that it varies along."""
+        axes, found = frozenset(self.axes), list[frozenset[Symbol]]()
+        for term in self.terms:
+            along = (sym.symbols(*term.dims) & axes).union(*(found[arg] for arg in term.args))
+            found.append(axes if term.kind == "result" else axes - self.reduced if term.kind == "reduce" else along)
+        return tuple(found)
+
+    @property
+    def kept(self) -> tuple[Symbol, ...]:
+        return tuple(axis for axis in self.axes if axis not in self.reduced)
+
+    @property
+    def iterations(self) -> Dim:
+        return sym.product(map(sym.extent, self.axes))
+
+    def dims(self) -> Iterator[Dim]:
+        yield from (dim for term in self.terms for dim in term.dims)
+        yield from (store.offset for store in self.stores)
+
+    def reach(self, roots: Iterable[int], through: Callable[[int], bool] = lambda term: True) -> list[int]:
+        """The terms that the roots need, in order, looking inside only those that `through` picks."""
+        needed = set(roots)
+        for number in reversed(range(len(self.terms))):
+            if number in needed and through(number):
+                needed.update(self.terms[number].args)
+        return sorted(needed)
+
+    def cost(self, terms: Iterable[int]) -> int:
+        """Roughly the instructions that these terms take."""
+        chosen = (self.terms[number] for number in terms)
+        return sum(ops.FUNCTIONS[t.detail].cost if t.kind == "apply" else t.kind != "number" for t in chosen)
+
+
+class Terms:
+    """A growing list of terms, in which equal ones are stored once."""
+
+    def __init__(self) -> None:
+        self.items: list[Term] = []
+        self._numbers: dict[Term, int] = {}
+
+    def add(self, term: Term) -> int:
+        if term.kind == "choose":
+            position, *ends = term.dims
+            starts = [0, *ends[:-1]]
+            live = [
+                piece
+                for piece, (start, end) in enumerate(zip(starts, ends))
+                if not sym.nonnegative(position - end) and not sym.nonnegative(start - 1 - position)
+            ] or [0]
+            if len(live) == 1:
+                return term.args[live[0]]
+            term = replace(term, dims=(position, *(ends[p] for p in live)), args=tuple(term.args[p] for p in live))
+        if term not in self._numbers:
+            self._numbers[term] = len(self.items)
+            self.items.append(term)
+        return self._numbers[term]
+
+
+def rebind(nest: Nest, values: Mapping[Symbol, Dim], axes: Iterable[Symbol], reduced: Iterable[Symbol]) -> Nest:
+    """The nest over new axes, given each old one that goes as a function of them."""
+
+    def moved(dim: Dim) -> Dim:
+        return sym.recombine(sym.substitute(dim, values))
+
+    terms, numbers = Terms(), list[int]()
+    for term in nest.terms:
+        args = tuple(numbers[arg] for arg in term.args)
+        numbers.append(terms.add(replace(term, dims=tuple(map(moved, term.dims)), args=args)))
+    stores = tuple(Store(s.operand, moved(s.offset), numbers[s.term]) for s in nest.stores)
+    return prune(Nest(tuple(axes), frozenset(reduced), nest.operands, tuple(terms.items), stores))
+
+
+def prune(nest: Nest) -> Nest:
+    """Drop the terms that no store needs."""
+    numbers = {old: new for new, old in enumerate(nest.reach(store.term for store in nest.stores))}
+    terms = tuple(replace(nest.terms[old], args=tuple(numbers[arg] for arg in nest.terms[old].args)) for old in numbers)
+    return replace(nest, terms=terms, stores=tuple(replace(store, term=numbers[store.term]) for store in nest.stores))

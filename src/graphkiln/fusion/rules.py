@@ -1,0 +1,89 @@
+"""Whether an operator may join a group, and whether it should. Each function gives the reason against, or None."""
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.fusion.access import covered_axes
+from graphkiln.fusion.draft import Draft
+from graphkiln.graph import Node
+from graphkiln.ops.views import MAX_DIVISIONS
+from graphkiln.symbolic import Dim
+
+# Beyond this a loop body spills its registers, and takes long to compile.
+MAX_WEIGHT = 96
+# Costs are in instructions for one element: a byte through memory, a kernel's launch, a scalar in a vector's place.
+_BYTE, _LAUNCH, _SCALAR = 1, 20_000, 8
+# The rows that share a tile of kept values.
+_TILE_ROWS = 32
+
+
+def illegal(draft: Draft, node: Node, stored: bool) -> str | None:
+    """What the loop IR cannot express. `stored` says that the result is needed outside the group too."""
+    x, op = node.outputs[0], node.op
+    if x in draft.tables:
+        return "it is read at positions that are not known ahead"
+    offsets = list(draft.wants[x])
+    if draft.anchor and not isinstance(op, ops.Elementwise | ops.Cast | ops.Iota | ops.Sizes):
+        return "an epilogue takes only elementwise operators"
+    covered = covered_axes(offsets[0], draft.axes, x.size) if len(offsets) == 1 else None
+    others = [axis for axis in draft.axes if axis not in (covered or ())]
+    if isinstance(op, ops.Reduce):
+        count = sym.product(node.inputs[0].shape[axis] for axis in op.axes)
+        if covered is None or (draft.reduced and others != draft.reduced):
+            return "it reduces along other axes than the group"
+        if others and sym.product(map(sym.extent, others)) != count:
+            return "the rows that it reduces are not the group's rows"
+    elif stored and (covered is None or draft.anchor or others not in ([], draft.reduced)):
+        return "it is needed elsewhere too, and the group does not compute each of its elements once"
+    return None
+
+
+def unprofitable(draft: Draft, node: Node, cache_bytes: int) -> str | None:
+    x, op = node.outputs[0], node.op
+    offsets = draft.wants[x]
+    if draft.weight + len(offsets) * max(1, len(node.inputs) - 2) > MAX_WEIGHT:
+        return "the group is full"
+    if any(sum(1 for _ in sym.calls(offset)) > MAX_DIVISIONS for offset in offsets):
+        return "its index would cost more than its load"
+    if isinstance(op, ops.Reduce):
+        row = sym.nominal(node.inputs[0].nbytes) // max(sym.nominal(x.size), 1)
+        again = draft.inner is None or x in draft.inner
+        again |= not draft.reduced and not sym.symbols(*offsets) >= set(draft.axes)
+        return (
+            f"a row of {row:,} bytes would leave the cache between passes" if again and 2 * row > cache_bytes else None
+        )
+    if isinstance(op, ops.Concat):
+        positions = (sym.unflatten(offset, x.shape)[op.axis] for offset in offsets)
+        if not sym.symbols(*positions).isdisjoint(draft.reduced):
+            return "its pieces would break up the rows of a reduction"
+    cost = (
+        ops.FUNCTIONS[op.function].cost if isinstance(op, ops.Elementwise) else 4 if isinstance(op, ops.Gather) else 1
+    )
+    size = sym.nominal(x.size)
+    repeated = cost * (sum(share * _evaluations(draft, offset) for offset, share in offsets.items()) - size)
+    if repeated > (saved := 2 * _BYTE * size * x.dtype.itemsize + _LAUNCH):
+        return f"recomputing it would cost {repeated / saved:.1f} times what its trip through memory does"
+    return None
+
+
+def _evaluations(draft: Draft, offset: Dim) -> float:
+    """How often the element at an offset is computed, given that it is kept while the axes it ignores advance."""
+    used = sym.symbols(offset)
+    sizes = [(sym.nominal(sym.extent(axis)), axis in used) for axis in draft.axes]
+    total = float(sym.nominal(sym.product(size for size, _ in sizes)))
+    inside = 1
+    while sizes and not sizes[-1][1]:
+        inside *= sizes.pop()[0]
+    if inside > 1:
+        return total / max(inside / _SCALAR, 1) if not draft.reduced else total / inside
+    while sizes and sizes[-1][1]:
+        sizes.pop()
+    return total / max(min(sizes[-1][0], _TILE_ROWS), 1) if sizes and not (draft.reduced or draft.anchor) else total
+
+
+def unlike(a: Draft, b: Draft) -> str | None:
+    """Why two groups that read one value cannot be one loop."""
+    if a.anchor or b.anchor:
+        return "one is a kernel of its own"
+    if [(sym.extent(x), x in a.reduced) for x in a.axes] != [(sym.extent(x), x in b.reduced) for x in b.axes]:
+        return "their axes differ"
+    return "together they are too large" if a.weight + b.weight > MAX_WEIGHT else None

@@ -1,0 +1,10 @@
+"""Graph rewrites that hold for every target."""
+
+from graphkiln.passes.folding import fold_scales
+from graphkiln.passes.layout import propagate_layouts
+from graphkiln.passes.recognise import decompose, recognise
+from graphkiln.passes.rewrite import rewrite
+from graphkiln.passes.settle import settle_views
+from graphkiln.passes.simplify import simplify
+
+__all__ = ["decompose", "fold_scales", "propagate_layouts", "recognise", "rewrite", "settle_views", "simplify"]

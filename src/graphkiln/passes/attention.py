@@ -1,0 +1,68 @@
+"""Finding attention: a matmul of the softmax of a matmul, however an exporter scaled, masked and reshaped it."""
+
+import math
+
+from graphkiln import ops
+from graphkiln.base.dtypes import F32
+from graphkiln.graph import Value
+from graphkiln.passes.matching import either_way, operands, unreshaped, unscaled
+
+# A mask, and the score that stands where it is false, or None if it is added.
+Mask = tuple[Value, float | None]
+_MAX_MASKS = 3
+
+
+def match_attention(y: Value) -> Value | None:
+    if not isinstance(y.op, ops.MatMul):
+        return None
+    weights, v = _same_matrices(y.node.inputs[0]), y.node.inputs[1]
+    zero_nan = _is_nan_guard(weights)
+    weights = _same_matrices(weights.node.inputs[-1]) if zero_nan else weights
+    if weights.op != ops.Softmax(weights.rank - 1) or not (found := _scores(weights.node.inputs[0], _MAX_MASKS)):
+        return None
+    product, scale, masks = found
+    (q, q_scale), (k, k_scale) = map(unscaled, product.node.inputs)
+    if not math.isfinite(scale := scale * q_scale * k_scale):
+        return None
+    masks = [(mask, fill) for mask, fill in masks if not _is_idle(mask, fill)]
+    inputs = [q, ops.move_axis(k, -1, -2), v, *(mask for mask, _ in masks)]
+    # Exporters may merge batch and heads for the matmuls alone. The longer shape keeps every operand strided.
+    batch = max((x.shape[:-2] for x in inputs), key=len)
+    op = ops.Attention(scale, tuple(fill for _, fill in masks), zero_nan)
+    return ops.reshape(ops.apply(op, *(ops.reshape(x, batch + x.shape[-2:]) for x in inputs)), y.shape)
+
+
+def _same_matrices(x: Value) -> Value:
+    source = unreshaped(x)
+    return source if source.shape[-2:] == x.shape[-2:] else x
+
+
+def _is_nan_guard(x: Value) -> bool:
+    """Whether `x` is where(is_nan(w), 0, w)."""
+    if not (choice := operands(x, "select")) or not (test := operands(choice[0], "not")):
+        return False
+    return operands(test[0], "eq") == (choice[2],) * 2 and ops.scalar_of(choice[1]) == 0
+
+
+def _scores(x: Value, masks_left: int) -> tuple[Value, float, list[Mask]] | None:
+    """The matmul behind `x`, its scale, and the masks applied after that."""
+    product, scale = unscaled(_same_matrices(x))
+    if isinstance((product := _same_matrices(product)).op, ops.MatMul):
+        return (product, scale, []) if product.dtype is F32 else None
+    x = _same_matrices(x)
+    options: list[tuple[Value, Mask]] = [(inner, (mask, None)) for inner, mask in either_way(x, "add")]
+    if choice := operands(x, "select"):
+        if (fill := ops.scalar_of(choice[2])) is not None:
+            options.append((choice[1], (choice[0], fill)))
+        elif (fill := ops.scalar_of(choice[1])) is not None:
+            source, view = ops.as_view(choice[0])
+            options.append((choice[2], (ops.view(~source, view), fill)))
+    for inner, mask in options if masks_left else []:
+        if found := _scores(inner, masks_left - 1):
+            return found[0], found[1], [*found[2], mask]
+    return None
+
+
+def _is_idle(mask: Value, fill: float | None) -> bool:
+    known = ops.array_of(ops.source_of(mask))
+    return known is not None and bool(not known.any() if fill is None else known.all())

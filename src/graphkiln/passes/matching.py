@@ -1,0 +1,44 @@
+"""Small questions about how a value was made."""
+
+from collections.abc import Iterator
+
+from graphkiln import ops
+from graphkiln.graph import Value
+
+
+def operands(x: Value, function: str) -> tuple[Value, ...]:
+    """The operands of `x` if this elementwise function made it, and otherwise none."""
+    return x.node.inputs if x.op == ops.Elementwise(function) else ()
+
+
+def either_way(x: Value, function: str) -> Iterator[tuple[Value, Value]]:
+    """The operands of a commutative function, in both orders."""
+    if pair := operands(x, function):
+        yield pair[0], pair[1]
+        yield pair[1], pair[0]
+
+
+def unscaled(x: Value) -> tuple[Value, float]:
+    """(y, factor) such that x is y multiplied or divided by constants that come to `factor`."""
+    for y, other in either_way(x, "mul"):
+        if (factor := ops.scalar_of(other)) is not None:
+            y, inner = unscaled(y)
+            return y, inner * factor
+    if (pair := operands(x, "div")) and (divisor := ops.scalar_of(pair[1])):
+        y, inner = unscaled(pair[0])
+        return y, inner / divisor
+    return x, 1.0
+
+
+def unreshaped(x: Value) -> Value:
+    """The value that `x` is a mere reshape of: itself, if there is none."""
+    source, view = ops.as_view(x)
+    return source if view.is_reshape and source.size == x.size else x
+
+
+def unbroadcast(x: Value) -> Value:
+    """`x` with size 1 along each axis that it merely repeats along."""
+    source, view = ops.as_view(x)
+    free = getattr(view.offset, "free", ())
+    shape = tuple(size if axis in free else 1 for size, axis in zip(x.shape, ops.axes_of(x.shape)))
+    return ops.view(source, ops.View(shape, view.offset))

@@ -1,0 +1,38 @@
+"""The one traversal that every pass is written on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from graphkiln import ops
+from graphkiln.graph import Graph, Node, Op, Value, label_new_nodes
+from graphkiln.ops.movement import gather_at
+
+# Given a node whose operands are rewritten already, and the node that it was, give its replacement or None.
+Rule = Callable[[Node, Node], Value | Sequence[Value] | None]
+
+
+def rewrite(graph: Graph, rule: Rule) -> Graph:
+    """Apply a rule to each node once, operands first, in regions too. What becomes constant on the way is folded."""
+    new: dict[Value, Value] = {}
+    for old in graph.nodes:
+        op, inputs = old.op, tuple(new[x] for x in old.inputs)
+        if op.regions:
+            op = op.with_regions(tuple(rewrite(region, rule) for region in op.regions))
+        results: Sequence[Value] = old.outputs if op is old.op and inputs == old.inputs else _rebuild(op, inputs)
+        if results and (results[0].node is old or results[0].node.origin is None):
+            replacement = rule(results[0].node, old)
+            results = (
+                results if replacement is None else [replacement] if isinstance(replacement, Value) else replacement
+            )
+        assert [x.type for x in results] == [x.type for x in old.outputs], f"a rule changed the type of {old.outputs}"
+        label_new_nodes(results, old.origin or old.op.label)
+        new.update(zip(old.outputs, results))
+    return replace(graph, outputs=tuple(new[x] for x in graph.outputs), effects=tuple(new[x] for x in graph.effects))
+
+
+def _rebuild(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:
+    if isinstance(op, ops.View):
+        return [ops.view(inputs[0], op)]
+    if isinstance(op, ops.Gather):
+        return [gather_at(inputs[0], op, inputs[1:])]
+    return ops.apply_many(op, *inputs)

@@ -1,0 +1,70 @@
+"""Folding, and the removal of dead, duplicate and idle operators."""
+
+import math
+from dataclasses import replace
+
+from graphkiln import ops
+from graphkiln.format.description import Check
+from graphkiln.graph import Graph, Node, Parameter, Value
+from graphkiln.passes.matching import either_way, operands, unbroadcast
+from graphkiln.passes.rewrite import rewrite
+
+# Constants up to this size are compared by content.
+_SMALL_BYTES = 1024
+
+
+def simplify(graph: Graph) -> Graph:
+    """Ensures that no Require is left: their conditions become the graph's checks."""
+    checks = {check.condition.alternatives: check for check in graph.checks}
+
+    def rule(node: Node, old: Node) -> Value | None:
+        if isinstance(node.op, ops.Require):
+            checks.setdefault(node.op.condition.alternatives, Check(node.op.condition, old.origin or "?"))
+            return node.inputs[0]
+        return _identity(node) or _broadcast_last(node)
+
+    return replace(merge_duplicates(rewrite(graph, rule)), checks=tuple(checks.values()))
+
+
+def merge_duplicates(graph: Graph) -> Graph:
+    seen: dict[object, Node] = {}
+
+    def rule(node: Node, old: Node) -> tuple[Value, ...] | None:
+        key: object = node.op, node.inputs
+        if isinstance(node.op, ops.Constant) and node.op.array.nbytes <= _SMALL_BYTES:
+            key = node.outputs[0].type, node.op.array.tobytes()
+        return None if isinstance(node.op, Parameter) else seen.setdefault(key, node).outputs
+
+    return rewrite(graph, rule)
+
+
+def _identity(node: Node) -> Value | None:
+    """The operand that an operator gives back unchanged, for every value of it. x + 0.0 is not one: x may be -0.0."""
+    if not isinstance(node.op, ops.Elementwise):
+        return None
+    (x,) = node.outputs
+    for kept, other in either_way(x, "mul"):
+        if ops.scalar_of(other) == 1:
+            return kept
+    for kept, other in either_way(x, "add"):
+        if ops.scalar_of(other) == 0 and (not x.dtype.is_float or math.copysign(1, ops.scalar_of(other)) < 0):
+            return kept
+    if (pair := operands(x, "div")) and ops.scalar_of(pair[1]) == 1:
+        return pair[0]
+    if (choice := operands(x, "select")) and (condition := ops.scalar_of(choice[0])) is not None:
+        return choice[1 if condition else 2]
+    if (inner := operands(x, "not")) and (twice := operands(inner[0], "not")):
+        return twice[0]
+    return None
+
+
+def _broadcast_last(node: Node) -> Value | None:
+    """Where all operands repeat along an axis, compute one copy and repeat the result."""
+    op = node.op
+    if not isinstance(op, ops.Elementwise | ops.Cast) or not all(isinstance(x.op, ops.View) for x in node.inputs):
+        return None
+    small = [unbroadcast(x) for x in node.inputs]
+    shape = ops.broadcast_shapes(*(x.shape for x in small))
+    if shape == node.outputs[0].shape or 0 in node.outputs[0].shape:
+        return None
+    return ops.broadcast_to(ops.apply(op, *(ops.broadcast_to(x, shape) for x in small)), node.outputs[0].shape)

@@ -1,0 +1,237 @@
+"""Attention in tiles, with a running softmax, so that the scores are never stored whole.
+
+Everything is transposed so that lanes are queries. Keys and values are then broadcast from where they lie, with
+no packing, and the softmax needs no step across lanes.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F32
+from graphkiln.fusion import Nest
+from graphkiln.graph import Type, Value
+from graphkiln.kernel import Builder, Pointer, Reg, fma, maths, select
+from graphkiln.plan import Kernel
+from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
+from graphkiln.targets.cpu.microkernel import Run, multiply, row_tiles, tile_rows
+from graphkiln.targets.cpu.shell import Context, Shell, block
+
+# A panel of scores for this many keys, with the keys and values themselves, about fills L1.
+_KEYS = 96
+# The queries that share one trip through the keys and values.
+_QUERIES = 128
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """The last two axes of a view, at one index of the others."""
+
+    origin: Pointer
+    down: Dim
+    across: Dim
+
+    def at(self, row: Dim, column: Dim) -> Pointer:
+        return self.origin + (row * self.down + column * self.across)
+
+    def rows(self, first: Dim, count: int, column: Dim = 0) -> list[Pointer]:
+        start = self.at(first, column)
+        return [start + n * self.down for n in range(count)]
+
+    @property
+    def transposed(self) -> "_Matrix":
+        return _Matrix(self.origin, self.across, self.down)
+
+
+def matrix_strides(view: ops.View) -> tuple[Dim, Dim] | None:
+    """The strides of the last two axes, if the view is linear along them."""
+    axes = ops.axes_of(view.shape)
+    down, across = (sym.linear(view.offset, axis) for axis in axes[-2:])
+    return (down[0], across[0]) if down and across and sym.symbols(down[0], across[0]).isdisjoint(axes) else None
+
+
+def _matrix(pointer: Pointer, view: ops.View, index: Sequence[Dim]) -> _Matrix:
+    strides = matrix_strides(view)
+    assert strides is not None
+    return _Matrix(pointer + view.at([*index, 0, 0]), *strides)
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """The state of one vector-wide group of queries: a row of each tile holds one value for each query."""
+
+    first: Dim
+    count: Dim
+    queries: Pointer
+    outputs: Pointer
+    peak: Pointer
+    total: Pointer
+
+
+@dataclass(frozen=True)
+class TiledAttention(Tuned):
+    """Queries must be contiguous along their last axis, and masks contiguous or constant along the queries.
+
+    With `heads_inside` the result is [*batch, s, heads, e], as the projection after it wants.
+    """
+
+    attention: ops.Attention
+    heads_inside: bool
+
+    @property
+    def label(self) -> str:
+        return "attention"
+
+    def infer(self, *inputs: Value) -> Type:
+        *batch, s, e = self.attention.infer(*inputs).shape
+        return Type(F32, (*batch[:-1], s, batch[-1], e) if self.heads_inside else (*batch, s, e))
+
+    def flops(self, views: tuple[ops.View, ...]) -> Dim:
+        return 2 * sym.product(views[0].shape[:-1]) * views[1].shape[-2] * (views[0].shape[-1] + views[2].shape[-1])
+
+    def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
+        target, (*batch, s, d), (t, e) = context.target, views[0].shape, views[2].shape[-2:]
+        lanes = target.lanes
+        width = lanes * min(target.registers // 8, -(-max(sym.nominal(s), 1) // lanes))
+        panels, heads = sym.ceildiv(s, width), max(sym.nominal(sym.product(batch)), 1)
+        group = max(min(_QUERIES // width, sym.nominal(panels) * heads // (4 * target.cores)), 1)
+        groups = sym.ceildiv(panels, group)
+
+        shell = Shell("attention", epilogue.operands, context)
+        k, finish = shell.k, Epilogue(shell, epilogue)
+        deep, wide = (sym.ceildiv(n, lanes) * lanes for n in (d, e))
+        state, scores = shell.tile(F32, group * (deep + wide + 2) * width), shell.tile(F32, _KEYS * width)
+        tiles = _Tiles(k, width, lanes, tile_rows(width // lanes, target), scores)
+        for *index, number in shell.items([*batch, groups], 2 * group * width * t * (d + e)):
+            q, keys, values, *masks = (_matrix(p, view, index) for p, view in zip(shell.operands, views))
+            first, last = (k.index(n * panels // groups) for n in (number, number + 1))
+
+            def panel_at(n: Dim, first: Dim = first) -> _Panel:
+                own = state + (n - first) * (deep + wide + 2) * width
+                count = width if s % width == 0 else k.index(sym.minimum(s - n * width, width), 1, width)
+                return _Panel(n * width, count, own, *(own + at * width for at in (deep, deep + wide, deep + wide + 1)))
+
+            for n in k.range(first, last):
+                tiles.start(panel_at(n), q, d, wide, self.attention.scale)
+            for key, count in _key_blocks(k, t):
+                for n in k.range(first, last):
+                    panel = panel_at(n)
+                    peaks = tiles.score(panel, keys, key, count, d, list(zip(masks, self.attention.fills)))
+                    tiles.gather(panel, values, key, count, e, tiles.weigh(panel, peaks, count))
+            for n in k.range(first, last):
+                for query, column, vector, live in tiles.results(panel_at(n), e, self.attention.zero_nan):
+                    at = [*index[:-1], query, *index[-1:]] if self.heads_inside else [*index, query]
+                    sizes = [*batch[:-1], s, *batch[-1:]] if self.heads_inside else [*batch, s]
+                    finish(sym.flatten(at, sizes), column, vector, live)
+        return shell.finish(f"tiles of {group * width} queries x {_KEYS} keys")
+
+
+def _key_blocks(k: Builder, t: Dim) -> Iterator[tuple[Dim, Dim]]:
+    if isinstance(t, int):
+        # Even blocks, so that the last is not a sliver.
+        yield from row_tiles(k, 0, t, _KEYS)
+    else:
+        for number in k.range(sym.ceildiv(t, _KEYS)):
+            yield block(k, number, _KEYS, t)
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    k: Builder
+    width: int
+    lanes: int
+    most: int
+    scores: Pointer
+
+    @property
+    def columns(self) -> range:
+        return range(0, self.width, self.lanes)
+
+    def start(self, panel: _Panel, q: _Matrix, d: Dim, e: Dim, scale: float) -> None:
+        """Transpose and scale the queries, with the last one repeated to fill the panel, and clear the sums."""
+        k, lanes = self.k, self.lanes
+        for column in k.range(0, self.width, lanes):
+            rows = [q.at(panel.first + sym.minimum(column + n, panel.count - 1), 0) for n in range(lanes)]
+            for depth, count in k.tiles(d, lanes):
+                for n, vector in enumerate(k.transpose([row.load(depth, lanes, count) for row in rows])):
+                    panel.queries.store((depth + n) * self.width + column, vector * scale)
+            # Not -inf, which would make NaN of a block of keys that are all masked.
+            panel.peak.store(column, k.constant(float(np.finfo(np.float32).min), F32, lanes))
+            panel.total.store(column, k.constant(0.0, F32, lanes))
+        for at in k.range(0, e * self.width, lanes):
+            panel.outputs.store(at, k.constant(0.0, F32, lanes))
+
+    def score(
+        self, panel: _Panel, keys: _Matrix, key: Dim, count: Dim, d: Dim, masks: list[tuple[_Matrix, float | None]]
+    ) -> list[Reg]:
+        """Store the scores of a block of keys, and give the highest so far for each query."""
+        k, lanes = self.k, self.lanes
+        peaks = k.local(F32, self.width)
+        for column in self.columns:
+            peaks.store(column, panel.peak.load(column, lanes))
+        for first, height in row_tiles(k, 0, count, self.most):
+            sums = [[k.variable(0.0, F32, lanes) for _ in self.columns] for _ in range(height)]
+            multiply(sums, keys.rows(key + first, height), [Run(d, keys.across)], panel.queries, self.width)
+            for j, column in enumerate(self.columns):
+                peak, live = peaks.load(column, lanes), sym.minimum(sym.maximum(panel.count - column, 0), lanes)
+                for i, totals in enumerate(sums):
+                    score = totals[j].value
+                    for mask, fill in masks:
+                        at = mask.at(panel.first + column, key + first + i)
+                        entry = at[0] if mask.down == 0 else at.load(0, lanes, live)
+                        score = score + entry if fill is None else select(entry, score, fill)
+                    self.scores.store((first + i) * self.width + column, score)
+                    # This passes over NaN, which reaches the total through its own weight.
+                    peak = select(score > peak, score, peak)
+                peaks.store(column, peak)
+        return [peaks.load(column, lanes) for column in self.columns]
+
+    def weigh(self, panel: _Panel, peaks: list[Reg], count: Dim) -> Pointer:
+        """Turn the scores into weights, and give the factors by which earlier sums shrink under the new peaks."""
+        k, lanes = self.k, self.lanes
+        totals, shrink = [k.variable(0.0, F32, lanes) for _ in peaks], k.local(F32, self.width)
+        for row in k.range(count):
+            for column, peak, total in zip(self.columns, peaks, totals):
+                weight = maths.exp_nonpositive(self.scores.load(row * self.width + column, lanes) - peak)
+                self.scores.store(row * self.width + column, weight)
+                total.value += weight
+        for column, peak, total in zip(self.columns, peaks, totals):
+            factor = maths.exp_nonpositive(panel.peak.load(column, lanes) - peak)
+            shrink.store(column, factor)
+            panel.peak.store(column, peak)
+            panel.total.store(column, fma(panel.total.load(column, lanes), factor, total.value))
+        return shrink
+
+    def gather(self, panel: _Panel, values: _Matrix, key: Dim, count: Dim, e: Dim, shrink: Pointer) -> None:
+        """Add the weighted values of a block of keys to the outputs."""
+        k, lanes = self.k, self.lanes
+        for first, height in row_tiles(k, 0, e, self.most):
+            places = [[panel.outputs + ((first + i) * self.width + j) for j in self.columns] for i in range(height)]
+            sums = [
+                [k.variable(p.load(0, lanes) * shrink.load(j, lanes)) for p, j in zip(r, self.columns)] for r in places
+            ]
+            rows = values.transposed.rows(first, height, key)
+            multiply(sums, rows, [Run(count, values.down)], self.scores, self.width)
+            for row, totals in zip(places, sums):
+                for place, total in zip(row, totals):
+                    place.store(0, total.value)
+
+    def results(self, panel: _Panel, e: Dim, zero_nan: bool) -> Iterator[tuple[Dim, Dim, Reg, Dim]]:
+        """(query, column, vector, live lanes) of the finished outputs."""
+        k, lanes = self.k, self.lanes
+        square = k.local(F32, lanes * lanes)
+        for column in k.range(0, panel.count, lanes):
+            total = panel.total.load(column, lanes)
+            for depth, count in k.tiles(e, lanes):
+                rows = [
+                    panel.outputs.load((depth + n) * self.width + column, lanes) * (1 / total) for n in range(lanes)
+                ]
+                rows = [select(total > 0, row, 0.0) for row in rows] if zero_nan else rows
+                for n, vector in enumerate(k.transpose(rows)):
+                    square.store(n * lanes, vector)
+                for n in k.range(sym.minimum(panel.count - column, lanes)):
+                    yield panel.first + column + n, depth, square.load(n * lanes, lanes), count

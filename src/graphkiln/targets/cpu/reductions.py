@@ -1,0 +1,220 @@
+"""Kernels for nests with reductions: one pass over the reduced axes for each layer of them.
+
+Vectors run along the last axis. If that is reduced, a work item is one row, which stays in the cache from pass to
+pass. If it is kept, an item is a block of columns, with their totals in a tile.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F32, F64, DType
+from graphkiln.fusion.nest import Nest, Store, Term
+from graphkiln.kernel import Pointer, Reg, select
+from graphkiln.plan import Kernel
+from graphkiln.symbolic import Dim, Symbol
+from graphkiln.targets.cpu.functions import compute
+from graphkiln.targets.cpu.points import Point, along
+from graphkiln.targets.cpu.shell import Context, Shell, block, vectors
+from graphkiln.targets.cpu.target import Target
+
+# Rows that are added as a tree before they join a column's total.
+_ROWS_AT_ONCE = 8
+# Up to this many instructions, a term costs less to compute again in a later pass than to keep.
+_CHEAP = 2
+
+
+@dataclass(frozen=True)
+class _Pass:
+    reductions: tuple[int, ...]
+    stores: tuple[Store, ...]
+
+    def roots(self, nest: Nest) -> list[int]:
+        return [*(nest.terms[n].args[0] for n in self.reductions), *(store.term for store in self.stores)]
+
+
+def _passes(nest: Nest) -> tuple[list[_Pass], list[Store]]:
+    """The passes in order, each doing all that the earlier ones allow, and the stores that come after them."""
+    depth: list[int] = []
+    for term in nest.terms:
+        depth.append(max((depth[arg] for arg in term.args), default=0) + (term.kind == "reduce"))
+    inside = [store for store in nest.stores if sym.symbols(store.offset) & nest.reduced]
+    passes = [
+        _Pass(
+            tuple(n for n, term in enumerate(nest.terms) if term.kind == "reduce" and depth[n] == level + 1),
+            tuple(store for store in inside if depth[store.term] == level),
+        )
+        for level in range(max(depth) + 1)
+    ]
+    return [p for p in passes if p.reductions or p.stores], [store for store in nest.stores if store not in inside]
+
+
+def _total_type(term: Term) -> DType:
+    """Sums are float64 beyond the first few additions, so that their error does not grow with their length."""
+    if not term.dtype.is_float:
+        return term.dtype
+    return F64 if term.detail in ("add", "mul") or term.dtype is F64 else F32
+
+
+def _addend(term: Term, value: Reg) -> Reg:
+    """An operand in the type in which a few of them are combined."""
+    if term.detail == "mul":
+        return value.to(_total_type(term))
+    return value.to(F32) if term.dtype.is_float and term.dtype.bits < 32 else value
+
+
+def _reduced_loops(point: Point, axes: Sequence[Symbol]) -> Iterator[Point]:
+    if not axes:
+        yield point
+        return
+    for index in point.k.range(_extent(point, axes[0])):
+        yield from _reduced_loops(point.moved({axes[0]: index}), axes[1:])
+
+
+def _extent(point: Point, axis: Symbol) -> Dim:
+    """The last piece of a split reduction is shorter than the others."""
+    return sym.substitute(sym.extent(axis), point.at)
+
+
+def column_block(nest: Nest, target: Target) -> int:
+    """How many columns an item takes: whole rows of memory if it can, with totals that fit half of L1."""
+    reductions = sum(term.kind == "reduce" for term in nest.terms)
+    columns = target.l1_bytes // (16 * max(reductions, 1))
+    if len(_passes(nest)[0]) > 1:
+        height = sym.nominal(sym.product(map(sym.extent, nest.reduced)))
+        columns = min(columns, target.l2_bytes // (16 * max(height, 1)))
+    return (
+        max(min(columns, sym.nominal(sym.extent(nest.axes[-1])) + target.lanes - 1) // target.lanes, 1) * target.lanes
+    )
+
+
+def reduce_kernel(nest: Nest, context: Context) -> Kernel:
+    return (_row_kernel if nest.axes[-1] in nest.reduced else _column_kernel)(nest, context)
+
+
+def _row_kernel(nest: Nest, context: Context) -> Kernel:
+    shell = Shell("reduce_rows", nest.operands, context)
+    (passes, after), reduced = _passes(nest), [axis for axis in nest.axes if axis in nest.reduced]
+    sizes = [sym.extent(axis) for axis in reduced]
+    kept_in = _kept_between(nest, passes)
+    slot = sym.flatten([axis.expr for axis in reduced], sizes)
+    tiles = {term: (shell.tile(nest.terms[term].dtype, sym.product(sizes)), slot) for term in kept_in}
+    # A size that depends on the item, in a split reduction, is at its largest in the first.
+    length = sym.substitute(sym.product(sizes), dict.fromkeys(nest.kept, 0))
+    for index in shell.items([sym.extent(axis) for axis in nest.kept], length * nest.cost(range(len(nest.terms)))):
+        point = Point(shell.k, nest, shell.operands, dict(zip(nest.kept, index)))
+        for number, one in enumerate(passes):
+            filled = {term: tiles[term] for term in kept_in if kept_in[term] == number}
+            _row_pass(point, one, filled, context.target.lanes)
+            point = point.with_tiles(filled)
+        point.write(after)
+    return shell.finish(
+        f"rows in {len(passes)} pass{'es' * (len(passes) > 1)}" + ", kept in a local tile" * bool(tiles)
+    )
+
+
+def _kept_between(nest: Nest, passes: list[_Pass]) -> dict[int, int]:
+    """The terms that a later pass takes from a tile, each with the pass that puts it there."""
+    kept: dict[int, int] = {}
+    first_in: dict[int, int] = {}
+
+    def opens(term: int) -> bool:
+        return bool(nest.depends[term] & nest.reduced) and term not in kept and nest.terms[term].kind != "choose"
+
+    for number, one in enumerate(passes):
+        for term in nest.reach(one.roots(nest), lambda term: opens(term) and term not in first_in):
+            if term in first_in and opens(term) and nest.terms[term].kind != "pick":
+                again = (t for t in nest.reach([term], opens) if nest.depends[t] & nest.reduced)
+                if nest.cost(again) > _CHEAP:
+                    kept[term] = first_in[term]
+        for term in nest.reach(one.roots(nest), opens):
+            first_in.setdefault(term, number)
+    return kept
+
+
+def _row_pass(point: Point, one: _Pass, filled: dict[int, tuple[Pointer, Dim]], lanes: int) -> None:
+    k, nest = point.k, point.nest
+    *outer, last = (axis for axis in nest.axes if axis in nest.reduced)
+    terms = {number: nest.terms[number] for number in one.reductions}
+    totals = {n: k.variable(ops.identity(t.detail, t.dtype), _total_type(t), lanes) for n, t in terms.items()}
+    point.hoist(one.roots(nest), nest.reduced)
+    for line in _reduced_loops(point, outer):
+        line.hoist(one.roots(nest), [last])
+        size = _extent(line, last)
+        for start, width, count in vectors(k, size, size, [4 * lanes, lanes]):
+            here = line.moved({last: start}, along(last, width, count))
+            for number, term in terms.items():
+                part = _addend(term, k.value(here.value(term.args[0]), lanes=width))
+                if count != width:
+                    part = select(k.first_lanes(count, width), part, ops.identity(term.detail, term.dtype))
+                part = k.fold(partial(compute, term.detail), part, lanes)
+                totals[number].value = compute(term.detail, totals[number].value, part.to(_total_type(term)))
+            for number, place in filled.items():
+                here.store(*place, here.value(number))
+            here.write(one.stores)
+    for number, term in terms.items():
+        point.known[number] = k.fold(partial(compute, term.detail), totals[number].value).to(term.dtype)
+
+
+def _column_kernel(nest: Nest, context: Context) -> Kernel:
+    shell, lanes = Shell("reduce_columns", nest.operands, context), context.target.lanes
+    k, (passes, after), (*outer, column) = shell.k, _passes(nest), nest.kept
+    size, width = sym.extent(column), column_block(nest, context.target)
+    terms = {n: term for n, term in enumerate(nest.terms) if term.kind == "reduce"}
+    totals = {n: shell.tile(_total_type(term), width) for n, term in terms.items()}
+    results = {n: shell.tile(term.dtype, width) for n, term in terms.items()}
+    height = sym.substitute(sym.product(map(sym.extent, nest.reduced)), dict.fromkeys(outer, 0))
+    work = height * sym.minimum(size, width) * nest.cost(range(len(nest.terms)))
+    for *index, number in shell.items([*map(sym.extent, outer), sym.ceildiv(size, width)], work):
+        first, count = block(k, number, width, size)
+        point, slot = Point(k, nest, shell.operands, dict(zip(outer, index))), column.expr - first
+
+        def sweep(point: Point, first: Dim = first, count: Dim = count) -> Iterator[Point]:
+            for start, width, live in vectors(k, count, size, [lanes]):
+                yield point.moved({column: first + start}, along(column, width, live))
+
+        for one in passes:
+            for here in sweep(point):
+                for n in one.reductions:
+                    here.store(
+                        totals[n], slot, k.constant(ops.identity(terms[n].detail, terms[n].dtype), totals[n].dtype)
+                    )
+            for rows in _row_groups(point, one):
+                for here in sweep(rows[0]):
+                    _add_rows([row.moved({column: here.at[column]}, here.lanes) for row in rows], one, totals, slot)
+            for here in sweep(point):
+                for n in one.reductions:
+                    here.store(results[n], slot, here.load(totals[n], slot).to(terms[n].dtype))
+            point = point.with_tiles({n: (results[n], slot) for n in one.reductions})
+        for here in sweep(point):
+            here.write(after)
+    return shell.finish(f"columns in {len(passes)} pass{'es' * (len(passes) > 1)}, {width} at a time")
+
+
+def _row_groups(point: Point, one: _Pass) -> Iterator[list[Point]]:
+    """Loop over the reduced axes, a few rows at a time where there are totals to add to."""
+    nest, column = point.nest, point.nest.axes[-1]
+    *outer, last = (axis for axis in nest.axes if axis in nest.reduced)
+    many = _ROWS_AT_ONCE if one.reductions and nest.cost(nest.reach(one.roots(nest))) <= 32 else 1
+    for line in _reduced_loops(point, outer):
+        size = _extent(line, last)
+        for first, group, trips in ((0, many, size // many), (size // many * many, 1, size % many)):
+            for trip in point.k.range(trips):
+                rows = [line.moved({last: first + trip * group + n}) for n in range(group)]
+                for row in rows:
+                    row.hoist(one.roots(nest), [column])
+                yield rows
+
+
+def _add_rows(rows: list[Point], one: _Pass, totals: dict[int, Pointer], slot: Dim) -> None:
+    for number in one.reductions:
+        term = rows[0].nest.terms[number]
+        parts = [_addend(term, row.value(term.args[0])) for row in rows]
+        while len(parts) > 1:
+            parts = [compute(term.detail, a, b) for a, b in zip(parts[::2], parts[1::2])]
+        total = compute(term.detail, rows[0].load(totals[number], slot), parts[0].to(totals[number].dtype))
+        rows[0].store(totals[number], slot, total)
+    for row in rows:
+        row.write(one.stores)

@@ -1,0 +1,148 @@
+"""Choosing a kernel for each matmul, convolution, pool and attention, and putting its operands in the form it reads."""
+
+from collections.abc import Sequence
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F32
+from graphkiln.graph import Graph, Node, Parameter, Value
+from graphkiln.passes import rewrite
+from graphkiln.passes.layout import memory_order
+from graphkiln.passes.matching import unbroadcast
+from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu.attention import TiledAttention, matrix_strides
+from graphkiln.targets.cpu.gemm import Gemm, pack_panels
+from graphkiln.targets.cpu.sliding import MAX_TAPS, Sliding
+from graphkiln.targets.cpu.target import Target
+
+# With no more channels than this, as in a picture, a convolution reads them as planes if that is how they lie.
+_FEW_CHANNELS = 4
+
+
+def select_kernels(graph: Graph, target: Target) -> Graph:
+    def rule(node: Node, old: Node) -> Value | None:
+        if not isinstance(node.op, ops.MatMul | ops.Conv | ops.Pool | ops.Attention):
+            return None
+        return ops.cast(_select(node.op, [ops.widen(x) for x in node.inputs], target), node.outputs[0].dtype)
+
+    return rewrite(graph, rule)
+
+
+def _select(op: ops.MatMul | ops.Conv | ops.Pool | ops.Attention, inputs: list[Value], target: Target) -> Value:
+    x = inputs[0]
+    if isinstance(op, ops.Attention):
+        return _attention(op, *inputs)
+    if isinstance(op, ops.MatMul):
+        return _matmul(x, inputs[1], target)
+    if isinstance(op, ops.Conv):
+        return _conv(op, x, inputs[1], target)
+    if _can_slide(x, op.windows):
+        return ops.apply(Sliding(op.combiner, op.windows, "pool"), _channels_last(x))
+    cells = _unfold(_pad(x, op.windows, ops.identity(op.combiner, x.dtype)), op.windows)
+    return ops.reduce(op.combiner, cells, range(x.rank - 1, cells.rank - 1), keepdims=False)
+
+
+def _is_direct(x: Value) -> bool:
+    """Whether a tuned kernel, which reads elements many times and in any order, may read `x` where it lies."""
+    source = ops.as_view(x)[0]
+    return not isinstance(source.op, ops.View) and not (
+        isinstance(source.op, Parameter) and source.op.layout == "mapped"
+    )
+
+
+def _with_contiguous_rows(x: Value) -> Value:
+    """`x`, copied unless it is linear along its last two axes and contiguous along the last."""
+    strides = matrix_strides(ops.as_view(x)[1])
+    if _is_direct(x) and strides and (strides[1] == 1 or x.shape[-1] == 1):
+        return x
+    return ops.broadcast_to(ops.copy(_one_of_each(x, 1)), x.shape)
+
+
+def _one_of_each(x: Value, whole: int) -> Value:
+    """`x` without the repeats of a broadcast, except along its last `whole` axes."""
+    small = unbroadcast(x)
+    return ops.broadcast_to(small, small.shape[:-whole] + x.shape[-whole:])
+
+
+def _matmul(a: Value, b: Value, target: Target) -> Value:
+    shape = (*a.shape[:-1], b.shape[-1])
+    if a.dtype is not F32 or b.shape[-1] == 1:
+        columns = ops.unsqueeze(ops.move_axis(b, -1, -2), [-3])
+        return ops.reduce("add", ops.unsqueeze(a, [-2]) * columns, [-1], keepdims=False)
+    # Trailing batch axes along which b repeats are just more rows.
+    b = _one_of_each(b, 2)
+    rank = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
+    panels = pack_panels(ops.squeeze(b, range(rank, b.rank - 2)), target)
+    panels = ops.broadcast_to(panels, a.shape[:rank] + panels.shape[rank:])
+    return ops.apply(Gemm(shape, b.shape[-1]), _with_contiguous_rows(a), panels)
+
+
+def _channels_last(x: Value) -> Value:
+    strides = ops.as_view(x)[1].strides
+    return x if _is_direct(x) and strides and (strides[1][-1] == 1 or x.shape[-1] == 1) else ops.copy(x)
+
+
+def _can_slide(x: Value, windows: Sequence[ops.Window]) -> bool:
+    return x.dtype is F32 and isinstance(taps := windows[-1].size, int) and taps <= MAX_TAPS
+
+
+def _pad(x: Value, windows: Sequence[ops.Window], fill: float = 0) -> Value:
+    """Pad in the order in which `x` lies in memory."""
+    widths = [(0, 0), *((window.before, window.after) for window in windows), (0, 0)]
+    order = memory_order(x) or list(range(x.rank))
+    padded = ops.pad(ops.transpose(x, order), [widths[axis] for axis in order], fill=fill)
+    return ops.transpose(padded, [order.index(axis) for axis in range(x.rank)])
+
+
+def _unfold(x: Value, windows: Sequence[ops.Window]) -> Value:
+    """A view [batch, *positions, *window, channels] of a padded tensor."""
+    counts = [(length - w.reach) // w.stride + 1 for w, length in zip(windows, x.shape[1:])]
+
+    def index(batch: Dim, *i: Dim) -> list[Dim]:
+        return [batch, *(at * w.stride + tap * w.dilation for w, at, tap in zip(windows, i, i[len(windows) :])), i[-1]]
+
+    return ops.reindex(x, (x.shape[0], *counts, *(w.size for w in windows), x.shape[-1]), index)
+
+
+def _conv(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
+    shape, groups, rank = op.infer(x, weights).shape, op.groups, len(op.windows)
+    if groups > 1 and weights.shape[-1] == 1 and _can_slide(x, op.windows):
+        if (copies := shape[-1] // groups) != 1:
+            x = ops.copy(ops.along(x, -1, shape[-1], lambda channel: channel // copies))
+        taps = ops.copy(ops.move_axis(ops.squeeze(weights, [-1]), 0, -1))
+        return ops.apply(Sliding("add", op.windows, "depthwise"), _channels_last(x), taps)
+
+    planar = (
+        sym.nominal(x.shape[-1]) <= _FEW_CHANNELS
+        and _is_direct(x)
+        and memory_order(x) == [0, rank + 1, *range(1, rank + 1)]
+    )
+    cells = _unfold(_pad(x if planar else _channels_last(x), op.windows), op.windows)
+    # Rows are [groups, batch, *positions, *window, channels], and the filters [groups, *window, channels, outputs].
+    per_group, outputs = weights.shape[-1], shape[-1] // groups
+    rows = ops.reindex(cells, (groups, *cells.shape[:-1], per_group), lambda g, *i: (*i[:-1], g * per_group + i[-1]))
+    filters = ops.reindex(weights, (groups, *weights.shape[1:], outputs), lambda g, *i: (g * outputs + i[-1], *i[:-1]))
+    if planar:
+        rows, filters = ops.move_axis(rows, -1, rank + 2), ops.move_axis(filters, -2, 1)
+    if x.dtype is not F32:
+        products = ops.unsqueeze(rows, [-1]) * ops.unsqueeze(filters, range(1, rank + 2))
+        total = ops.reduce("add", products, range(rank + 2, rows.rank), keepdims=False)
+        return ops.reshape(ops.move_axis(total, 0, -2), shape)
+    panels = pack_panels(ops.reshape(filters, (groups, sym.product(weights.shape[1:]), outputs)), target)
+    return ops.apply(Gemm(shape, outputs, rank + 1, side_by_side=True, name="conv"), rows, panels)
+
+
+def _attention(op: ops.Attention, q: Value, k: Value, v: Value, *masks: Value) -> Value:
+    def readable(x: Value) -> Value:
+        return x if _is_direct(x) and matrix_strides(ops.as_view(x)[1]) else _with_contiguous_rows(x)
+
+    def by_key(mask: Value) -> Value:
+        if unbroadcast(mask).shape[-2] == 1:
+            return ops.broadcast_to(readable(unbroadcast(mask)), mask.shape)
+        return ops.move_axis(_with_contiguous_rows(ops.move_axis(mask, -1, -2)), -1, -2)
+
+    order = memory_order(q)
+    heads_inside = q.rank > 2 and order is not None and order.index(q.rank - 2) < order.index(q.rank - 3)
+    operands = _with_contiguous_rows(q), readable(k), readable(v), *map(by_key, masks)
+    result = ops.apply(TiledAttention(op, heads_inside), *operands)
+    return ops.move_axis(result, -2, -3) if heads_inside else result

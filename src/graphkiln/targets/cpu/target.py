@@ -1,0 +1,65 @@
+"""What the back end knows about a processor."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from graphkiln.base.errors import OptionError, UnsupportedError, suggest
+from graphkiln.llvm import Machine
+from graphkiln.runtime.native import processor_flags
+
+_TRIPLE = "x86_64-unknown-linux-gnu"
+_V3_FLAGS = ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe")
+_V4_FLAGS = (*_V3_FLAGS, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+
+@dataclass(frozen=True)
+class Target:
+    """`flags` are the features that its code needs, as Linux spells them. Cache sizes are bytes for one core."""
+
+    name: str
+    machine: Machine
+    flags: tuple[str, ...]
+    registers: int
+    l1_bytes: int
+    l2_bytes: int
+    cores: int = 8
+    # Test every memory access, and fill fresh memory with NaN.
+    checked: bool = False
+
+    @property
+    def lanes(self) -> int:
+        """The float32s in a vector."""
+        return self.machine.vector_bits // 32
+
+
+TARGETS = {
+    "x86-64-v3": Target("x86-64-v3", Machine(_TRIPLE, "x86-64-v3", (), 256), _V3_FLAGS, 16, 32 << 10, 512 << 10),
+    "x86-64-v4": Target("x86-64-v4", Machine(_TRIPLE, "x86-64-v4", (), 512), _V4_FLAGS, 32, 32 << 10, 1 << 20),
+}
+
+
+def find_target(name: str | Target) -> Target:
+    if isinstance(name, Target):
+        return name
+    if name == "native":
+        return _native()
+    if not isinstance(name, str) or name not in TARGETS:
+        raise OptionError(f"there is no target {name!r}. {suggest(name, ['native', *TARGETS])}")
+    return TARGETS[name]
+
+
+def _native() -> Target:
+    """The best level that this processor reaches, with its own caches."""
+    usable = [target for target in TARGETS.values() if processor_flags() >= set(target.flags)]
+    if not usable:
+        raise UnsupportedError("this processor lacks AVX2 or FMA, which graphkiln needs. Name a target= for another.")
+    target, caches = usable[-1], {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with suppress(OSError, ValueError):
+            kind, level, size = ((folder / name).read_text().strip() for name in ("type", "level", "size"))
+            if kind != "Instruction" and level in ("1", "2") and (kibibytes := int(size.removesuffix("K"))) >= 16:
+                caches[f"l{level}_bytes"] = kibibytes << 10
+    l1, l2 = caches.get("l1_bytes", target.l1_bytes), caches.get("l2_bytes", target.l2_bytes)
+    return replace(target, l1_bytes=l1, l2_bytes=l2, cores=max(os.cpu_count() or 1, target.cores))

@@ -1,0 +1,179 @@
+"""How threads share a run, in the kernel language.
+
+A step's chunks are dealt to the seats in equal ranges, so that a thread meets the same rows in kernel after kernel.
+It takes chunks from the front of its own range, and then from the back of the others'. The step ends when its chunks
+are done, whoever did them, so a late or absent worker delays nothing.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from graphkiln.base.dtypes import I64
+from graphkiln.format import abi
+from graphkiln.format.abi import LINE, Frame, Mailbox, Pool, Team
+from graphkiln.kernel import ADDRESS, Builder, Function, Index, Operand, Pointer, Reg, select
+
+_LOW_HALF = (1 << 32) - 1
+# A waiting thread spins this often, then offers its core to others, and after that many offers naps.
+_SPINS, _YIELDS, _NAP_MICROSECONDS = 1 << 10, 1 << 12, 50
+_CLOCK_MONOTONIC = 1
+
+
+def follow(word: Reg) -> Pointer:
+    return Pointer(word.bitcast(ADDRESS), I64)
+
+
+def _call_import(pool: Pointer, name: str, *arguments: Operand | Pointer) -> None:
+    pool.address.k.call(pool[Pool.IMPORTS + abi.IMPORTS.index(name)], *arguments)
+
+
+@contextmanager
+def _waiting(k: Builder, pool: Pointer) -> Iterator[None]:
+    """Repeat the body until it breaks, ever more politely."""
+    rounds = k.variable(0)
+    with k.loop():
+        yield
+        rounds.value += 1
+        k.pause()
+        with k.when(rounds.value > _SPINS + _YIELDS):
+            _call_import(pool, "usleep", _NAP_MICROSECONDS)
+        with k.otherwise(), k.when(rounds.value > _SPINS):
+            _call_import(pool, "sched_yield")
+
+
+def _run_chunk(k: Builder, frame: Pointer, seat: Index, kernel: Reg, arguments: Reg, step: Reg, chunk: Index) -> None:
+    scratch = frame[Frame.SCRATCH] + frame[Frame.SCRATCH_BYTES] * seat
+    with k.when((status := k.call(kernel, arguments, chunk, scratch)) != 0):
+        frame.compare_exchange(Frame.STATUS, 0, step << abi.FAILURE_BITS | status)
+
+
+@cache
+def _work() -> Function:
+    """work(frame, team, seat): run chunks of the team's step until none is left to claim."""
+    k = Builder("work")
+    frame, team, seat = k.pointer(I64), k.pointer(I64), k.parameter(I64)
+    threads, done = frame[Frame.THREADS], k.variable(0)
+    for distance in k.range(threads):
+        other = seat + distance
+        word = team + (Team.SEATS + select(other < threads, other, other - threads) * LINE)
+        with k.loop():
+            claim = word.atomic_load()
+            first, end, own = claim >> 32, claim & _LOW_HALF, k.value(distance) == 0
+            k.break_if(first >= end)
+            with k.when(word.compare_exchange(0, claim, select(own, claim + (1 << 32), claim - 1))):
+                # The step cannot change now, until this thread has reported the chunk.
+                chunk = select(own, first, end - 1)
+                _run_chunk(k, frame, seat, team[Team.KERNEL], team[Team.ARGUMENTS], team[Team.STEP], chunk)
+                done.value += 1
+    with k.when(done.value > 0):
+        team.atomic_add(Team.PENDING, -done.value)
+    return k.finish()
+
+
+@cache
+def _assist() -> Function:
+    """assist(frame): a worker's whole part in a run."""
+    k = Builder("assist")
+    frame = k.pointer(I64)
+    seat, team = frame.atomic_add(Frame.SEATED, 1) + 1, follow(frame[Frame.TEAMS])
+    with k.loop():
+        with _waiting(k, follow(frame[Frame.POOL])):
+            claim = team.atomic_load(Team.SEATS + seat * LINE)
+            k.break_if(claim >> 32 < claim & _LOW_HALF)
+            with k.when(frame.atomic_load(Frame.FINISHED) != 0):
+                k.leave()
+        k.call(_work(), frame, team, seat)
+    return k.finish()
+
+
+def _mailboxes(k: Builder, pool: Pointer) -> Iterator[Pointer]:
+    for worker in k.range(pool.atomic_load(Pool.WORKERS)):
+        yield pool + (Pool.MAILBOXES + worker * LINE)
+
+
+def _recruit(k: Builder, frame: Pointer) -> None:
+    """Invite idle workers. Those that are busy with another run stay there."""
+    pool, wanted, me = follow(frame[Frame.POOL]), k.variable(frame[Frame.THREADS] - 1), frame.address.bitcast(I64)
+    frame[Frame.RECRUITED] = 1
+    frame[Frame.ASSIST] = k.address_of(_assist()).bitcast(I64)
+    for mailbox in _mailboxes(k, pool):
+        with k.when(mailbox.compare_exchange(Mailbox.STATE, abi.IDLE, me)):
+            wanted.value -= 1
+        with k.otherwise(), k.when(mailbox.compare_exchange(Mailbox.STATE, abi.ASLEEP, me)):
+            wanted.value -= 1
+            _call_import(pool, "sem_post", mailbox + Mailbox.SEMAPHORE)
+        k.break_if(wanted.value == 0)
+
+
+def begin_run(frame: Pointer) -> None:
+    for field in (Frame.STATUS, Frame.RECRUITED, Frame.FINISHED, Frame.SEATED):
+        frame[field] = 0
+
+
+def end_run(k: Builder, frame: Pointer) -> None:
+    """Withdraw the invitations that were not taken up, and wait until no worker is inside this run's code."""
+    with k.when(frame[Frame.RECRUITED] != 0):
+        pool, me = follow(frame[Frame.POOL]), frame.address.bitcast(I64)
+        frame.atomic_store(Frame.FINISHED, 1)
+        for mailbox in _mailboxes(k, pool):
+            mailbox.compare_exchange(Mailbox.STATE, me, abi.IDLE)
+            with _waiting(k, pool):
+                k.break_if(mailbox.atomic_load(Mailbox.STATE) != me + 1)
+
+
+@cache
+def launch() -> Function:
+    """launch(frame, team, seat, kernel, arguments, chunks, step): run one step, and give the run's status."""
+    k = Builder("launch")
+    frame, team = k.pointer(I64), k.pointer(I64)
+    seat, kernel, arguments, chunks, step = (k.parameter(I64) for _ in range(5))
+    threads, hook = frame[Frame.THREADS], frame[Frame.HOOK]
+    with k.when(hook != 0):
+        k.call(hook, step, 0)
+    with k.when((chunks <= 1) | (threads == 1)):
+        for chunk in k.range(chunks):
+            _run_chunk(k, frame, seat, kernel, arguments, step, chunk)
+    with k.otherwise():
+        team[Team.KERNEL], team[Team.ARGUMENTS], team[Team.STEP], team[Team.PENDING] = kernel, arguments, step, chunks
+        for other in k.range(threads):
+            # Rounded up, so that with few chunks the first seats have them.
+            first, end = ((chunks * n + threads - 1) // threads for n in (other, other + 1))
+            team.atomic_store(Team.SEATS + other * LINE, first << 32 | end)
+        with k.when(frame[Frame.RECRUITED] == 0):
+            _recruit(k, frame)
+        k.call(_work(), frame, team, seat)
+        with _waiting(k, follow(frame[Frame.POOL])):
+            k.break_if(team.atomic_load(Team.PENDING) == 0)
+    with k.when(hook != 0):
+        k.call(hook, step, 1)
+    k.leave(frame.atomic_load(Frame.STATUS))
+    return k.finish()
+
+
+@cache
+def worker() -> Function:
+    """worker(mailbox): the life of a thread. It joins the runs that invite it, and between them spins, then sleeps."""
+    k = Builder("worker")
+    mailbox = k.pointer(I64)
+    pool, clock = follow(mailbox[Mailbox.POOL]), k.local(I64, 2)
+
+    def now() -> Reg:
+        _call_import(pool, "clock_gettime", _CLOCK_MONOTONIC, clock)
+        return clock[0] * 1_000_000_000 + clock[1]
+
+    deadline = k.variable(0)
+    with k.loop():
+        state = mailbox.atomic_load(Mailbox.STATE)
+        with k.when(state == abi.ASLEEP):
+            _call_import(pool, "sem_wait", mailbox + Mailbox.SEMAPHORE)
+            deadline.value = now() + pool[Pool.SPIN_NANOSECONDS]
+        with k.when(state == abi.IDLE):
+            k.pause()
+            with k.when(now() > deadline.value):
+                mailbox.compare_exchange(Mailbox.STATE, abi.IDLE, abi.ASLEEP)
+        with k.when(state > abi.ASLEEP), k.when(mailbox.compare_exchange(Mailbox.STATE, state, state + 1)):
+            k.call(follow(state)[Frame.ASSIST], state)
+            mailbox.atomic_store(Mailbox.STATE, abi.IDLE)
+            deadline.value = now() + pool[Pool.SPIN_NANOSECONDS]
+    return k.finish()
