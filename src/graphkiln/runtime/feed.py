@@ -1,6 +1,7 @@
 """Checking the arrays of a run against the model, and finding the values of its symbols."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -65,8 +66,10 @@ def _convert(item: Any, port: Port) -> Array:
 def convert_numbers(array: Array, item: Any, port: Port) -> Array:
     """Python's numbers in the port's type, unless that turns a float into an integer or leaves the range."""
     dtype = port.dtype
-    numbers = np.asarray(item, object).ravel().tolist() if array.dtype.kind in "fO" and not dtype.is_float else []
-    if array.dtype.kind not in "biufO" or not all(isinstance(x, int | np.integer) for x in numbers):
+    # NumPy would make NaN of None, and an integer of a float, so look at each item where its dtype leaves doubt.
+    doubtful, allowed = ("O", Real) if dtype.is_float else ("fO", Integral)
+    numbers = np.asarray(item, object).ravel().tolist() if array.dtype.kind in doubtful else []
+    if array.dtype.kind not in "biufO" or not all(isinstance(x, allowed) for x in numbers):
         raise InputError(f"input {port.name!r} must be {dtype}, and the values given are not of that kind")
     try:
         with np.errstate(over="raise"):
