@@ -1,0 +1,132 @@
+"""The commands: each reads its arguments, calls a tool and prints what that found."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from graphkiln.cli import reports
+from graphkiln.cli.options import AnyModel, AsJson, Inputs, Threads, with_compile_options
+from graphkiln.cli.syntax import parse_inputs
+from graphkiln.cli.terminal import compile_progress, print_json
+from graphkiln.runtime.executor import Executor
+from graphkiln.tools.arrays import read_feed, write_arrays
+from graphkiln.tools.bench import benchmark
+from graphkiln.tools.models import Options, check_destination, compile_source, open_model
+from graphkiln.tools.summary import Tensor, summarise
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"graphkiln {version('graphkiln')}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Compile a neural network to native code, and run it."""
+
+
+@app.command()
+def demo(threads: Threads = None, as_json: AsJson = False) -> None:
+    """Compile, save, load, run and check a small built-in network."""
+    from graphkiln.tools.demo import run_demo  # it brings in the graph IR, which no other command here needs
+
+    with compile_progress() as progress:
+        found = run_demo(threads, progress)
+    (print_json if as_json else reports.print_demo)(found)
+
+
+@app.command()
+@with_compile_options
+def compile(
+    source: Annotated[Path, typer.Argument(metavar="MODEL", help="The source model.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.kiln", help="The file to write.")],
+    options: Options,
+    as_json: AsJson = False,
+) -> None:
+    """Compile a model to a .kiln file."""
+    check_destination(output, [source])
+    began = time.perf_counter()
+    with compile_progress() as progress:
+        model = compile_source(source, options, progress)
+    model.save(output)
+    seconds, size, summary = time.perf_counter() - began, output.stat().st_size, summarise(model)
+    if as_json:
+        print_json({"output": str(output), "file_bytes": size, "compile_seconds": seconds, "model": summary})
+    else:
+        reports.print_compiled(str(output), summary, size, seconds)
+
+
+@app.command()
+@with_compile_options
+def run(
+    path: AnyModel,
+    options: Options,
+    inputs: Inputs = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="OUT.npz", help="The file to write the outputs to.")
+    ] = None,
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a model once, on arrays from files."""
+    files = parse_inputs(inputs or [])
+    if output:
+        check_destination(output, [path, *(file for _, file in files)])
+    feed = read_feed(files)
+    with compile_progress() as progress:
+        model = open_model(path, options, progress)
+    with Executor(model, threads) as executor:
+        results = executor.run(feed)
+    if output:
+        write_arrays(output, results)
+    tensors = [Tensor(name, array.dtype.name, array.shape) for name, array in results.items()]
+    if as_json:
+        print_json({"output": output and str(output), "outputs": tensors})
+    else:
+        reports.print_tensors(f"Wrote {output}" if output else "Outputs (save them with -o)", tensors)
+
+
+@app.command()
+@with_compile_options
+def bench(
+    path: AnyModel,
+    options: Options,
+    inputs: Inputs = None,
+    threads: Threads = None,
+    seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each engine for.")] = 2.0,
+    against: Annotated[str | None, typer.Option(metavar="ENGINE", help="Also time onnxruntime, in turns.")] = None,
+    profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure latency, throughput and memory, on given or made-up inputs."""
+    feed = read_feed(parse_inputs(inputs)) if inputs else None
+    with compile_progress() as progress:
+        found = benchmark(
+            path, feed, options, threads=threads, seconds=seconds, against=against, by_kernel=profile, progress=progress
+        )
+    (print_json if as_json else reports.print_benchmark)(found)
+
+
+@app.command()
+@with_compile_options
+def inspect(path: AnyModel, options: Options, as_json: AsJson = False) -> None:
+    """Show a model's inputs, outputs, kernels and memory."""
+    with compile_progress() as progress:
+        summary = summarise(open_model(path, options, progress))
+    (print_json if as_json else reports.print_summary)(summary)

@@ -1,0 +1,70 @@
+"""The arguments and options that commands share. A new compile option needs only its lines in `_compile_options`."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from graphkiln.cli.syntax import parse_constants, parse_dims, parse_shapes
+from graphkiln.tools.models import Options
+
+AnyModel = Annotated[Path, typer.Argument(metavar="MODEL", help="A .kiln file, or a source model to compile first.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option("--input", "-i", metavar="[NAME=]FILE", help="An .npz file, or NAME=FILE.npy. May be repeated."),
+]
+Threads = Annotated[int | None, typer.Option(metavar="N", help="Threads to run on. The default is one for each core.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
+
+
+def _option(flag: str, text: str, metavar: str | None = None) -> Any:
+    return typer.Option(flag, help=text, metavar=metavar, rich_help_panel="Compile options")
+
+
+def _compile_options(
+    shape: Annotated[
+        list[str] | None, _option("--shape", "Fix an input's shape: x=1,3,224,224 or x=batch,128.", "NAME=SIZES")
+    ] = None,
+    dim: Annotated[
+        list[str] | None, _option("--dim", "Fix a symbol, or bound it: seq=128 or seq=1:512.", "NAME=SIZE")
+    ] = None,
+    constant: Annotated[
+        list[str] | None, _option("--constant", "Fix an input's value, as JSON or an .npy file.", "NAME=VALUE")
+    ] = None,
+    target: Annotated[
+        str | None, _option("--target", "The processor: native (the default), x86-64-v3 or x86-64-v4.", "NAME")
+    ] = None,
+    no_fuse: Annotated[bool, _option("--no-fuse", "Do not fuse operators, to find faults.")] = False,
+    no_reuse_memory: Annotated[bool, _option("--no-reuse-memory", "Give each tensor its own memory.")] = False,
+    checked: Annotated[bool, _option("--checked", "Check the bounds of every access. Slow.")] = False,
+) -> Options:
+    """The keyword arguments of `compile` that were asked for. The others keep their defaults."""
+    values = {
+        "shapes": parse_shapes(shape) if shape else None,
+        "dims": parse_dims(dim) if dim else None,
+        "constants": parse_constants(constant) if constant else None,
+        "target": target,
+        "fuse": False if no_fuse else None,
+        "reuse_memory": False if no_reuse_memory else None,
+        "checked": True if checked else None,
+    }
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def with_compile_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer every compile option in place of the command's `options` parameter, and gather them into it."""
+    shared = inspect.signature(_compile_options).parameters
+    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "options"]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
+
+    @functools.wraps(command)
+    def gather(**arguments: Any) -> None:
+        options = _compile_options(**{name: arguments.pop(name) for name in shared})
+        command(options=options, **arguments)
+
+    gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gather

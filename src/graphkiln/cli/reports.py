@@ -1,0 +1,117 @@
+"""What the commands found, laid out for a person to read."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from graphkiln.cli.terminal import print_line, print_table
+from graphkiln.tools.bench import Benchmark
+from graphkiln.tools.profile import KernelTime
+from graphkiln.tools.summary import Summary, Tensor
+from graphkiln.tools.timing import Latency
+
+if TYPE_CHECKING:
+    from graphkiln.tools.demo import Demo
+
+_NODES_SHOWN, _SLOWEST_SHOWN = 3, 20
+
+
+def print_tensors(title: str, tensors: Iterable[Tensor]) -> None:
+    print_table(title, [(x.name, x.dtype, f"[{', '.join(map(str, x.shape))}]") for x in tensors])
+
+
+def print_compiled(path: str, summary: Summary, file_bytes: int, seconds: float) -> None:
+    arena = "sized at each run" if summary.memory.arena_bytes is None else _bytes(summary.memory.arena_bytes)
+    print_line(
+        f"Wrote {path} ({_bytes(file_bytes)}) for {summary.target} in {seconds:.1f} s: "
+        f"{_count(len(summary.kernels), 'kernel')}, arena {arena}."
+    )
+
+
+def print_summary(summary: Summary) -> None:
+    print_tensors("Inputs", summary.inputs)
+    print_tensors("Outputs", summary.outputs)
+    print_tensors("Variables", summary.variables)
+    print_table("Bounds", [(name, f"{low} to {high}") for name, (low, high) in summary.bounds.items()])
+    rows = [
+        (str(number), k.kind, k.strategy, _flops(k.flops), _bytes(k.bytes_moved), _nodes(k.nodes))
+        for number, k in enumerate(summary.kernels)
+    ]
+    print_table(f"Kernels for {summary.target}", rows, ("#", "kind", "strategy", "flops", "moves", "nodes"), (0, 3, 4))
+    sizes = {
+        "arena": summary.memory.arena_bytes,
+        "its lower bound": summary.memory.lower_bound_bytes,
+        "weights": summary.memory.weight_bytes,
+        "code": summary.code_bytes,
+    }
+    print_table("Memory", [(name, "depends on the sizes" if n is None else _bytes(n)) for name, n in sizes.items()])
+
+
+def print_demo(demo: "Demo") -> None:
+    print_summary(demo.model)
+    rows = [
+        ("compile", f"{demo.compile_seconds:.2f} s, to a file of {_bytes(demo.file_bytes)}"),
+        ("load", f"{demo.load_ms:.2f} ms"),
+        ("run", f"{demo.latency.p50_ms:.3f} ms on {_count(demo.threads, 'thread')}"),
+    ]
+    print_table("Time", rows)
+    print_line(f"The result matches the NumPy reference (error {demo.error:.1e}).", "green")
+
+
+def print_benchmark(benchmark: Benchmark) -> None:
+    print_tensors("Inputs", benchmark.inputs)
+    rows, peer, memory = [_latency("graphkiln", benchmark.latency)], benchmark.against, benchmark.memory
+    if peer:
+        rows.append(_latency(f"{peer.engine} {peer.version}", peer.latency))
+    title = f"Latency in ms, on {_count(benchmark.threads, 'thread')} ({benchmark.target})"
+    print_table(title, rows, ("", "min", "p50", "p90", "p99", "runs/s", "runs"), range(1, 7))
+    if peer:
+        print_line(f"Speed-up over {peer.engine}: {peer.speed_up:.2f}. The outputs differ by {peer.error:.1e}.")
+    sizes = {"arena": memory.arena_bytes, "weights": memory.weight_bytes, "process peak": memory.peak_resident_bytes}
+    print_table("Memory", [(name, _bytes(size)) for name, size in sizes.items() if size is not None])
+    if benchmark.profile:
+        _print_profile(benchmark.profile)
+
+
+def _print_profile(kernels: Sequence[KernelTime]) -> None:
+    slowest = sorted(kernels, key=lambda kernel: -kernel.ms)
+    kinds: dict[str, list[KernelTime]] = {}
+    for kernel in slowest:
+        kinds.setdefault(kernel.kind, []).append(kernel)
+    totals = [(sum(k.ms for k in ks), sum(k.share for k in ks), kind, len(ks)) for kind, ks in kinds.items()]
+    by_kind = [(kind, str(count), f"{ms:.3f}", f"{share:.1%}") for ms, share, kind, count in sorted(totals)[::-1]]
+    print_table("Time by kind", by_kind, ("kind", "kernels", "ms", "share"), (1, 2, 3))
+    rows = []
+    for k in slowest[:_SLOWEST_SHOWN]:
+        figures = (f"{k.ms:.3f}", f"{k.share:.1%}", f"{k.gflops_per_second:.1f}", f"{k.gigabytes_per_second:.1f}")
+        rows.append((str(k.step), k.kind, k.strategy, *figures, _nodes(k.nodes)))
+    header = ("#", "kind", "strategy", "ms", "share", "GFLOP/s", "GB/s", "nodes")
+    print_table(f"Time by kernel (the slowest {len(rows)} of {len(kernels)})", rows, header, (0, 3, 4, 5, 6))
+
+
+def _latency(engine: str, x: Latency) -> tuple[str, ...]:
+    times = (f"{ms:.3f}" for ms in (x.min_ms, x.p50_ms, x.p90_ms, x.p99_ms))
+    return (engine, *times, f"{x.runs_per_second:,.1f}", f"{x.runs:,}")
+
+
+def _nodes(names: Sequence[str]) -> str:
+    more = len(names) - _NODES_SHOWN
+    return ", ".join(names[:_NODES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _bytes(amount: int | str) -> str:
+    return _scaled(amount, 1024, ("B", "KiB", "MiB", "GiB"))
+
+
+def _flops(amount: int | str) -> str:
+    return _scaled(amount, 1000, ("", "k", "M", "G"))
+
+
+def _scaled(amount: int | str, base: int, units: Sequence[str]) -> str:
+    if isinstance(amount, str):
+        return amount
+    power = sum(amount >= base**n for n in range(1, len(units)))
+    return f"{amount / base**power:.{min(power, 1)}f} {units[power]}".rstrip()

@@ -1,0 +1,74 @@
+"""Arrays in NumPy's .npy and .npz files. Nothing is ever unpickled."""
+
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tokenize import TokenError
+
+import numpy as np
+
+from graphkiln.base.dtypes import Array
+from graphkiln.base.errors import FileError, OptionError
+from graphkiln.base.files import write_atomically
+from graphkiln.runtime.feed import Feed
+
+# zipfile raises RuntimeError for an encrypted member, and NumPy lets its header parser's errors through.
+_MALFORMED = (ValueError, EOFError, MemoryError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
+
+
+@contextmanager
+def _reading(path: Path, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+    except _MALFORMED as error:
+        reason = "it holds pickled objects, which are never loaded" if "allow_pickle" in str(error) else error
+        raise FileError(f"cannot read {path} as an {kind} file: {reason}") from error
+
+
+def read_array(path: Path) -> Array:
+    with _reading(path, ".npy"), path.open("rb") as file:
+        return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def read_arrays(path: Path) -> dict[str, Array]:
+    arrays = {}
+    with _reading(path, ".npz"), zipfile.ZipFile(path) as archive:
+        for member in archive.namelist():
+            with archive.open(member) as file:
+                arrays[member.removesuffix(".npy")] = np.lib.format.read_array(file, allow_pickle=False)
+    return arrays
+
+
+def read_feed(files: Iterable[tuple[str | None, Path]]) -> Feed:
+    """The arrays of .npz files and of named .npy files. A lone .npy file needs no name."""
+    files = list(files)
+    feed: dict[str, Array] = {}
+    for name, path in files:
+        if name is None and path.suffix == ".npy":
+            if len(files) > 1:
+                raise OptionError(f"say which input {path} is for, as --input NAME={path}")
+            return [read_array(path)]
+        for key, array in (read_arrays(path) if name is None else {name: read_array(path)}).items():
+            if key in feed:
+                raise OptionError(f"input {key!r} is given twice")
+            feed[key] = array
+    return feed
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """Write an .npz file, or an .npy file if that is the suffix."""
+    if path.suffix == ".npy" and len(arrays) != 1:
+        raise OptionError(f"{path} can hold one array, and there are {len(arrays)}. Name an .npz file instead.")
+    with write_atomically(path) as file:
+        if path.suffix == ".npy":
+            np.lib.format.write_array(file, next(iter(arrays.values())), allow_pickle=False)
+            return
+        # np.savez takes the names as keywords, so "file" and "allow_pickle" would clash with its own.
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)

@@ -1,0 +1,110 @@
+"""The latency, throughput and memory of a model, alone or beside another engine."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphkiln.base.errors import OptionError
+from graphkiln.runtime.executor import Executor
+from graphkiln.runtime.feed import Feed, accept, arrange
+from graphkiln.runtime.model import Model
+from graphkiln.tools.accuracy import relative_error
+from graphkiln.tools.models import Options, Progress, is_compiled, open_model
+from graphkiln.tools.peers import check_peer, open_onnxruntime
+from graphkiln.tools.profile import KernelTime, profile
+from graphkiln.tools.samples import sample_feed
+from graphkiln.tools.summary import Tensor
+from graphkiln.tools.timing import Latency, latency, speed_up, time_rounds
+
+_PROFILE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """The arena is that of the sizes that ran. The peak is the whole process's, with the compiler's if it ran."""
+
+    arena_bytes: int
+    weight_bytes: int
+    peak_resident_bytes: int | None
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A speed-up above 1 means that graphkiln is the faster. `error` is that of the output that differs most."""
+
+    engine: str
+    version: str
+    latency: Latency
+    speed_up: float
+    error: float
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    target: str
+    threads: int
+    inputs: tuple[Tensor, ...]
+    latency: Latency
+    memory: Footprint
+    against: Comparison | None
+    profile: tuple[KernelTime, ...] | None
+
+
+def benchmark(
+    path: Path,
+    feed: Feed | None,
+    options: Options,
+    *,
+    threads: int | None = None,
+    seconds: float = 2.0,
+    against: str | None = None,
+    by_kernel: bool = False,
+    progress: Progress | None = None,
+) -> Benchmark:
+    """Time a .kiln file or a source model, on made-up inputs if `feed` is None."""
+    if not 0 < seconds < math.inf:
+        raise OptionError(f"the time to measure for must be a positive number of seconds, not {seconds}")
+    if against is not None:
+        check_peer(against, path)
+    model, feed = _open(path, feed, options, progress)
+    # Converted once here, and not in every timed run.
+    ports = model._package.description.inputs
+    arrays = {port.name: accept(item, port) for item, port in zip(arrange(feed, ports), ports)}
+
+    with Executor(model, threads) as executor:
+        outputs = executor.run(arrays)
+        memory = Footprint(executor._arena.size, model.memory.weight_bytes, _peak_resident_bytes())
+        comparison = None
+        if against is None:
+            (ours,) = time_rounds([lambda: executor.run(arrays)], seconds)
+        else:
+            peer = open_onnxruntime(path, model, arrays, options.get("constants", {}), executor.threads)
+            error = max(map(relative_error, outputs.values(), peer.run()), default=0.0)
+            ours, theirs = time_rounds([lambda: executor.run(arrays), peer.run], seconds)
+            comparison = Comparison(peer.name, peer.version, latency(theirs), speed_up(ours, theirs), error)
+        return Benchmark(
+            target=model._loaded.variant.target,
+            threads=executor.threads,
+            inputs=tuple(Tensor(name, array.dtype.name, array.shape) for name, array in arrays.items()),
+            latency=latency(ours),
+            memory=memory,
+            against=comparison,
+            profile=profile(executor, arrays, min(seconds, _PROFILE_SECONDS)) if by_kernel else None,
+        )
+
+
+def _open(path: Path, feed: Feed | None, options: Options, progress: Progress | None) -> tuple[Model, Feed]:
+    # For a model that is already compiled, sizes can only be meant for the inputs that are made up.
+    sizing = ("shapes", "dims") if feed is None and is_compiled(path) else ()
+    model = open_model(path, {name: value for name, value in options.items() if name not in sizing}, progress)
+    return model, sample_feed(model, *map(options.get, sizing)) if feed is None else feed
+
+
+def _peak_resident_bytes() -> int | None:
+    # Not getrusage, whose peak starts from that of the parent process.
+    with suppress(OSError), open("/proc/self/status") as lines:
+        for line in lines:
+            if line.startswith("VmHWM:"):
+                return 1024 * int(line.split()[1])
+    return None

@@ -1,0 +1,61 @@
+"""Telling compiled models from source models, and opening either."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from graphkiln.base.errors import FileError, OptionError
+from graphkiln.format.file import MAGIC, read_package
+from graphkiln.runtime.model import Model
+
+if TYPE_CHECKING:
+    from graphkiln.graph import Graph
+
+# Keyword arguments of `compile`.
+Options: TypeAlias = Mapping[str, Any]
+Progress: TypeAlias = Callable[[str, int, int], None]
+
+
+def is_compiled(path: Path) -> bool:
+    """Whether this is meant as a .kiln file. The suffix counts too, so that a broken one is reported as such."""
+    if path.suffix == ".kiln":
+        return True
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(MAGIC)) == MAGIC
+    return False
+
+
+def compile_source(source: "Path | Graph", options: Options, progress: Progress | None = None) -> Model:
+    if isinstance(source, Path) and is_compiled(source):
+        raise OptionError(f"{source} is a .kiln file, so it is already compiled. Give the model that it came from.")
+    from graphkiln.compiler import compile  # here, so that commands on a .kiln file never load the compiler
+
+    return compile(source, progress=progress, **options)
+
+
+def open_model(path: Path, options: Options, progress: Progress | None = None) -> Model:
+    """A .kiln file, mapped, or a source model, compiled. One for another processor opens, but does not run."""
+    if not is_compiled(path):
+        return compile_source(path, options, progress)
+    if options:
+        raise OptionError(
+            f"{path} is already compiled, so compile options have no effect on it. "
+            "Leave them out, or give the model that it came from."
+        )
+    return Model(read_package(path), str(path))
+
+
+def check_destination(path: Path, sources: Iterable[Path]) -> None:
+    """Refuse, before any long work, an output that has no folder or that would replace what is being read."""
+    for source in sources:
+        with suppress(OSError):
+            if path.samefile(source):
+                raise OptionError(f"the output {path} would overwrite {source}. Choose another name.")
+    with suppress(OSError):  # whatever else is wrong, writing will report it
+        if not path.parent.is_dir():
+            raise FileError(f"cannot write {path}: there is no folder {path.parent}")
+        if path.is_dir():
+            raise FileError(f"cannot write {path}: it is a folder")

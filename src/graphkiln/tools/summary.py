@@ -1,0 +1,67 @@
+"""What a compiled model takes, gives, runs and needs, as plain data."""
+
+from dataclasses import dataclass
+
+from graphkiln.format.description import Memory, Port, Step
+from graphkiln.runtime.model import Model
+from graphkiln.symbolic import Dim
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    dtype: str
+    shape: tuple[int | str, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One step of the model. A figure that depends on symbols is a formula in them."""
+
+    kind: str
+    strategy: str
+    nodes: tuple[str, ...]
+    flops: int | str
+    bytes_moved: int | str
+
+
+@dataclass(frozen=True)
+class Summary:
+    target: str
+    features: tuple[str, ...]
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    variables: tuple[Tensor, ...]
+    bounds: dict[str, tuple[int | str, int | str]]
+    kernels: tuple[Kernel, ...]
+    memory: Memory
+    code_bytes: int
+
+
+def summarise(model: Model) -> Summary:
+    """Describe the model's first variant, whether or not this processor can run it."""
+    description = model._package.description
+    variant = description.variants[0]
+    return Summary(
+        target=variant.target,
+        features=variant.features,
+        inputs=tuple(map(_tensor, description.inputs)),
+        outputs=tuple(map(_tensor, description.outputs)),
+        variables=tuple(_tensor(variable.port) for variable in description.variables),
+        bounds={s.name: (s.low or 0, _plain(s.high)) for s in description.symbols if s.high is not None},
+        kernels=tuple(map(_kernel, variant.steps)),
+        memory=model.memory,
+        code_bytes=len(model._package.images[0].code),
+    )
+
+
+def _plain(size: Dim) -> int | str:
+    return size if isinstance(size, int) else str(size)
+
+
+def _tensor(port: Port) -> Tensor:
+    return Tensor(port.name, port.dtype.name, tuple(map(_plain, port.shape)))
+
+
+def _kernel(step: Step) -> Kernel:
+    return Kernel(step.kind, step.strategy, step.nodes, _plain(step.flops), _plain(step.bytes_moved))
