@@ -73,7 +73,7 @@ def _constant(x: Declared, value: Any) -> Value:
 
 
 def _is_size(n: object) -> bool:
-    return isinstance(n, int | np.integer) and not isinstance(n, bool) and 0 <= n < 1 << 48
+    return isinstance(n, int | np.integer) and not isinstance(n, bool) and 0 <= int(n) < 1 << 48
 
 
 def _refine(x: Declared, shape: Any, implied: dict[str, int | str]) -> list[int | str]:

@@ -1,4 +1,4 @@
-"""Named operators with one decomposition, which all front ends share. They keep their names until passes have matched on them."""
+"""Operators with one decomposition, which all front ends share. They keep their names for passes to match on."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass

@@ -15,7 +15,7 @@ _TOKEN = Type(TOKEN, ())
 
 @dataclass(frozen=True)
 class Branch(Op):
-    """Runs the arm that its first operand, an int64, numbers, on the other operands. Any other number takes the last."""
+    """Runs the arm that its first operand, an int64, numbers, on the rest. Any other number takes the last."""
 
     arms: tuple[Graph, ...] = field(repr=False)
     foldable = False

@@ -12,7 +12,7 @@ from graphkiln.base.errors import ModelError, RunError
 from graphkiln.graph import Node, Op, Type, Value
 from graphkiln.symbolic import Condition, Dim, Shape
 
-# Folding may make a constant of this many elements from smaller ones. A larger result is cheaper to compute than to load.
+# Folding may make a constant of this many elements from smaller ones. A larger one is cheaper to compute than to load.
 FOLD_LIMIT = 1 << 20
 # Tensors of sizes are about as long as a rank.
 _SIZES_LIMIT = 256
@@ -73,7 +73,7 @@ class Lazy(Rearrangement):
 
 def constant(data: Any, dtype: DType | None = None) -> Value:
     with np.errstate(over="ignore"):
-        return Node(Constant(np.asarray(data, dtype and dtype.numpy))).outputs[0]
+        return Node(Constant(np.asarray(data, dtype.numpy if dtype else None))).outputs[0]
 
 
 def sizes(items: Iterable[Dim], shape: Shape | None = None, dtype: DType = I64) -> Value:

@@ -208,7 +208,7 @@ def is_nan(x: Value) -> Value:
     return not_equal(x, x)
 
 
-def clip(x: Value, low: Operand | None, high: Operand | None) -> Value:
+def clip(x: Value, low: "Operand | None", high: "Operand | None") -> Value:
     x = x if low is None else maximum(x, low)
     return x if high is None else minimum(x, high)
 

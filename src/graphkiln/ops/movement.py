@@ -117,7 +117,8 @@ def _extension(mode: str, before: Dim, size: Dim) -> Callable[[Dim], Dim]:
 
 def gather(x: Value, shape: Sequence[Dim], index: Callable[..., Sequence[Dim | Value]]) -> Value:
     """Like `reindex`, but an entry of the index may be an integer tensor that broadcasts to `shape`."""
-    shape, picks, operands, at = tuple(shape), [], [], []
+    picks: list[Symbol] = []
+    shape, operands, at = tuple(shape), [], []
     for size, entry in zip(x.shape, index(*index_of(shape)), strict=True):
         if isinstance(entry, Value):
             if not entry.dtype.is_integer:
@@ -131,7 +132,8 @@ def gather(x: Value, shape: Sequence[Dim], index: Callable[..., Sequence[Dim | V
 
 def gather_at(x: Value, op: Gather, indices: Sequence[Value]) -> Value:
     if isinstance(x.op, View) and x.op.strides:
-        x, op = x.node.inputs[0], Gather(op.shape, x.op.at(sym.unflatten(op.offset, x.shape)), op.picks)
+        op = Gather(op.shape, x.op.at(sym.unflatten(op.offset, x.shape)), op.picks)
+        x = x.node.inputs[0]
     return apply(op, x, *indices)
 
 

@@ -69,7 +69,7 @@ class Conv(Op):
         total = np.zeros(concrete(slid(x.shape, self.windows, len(weights)), sizes), x.dtype)
         for tap, seen in _taps(x, self.windows, 0, sizes):
             rows = seen.reshape(-1, self.groups, weights.shape[-1]).swapaxes(0, 1)
-            total += (rows @ grouped[:, :, *tap].swapaxes(1, 2)).swapaxes(0, 1).reshape(total.shape)
+            total += (rows @ np.moveaxis(grouped, (0, 1), (-3, -1))[tap]).swapaxes(0, 1).reshape(total.shape)
         return total.astype(arrays[0].dtype)
 
 
