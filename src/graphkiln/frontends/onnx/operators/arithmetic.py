@@ -1,0 +1,165 @@
+"""Elementwise arithmetic, comparisons, logic and casts."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import reduce
+
+from graphkiln import ops
+from graphkiln.base.dtypes import F64, I64
+from graphkiln.frontends.onnx.registry import onnx_op
+from graphkiln.frontends.onnx.tensors import element_type
+from graphkiln.graph import Value
+
+_FLOAT32_MAX = 3.4028234663852886e38
+
+_UNARY: dict[str, Callable[[Value], Value]] = {
+    "Abs": operator.abs,
+    "BitwiseNot": operator.invert,
+    "Ceil": ops.ceil,
+    "Cos": ops.cos,
+    "Erf": ops.erf,
+    "Exp": ops.exp,
+    "Expm1": ops.expm1,
+    "Floor": ops.floor,
+    "IsNaN": ops.is_nan,
+    "Log": ops.log,
+    "Log1p": ops.log1p,
+    "Neg": operator.neg,
+    "Not": operator.invert,
+    "Round": ops.rint,
+    "Sigmoid": ops.sigmoid,
+    "Sin": ops.sin,
+    "Sqrt": ops.sqrt,
+    "Tanh": ops.tanh,
+}
+_BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    "Add": operator.add,
+    "And": operator.and_,
+    "BitwiseAnd": operator.and_,
+    "BitwiseOr": operator.or_,
+    "BitwiseXor": operator.xor,
+    "Div": operator.truediv,
+    "Equal": ops.equal,
+    "Greater": operator.gt,
+    "GreaterOrEqual": operator.ge,
+    "Less": operator.lt,
+    "LessOrEqual": operator.le,
+    "Mul": operator.mul,
+    "Or": operator.or_,
+    "Sub": operator.sub,
+    "Xor": operator.xor,
+}
+
+
+def _register_unary(op_type: str, function: Callable[[Value], Value]) -> None:
+    @onnx_op(op_type)
+    def unary(x: Value) -> Value:
+        return function(x)
+
+
+def _register_binary(op_type: str, function: Callable[[Value, Value], Value]) -> None:
+    @onnx_op(op_type)
+    def binary(a: Value, b: Value) -> Value:
+        return function(a, b)
+
+
+for _op_type in _UNARY:
+    _register_unary(_op_type, _UNARY[_op_type])
+for _op_type in _BINARY:
+    _register_binary(_op_type, _BINARY[_op_type])
+
+
+def as_float(x: Value) -> Value:
+    """`x` in a type that is fit for real arithmetic: float32 at least, and float64 for integers."""
+    return ops.widen(x) if x.dtype.is_float else ops.cast(x, F64)
+
+
+@onnx_op("Reciprocal")
+def reciprocal(x: Value) -> Value:
+    return 1 / x
+
+
+@onnx_op("Tan")
+def tan(x: Value) -> Value:
+    wide = ops.widen(x)
+    return ops.cast(ops.sin(wide) / ops.cos(wide), x.dtype)
+
+
+@onnx_op("Sign")
+def sign(x: Value) -> Value:
+    rest = x if x.dtype.kind == "uint" else ops.where(x < 0, -1, x)
+    return ops.where(x > 0, 1, rest)
+
+
+@onnx_op("IsInf")
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    return (ops.equal(x, -math.inf) & bool(detect_negative)) | (ops.equal(x, math.inf) & bool(detect_positive))
+
+
+@onnx_op("Pow")
+def power(x: Value, exponent: Value) -> Value:
+    if x.dtype is exponent.dtype:
+        return x**exponent
+    if x.dtype.is_integer and exponent.dtype.is_integer:
+        common = I64
+    else:
+        common = F64 if exponent.dtype is F64 else as_float(x).dtype
+    return ops.cast(ops.cast(x, common) ** ops.cast(exponent, common), x.dtype)
+
+
+@onnx_op("Mod")
+def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    rest = ops.remainder(a, b)
+    if fmod or a.dtype.kind == "uint":
+        return rest
+    rest = ops.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+    # A zero, too, takes the sign of the divisor.
+    return ops.where(b < 0, -abs(rest), abs(rest)) if a.dtype.is_float else rest
+
+
+@onnx_op("Sum")
+def sum_(*terms: Value) -> Value:
+    return reduce(lambda a, b: a + b, terms)
+
+
+@onnx_op("Mean")
+def mean(*terms: Value) -> Value:
+    return ops.cast(sum_(*map(ops.widen, terms)) / len(terms), terms[0].dtype)
+
+
+@onnx_op("Max")
+def max_(*terms: Value) -> Value:
+    return reduce(ops.maximum, terms)
+
+
+@onnx_op("Min")
+def min_(*terms: Value) -> Value:
+    return reduce(ops.minimum, terms)
+
+
+@onnx_op("Clip", until=11)
+def clip_by_attributes(x: Value, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX) -> Value:
+    return ops.clip(x, min, max)
+
+
+@onnx_op("Clip", since=11)
+def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    low, high = (None if bound is None else ops.reshape(bound, ()) for bound in (low, high))
+    return ops.clip(x, low, high)
+
+
+@onnx_op("Where")
+def where(condition: Value, a: Value, b: Value) -> Value:
+    return ops.where(condition, a, b)
+
+
+# `saturate` and `round_mode` concern only the 8-bit floats, which `element_type` refuses.
+@onnx_op("Cast")
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return ops.cast(x, element_type(to))
+
+
+@onnx_op("CastLike")
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return ops.cast(x, like.dtype)

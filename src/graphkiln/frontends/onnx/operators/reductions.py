@@ -1,0 +1,76 @@
+"""Reductions, and the positions of extremes."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal, TypeAlias
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.frontends.onnx.operators.arithmetic import as_float
+from graphkiln.frontends.onnx.registry import Ints, onnx_op
+from graphkiln.graph import Value
+
+# A reduction that keeps its axes, and may give a wider type than it takes.
+Reduction: TypeAlias = Callable[[Value, Sequence[int]], Value]
+
+
+def _sum(x: Value, axes: Sequence[int]) -> Value:
+    return ops.reduce("add", ops.widen(x), axes)
+
+
+def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    x = as_float(x)
+    top = ops.reduce("max", x, axes)
+    top = ops.where(abs(top) < math.inf, top, 0)  # inf - inf would be NaN
+    return ops.log(_sum(ops.exp(x - top), axes)) + top
+
+
+_REDUCTIONS: dict[str, Reduction] = {
+    "ReduceL1": lambda x, axes: _sum(abs(x), axes),
+    "ReduceL2": lambda x, axes: ops.sqrt(_sum(as_float(x) ** 2, axes)),
+    "ReduceLogSum": lambda x, axes: ops.log(_sum(as_float(x), axes)),
+    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceMax": partial(ops.reduce, "max"),
+    "ReduceMean": ops.mean,
+    "ReduceMin": partial(ops.reduce, "min"),
+    "ReduceProd": lambda x, axes: ops.reduce("mul", ops.widen(x), axes),
+    "ReduceSum": _sum,
+    "ReduceSumSquare": lambda x, axes: _sum(ops.widen(x) ** 2, axes),
+}
+
+
+def _register(op_type: str, reduction: Reduction) -> None:
+    @onnx_op(op_type)
+    def reduce(x: Value, axes: Ints = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
+        # Over no axes, what comes before and after the reduction still applies: ReduceL1 is then Abs.
+        along = axes if axes or noop_with_empty_axes else range(x.rank)
+        result = ops.cast(reduction(x, along), x.dtype)
+        return result if keepdims else ops.squeeze(result, along)
+
+
+for _op_type in _REDUCTIONS:
+    _register(_op_type, _REDUCTIONS[_op_type])
+
+
+@onnx_op("ArgMax")
+def arg_max(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    return _position("max", x, axis, bool(keepdims), bool(select_last_index))
+
+
+@onnx_op("ArgMin")
+def arg_min(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    return _position("min", x, axis, bool(keepdims), bool(select_last_index))
+
+
+def attains(x: Value, extreme: Value) -> Value:
+    """Where `x` is its own maximum or minimum. A NaN is both, as in NumPy."""
+    return ops.equal(x, extreme) | ops.is_nan(x) if x.dtype.is_float else ops.equal(x, extreme)
+
+
+def _position(extreme: Literal["max", "min"], x: Value, axis: int, keepdims: bool, last: bool) -> Value:
+    axis = ops.normalize_axis(axis, x.rank)
+    x = ops.require(x, sym.at_most(1, size := x.shape[axis]), f"axis {axis} of {list(x.shape)} is empty")
+    positions = ops.iota(x.shape, lambda *i: i[axis])
+    candidates = ops.where(attains(x, ops.reduce(extreme, x, [axis])), positions, -1 if last else size)
+    return ops.reduce("max" if last else "min", candidates, [axis], keepdims)

@@ -1,0 +1,161 @@
+"""Convolution and pooling. ONNX has channels first and the primitives have them last, so each sits between views."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal, TypeAlias
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import I64, DType
+from graphkiln.base.errors import ModelError
+from graphkiln.frontends.onnx.operators.nn import per_channel
+from graphkiln.frontends.onnx.operators.reductions import attains
+from graphkiln.frontends.onnx.registry import Ints, onnx_op
+from graphkiln.graph import Value
+from graphkiln.ops import Window
+from graphkiln.symbolic import Dim, Shape
+
+AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
+
+
+def _windows(x: Value, kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad) -> list[Window]:
+    rank = len(kernel)
+    if not rank or x.rank != rank + 2:
+        raise ModelError(f"the window {list(kernel)} cannot slide over {list(x.shape)}")
+    strides, dilations, pads = strides or (1,) * rank, dilations or (1,) * rank, pads or (0,) * 2 * rank
+    for name, items, count, least in (
+        ("strides", strides, rank, 1),
+        ("dilations", dilations, rank, 1),
+        ("pads", pads, 2 * rank, 0),
+    ):
+        if len(items) != count or min(items) < least:
+            raise ModelError(f"{name} must be {count} numbers of at least {least}, not {list(items)}")
+    if any(pads) and auto_pad not in ("NOTSET", ""):
+        raise ModelError(f"it cannot have both pads and auto_pad={auto_pad}")
+    windows = list(map(Window, kernel, strides, dilations, pads[:rank], pads[rank:]))
+    if not auto_pad.startswith("SAME"):
+        return windows
+    totals = [_overhang(w, n, sym.ceildiv(n, w.stride)) for w, n in zip(windows, x.shape[2:])]
+    befores = [total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
+    return [replace(w, before=before, after=total - before) for w, before, total in zip(windows, befores, totals)]
+
+
+def _overhang(window: Window, length: Dim, positions: Dim) -> Dim:
+    """The padding after the end that gives a window this many positions."""
+    return sym.maximum((positions - 1) * window.stride + window.reach - window.before - length, 0)
+
+
+def _round_up(window: Window, length: Dim) -> Window:
+    """For ceil_mode: keep a last position that hangs over the end, unless it starts in the padding."""
+    slack = length + window.before + window.after - window.reach
+    positions = sym.minimum(sym.ceildiv(slack, window.stride) + 1, sym.ceildiv(length + window.before, window.stride))
+    return replace(window, after=_overhang(window, length, positions))
+
+
+def _pool(combiner: Literal["add", "max"], x: Value, windows: Sequence[Window]) -> Value:
+    return ops.move_axis(ops.pool(combiner, ops.move_axis(x, 1, -1), windows), -1, 1)
+
+
+@onnx_op("Conv")
+def conv(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    if kernel_shape:
+        problem = f"kernel_shape {list(kernel_shape)} does not match the filters {list(weights.shape)}"
+        if len(kernel_shape) != weights.rank - 2:
+            raise ModelError(problem)
+        for stated, size in zip(kernel_shape, weights.shape[2:]):
+            weights = ops.require(weights, sym.equal(stated, size), problem)
+    windows = _windows(x, weights.shape[2:], strides, dilations, pads, auto_pad)
+    result = ops.move_axis(ops.conv(ops.move_axis(x, 1, -1), ops.move_axis(weights, 1, -1), windows, group), -1, 1)
+    return result if bias is None else result + per_channel(bias, result)
+
+
+@onnx_op("MaxPool")
+def max_pool(
+    x: Value,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    storage_order: Literal[0, 1] = 0,
+    strides: Ints = (),
+    output_count: int,
+) -> list[Value]:
+    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    windows = list(map(_round_up, windows, x.shape[2:])) if ceil_mode else windows
+    result = _pool("max", x, windows)
+    if output_count == 1:
+        return [result]
+    offsets = _offsets_of_maxima(x, result, windows)
+    if storage_order:
+        by_column = ops.iota(x.shape, lambda n, c, *i: sym.flatten((n, c, *i[::-1]), x.shape[:2] + x.shape[:1:-1]))
+        offsets = ops.take(ops.reshape(by_column, [x.size]), offsets, 0)
+    return [result, offsets]
+
+
+def _offsets_of_maxima(x: Value, maxima: Value, windows: Sequence[Window]) -> Value:
+    """The row-major offset in `x` of each window's first maximum."""
+    widths = [(0, 0), (0, 0), *((w.before, w.after) for w in windows)]
+
+    def cell(n: Dim, c: Dim, *i: Dim) -> Shape:
+        return (n, c, *(at * w.stride + tap * w.dilation for w, at, tap in zip(windows, i, i[len(windows) :])))
+
+    def unfold(tensor: Value, fill: float) -> Value:
+        return ops.reindex(ops.pad(tensor, widths, fill=fill), (*maxima.shape, *(w.size for w in windows)), cell)
+
+    taps = range(x.rank, x.rank + len(windows))
+    offsets = unfold(ops.iota(x.shape, lambda *i: sym.flatten(i, x.shape)), I64.highest)
+    found = attains(unfold(x, x.dtype.lowest), ops.unsqueeze(maxima, taps))
+    return ops.reduce("min", ops.where(found, offsets, I64.highest), taps, keepdims=False)
+
+
+@onnx_op("AveragePool")
+def average_pool(
+    x: Value,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    stated, space = _windows(x, kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
+    windows = list(map(_round_up, stated, space)) if ceil_mode else stated
+    total = _pool("add", ops.widen(x), windows)
+    if count_include_pad:
+        # The stated padding counts as cells, but what ceil_mode adds never does.
+        afters = [sym.minimum(old.after, new.after) for old, new in zip(stated, windows)]
+        space = tuple(w.before + n + after for w, n, after in zip(windows, space, afters))
+        windows = [replace(w, before=0, after=w.after - after) for w, after in zip(windows, afters)]
+    return ops.cast(total / _cell_counts(space, windows, total.dtype), x.dtype)
+
+
+def _cell_counts(space: Shape, windows: Sequence[Window], dtype: DType) -> Value:
+    """How many cells that are not padding each window covers."""
+    if all(w.before == 0 and w.after == 0 for w in windows):
+        return ops.lift(sym.product(w.size for w in windows), dtype)
+    return _pool("add", ops.full((1, 1, *space), 1, dtype), windows)
+
+
+@onnx_op("GlobalAveragePool")
+def global_average_pool(x: Value) -> Value:
+    return ops.mean(x, range(2, x.rank))
+
+
+@onnx_op("GlobalMaxPool")
+def global_max_pool(x: Value) -> Value:
+    return ops.reduce("max", x, range(2, x.rank))

@@ -1,0 +1,176 @@
+"""The table of operators, and the binding of a node to the Python function that translates it.
+
+A translation's signature is its whole declaration:
+
+- Positional parameters are inputs, and one with a default is optional. Annotated `Value`, it is a tensor. Annotated
+  `Ints`, or `Shape` if it may be symbolic, it is the tensor's elements, known at compile time. Older opsets give
+  such an input as an attribute of the same name, which is accepted too.
+- Keyword-only parameters are attributes, annotated `int`, `float`, `str`, a `Literal`, `Ints`, `Floats` or `Array`.
+  Any other attribute on a node is refused.
+- The keywords `opset` and `output_count` receive the version of the node's domain and how many outputs it has.
+
+It returns a Value or a sequence of them, of which the node may use fewer.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
+
+from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
+
+from graphkiln.base.dtypes import Array, DType
+from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.frontends.onnx.known import known_ints, known_sizes
+from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, Storage, read_tensor
+from graphkiln.graph import Value
+from graphkiln.symbolic import Shape
+
+# The newest version of the standard that the translations have been checked against.
+NEWEST_OPSET = 29
+
+Ints: TypeAlias = tuple[int, ...]
+Floats: TypeAlias = tuple[float, ...]
+Translation: TypeAlias = Callable[..., Value | Sequence[Value]]
+T = TypeVar("T", bound=Translation)
+
+_KNOWN_INPUTS: dict[object, Callable[[Value, str], Shape]] = {Ints: known_ints, Shape: known_sizes}
+_ATTRIBUTE_TYPES: dict[object, tuple[int, ...]] = {
+    int: (AttributeProto.INT,),
+    float: (AttributeProto.FLOAT,),
+    str: (AttributeProto.STRING,),
+    Ints: (AttributeProto.INTS,),
+    Shape: (AttributeProto.INTS,),
+    Floats: (AttributeProto.FLOATS,),
+    Array: (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR),
+}
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One translation, for the opsets from `since` up to but not including `until`."""
+
+    translation: Translation
+    since: int
+    until: int | None
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        return dict(inspect.signature(self.translation).parameters)
+
+
+# By (domain, type). It is filled while the modules of `operators` are imported, and never changes afterwards.
+OPERATORS: dict[tuple[str, str], list[Operator]] = {}
+
+
+def onnx_op(*op_types: str, since: int = 1, until: int | None = None, domain: str = "") -> Callable[[T], T]:
+    def register(translation: T) -> T:
+        for op_type in op_types:
+            OPERATORS.setdefault((domain, op_type), []).append(Operator(translation, since, until))
+        return translation
+
+    return register
+
+
+def canonical_domain(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def find_operator(node: NodeProto, opset: int) -> Operator | None:
+    versions = OPERATORS.get((canonical_domain(node.domain), node.op_type), [])
+    return next((v for v in versions if v.since <= opset and (v.until is None or opset < v.until)), None)
+
+
+def translate(node: NodeProto, inputs: Sequence[Value | None], opset: int, storage: Storage) -> Sequence[Value]:
+    """The values of a node whose operator is supported, at least as far as its last named output."""
+    operator = find_operator(node, opset)
+    assert operator is not None
+    _check_types(node, inputs, opset)
+    output_count = max((i + 1 for i, name in enumerate(node.output) if name), default=0)
+    facts = {"opset": opset, "output_count": output_count}
+    given = {name: fact for name, fact in facts.items() if name in operator.parameters}
+    for attribute in node.attribute:
+        parameter = None if attribute.name in facts else operator.parameters.get(attribute.name)
+        if parameter is None or _kind(parameter) is Value:
+            raise UnsupportedError(f"the attribute {attribute.name!r} is not supported")
+        if attribute.name in given:
+            raise ModelError(f"the attribute {attribute.name!r} is given twice")
+        given[attribute.name] = _decode(attribute, _kind(parameter), storage)
+    positional = _bind_inputs(operator, list(inputs), given)
+    for name, parameter in operator.parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty and name not in given:
+            raise ModelError(f"the attribute {name!r} is missing")
+    results = operator.translation(*positional, **given)
+    results = [results] if isinstance(results, Value) else results
+    if len(results) < output_count:
+        raise ModelError(f"it has {output_count} outputs, but the operator gives {len(results)}")
+    return results
+
+
+def _bind_inputs(operator: Operator, inputs: list[Value | None], attributes: dict[str, Any]) -> list[Any]:
+    """The positional arguments. Those that came as attributes are taken out of `attributes`."""
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    parameters = [p for p in operator.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+    if parameters and parameters[-1].kind is inspect.Parameter.VAR_POSITIONAL:
+        parameters += parameters[-1:] * (len(inputs) - len(parameters))
+    if len(inputs) > len(parameters):
+        raise ModelError(f"it has {len(inputs)} inputs, but the operator takes at most {len(parameters)}")
+    arguments = []
+    for number, parameter in enumerate(parameters):
+        name, x = parameter.name, inputs[number] if number < len(inputs) else None
+        if x is not None:
+            if name in attributes:
+                raise ModelError(f"`{name}` is given both as an input and as an attribute")
+            elements = _KNOWN_INPUTS.get(_kind(parameter))
+            arguments.append(elements(x, name) if elements else x)
+        elif name in attributes or parameter.default is not parameter.empty:
+            arguments.append(attributes.pop(name, parameter.default))
+        else:
+            raise ModelError(f"input {number} (`{name}`) is missing")
+    return arguments
+
+
+def _kind(parameter: inspect.Parameter) -> Any:
+    """A parameter's annotation, less any `| None`."""
+    if get_origin(kind := parameter.annotation) in (Union, UnionType):
+        (kind,) = (option for option in get_args(kind) if option is not NoneType)
+    return kind
+
+
+def _decode(attribute: AttributeProto, kind: Any, storage: Storage) -> Any:
+    choices = get_args(kind) if get_origin(kind) is Literal else ()
+    accepted = _ATTRIBUTE_TYPES[type(choices[0]) if choices else kind]
+    if attribute.ref_attr_name:
+        raise ModelError(f"the attribute {attribute.name!r} refers to a function's, outside any function")
+    if attribute.type not in accepted:
+        wanted, found = (AttributeProto.AttributeType.Name(code) for code in (accepted[0], attribute.type))
+        raise ModelError(f"the attribute {attribute.name!r} must be of type {wanted}, not {found}")
+    value = helper.get_attribute_value(attribute)
+    if kind == Array:
+        return read_tensor(value, storage)
+    if isinstance(value, bytes):
+        value = value.decode(errors="replace")
+    if choices and value not in choices:
+        raise ModelError(f"the attribute {attribute.name!r} must be one of {list(choices)}, not {value!r}")
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _check_types(node: NodeProto, inputs: Sequence[Value | None], opset: int) -> None:
+    """Hold inputs to the standard's types, so that no translation has to ask whether its 0.5 became an integer."""
+    allowed = _input_types(canonical_domain(node.domain), node.op_type, opset)
+    for name, x, dtypes in zip(node.input, inputs, allowed):
+        if x is not None and x.dtype not in dtypes:
+            raise ModelError(f"the input {name!r} cannot be {x.dtype} in opset {opset}")
+
+
+@cache
+def _input_types(domain: str, op_type: str, opset: int) -> tuple[frozenset[DType], ...]:
+    try:
+        schema = defs.get_schema(op_type, opset, domain)
+    except defs.SchemaError:
+        return ()
+    names = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in ELEMENT_TYPES.items()}
+    return tuple(frozenset(names[name] for name in formal.types if name in names) for formal in schema.inputs)
