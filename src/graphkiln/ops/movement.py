@@ -87,17 +87,18 @@ def pad(
     """Add (before, after) elements along each axis. A negative width crops."""
     for axis, (before, after) in enumerate(widths):
         front, back = sym.maximum(-before, 0), sym.maximum(-after, 0)
-        size, before, after = x.shape[axis] - front - back, sym.maximum(before, 0), sym.maximum(after, 0)
-        x = require(x, sym.at_most(0, size), f"cannot crop {front + back} elements from axis {axis} of {list(x.shape)}")
-        x = narrow(x, axis, front, size) if front != 0 or back != 0 else x
-        if before == 0 and after == 0:
-            continue
-        if mode == "constant":
+        before, after = sym.maximum(before, 0), sym.maximum(after, 0)
+        grows = before != 0 or after != 0
+        # Constants go on first, so that a crop from the other end may reach into them.
+        if grows and mode == "constant":
             left, right = (
                 broadcast_to(lift(fill, x.dtype), (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in (before, after)
             )
             x = concat([left, x, right], axis)
-        else:
+        size = x.shape[axis] - front - back
+        x = require(x, sym.at_most(0, size), f"cannot crop {front + back} elements from axis {axis} of {list(x.shape)}")
+        x = narrow(x, axis, front, size) if front != 0 or back != 0 else x
+        if grows and mode != "constant":
             x = require(x, sym.at_most(1, size), f"cannot {mode}-pad an empty axis")
             x = along(x, axis, before + size + after, _extension(mode, before, size))
     return x
