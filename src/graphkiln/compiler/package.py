@@ -25,6 +25,6 @@ def describe(graph: Graph) -> Description:
 
 def package(description: Description, plan: Plan, image: Image, target: Target) -> Package:
     steps = list(launches(plan.program.tasks))
-    scratch = reduce(sym.maximum, dict.fromkeys(launch.kernel.scratch_bytes for launch in steps), 0)
+    scratch = reduce(sym.maximum, [*dict.fromkeys(launch.kernel.scratch_bytes for launch in steps), 0])
     variant = Variant(target.name, target.flags, tuple(s.step for s in steps), plan.memory, plan.placements, scratch)
     return Package(replace(description, variants=(variant,)), (image,), plan.program.weights)

@@ -80,7 +80,7 @@ def build_nest(
     stores: Mapping[Value, Dim],
     anchor: Node | None,
 ) -> tuple[Nest, list[Value]]:
-    """The nest that computes the stored values, and its inputs. Those of the anchor come first, and the outputs last."""
+    """The nest that computes the stored values, and its inputs. The anchor's come first, and the outputs last."""
     inputs = [ops.source_of(x) for x in anchor.inputs] if anchor else []
     terms, known = Terms(), dict[tuple[Value, Dim], int]()
 

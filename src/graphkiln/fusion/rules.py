@@ -10,8 +10,8 @@ from graphkiln.symbolic import Dim
 
 # Beyond this a loop body spills its registers, and takes long to compile.
 MAX_WEIGHT = 96
-# Costs are in instructions for one element: a byte through memory, a kernel's launch, a scalar in a vector's place.
-_BYTE, _LAUNCH, _SCALAR = 1, 20_000, 8
+# Costs are in instructions for one element: a byte through memory, and a kernel's launch.
+_BYTE, _LAUNCH = 1, 20_000
 # The rows that share a tile of kept values.
 _TILE_ROWS = 32
 
@@ -74,7 +74,7 @@ def _evaluations(draft: Draft, offset: Dim) -> float:
     while sizes and not sizes[-1][1]:
         inside *= sizes.pop()[0]
     if inside > 1:
-        return total / max(inside / _SCALAR, 1) if not draft.reduced else total / inside
+        return total / inside
     while sizes and sizes[-1][1]:
         sizes.pop()
     return total / max(min(sizes[-1][0], _TILE_ROWS), 1) if sizes and not (draft.reduced or draft.anchor) else total

@@ -224,11 +224,13 @@ def label_new_nodes(values: Iterable[Value], origin: str) -> None:
 
 
 def readers(graph: Graph) -> dict[Value, list[Node | None]]:
-    """The nodes that use each value, in order. None stands for the graph's caller."""
+    """The nodes that use each value, in order, in regions too. None stands for the graph's caller."""
     found: dict[Value, list[Node | None]] = {value: [] for node in graph.nodes for value in node.outputs}
     for node in graph.nodes:
         for value in dict.fromkeys(node.inputs):
             found[value].append(node)
     for value in (*graph.outputs, *graph.effects):
         found[value].append(None)
+    for region in (region for node in graph.nodes for region in node.op.regions):
+        found |= readers(region)
     return found

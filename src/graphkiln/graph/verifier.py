@@ -8,10 +8,11 @@ def verify(graph: Graph) -> None:
     inputs = set(graph.inputs)
     assert all(isinstance(value.op, Parameter) for value in inputs), "an input is not a parameter"
     assert all(value.dtype is TOKEN for value in graph.effects), "an effect is not a token"
-    for value, users in readers(graph).items():
+    users = readers(graph)
+    for value in (value for node in graph.nodes for value in node.outputs):
         assert not isinstance(value.op, Parameter) or value in inputs, f"{value} belongs to another graph"
         assert all(type(n) is not bool and not hasattr(n, "dtype") for n in value.shape), f"{value} has a NumPy size"
-        assert value.dtype is not TOKEN or len(users) <= 1, f"the order of effects forks at {value}"
+        assert value.dtype is not TOKEN or len(users[value]) <= 1, f"the order of effects forks at {value}"
     for node in graph.nodes:
         for region in node.op.regions:
             verify(region)

@@ -53,7 +53,7 @@ class Builder:
 
     def constant(self, value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Reg:
         if isinstance(value, Sequence):
-            value, lanes = tuple(value) if len(value) > 1 else value[0], len(value)
+            return Reg(self, ir.Literal(ir.Type(dtype, len(value)), tuple(value) if len(value) > 1 else value[0]))
         return Reg(self, ir.Literal(ir.Type(dtype, lanes), value))
 
     def value(self, x: Operand, dtype: DType | None = None, lanes: int = 1) -> Reg:

@@ -1,6 +1,7 @@
 """The last pass before fusion: it decides which views must become memory."""
 
 from dataclasses import replace
+from functools import cache
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
@@ -16,6 +17,7 @@ def settle_views(graph: Graph) -> Graph:
     """
     users = readers(graph)
 
+    @cache
     def shown(constant: Value) -> int:
         views = [user.outputs[0] if user and isinstance(user.op, ops.View) else constant for user in users[constant]]
         return sum(sym.nominal(unbroadcast(x).size) for x in views)
@@ -25,11 +27,9 @@ def settle_views(graph: Graph) -> Graph:
             (x,), (y,) = node.inputs, node.outputs
             if isinstance(x.op, ops.View):
                 return ops.view(ops.copy(x), node.op)
-            if (
-                isinstance(x.op, ops.Constant)
-                and old.inputs[0] in users
-                and unreshaped(small := unbroadcast(y)) is not x
-            ):
+            # A tuned kernel has chosen the layout that it reads.
+            chosen = any(user and not user.op.foldable for user in users[old.outputs[0]])
+            if isinstance(x.op, ops.Constant) and not chosen and unreshaped(small := unbroadcast(y)) is not x:
                 array = ops.array_of(small)
                 if array is not None and shown(old.inputs[0]) <= sym.nominal(x.size):
                     return ops.broadcast_to(ops.constant(array), y.shape)

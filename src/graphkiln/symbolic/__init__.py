@@ -1,6 +1,6 @@
 """Integer algebra for shapes and loop indices."""
 
-from graphkiln.symbolic.conditions import Condition, holds, at_most, equal, one_of
+from graphkiln.symbolic.conditions import Condition, at_most, equal, holds, one_of
 from graphkiln.symbolic.expr import (
     Atom,
     Call,
@@ -40,7 +40,6 @@ __all__ = [
     "Expr",
     "Shape",
     "Symbol",
-    "holds",
     "at_most",
     "axis",
     "bounds",
@@ -51,6 +50,7 @@ __all__ = [
     "extent",
     "flatten",
     "from_json",
+    "holds",
     "linear",
     "maximum",
     "minimum",

@@ -123,7 +123,7 @@ class TiledAttention(Tuned):
                     peaks = tiles.score(panel, keys, key, count, d, list(zip(masks, self.attention.fills)))
                     tiles.gather(panel, values, key, count, e, tiles.weigh(panel, peaks, count))
             for n in k.range(first, last):
-                for query, column, vector, live in tiles.results(panel_at(n), e, self.attention.zero_nan):
+                for query, column, vector, live in tiles.results(panel_at(n), t, e, self.attention.zero_nan):
                     at = [*index[:-1], query, *index[-1:]] if self.heads_inside else [*index, query]
                     sizes = [*batch[:-1], s, *batch[-1:]] if self.heads_inside else [*batch, s]
                     finish(sym.flatten(at, sizes), column, vector, live)
@@ -220,12 +220,12 @@ class _Tiles:
                 for place, total in zip(row, totals):
                     place.store(0, total.value)
 
-    def results(self, panel: _Panel, e: Dim, zero_nan: bool) -> Iterator[tuple[Dim, Dim, Reg, Dim]]:
+    def results(self, panel: _Panel, t: Dim, e: Dim, zero_nan: bool) -> Iterator[tuple[Dim, Dim, Reg, Dim]]:
         """(query, column, vector, live lanes) of the finished outputs."""
         k, lanes = self.k, self.lanes
         square = k.local(F32, lanes * lanes)
         for column in k.range(0, panel.count, lanes):
-            total = panel.total.load(column, lanes)
+            total = select(k.value(t) == 0, k.value(1.0), panel.total.load(column, lanes))
             for depth, count in k.tiles(e, lanes):
                 rows = [
                     panel.outputs.load((depth + n) * self.width + column, lanes) * (1 / total) for n in range(lanes)
@@ -233,5 +233,5 @@ class _Tiles:
                 rows = [select(total > 0, row, 0.0) for row in rows] if zero_nan else rows
                 for n, vector in enumerate(k.transpose(rows)):
                     square.store(n * lanes, vector)
-                for n in k.range(sym.minimum(panel.count - column, lanes)):
-                    yield panel.first + column + n, depth, square.load(n * lanes, lanes), count
+                for query in k.range(sym.minimum(panel.count - column, lanes)):
+                    yield panel.first + column + query, depth, square.load(query * lanes, lanes), count

@@ -16,6 +16,9 @@ from graphkiln.targets.cpu.microkernel import Lookahead, Run, multiply, panel_ve
 from graphkiln.targets.cpu.shell import Context, Shell
 from graphkiln.targets.cpu.target import Target
 
+# With fewer tiles of rows to a panel than this, fetching the panel takes longer than using it.
+_FEWEST_TILES = 16
+
 
 def pack_panels(b: Value, target: Target) -> Value:
     """[*batch, depth, columns] as [*batch, panels, depth, width], in memory. Constants are packed at compile time."""
@@ -57,41 +60,40 @@ class Gemm(Tuned):
         row_shape, width = a.shape[len(batch) : -self.depth_rank], sym.nominal(packed_width)
         rows, runs = sym.product(row_shape), _runs(a, self.depth_rank)
         most = tile_rows(width // target.lanes, target)
-        blocks = _choose_blocks(sym.product(batch), rows, panels, depth, width, most, target)
+        tiles = sym.ceildiv(rows, most)
+        blocks = _choose_blocks(sym.product(batch), tiles, panels, depth, width, most, target)
 
         shell = Shell(self.name, epilogue.operands, context)
         k, finish = shell.k, Epilogue(shell, epilogue)
-        tiles = sym.ceildiv(rows, most)
-        row_blocks, panel_blocks = sym.ceildiv(tiles, blocks.tiles), sym.ceildiv(panels, blocks.panels)
-        grid = [row_blocks, panel_blocks] if blocks.rows_first else [panel_blocks, row_blocks]
-        work = 2 * depth * sym.minimum(rows, blocks.tiles * most) * blocks.panels * width
-        for *index, major, minor in shell.items([*batch, *grid], work):
-            row_block, panel_block = (major, minor) if blocks.rows_first else (minor, major)
-            first_tile, last_tile = (k.index(n * tiles // row_blocks) for n in (row_block, row_block + 1))
-            first_panel, last_panel = (k.index(n * panels // panel_blocks) for n in (panel_block, panel_block + 1))
-            for panel, tile in _pairs(k, (first_panel, last_panel), (first_tile, last_tile), blocks.rows_outer):
-                source = shell.operands[1] + b.at([*index, panel, 0, 0])
-                ahead = None
-                if blocks.prefetch:
-                    step = -(-4 * width // min(blocks.tiles, max(sym.nominal(tiles), 1)))
-                    ahead = Lookahead((source + depth * width).viewed(U8) + (tile - first_tile) * depth * step, step)
+
+        def tile_kernel(index: list[Dim], first: Dim, height: int, panel: Dim, ahead: Lookahead | None) -> None:
+            starts = [
+                a.at([*index, *sym.unflatten(first + i, row_shape), *[0] * self.depth_rank]) for i in range(height)
+            ]
+            origin, number = shell.operands[0] + starts[0], sym.flatten(index, batch)
+            top, left = (0, number * self.columns) if self.side_by_side else (number * rows, 0)
+            source, lines = shell.operands[1] + b.at([*index, panel, 0, 0]), [origin + (s - starts[0]) for s in starts]
+            for column, counts in _panel_of(k, panel, self.columns, width, target.lanes):
+                sums = [[k.variable(0.0, F32, target.lanes) for _ in counts] for _ in range(height)]
+                multiply(sums, lines, runs, source, width, ahead)
+                for i, totals in enumerate(sums):
+                    for j, (total, count) in enumerate(zip(totals, counts)):
+                        finish(top + first + i, left + column + j * target.lanes, total.value, count)
+
+        order = 1 if blocks.rows_first else -1
+        work = 2 * depth * width * most * tiles * panels // (blocks.rows * blocks.columns)
+        for *index, major, minor in shell.items([*batch, *[blocks.rows, blocks.columns][::order]], work):
+            row_block, column_block = (major, minor)[::order]
+            first_tile, last_tile = (k.index(n * tiles // blocks.rows) for n in (row_block, row_block + 1))
+            own_panels = [k.index(n * panels // blocks.columns) for n in (column_block, column_block + 1)]
+            # The tiles share out the next panel between them.
+            step = k.index(sym.ceildiv(4 * width, tiles // blocks.rows))
+            for panel, tile in _pairs(k, own_panels, [first_tile, last_tile], blocks.rows_outer):
+                following = (shell.operands[1] + (b.at([*index, panel, 0, 0]) + depth * width)).viewed(U8)
+                ahead = None if blocks.rows_outer else Lookahead(following + (tile - first_tile) * depth * step, step)
                 for first, height in _tile_of(k, tile, rows, most):
-                    for column, counts in _panel_of(k, panel, self.columns, width, target.lanes):
-                        sums = [[k.variable(0.0, F32, target.lanes) for _ in counts] for _ in range(height)]
-                        at = [
-                            [*index, *sym.unflatten(first + i, row_shape), *[0] * self.depth_rank]
-                            for i in range(height)
-                        ]
-                        origin = shell.operands[0] + a.at(at[0])
-                        multiply(sums, [origin + (a.at(i) - a.at(at[0])) for i in at], runs, source, width, ahead)
-                        number = sym.flatten(index, batch)
-                        top, left = (0, number * self.columns) if self.side_by_side else (number * rows, 0)
-                        for i, totals in enumerate(sums):
-                            for j, (total, count) in enumerate(zip(totals, counts)):
-                                finish(top + first + i, left + column + j * target.lanes, total.value, count)
-        return shell.finish(
-            f"{most} x {width} register tiles, blocks of {blocks.tiles * most} x {blocks.panels * width}"
-        )
+                    tile_kernel(index, first, height, panel, ahead)
+        return shell.finish(f"{most} x {width} register tiles, {'rows' if blocks.rows_outer else 'panels'} streamed")
 
 
 def _runs(a: ops.View, rank: int) -> list[Run]:
@@ -109,38 +111,29 @@ def _runs(a: ops.View, rank: int) -> list[Run]:
 
 @dataclass(frozen=True)
 class _Blocks:
-    """A work item's size in row tiles and panels, and the order of work between items and inside one."""
+    """How many blocks the rows and the columns are cut into, and the order of work between blocks and inside one."""
 
-    tiles: int
-    panels: int
+    rows: Dim
+    columns: Dim
     rows_first: bool
     rows_outer: bool
-    prefetch: bool
 
 
-def _choose_blocks(batch: Dim, rows: Dim, panels: Dim, depth: Dim, width: int, most: int, target: Target) -> _Blocks:
-    tiles, count = (max(sym.nominal(n), 1) for n in (sym.ceildiv(rows, most), panels))
-    row_bytes = 4 * max(sym.nominal(depth), 1)
-    wanted = -(-4 * target.cores // max(sym.nominal(batch), 1))
-    if count * width * row_bytes <= target.l2_bytes // 2 and tiles >= count:
+def _choose_blocks(batch: Dim, tiles: Dim, panels: Dim, depth: Dim, width: int, most: int, target: Target) -> _Blocks:
+    wanted, row_bytes = sym.ceildiv(8 * target.cores, batch), 4 * max(sym.nominal(depth), 1)
+    likely_tiles, likely_panels = sym.nominal(tiles), sym.nominal(panels)
+    if likely_panels * width * row_bytes <= target.l2_bytes // 2 and likely_tiles >= 2 * likely_panels and batch == 1:
         # All the weights stay in L2, so each tile of rows is read once and its results are written in order.
-        return _Blocks(max(tiles // (2 * wanted), 1), count, True, True, False)
+        return _Blocks(sym.minimum(tiles, wanted), 1, True, True)
     # A block of rows stays in L2 while panels stream past it, each fetched during the one before.
-    fit = max(target.l2_bytes // 2 // (most * row_bytes), 8)
-    row_blocks = max(round(tiles / fit), 1)
-    if count * row_blocks < wanted:
-        row_blocks = max(min(-(-wanted // count), tiles // 4), row_blocks)
-    per_block = -(-tiles // row_blocks) if isinstance(rows, int) else max(fit, -(-tiles // row_blocks))
-    return _Blocks(
-        per_block,
-        max(count * row_blocks // (2 * wanted), 1) if count > 1 else 1,
-        tiles * most > count * width,
-        False,
-        True,
-    )
+    fit = max(target.l2_bytes // 2 // (most * row_bytes), _FEWEST_TILES)
+    spread = sym.minimum(sym.ceildiv(wanted, 4 * panels), tiles // 4)
+    rows = sym.minimum(sym.maximum(sym.maximum((tiles + fit // 2) // fit, spread), 1), tiles)
+    rows_first = isinstance(tiles, int) and tiles * most > likely_panels * width
+    return _Blocks(rows, sym.minimum(panels, sym.ceildiv(wanted, rows)), rows_first, False)
 
 
-def _pairs(k: Builder, panels: tuple[Dim, Dim], tiles: tuple[Dim, Dim], rows_outer: bool) -> Iterator[tuple[Dim, Dim]]:
+def _pairs(k: Builder, panels: list[Dim], tiles: list[Dim], rows_outer: bool) -> Iterator[tuple[Dim, Dim]]:
     for outer in k.range(*(tiles if rows_outer else panels)):
         for inner in k.range(*(panels if rows_outer else tiles)):
             yield (inner, outer) if rows_outer else (outer, inner)

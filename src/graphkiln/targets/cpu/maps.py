@@ -144,10 +144,10 @@ def _stage(
             here.store(*place, here.value(term))
     for term in tiling.transposed:
         places[term] = tiles[term], down * tiling.columns + across
-        for left, _, width in vectors(k, columns[1], sym.extent(column), [lanes]):
+        for left, _, breadth in vectors(k, columns[1], sym.extent(column), [lanes]):
             for top, _, height in vectors(k, rows[1], sym.extent(row), [lanes]):
                 # Columns past the end repeat the last one, into the tile's slack.
-                starts = (columns[0] + left + sym.minimum(lane, width - 1) for lane in range(lanes))
+                starts = (columns[0] + left + sym.minimum(lane, breadth - 1) for lane in range(lanes))
                 strips = (point.moved({row: rows[0] + top, column: at}, along(row, lanes, height)) for at in starts)
                 for lane, vector in enumerate(k.transpose([strip.value(term) for strip in strips])):
                     tiles[term].store((top + lane) * tiling.columns + left, vector)

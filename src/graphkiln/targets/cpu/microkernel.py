@@ -28,7 +28,7 @@ class Lookahead:
     """Memory to prefetch while a tile is multiplied: `step` bytes further for each element of the reduction."""
 
     start: Pointer
-    step: int
+    step: Dim
 
 
 def tile_rows(vectors: int, target: Target) -> int:
@@ -81,7 +81,7 @@ def multiply(
     k = panel.address.k
     for steps in _steps(k, runs):
         if ahead:
-            for line in range(0, ahead.step * len(steps), 64):
+            for line in range(0, (ahead.step if isinstance(ahead.step, int) else 16) * len(steps), 64):
                 ahead.start.prefetch(steps[0][0] * ahead.step + line, level=2)
         values = [[total.value for total in row] for row in sums]
         lanes = values[0][0].lanes

@@ -10,6 +10,7 @@ from graphkiln.passes import rewrite
 from graphkiln.passes.layout import memory_order
 from graphkiln.passes.matching import unbroadcast
 from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu import winograd
 from graphkiln.targets.cpu.attention import TiledAttention, matrix_strides
 from graphkiln.targets.cpu.gemm import Gemm, pack_panels
 from graphkiln.targets.cpu.sliding import MAX_TAPS, Sliding
@@ -111,6 +112,9 @@ def _conv(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
             x = ops.copy(ops.along(x, -1, shape[-1], lambda channel: channel // copies))
         taps = ops.copy(ops.move_axis(ops.squeeze(weights, [-1]), 0, -1))
         return ops.apply(Sliding("add", op.windows, "depthwise"), _channels_last(x), taps)
+
+    if tile := winograd.choose_tile(op, x, weights):
+        return winograd.convolve(op, _channels_last(x), weights, tile, target)
 
     planar = (
         sym.nominal(x.shape[-1]) <= _FEW_CHANNELS

@@ -25,7 +25,7 @@ _SPAN = 256
 
 @dataclass(frozen=True)
 class Sliding(Tuned):
-    """x [batch, *space, channels], strided with contiguous channels, and for a convolution weights [*window, channels]."""
+    """Takes x [batch, *space, channels], contiguous in channels, and for a convolution weights [*window, channels]."""
 
     combiner: Literal["add", "max"]
     windows: tuple[ops.Window, ...]

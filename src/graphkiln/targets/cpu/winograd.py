@@ -1,0 +1,192 @@
+"""3 x 3 convolution with fewer multiplications, by Winograd's minimal filtering.
+
+A square of `m + 2` inputs gives a square of `m` outputs. Both it and the filter are evaluated at `m + 2` points
+along each axis, where convolving is multiplying: one GEMM for each pair of points.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F32, Array
+from graphkiln.fusion import Nest
+from graphkiln.graph import Type, Value
+from graphkiln.kernel import Reg, fma, select
+from graphkiln.plan import Kernel
+from graphkiln.symbolic import Dim, Shape
+from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
+from graphkiln.targets.cpu.gemm import Gemm, pack_panels
+from graphkiln.targets.cpu.shell import Context, Shell
+from graphkiln.targets.cpu.target import Target
+
+# By `m`: the points are 0, each of these and its negative, and infinity. Magnitudes near 1 keep the rounding small.
+_PAIRS = {2: (1.0,), 4: (0.6875, 1.5)}
+# In floating-point operations: fetching a byte of weights from memory, and transforming one value.
+_BYTE_COST, _TRANSFORM_COST = 8, 40
+# It must win by this much, to be worth its larger weights.
+_MARGIN = 0.8
+
+
+def choose_tile(op: ops.Conv, x: Value, weights: Value) -> int | None:
+    """The `m` at which Winograd is fastest, if it clearly beats direct convolution."""
+    if op.groups != 1 or [(w.size, w.stride, w.dilation) for w in op.windows] != [(3, 1, 1)] * 2:
+        return None
+    if x.dtype is not F32 or not ops.is_constant(weights):
+        return None
+    batch, height, width, outputs = map(sym.nominal, op.infer(x, weights).shape)
+    inputs = sym.nominal(x.shape[-1])
+
+    def cost(m: int) -> float:
+        tiles, points = batch * -(-height // m) * -(-width // m), (m + 2) ** 2
+        transforms = _TRANSFORM_COST * tiles * (max(inputs, 16) + max(outputs, 16)) * (m > 1)
+        return points * (inputs * outputs * max(2 * tiles, 4 * _BYTE_COST) + transforms)
+
+    best = min(_PAIRS, key=cost)
+    return best if cost(best) < _MARGIN * cost(1) else None
+
+
+def convolve(op: ops.Conv, x: Value, weights: Value, m: int, target: Target) -> Value:
+    """`x` must be strided, with contiguous channels."""
+    shape, points, filters = op.infer(x, weights).shape, (m + 2) ** 2, ops.array_of(weights)
+    assert filters is not None
+    outputs, _, _, inputs = filters.shape
+    both_axes = np.kron(_filter_matrix(m), _filter_matrix(m))
+    evaluated = (both_axes @ filters.transpose(1, 2, 3, 0).reshape(9, -1)).astype(np.float32)
+    panels = pack_panels(ops.constant(evaluated.reshape(points, inputs, outputs)), target)
+    grid = (shape[0], sym.ceildiv(shape[1], m), sym.ceildiv(shape[2], m))
+    tiles = ops.apply(_Spread(m, grid, tuple(w.before for w in op.windows)), x)
+    product = Gemm((tiles.shape[0], points * outputs), outputs, side_by_side=True, name="winograd_product")
+    return ops.apply(_Collect(m, grid, shape), ops.apply(product, ops.move_axis(tiles, 1, 0), panels))
+
+
+def _points(m: int) -> list[float]:
+    return [0.0, *(sign * point for point in _PAIRS[m] for sign in (1, -1))]
+
+
+def _vanishing(m: int, but: float | None) -> Array:
+    """The coefficients of the polynomial that is zero at every finite point but one."""
+    return np.round(polyfromroots([point for point in _points(m) if point != but]), 12)
+
+
+def _filter_matrix(m: int) -> Array:
+    return np.array([*(np.array([1, p, p * p]) / polyval(p, _vanishing(m, p)) for p in _points(m)), [0, 0, 1]])
+
+
+def _dot(factors: Sequence[float] | Array, values: Sequence[Reg]) -> Reg:
+    (factor, total), *rest = sorted(((float(f), v) for f, v in zip(factors, values) if f), key=lambda t: t[0] != 1)
+    total = total if factor == 1 else total * factor
+    for factor, value in rest:
+        total = total + value if factor == 1 else fma(value, factor, total)
+    return total
+
+
+def _spread(m: int, line: Sequence[Reg]) -> list[Reg]:
+    results = [_dot(_vanishing(m, 0.0), line)]
+    for point in _PAIRS[m]:
+        # A point and its negative share their even and odd halves.
+        factors = _vanishing(m, point)
+        even, odd = _dot(factors[0::2], line[0::2]), _dot(factors[1::2] / point, line[1::2])
+        results += [fma(odd, point, even), fma(odd, -point, even)]
+    return [*results, _dot(_vanishing(m, None), line)]
+
+
+def _collect(m: int, line: Sequence[Reg]) -> list[Reg]:
+    pairs = list(zip(line[1:-1:2], line[2:-1:2]))
+    halves = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    factors = ([n == 0, *(point**n for point in _PAIRS[m]), n == m - 1] for n in range(m))
+    return [_dot(row, [line[0], *halves[n % 2], line[-1]]) for n, row in enumerate(factors)]
+
+
+def _along_both(step: Callable[[int, Sequence[Reg]], list[Reg]], m: int, cells: list[list[Reg]]) -> list[list[Reg]]:
+    return [step(m, row) for row in zip(*(step(m, column) for column in zip(*cells)))]
+
+
+@dataclass(frozen=True)
+class _Spread(Tuned):
+    """[batch, height, width, channels] to [tiles, points, channels]."""
+
+    m: int
+    grid: Shape
+    before: Shape
+
+    @property
+    def label(self) -> str:
+        return "winograd_input"
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(F32, (sym.product(self.grid), (self.m + 2) ** 2, inputs[0].shape[-1]))
+
+    def flops(self, views: tuple[ops.View, ...]) -> Dim:
+        return 6 * sym.product(self.grid) * (self.m + 2) ** 2 * views[0].shape[-1]
+
+    def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
+        shell, (x,), side = Shell(self.label, epilogue.operands, context), views, self.m + 2
+        k, finish, lanes, (_, *lengths, channels) = shell.k, Epilogue(shell, epilogue), context.target.lanes, x.shape
+        for image, *tile in shell.items(self.grid, 8 * side * side * channels):
+            down, across = ([t * self.m - before + n for n in range(side)] for t, before in zip(tile, self.before))
+            rows, columns = (
+                [(k.value(p) >= 0) & (k.value(p) < n) for p in ps] for ps, n in zip((down, across), lengths)
+            )
+            inside, first = rows[0] & rows[-1] & columns[0] & columns[-1], sym.flatten([image, *tile], self.grid)
+            for at_edge in (False, True):
+                with k.when(~inside if at_edge else inside):
+                    ys, xs = (
+                        [k.index(sym.maximum(sym.minimum(p, n - 1), 0)) if at_edge else p for p in positions]
+                        for positions, n in zip((down, across), lengths)
+                    )
+                    for channel, live in k.tiles(channels, lanes):
+                        start = [shell.operands[0] + x.at([image, y, 0, channel]) for y in ys]
+                        step = [x.at([0, 0, column, 0]) - x.at([0] * 4) for column in xs]
+                        cells = [[row.load(offset, lanes, live) for offset in step] for row in start]
+                        if at_edge:
+                            cells = [[select(r & c, v, 0.0) for c, v in zip(columns, vs)] for r, vs in zip(rows, cells)]
+                        for i, row in enumerate(_along_both(_spread, self.m, cells)):
+                            for j, value in enumerate(row):
+                                finish((first * side + i) * side + j, channel, value, live)
+        return shell.finish(f"tiles of {side} x {side}")
+
+
+@dataclass(frozen=True)
+class _Collect(Tuned):
+    """[tiles, points * channels] to the convolution's result."""
+
+    m: int
+    grid: Shape
+    shape: Shape
+
+    @property
+    def label(self) -> str:
+        return "winograd_output"
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(F32, self.shape)
+
+    def flops(self, views: tuple[ops.View, ...]) -> Dim:
+        return 4 * sym.product(views[0].shape)
+
+    def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
+        shell, m, side = Shell(self.label, epilogue.operands, context), self.m, self.m + 2
+        k, finish, lanes, (_, height, width, channels) = (
+            shell.k,
+            Epilogue(shell, epilogue),
+            context.target.lanes,
+            self.shape,
+        )
+        for image, down, across in shell.items(self.grid, 8 * side * side * channels):
+            tile = shell.operands[0] + views[0].at([sym.flatten([image, down, across], self.grid), 0])
+            for channel, live in k.tiles(channels, lanes):
+                cells = [
+                    [tile.load((i * side + j) * channels + channel, lanes, live) for j in range(side)]
+                    for i in range(side)
+                ]
+                for y, row in enumerate(_along_both(_collect, m, cells)):
+                    for x, value in enumerate(row):
+                        top, left = down * m + y, across * m + x
+                        with k.when((k.value(top) < height) & (k.value(left) < width)):
+                            pixel = sym.flatten([image, top, left], self.shape[:-1])
+                            finish(k.index(pixel, 0, sym.product(self.shape[:-1]) - 1), channel, value, live)
+        return shell.finish(f"tiles of {m} x {m}")

@@ -1,0 +1,77 @@
+"""Each pass makes the change that it is for, leaves near misses alone, and keeps the result."""
+
+import numpy as np
+import pytest
+from oracle import check, graph_of, kinds, normal
+
+from graphkiln import ops, passes
+from graphkiln.graph import print_graph
+from graphkiln.ops import Window
+
+
+def recognised(function, *arrays):
+    check(function, *arrays)
+    return {node.op.label for node in passes.recognise(passes.simplify(graph_of(function, arrays))).nodes}
+
+
+def test_constants_shape_arithmetic_and_duplicates_vanish():
+    def function(x):
+        rows = ops.take(ops.sizes(x.shape), ops.constant([0]), 0) * 2
+        shape = ops.sizes_of(ops.concat([rows, ops.constant([-1])], 0))
+        return ops.reshape(ops.exp(x) * ops.sqrt(ops.lift(1.0)) + ops.exp(x), shape)
+
+    assert kinds(check(function, normal(3, 4), shapes=[("n", 4)])) == ["exp add"]
+    assert print_graph(passes.simplify(graph_of(function, [normal(3, 4)]))).count("= exp(") == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "label"),
+    [
+        (lambda x: x * (0.5 * (ops.erf(x / 2**0.5) + 1)), "gelu"),
+        (lambda x: (x * (1 + ops.erf(x * 0.5**0.5))) * 0.5, "gelu"),
+        (lambda x: (x * 0.5) * (ops.tanh((x + x**3 * 0.044715) * 0.7978845608) + 1), "gelu_tanh"),
+        (lambda x: x * (0.5 * (ops.erf(x / 1.4) + 1)), "erf"),
+        (lambda x: x * (0.6 * (ops.erf(x / 2**0.5) + 1)), "erf"),
+    ],
+)
+def test_gelu(function, label):
+    assert recognised(function, 3 * normal(50)) & {"gelu", "gelu_tanh", "erf", "tanh"} == {label}
+
+
+@pytest.mark.parametrize("keepdims", [True, False])
+def test_layer_norm_and_softmax_need_their_axes_to_line_up(keepdims):
+    def function(x):
+        centred = x - ops.mean(x, [1], keepdims)
+        weights = ops.exp(x - ops.reduce("max", x, [1], keepdims))
+        deviation = ops.sqrt(ops.mean(centred**2, [1], keepdims) + 1e-5)
+        return centred / deviation, weights / ops.reduce("add", weights, [1], keepdims)
+
+    assert recognised(function, normal(9, 9)) & {"layernorm", "softmax"} == (
+        {"layernorm", "softmax"} if keepdims else set()
+    )
+
+
+def block(x, seed):
+    """Convolution, bias and batch norm, with channels first as front ends give them."""
+    y = ops.conv(ops.move_axis(x, 1, -1), ops.constant(normal(9, 1, 1, x.shape[1], seed=seed)), [Window(1)] * 2)
+    bias, *statistics = (ops.constant(np.abs(normal(9, 1, 1, seed=seed + n)) + 0.1) for n in range(5))
+    return ops.batch_norm(ops.move_axis(y, -1, 1) + bias, *statistics, 1e-5)
+
+
+def test_batch_norm_folds_and_no_layout_changes_inside_a_network():
+    def network(x):
+        y = ops.maximum(block(x, 0), 0)
+        return ops.mean(block(ops.concat([block(y, 10) + y, y], 1), 20), [2, 3])
+
+    assert kinds(check(network, normal(1, 3, 5, 6))) == ["conv add max", "conv add", "concat", "conv add", "sum div"]
+
+
+def test_heads_are_split_and_merged_in_the_addressing_of_attention():
+    def layer(x):
+        joined = ops.split(ops.matmul(x, ops.constant(normal(24, 72) / 5)), 2, [24] * 3)
+        q, k, v = (ops.reshape(ops.move_axis(ops.reshape(y, [2, 7, 3, 8]), 2, 1), [6, 7, 8]) for y in joined)
+        scores = ops.reshape(ops.matmul(q, ops.move_axis(k, 1, 2)) / 3, [2, 3, 7, 7]) + ops.constant(normal(2, 1, 1, 7))
+        mixed = ops.reshape(ops.matmul(ops.softmax(ops.reshape(scores, [6, 7, 7])), v), [2, 3, 7, 8])
+        return ops.matmul(ops.reshape(ops.move_axis(mixed, 1, 2), [2, 7, 24]), ops.constant(normal(24, 24)))
+
+    assert kinds(check(layer, normal(2, 7, 24))) == ["matmul", "attention", "matmul"]
