@@ -6,10 +6,13 @@ from typing import Annotated
 
 import typer
 
+from graphkiln.base.errors import OptionError
+from graphkiln.base.files import write_atomically
 from graphkiln.cli import reports
 from graphkiln.cli.options import AnyModel, AsJson, Inputs, Threads, with_compile_options
 from graphkiln.cli.syntax import parse_inputs
 from graphkiln.cli.terminal import compile_progress, print_json
+from graphkiln.format.schedule import schedules_to_json
 from graphkiln.runtime.executor import Executor
 from graphkiln.tools.arrays import read_feed, write_arrays
 from graphkiln.tools.bench import benchmark
@@ -125,8 +128,26 @@ def bench(
 
 @app.command()
 @with_compile_options
-def inspect(path: AnyModel, options: Options, as_json: AsJson = False) -> None:
-    """Show a model's inputs, outputs, kernels and memory."""
+def inspect(
+    path: AnyModel,
+    options: Options,
+    loops: Annotated[bool, typer.Option("--loops", help="Also write out each group's loops.")] = False,
+    save_schedules: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write the groups' schedules, to edit for --schedules.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a model's inputs, outputs, kernels, fusion groups and memory."""
+    if save_schedules and save_schedules.exists() and path.exists() and save_schedules.samefile(path):
+        raise OptionError(f"--save-schedules would overwrite the model {path}")
     with compile_progress() as progress:
-        summary = summarise(open_model(path, options, progress))
-    (print_json if as_json else reports.print_summary)(summary)
+        model = open_model(path, options, progress)
+    if save_schedules:
+        with write_atomically(save_schedules) as file:
+            file.write(schedules_to_json(model.schedules).encode())
+    summary = summarise(model)
+    if as_json:
+        print_json(summary)
+    else:
+        reports.print_summary(summary)
+        reports.print_groups(summary, loops)

@@ -37,6 +37,11 @@ def _compile_options(
     target: Annotated[
         str | None, _option("--target", "The processor: native (the default), x86-64-v3 or x86-64-v4.", "NAME")
     ] = None,
+    strided: Annotated[
+        list[str] | None, _option("--strided", "Read an input in place, through its strides.", "NAME")
+    ] = None,
+    mapped: Annotated[list[str] | None, _option("--mapped", "An input lies in slow mapped memory.", "NAME")] = None,
+    schedules: Annotated[Path | None, _option("--schedules", "Loop orders for fused groups, as JSON.", "FILE")] = None,
     no_fuse: Annotated[bool, _option("--no-fuse", "Do not fuse operators, to find faults.")] = False,
     no_reuse_memory: Annotated[bool, _option("--no-reuse-memory", "Give each tensor its own memory.")] = False,
     checked: Annotated[bool, _option("--checked", "Check the bounds of every access. Slow.")] = False,
@@ -47,6 +52,9 @@ def _compile_options(
         "dims": parse_dims(dim) if dim else None,
         "constants": parse_constants(constant) if constant else None,
         "target": target,
+        "strided": strided or None,
+        "mapped": mapped or None,
+        "schedules": schedules,
         "fuse": False if no_fuse else None,
         "reuse_memory": False if no_reuse_memory else None,
         "checked": True if checked else None,

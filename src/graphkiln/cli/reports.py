@@ -46,6 +46,19 @@ def print_summary(summary: Summary) -> None:
     print_table("Memory", [(name, "depends on the sizes" if n is None else _bytes(n)) for name, n in sizes.items()])
 
 
+def print_groups(summary: Summary, loops: bool) -> None:
+    """Each group's schedule, and why its neighbours stayed out."""
+    print_line("Groups", "bold")
+    for number, kernel in enumerate(summary.kernels):
+        if kernel.loops:
+            print_line(f"  {number} {kernel.schedule or kernel.group}")
+            for line in (
+                *kernel.loops[: None if loops else 0],
+                *(f"not {r.node}: {r.reason}" for r in kernel.refusals),
+            ):
+                print_line(f"      {line}")
+
+
 def print_demo(demo: "Demo") -> None:
     print_summary(demo.model)
     rows = [

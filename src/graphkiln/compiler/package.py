@@ -5,6 +5,7 @@ from functools import reduce
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import dtype_of
+from graphkiln.format import abi
 from graphkiln.format.description import Description, Image, Package, Port, Variable, Variant
 from graphkiln.graph import Graph, Parameter
 from graphkiln.plan import Plan, launches
@@ -20,6 +21,9 @@ def describe(graph: Graph) -> Description:
         for number, (name, array) in enumerate(graph.variables.items())
     )
     symbols = sorted(sym.symbols(*(size for port in inputs for size in port.shape)))
+    for port in (port for port in inputs if port.layout == "strided"):
+        span, origin, strides = abi.stride_symbols(port.name, len(port.shape))
+        symbols += [span, origin, *strides]
     return Description(inputs, outputs, variables, tuple(symbols), graph.checks, ())
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from graphkiln import passes
 from graphkiln.compiler.package import describe, package
 from graphkiln.compiler.sources import read_source
+from graphkiln.format.schedule import read_schedules
 from graphkiln.frontends.signature import Signature
 from graphkiln.graph import Graph, verify
 from graphkiln.llvm import build_image
@@ -25,6 +26,9 @@ def compile(
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     constants: Mapping[str, Any] | None = None,
     target: str = "native",
+    strided: Sequence[str] = (),
+    mapped: Sequence[str] = (),
+    schedules: Any = None,
     fuse: bool = True,
     reuse_memory: bool = True,
     checked: bool = False,
@@ -40,10 +44,10 @@ def compile(
     stage("read")
     graph = read_source(source, Signature(shapes or {}, dims or {}, constants or {}))
     stage("optimise")
-    graph = optimise(graph, processor)
+    graph = optimise(passes.set_input_layouts(graph, strided or (), mapped or ()), processor)
     description = describe(graph)
     stage("build kernels")
-    program = cpu.lower(graph, Context(processor, description.symbols), fuse)
+    program = cpu.lower(graph, Context(processor, description.symbols), fuse, read_schedules(schedules or ()))
     stage("plan memory")
     plan = assign_memory(program, reuse_memory)
     stage("generate code")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from graphkiln.base.dtypes import Array, DType
+from graphkiln.format.schedule import Schedule
 from graphkiln.symbolic import Condition, Dim, Shape, Symbol
 
 Layout = Literal["contiguous", "strided", "mapped"]
@@ -36,15 +37,30 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Step:
-    """One launch of a kernel. A status code n from it means `failures[n - 1]`."""
+class Refusal:
+    """A neighbour that stayed out of a group."""
 
+    node: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Step:
+    """One launch of a kernel. A status code n from it means `failures[n - 1]`.
+
+    A group may take several steps. Its last one has the group's schedule, loops and refusals.
+    """
+
+    group: str
     kind: str
     strategy: str
     nodes: tuple[str, ...]
     flops: Dim
     bytes_moved: Dim
     failures: tuple[str, ...]
+    schedule: Schedule | None = None
+    loops: tuple[str, ...] = ()
+    refusals: tuple[Refusal, ...] = ()
 
 
 @dataclass(frozen=True)

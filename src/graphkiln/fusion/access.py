@@ -8,6 +8,7 @@ import numpy as np
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64
+from graphkiln.format import abi
 from graphkiln.fusion.nest import Nest, Operand, Store, Term, Terms, prune
 from graphkiln.graph import Node, Parameter, Value
 from graphkiln.symbolic import Dim, Symbol
@@ -129,9 +130,17 @@ def build_nest(
         return Term("cast", x.dtype, args=args)
 
     results = [(offset, element(x, offset)) for x, offset in stores.items()]
-    operands = tuple(
-        Operand(x.dtype, x.size, x.op.layout if isinstance(x.op, Parameter) else "contiguous")
-        for x in (*inputs, *stores)
-    )
+    operands = tuple(map(_operand, (*inputs, *stores)))
     written = tuple(Store(number, *result) for number, result in enumerate(results, len(inputs)))
     return prune(Nest(tuple(axes), frozenset(reduced), operands, tuple(terms.items), written)), inputs
+
+
+def _operand(x: Value) -> Operand:
+    if not isinstance(x.op, Parameter):
+        return Operand(x.dtype, x.size)
+    size = abi.stride_symbols(x.op.name, 0)[0].expr if x.op.layout == "strided" else x.size
+    return Operand(x.dtype, size, x.op.layout)
+
+
+def reads_mapped(node: Node) -> bool:
+    return any(isinstance(op := ops.source_of(x).op, Parameter) and op.layout == "mapped" for x in node.inputs)

@@ -64,6 +64,9 @@ class _Grouping:
                 self.merge_readers(node.outputs[0])
             if isinstance(node.op, LOOP_OPS) and node not in self.home:
                 self.place(node)
+            elif node in self.home and node.outputs:
+                for reader in (r for r in self.readers[node.outputs[0]] if not r.anchor):
+                    reader.refusals.append((node, "it belongs to a kernel with loops of its own"))
         return [self.finish(draft) for draft in sorted(self.drafts, key=lambda draft: draft.position)]
 
     def register(self, draft: Draft) -> None:
@@ -100,16 +103,12 @@ class _Grouping:
         while pending and pending[0] < end and len(taken) < rules.MAX_WEIGHT:
             node = self.graph.nodes[heapq.heappop(pending)]
             x = node.outputs[0]
-            if isinstance(node.op, ops.View) and node.op.is_reshape and x.size == node.inputs[0].size:
-                pass
-            elif isinstance(node.op, ops.Elementwise | ops.Cast) and node not in self.home:
+            if not (isinstance(node.op, ops.View) and node.op.is_reshape and x.size == node.inputs[0].size):
+                if reason := "it is another kernel's epilogue" if node in self.home else rules.no_epilogue(node):
+                    draft.refusals.append((node, reason))
+                    break
                 taken.append(node)
                 best = best if pending else len(taken)
-            else:
-                draft.refusals.append(
-                    (node, "it is another kernel's epilogue" if node in self.home else "it is not elementwise")
-                )
-                break
             follow(x)
         draft.refusals += [(node, "what it reads is needed outside the epilogue too") for node in taken[best:][:1]]
         return taken[:best]
@@ -125,6 +124,8 @@ class _Grouping:
                     draft.absorb(node)
                 return
             reason = rules.illegal(first, node, stored) or rules.unprofitable(first, node, self.cache_bytes)
+            for later in users[1:]:
+                later.refusals.append((node, "an earlier kernel needs it too"))
             if not reason:
                 return self.join(first, node, stored)
             first.refusals.append((node, reason))

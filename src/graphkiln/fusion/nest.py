@@ -66,6 +66,8 @@ class Nest:
     operands: tuple[Operand, ...]
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
+    # Where a schedule has asked for tiles to be cut.
+    tile: Symbol | None = None
 
     @cached_property
     def depends(self) -> tuple[frozenset[Symbol], ...]:

@@ -2,7 +2,7 @@
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.fusion.access import covered_axes
+from graphkiln.fusion.access import covered_axes, reads_mapped
 from graphkiln.fusion.draft import Draft
 from graphkiln.graph import Node
 from graphkiln.ops.views import MAX_DIVISIONS
@@ -16,14 +16,20 @@ _BYTE, _LAUNCH = 1, 20_000
 _TILE_ROWS = 32
 
 
+def no_epilogue(node: Node) -> str | None:
+    if not isinstance(node.op, ops.Elementwise | ops.Cast | ops.Iota | ops.Sizes):
+        return "an epilogue takes only elementwise operators"
+    return "an epilogue cannot stage a mapped input" if reads_mapped(node) else None
+
+
 def illegal(draft: Draft, node: Node, stored: bool) -> str | None:
     """What the loop IR cannot express. `stored` says that the result is needed outside the group too."""
     x, op = node.outputs[0], node.op
     if x in draft.tables:
-        return "it is read at positions that are not known ahead"
+        return "a matmul, a window or a gather reads it out of order, so it must be in memory"
     offsets = list(draft.wants[x])
-    if draft.anchor and not isinstance(op, ops.Elementwise | ops.Cast | ops.Iota | ops.Sizes):
-        return "an epilogue takes only elementwise operators"
+    if draft.anchor and (reason := no_epilogue(node)):
+        return reason
     covered = covered_axes(offsets[0], draft.axes, x.size) if len(offsets) == 1 else None
     others = [axis for axis in draft.axes if axis not in (covered or ())]
     if isinstance(op, ops.Reduce):

@@ -10,6 +10,7 @@ import numpy as np
 from graphkiln.base.dtypes import Array
 from graphkiln.format.description import Memory, Package, Port
 from graphkiln.format.file import read_package, write_package
+from graphkiln.format.schedule import Schedule
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.feed import Feed
 from graphkiln.runtime.loaded import Loaded, load_variant
@@ -41,6 +42,11 @@ class Model:
     @property
     def memory(self) -> Memory:
         return self._package.description.variants[0].memory
+
+    @property
+    def schedules(self) -> tuple[Schedule, ...]:
+        """The schedule that each fused group follows. `compile` takes changed ones back."""
+        return tuple(step.schedule for step in self._package.description.variants[0].steps if step.schedule)
 
     def run(self, feed: Feed) -> dict[str, Array]:
         """Run on a default executor, which the first call makes."""

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from graphkiln.format.description import Memory, Port, Step
+from graphkiln.format.description import Memory, Port, Refusal, Step
+from graphkiln.format.schedule import Schedule
 from graphkiln.runtime.model import Model
 from graphkiln.symbolic import Dim
 
@@ -18,11 +19,15 @@ class Tensor:
 class Kernel:
     """One step of the model. A figure that depends on symbols is a formula in them."""
 
+    group: str
     kind: str
     strategy: str
     nodes: tuple[str, ...]
     flops: int | str
     bytes_moved: int | str
+    schedule: Schedule | None
+    loops: tuple[str, ...]
+    refusals: tuple[Refusal, ...]
 
 
 @dataclass(frozen=True)
@@ -64,4 +69,5 @@ def _tensor(port: Port) -> Tensor:
 
 
 def _kernel(step: Step) -> Kernel:
-    return Kernel(step.kind, step.strategy, step.nodes, _plain(step.flops), _plain(step.bytes_moved))
+    figures = _plain(step.flops), _plain(step.bytes_moved)
+    return Kernel(step.group, step.kind, step.strategy, step.nodes, *figures, step.schedule, step.loops, step.refusals)

@@ -134,8 +134,9 @@ def _choose_blocks(batch: Dim, tiles: Dim, panels: Dim, depth: Dim, width: int, 
 
 
 def _pairs(k: Builder, panels: list[Dim], tiles: list[Dim], rows_outer: bool) -> Iterator[tuple[Dim, Dim]]:
-    for outer in k.range(*(tiles if rows_outer else panels)):
-        for inner in k.range(*(panels if rows_outer else tiles)):
+    slow, fast = (tiles, panels) if rows_outer else (panels, tiles)
+    for outer in k.range(slow[0], slow[1]):
+        for inner in k.range(fast[0], fast[1]):
             yield (inner, outer) if rows_outer else (outer, inner)
 
 
@@ -154,7 +155,7 @@ def _tile_of(k: Builder, tile: Dim, rows: Dim, most: int) -> Iterator[tuple[Dim,
 
 
 def _panel_of(k: Builder, panel: Dim, columns: Dim, width: int, lanes: int) -> Iterator[tuple[Dim, list[Dim]]]:
-    """(first column, live lanes of each vector) of a numbered panel, in a branch for whole ones and one for the last."""
+    """(first column, live lanes of each vector) of a panel, in a branch for whole ones and one for the last."""
     whole, rest = columns // width, columns % width
     if whole != 0:
         with k.when(k.value(panel) < whole if rest != 0 else k.value(True)):

@@ -14,6 +14,7 @@ from graphkiln.fusion.nest import Nest, rebind
 from graphkiln.kernel import Pointer
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Symbol
+from graphkiln.targets.cpu import staging
 from graphkiln.targets.cpu.points import Lanes, Point, along
 from graphkiln.targets.cpu.shell import Context, Shell, block, vectors
 from graphkiln.targets.cpu.target import Target
@@ -36,28 +37,31 @@ class _Tiling:
 
 
 def map_kernel(nest: Nest, context: Context) -> Kernel:
-    flat = len(nest.axes) < 2
-    nest = replace(nest, axes=(*(sym.axis(f"#unit{n}", 1) for n in range(2 - len(nest.axes))), *nest.axes))
+    flat, nest = len(nest.axes) < 2, _with_rows(nest)
     *outer, row, column = nest.axes
     segments = _segments(nest)
-    tiling = _choose_tiling(segments[0][1] if len(segments) == 1 else nest, context.target, len(segments) > 1)
+    tiling = _choose_tiling(nest, context.target, len(segments) > 1)
     shell = Shell("map", nest.operands, context)
     k, longest = shell.k, sym.extent(column)
     if len(segments) > 1 and not sym.symbols(*(size for size, _ in segments)):
         longest = max(sym.nominal(size) for size, _ in segments)
     grid = [*map(sym.extent, outer), sym.ceildiv(sym.extent(row), tiling.rows), sym.ceildiv(longest, tiling.columns)]
-    elements = sym.minimum(sym.extent(row), tiling.rows) * sym.minimum(sym.extent(column), tiling.columns)
     staged = (*tiling.transposed, *tiling.expanded)
     sizes = {term: tiling.columns * (tiling.rows if term in tiling.transposed else 1) for term in staged}
     tiles = {term: shell.tile(nest.terms[term].dtype, size) for term, size in sizes.items()}
-    for *index, row_block, column_block in shell.items(grid, elements * (nest.cost(range(len(nest.terms))) + 1)):
+    most = {row: sym.minimum(sym.extent(row), tiling.rows), column: sym.minimum(sym.extent(column), tiling.columns)}
+    stages = staging.plan_stages(shell, nest, most)
+    for *index, row_block, column_block in shell.items(
+        grid, most[row] * most[column] * (nest.cost(range(len(nest.terms))) + 1)
+    ):
         rows = block(k, row_block, tiling.rows, sym.extent(row))
         if len(segments) > 1:
             _sweep_segments(shell, segments, dict(zip(outer, index)), rows, column_block, tiling.columns)
             continue
         point = Point(k, nest, shell.operands, dict(zip(outer, index)))
-        point.hoist(_roots(nest), (row, column))
         columns = block(k, column_block, tiling.columns, sym.extent(column))
+        point = staging.stage(point, stages, {row: rows, column: columns}, context.target.lanes)
+        point.hoist(_roots(nest), (row, column))
         point = _stage(point, tiling, tiles, rows, columns, context.target.lanes)
         if tiling.across_rows:
             rows = _sweep_across_rows(point, rows, context.target.lanes)
@@ -66,13 +70,25 @@ def map_kernel(nest: Nest, context: Context) -> Kernel:
     return shell.finish(_describe(nest, tiling, flat))
 
 
+def default_tile(nest: Nest, target: Target) -> Symbol | None:
+    """The axis at which tiles are cut when no schedule says."""
+    if len(nest.axes) < 2:
+        return next(iter(nest.axes), None)
+    return nest.axes[-2 if _choose_tiling(nest, target, len(_segments(nest)) > 1).rows > 1 else -1]
+
+
+def _with_rows(nest: Nest) -> Nest:
+    return replace(nest, axes=(*(sym.axis(f"#unit{n}", 1) for n in range(2 - len(nest.axes))), *nest.axes))
+
+
 def _roots(nest: Nest) -> list[int]:
     return [store.term for store in nest.stores]
 
 
 def _choose_tiling(nest: Nest, target: Target, segmented: bool) -> _Tiling:
     *_, row, column = nest.axes
-    width, height, lanes = sym.extent(column), sym.nominal(sym.extent(row)), target.lanes
+    width, lanes = sym.extent(column), target.lanes
+    height = 1 if nest.tile == column else sym.nominal(sym.extent(row))
     joined = any(term.kind == "choose" for term in nest.terms)
     if isinstance(width, int) and width < 2 * lanes and width % lanes and height >= lanes and not joined:
         return _Tiling(_round_up(target.l1_bytes // (8 * width), lanes), _round_up(width, 2 * lanes), True, (), ())
@@ -94,7 +110,7 @@ def _choose_tiling(nest: Nest, target: Target, segmented: bool) -> _Tiling:
         rows, columns = 32, _round_up(target.l1_bytes // (8 * len(expanded)), 2 * lanes)
     else:
         columns = _round_up(4 * elements, 2 * lanes)
-        rows = max(columns // max(sym.nominal(width), 1), 1)
+        rows = 1 if nest.tile == column else max(columns // max(sym.nominal(width), 1), 1 + (nest.tile == row))
     if isinstance(width, int):
         columns = _round_up(-(-width // max(-(-width // columns), 1)), 2 * lanes)
     return _Tiling(rows, columns, False, tuple(transposed), tuple(expanded))
@@ -116,6 +132,8 @@ def _worth_keeping(nest: Nest, term: int, column: Symbol) -> bool:
 
 
 def _describe(nest: Nest, tiling: _Tiling, flat: bool) -> str:
+    if staging.mapped_loads(nest):
+        return f"tiles of {tiling.rows} x {tiling.columns}, {staging.STRATEGY}"
     if flat:
         return "flat"
     parts = ["vectors across short rows"] if tiling.across_rows else [f"tiles of {tiling.rows} x {tiling.columns}"]

@@ -155,12 +155,18 @@ class Point:
             return first.load(0, width, count)
         if not sym.symbols(*spacing):
             return self._load_apart(first, [sym.nominal(distance) for distance in spacing])
+        step = spacing[1]
+        if spacing != [step * lane for lane in range(width)]:
+            return pointer.load(self.index(offset, picks), width, count)
         # A stride that comes at run time is most often 1 or 0.
-        loaded, distances = k.variable(0, pointer.dtype, width), self.index(offset, picks) - self._first(offset, picks)
-        with k.when(k.fold(Reg.__and__, distances == k.iota(width, I64))):
+        loaded = k.variable(0, pointer.dtype, width)
+        with k.when(k.value(step) == 1):
             loaded.value = first.load(0, width, count)
         with k.otherwise():
-            loaded.value = first.load(distances, width, count)
+            with k.when(k.value(step) == 0):
+                loaded.value = first[0]
+            with k.otherwise():
+                loaded.value = first.load(k.iota(width, I64) * step, width, count)
         return loaded.value
 
     def _load_apart(self, first: Pointer, distances: list[int]) -> Reg:

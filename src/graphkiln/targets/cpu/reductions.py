@@ -15,6 +15,7 @@ from graphkiln.fusion.nest import Nest, Store, Term
 from graphkiln.kernel import Pointer, Reg, select
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Symbol
+from graphkiln.targets.cpu import staging
 from graphkiln.targets.cpu.functions import compute
 from graphkiln.targets.cpu.points import Point, along
 from graphkiln.targets.cpu.shell import Context, Shell, block, vectors
@@ -100,19 +101,24 @@ def _row_kernel(nest: Nest, context: Context) -> Kernel:
     sizes = [sym.extent(axis) for axis in reduced]
     kept_in = _kept_between(nest, passes)
     slot = sym.flatten([axis.expr for axis in reduced], sizes)
-    tiles = {term: (shell.tile(nest.terms[term].dtype, sym.product(sizes)), slot) for term in kept_in}
     # A size that depends on the item, in a split reduction, is at its largest in the first.
     length = sym.substitute(sym.product(sizes), dict.fromkeys(nest.kept, 0))
+    tiles = {term: (shell.tile(nest.terms[term].dtype, length), slot) for term in kept_in}
+    stages = staging.plan_stages(shell, nest, {reduced[-1]: length})
     for index in shell.items([sym.extent(axis) for axis in nest.kept], length * nest.cost(range(len(nest.terms)))):
         point = Point(shell.k, nest, shell.operands, dict(zip(nest.kept, index)))
+        point = staging.stage(point, stages, {reduced[-1]: (0, _extent(point, reduced[-1]))}, context.target.lanes)
         for number, one in enumerate(passes):
             filled = {term: tiles[term] for term in kept_in if kept_in[term] == number}
             _row_pass(point, one, filled, context.target.lanes)
             point = point.with_tiles(filled)
         point.write(after)
-    return shell.finish(
-        f"rows in {len(passes)} pass{'es' * (len(passes) > 1)}" + ", kept in a local tile" * bool(tiles)
-    )
+    return shell.finish(_describe("rows", nest, passes) + ", kept in a local tile" * bool(tiles))
+
+
+def _describe(what: str, nest: Nest, passes: list[_Pass]) -> str:
+    staged = f", {staging.STRATEGY}" * bool(staging.mapped_loads(nest))
+    return f"{what} in {len(passes)} pass{'es' * (len(passes) > 1)}{staged}"
 
 
 def _kept_between(nest: Nest, passes: list[_Pass]) -> dict[int, int]:
@@ -167,9 +173,13 @@ def _column_kernel(nest: Nest, context: Context) -> Kernel:
     results = {n: shell.tile(term.dtype, width) for n, term in terms.items()}
     height = sym.substitute(sym.product(map(sym.extent, nest.reduced)), dict.fromkeys(outer, 0))
     work = height * sym.minimum(size, width) * nest.cost(range(len(nest.terms)))
+    stages = staging.plan_stages(shell, nest, {column: width})
+    by_row = [one for one in stages if nest.depends[one.term] & nest.reduced]
     for *index, number in shell.items([*map(sym.extent, outer), sym.ceildiv(size, width)], work):
         first, count = block(k, number, width, size)
         point, slot = Point(k, nest, shell.operands, dict(zip(outer, index))), column.expr - first
+        restage = partial(staging.stage, block={column: (first, count)}, lanes=lanes)
+        point = restage(point, [one for one in stages if one not in by_row])
 
         def sweep(point: Point, first: Dim = first, count: Dim = count) -> Iterator[Point]:
             for start, width, live in vectors(k, count, size, [lanes]):
@@ -182,6 +192,9 @@ def _column_kernel(nest: Nest, context: Context) -> Kernel:
                         totals[n], slot, k.constant(ops.identity(terms[n].detail, terms[n].dtype), totals[n].dtype)
                     )
             for rows in _row_groups(point, one):
+                rows = [restage(row, by_row) for row in rows]
+                for row in rows:
+                    row.hoist(one.roots(nest), [column])
                 for here in sweep(rows[0]):
                     _add_rows([row.moved({column: here.at[column]}, here.lanes) for row in rows], one, totals, slot)
             for here in sweep(point):
@@ -190,22 +203,20 @@ def _column_kernel(nest: Nest, context: Context) -> Kernel:
             point = point.with_tiles({n: (results[n], slot) for n in one.reductions})
         for here in sweep(point):
             here.write(after)
-    return shell.finish(f"columns in {len(passes)} pass{'es' * (len(passes) > 1)}, {width} at a time")
+    return shell.finish(_describe(f"blocks of {width} columns", nest, passes))
 
 
 def _row_groups(point: Point, one: _Pass) -> Iterator[list[Point]]:
     """Loop over the reduced axes, a few rows at a time where there are totals to add to."""
-    nest, column = point.nest, point.nest.axes[-1]
+    nest = point.nest
     *outer, last = (axis for axis in nest.axes if axis in nest.reduced)
-    many = _ROWS_AT_ONCE if one.reductions and nest.cost(nest.reach(one.roots(nest))) <= 32 else 1
+    light = nest.cost(nest.reach(one.roots(nest))) <= 32 and not staging.mapped_loads(nest)
+    many = _ROWS_AT_ONCE if one.reductions and light else 1
     for line in _reduced_loops(point, outer):
         size = _extent(line, last)
         for first, group, trips in ((0, many, size // many), (size // many * many, 1, size % many)):
             for trip in point.k.range(trips):
-                rows = [line.moved({last: first + trip * group + n}) for n in range(group)]
-                for row in rows:
-                    row.hoist(one.roots(nest), [column])
-                yield rows
+                yield [line.moved({last: first + trip * group + n}) for n in range(group)]
 
 
 def _add_rows(rows: list[Point], one: _Pass, totals: dict[int, Pointer], slot: Dim) -> None:

@@ -1,0 +1,95 @@
+"""Schedules: the order of a fused group's loops, as a value and as JSON."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from graphkiln.base.errors import FileError, OptionError, suggest
+
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A group's axes from the outermost loop to the innermost, and the axis at which its tiles are cut.
+
+    With no `tile`, the compiler chooses.
+    """
+
+    group: str
+    order: tuple[str, ...]
+    tile: str | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.order, list | tuple) or not all(isinstance(name, str) for name in self.order):
+            raise OptionError(f"the order of group {self.group!r} must be a list of axis names, not {self.order!r}")
+        if not isinstance(self.group, str) or not isinstance(self.tile, str | None):
+            raise OptionError(f"a schedule's group and tile are names, not {self.group!r} and {self.tile!r}")
+        object.__setattr__(self, "order", tuple(self.order))
+
+    def __str__(self) -> str:
+        loops = (f"{name} (tiled)" if name == self.tile else name for name in self.order)
+        return f"{self.group}: {' > '.join(loops) or 'no loops'}"
+
+    def to_json(self) -> str:
+        return json.dumps({"group": self.group, "order": self.order, "tile": self.tile})
+
+    @staticmethod
+    def from_json(text: str) -> "Schedule":
+        return _schedule(_parse(text, "the schedule"))
+
+
+def schedules_to_json(schedules: tuple[Schedule, ...]) -> str:
+    lines = ",\n".join(f"  {schedule.to_json()}" for schedule in schedules)
+    return f'{{"version": {VERSION}, "schedules": [\n{lines}\n]}}\n'
+
+
+def read_schedules(source: Any) -> dict[str, Schedule]:
+    """By group, from a path, a list of schedules or of their JSON objects, or a mapping from group to order."""
+    if isinstance(source, str | os.PathLike):
+        try:
+            source = _parse(Path(source).read_bytes(), os.fspath(source))
+        except OSError as error:
+            raise FileError(f"cannot read {source}: {error.strerror}") from error
+    if isinstance(source, Mapping) and "schedules" in source:
+        if (version := source.get("version", VERSION)) != VERSION:
+            raise OptionError(f"the schedules have version {version!r}, and this graphkiln reads {VERSION}")
+        source = source["schedules"]
+    if isinstance(source, Schedule) or (isinstance(source, Mapping) and "order" in source):
+        source = [source]
+    if isinstance(source, Mapping):
+        source = [_under(group, entry) for group, entry in source.items()]
+    if not isinstance(source, list | tuple):
+        raise OptionError(f"schedules= takes a path or a list of schedules, not {type(source).__name__}")
+    found: dict[str, Schedule] = {}
+    for schedule in map(_schedule, source):
+        if found.setdefault(schedule.group, schedule) != schedule:
+            raise OptionError(f"group {schedule.group!r} has two schedules")
+    return found
+
+
+def _under(group: str, entry: Any) -> Any:
+    if isinstance(entry, Schedule):
+        return Schedule(group, entry.order, entry.tile)
+    return {**entry, "group": group} if isinstance(entry, Mapping) else {"group": group, "order": entry}
+
+
+def _parse(text: str | bytes, subject: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise OptionError(f"{subject} is not valid JSON: {error}") from None
+
+
+def _schedule(entry: Any) -> Schedule:
+    if isinstance(entry, Schedule):
+        return entry
+    for key in entry if isinstance(entry, Mapping) else ():
+        if key not in (keys := ("group", "order", "tile")):
+            raise OptionError(f"a schedule has no key {key!r}. {suggest(key, keys)}")
+    if not isinstance(entry, Mapping) or not {"group", "order"} <= entry.keys():
+        raise OptionError(f'a schedule is an object with "group" and "order", not {entry!r}')
+    return Schedule(**entry)
