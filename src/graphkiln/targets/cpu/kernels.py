@@ -60,7 +60,7 @@ class Kernels:
         tile = nest.tile or (
             next(iter(tileable(nest)), None) if nest.reduced else default_tile(main, self.context.target)
         )
-        return Built(kernels, listing(nest), tuple(map(axis_name, nest.axes)), tile and axis_name(tile))
+        return Built(kernels, listing(nest), tuple(map(axis_name, nest.axes)), axis_name(tile) if tile else None)
 
     def _split(self, nest: Nest) -> tuple[Nest, ...]:
         """Split a long reduction with few results, by its shape alone: the sum's order is the same on any threads."""

@@ -175,7 +175,9 @@ def _stage(
 def _sweep_row(point: Point, columns: tuple[Dim, Dim], target: Target) -> None:
     nest, column = point.nest, point.nest.axes[-1]
     point.hoist(_roots(nest), [column])
-    for start, width, count in vectors(point.k, columns[1], sym.extent(column), [2 * target.lanes, target.lanes]):
+    # Two vectors a trip halve the loop's own cost, but a long body would run out of registers.
+    widths = [2 * target.lanes] * (len(nest.terms) <= target.registers) + [target.lanes]
+    for start, width, count in vectors(point.k, columns[1], sym.extent(column), widths):
         point.moved({column: columns[0] + start}, along(column, width, count)).write(nest.stores)
 
 
