@@ -4,29 +4,35 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from graphkiln.base.errors import FileError, InputError, KilnError, ModelError, OptionError, RunError, UnsupportedError
+from graphkiln.format.schedule import Schedule
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.model import Model, TensorSpec, load
 
 if TYPE_CHECKING:
     from graphkiln.compiler import compile
+    from graphkiln.compiler.jit import jit
+    from graphkiln.frontends.jit import Graph
 
 __all__ = [
     "Executor",
     "FileError",
+    "Graph",
     "InputError",
     "KilnError",
     "Model",
     "ModelError",
     "OptionError",
     "RunError",
+    "Schedule",
     "TensorSpec",
     "UnsupportedError",
     "compile",
+    "jit",
     "load",
 ]
 
 # These bring in the compiler, which a program that only runs models should not pay for.
-_ON_FIRST_USE = {"compile": "graphkiln.compiler"}
+_ON_FIRST_USE = {"compile": "graphkiln.compiler", "jit": "graphkiln.compiler.jit", "Graph": "graphkiln.frontends.jit"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,195 @@
+"""The array that stands for a value while tracing, and hands NumPy's calls to their rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.frontends.jit import indexing, reductions, shapes, ufuncs  # noqa: F401 (they fill RULES)
+from graphkiln.frontends.jit.operands import RULES, Rule, weak_type
+from graphkiln.frontends.jit.tape import Handle, Slot, Tape, refuse_keywords
+from graphkiln.symbolic import Dim, Shape
+
+_REDUCTIONS: dict[np.ufunc, Callable[..., Any]] = {
+    np.add: np.sum,
+    np.multiply: np.prod,
+    np.maximum: np.max,
+    np.minimum: np.min,
+    np.logical_or: np.any,
+    np.logical_and: np.all,
+}
+
+
+class _NoSuchAttribute(UnsupportedError, AttributeError):
+    """An AttributeError too, for `hasattr`."""
+
+
+def record(
+    tape: Tape, name: str, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], weak: bool = False
+) -> Any:
+    slots = tape.record(name, rule, args, kwargs, weak)
+    return Traced(slots) if isinstance(slots, Slot) else type(slots)(map(Traced, slots))
+
+
+def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Traced]:
+    def method(self: Traced, *others: Any) -> Any:
+        operands = [*others, self] if reflected else [self, *others]
+        if any(x is None or isinstance(x, str) for x in others):
+            return NotImplemented
+        # Python's arithmetic on its own numbers gives one of them, whereas a NumPy function gives a typed scalar.
+        numbers = all(x._slot.weak if isinstance(x, Traced) else weak_type(x) or type(x) is bool for x in operands)
+        weak = numbers and ufunc.__name__ not in ufuncs.COMPARISONS
+        return record(self._slot.tape, ufunc.__name__, ufuncs.apply_ufunc, (ufunc, operands), {}, weak)
+
+    return method
+
+
+def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Traced], Callable[..., Traced], Callable[..., Traced]]:
+    """The plain, reflected and in-place forms."""
+    plain = _operator(ufunc)
+
+    def in_place(self: Traced, other: Any) -> Any:
+        if not self.ndim:  # a scalar, which NumPy would not change in place either
+            return plain(self, other)
+        return record(self._slot.tape, ufunc.__name__, ufuncs.apply_in_place, (ufunc, self, other), {})
+
+    return plain, _operator(ufunc, reflected=True), in_place
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., Traced]:
+    def method(self: Traced, *args: Any, **kwargs: Any) -> Any:
+        return self.__array_function__(function, (), (self, *args), kwargs)
+
+    return method
+
+
+def _refusal(message: str) -> Callable[..., NoReturn]:
+    def method(self: Traced, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(f"{self!r} {message}")
+
+    return method
+
+
+class Traced(Handle):
+    """An array with a dtype and a shape, but no elements yet. It never changes."""
+
+    __slots__ = ()
+
+    @property
+    def shape(self) -> Shape:
+        return self._slot.value.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._slot.value.dtype.numpy
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return self._slot.value.size
+
+    @property
+    def T(self) -> Traced:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Traced:
+        return self.swapaxes(-1, -2)
+
+    def __repr__(self) -> str:
+        return f"<traced {self._slot.value.type}>"
+
+    def __len__(self) -> int:
+        if not self.shape or not isinstance(self.shape[0], int):
+            raise ModelError(f"{self!r} has no fixed length. Use x.shape, whose sizes may be symbols.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Traced]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Traced:
+        result: Traced = record(self._slot.tape, "index", indexing.index, (self, key), {})
+        return result
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(np.ndarray, name):
+            raise AttributeError(f"a traced array has no attribute {name!r}")
+        raise _NoSuchAttribute(f"ndarray.{name} is not supported on traced values. docs/python.md lists what is.")
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        name = ufunc.__name__
+        if method == "reduce" and ufunc in _REDUCTIONS:
+            return self.__array_function__(_REDUCTIONS[ufunc], (), inputs, {"axis": 0} | kwargs)
+        if method != "__call__" or name not in ufuncs.UFUNCS:
+            raise _unsupported(name if method == "__call__" else f"{name}.{method}")
+        dtype = kwargs.pop("dtype", None)
+        refuse_keywords(name, kwargs)
+        return record(self._slot.tape, name, ufuncs.apply_ufunc, (ufunc, inputs, dtype), {})
+
+    def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if function in (np.shape, np.ndim, np.size) and len(args) + len(kwargs) == 1:
+            return getattr(self, function.__name__)
+        if function is np.result_type:
+            return np.result_type(*((0.0 if x._slot.weak else x.dtype) if isinstance(x, Traced) else x for x in args))
+        if function not in RULES:
+            raise _unsupported(f"{function.__module__}.{function.__name__}")
+        return record(self._slot.tape, function.__name__, RULES[function], args, kwargs)
+
+    def reshape(self, *shape: Any, **kwargs: Any) -> Traced:
+        return _method(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **kwargs)
+
+    def transpose(self, *axes: Any) -> Traced:
+        return _method(np.transpose)(self, axes[0] if len(axes) == 1 else axes or None)
+
+    astype, copy, clip, round = _method(np.astype), _method(np.copy), _method(np.clip), _method(np.round)
+    ravel, flatten, squeeze = _method(np.ravel), _method(np.ravel), _method(np.squeeze)
+    swapaxes, repeat, take, dot = _method(np.swapaxes), _method(np.repeat), _method(np.take), _method(np.dot)
+    sum, prod, mean, var, std = _method(np.sum), _method(np.prod), _method(np.mean), _method(np.var), _method(np.std)
+    max, min, argmax, argmin = _method(np.max), _method(np.min), _method(np.argmax), _method(np.argmin)
+    any, all = _method(np.any), _method(np.all)
+
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __divmod__, __rdivmod__ = _operator(np.divmod), _operator(np.divmod, reflected=True)
+    __neg__, __pos__ = _operator(np.negative), _operator(np.positive)
+    __abs__, __invert__ = _operator(np.absolute), _operator(np.invert)
+    __lt__, __le__ = _operator(np.less), _operator(np.less_equal)
+    __gt__, __ge__ = _operator(np.greater), _operator(np.greater_equal)
+    __eq__: Any = _operator(np.equal)
+    __ne__: Any = _operator(np.not_equal)
+
+    __bool__ = _refusal(
+        "has no value yet, so Python's if, while, and, or, max and min cannot look at it. "
+        "Use np.where(condition, a, b), & and |, np.maximum, or the cond and while_loop of a gk.Graph. "
+        "If it comes from a float argument, name that in jit's static=."
+    )
+    __int__ = __float__ = __complex__ = __index__ = __round__ = item = tolist = _refusal(
+        "has no value yet, so it cannot become a Python number. Use astype, and np.sqrt in place of math.sqrt. "
+        "If it comes from a float argument, name that in jit's static=."
+    )
+    __array__ = _refusal(
+        "has no elements yet, so it cannot become a NumPy array. Use it as it is, and join values with np.stack. "
+        "To index a NumPy array by it, write np.asarray(table, like=indices)[indices]."
+    )
+    __setitem__ = _refusal("cannot be assigned to. Make a new array with np.where(mask, new, x) or np.concatenate.")
+
+
+def _unsupported(name: str) -> UnsupportedError:
+    return UnsupportedError(f"{name} is not supported on traced values. docs/python.md lists what is.")

@@ -1,0 +1,108 @@
+"""NumPy's reductions."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import BOOL, F64, I64, U64
+from graphkiln.base.errors import UnsupportedError
+from graphkiln.frontends.jit.operands import Rule, axes_of, element_type, flat_if_none, implements
+from graphkiln.graph import Value
+
+Extreme = Literal["max", "min"]
+
+
+def _accumulation(combiner: Literal["add", "mul"]) -> Rule:
+    def rule(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+        natural = a.dtype if a.dtype.is_float else U64 if a.dtype.kind == "uint" else I64
+        a = ops.cast(a, natural if dtype is None else element_type(dtype))
+        return ops.cast(ops.reduce(combiner, ops.widen(a), axes_of(axis, a.rank), keepdims), a.dtype)
+
+    return rule
+
+
+def _extreme(combiner: Extreme) -> Rule:
+    def rule(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+        axes = axes_of(axis, a.rank)
+        for number in axes:
+            a = ops.require(a, sym.at_most(1, a.shape[number]), f"axis {number} of {list(a.shape)} is empty")
+        return ops.reduce(combiner, a, axes, keepdims)
+
+    return rule
+
+
+def _quantifier(combiner: Extreme) -> Rule:
+    def rule(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+        return ops.reduce(combiner, ops.cast(a, BOOL), axes_of(axis, a.rank), keepdims)
+
+    return rule
+
+
+def _position(combiner: Extreme) -> Rule:
+    def rule(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
+        x, along = flat_if_none(a, axis)
+        # The first NaN wins, if there is one.
+        found = ops.equal(x, _extreme(combiner)(x, along, keepdims=True)) | ops.is_nan(x)
+        positions = ops.where(found, ops.iota(x.shape, lambda *i: i[along]), x.shape[along])
+        first = ops.reduce("min", positions, [along], keepdims)
+        return ops.reshape(first, [1] * a.rank) if keepdims and axis is None else first
+
+    return rule
+
+
+implements(np.sum)(_accumulation("add"))
+implements(np.prod)(_accumulation("mul"))
+implements(np.max, np.amax)(_extreme("max"))
+implements(np.min, np.amin)(_extreme("min"))
+implements(np.any)(_quantifier("max"))
+implements(np.all)(_quantifier("min"))
+implements(np.argmax)(_position("max"))
+implements(np.argmin)(_position("min"))
+
+
+def _as_float(a: Value, dtype: Any = None) -> Value:
+    return ops.cast(a, element_type(dtype) if dtype is not None else a.dtype if a.dtype.is_float else F64)
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
+    return ops.reduce("add", ops.cast(ops.cast(a, BOOL), I64), axes_of(axis, a.rank), keepdims)
+
+
+@implements(np.mean)
+def mean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    return ops.mean(_as_float(a, dtype), axes_of(axis, a.rank), keepdims)
+
+
+@implements(np.var)
+def var(a: Value, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
+    a, axes = _as_float(a, dtype), axes_of(axis, a.rank)
+    wide = ops.widen(a)
+    freedom = ops.maximum(ops.lift(sym.product(a.shape[n] for n in axes), wide.dtype) - ddof, 0)
+    return ops.cast(ops.reduce("add", (wide - ops.mean(wide, axes)) ** 2, axes, keepdims) / freedom, a.dtype)
+
+
+@implements(np.std)
+def std(a: Value, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
+    a = _as_float(a, dtype)
+    return ops.cast(ops.sqrt(var(ops.widen(a), axis, ddof=ddof, keepdims=keepdims)), a.dtype)
+
+
+@implements(np.linalg.norm)
+def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
+    x, axes = _as_float(x), axes_of(axis, x.rank)
+    wide = ops.widen(x)
+    if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
+        result = ops.sqrt(ops.reduce("add", wide * wide, axes, keepdims))
+    elif len(axes) != 1 or isinstance(ord, str):
+        raise UnsupportedError(f"norm does not support ord={ord!r} over {len(axes)} axes. Give one axis.")
+    elif math.isinf(ord):
+        result = ops.reduce("max" if ord > 0 else "min", abs(wide), axes, keepdims)
+    elif ord == 0:
+        result = count_nonzero(x, axes, keepdims=keepdims)
+    else:
+        result = ops.reduce("add", abs(wide) ** ord, axes, keepdims) ** (1 / ord)
+    return ops.cast(result, x.dtype)

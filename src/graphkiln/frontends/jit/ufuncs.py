@@ -1,0 +1,239 @@
+"""NumPy's elementwise functions. NumPy itself chooses the types, and the rules here compute in them."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln.base.dtypes import BOOL, F64, U64, dtype_of
+from graphkiln.base.errors import ModelError
+from graphkiln.frontends.jit.operands import Like, element_type, implements, promote, tensor, weak_type
+from graphkiln.frontends.jit.products import matmul
+from graphkiln.graph import Value
+
+
+def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """The quotient rounds down, and the remainder has the sign of the divisor. Integers divided by zero give zero."""
+    rest = _fmod(a, b)
+    wraps = ops.not_equal(rest, 0) & ((rest < 0) ^ (b < 0))
+    if a.dtype.is_float:
+        quotient, exact = ops.rint((a - rest) / b), ops.where(b < 0, tensor(-0.0, a.dtype), 0)
+        by_zero, rest = a / b, ops.where(ops.equal(rest, 0), exact, rest)
+    else:
+        quotient, by_zero = a / _nonzero(b), tensor(0, a.dtype)
+    quotient = ops.where(ops.equal(b, 0), by_zero, quotient - ops.cast(wraps, a.dtype))
+    return quotient, ops.where(wraps, rest + b, rest)
+
+
+def _nonzero(b: Value) -> Value:
+    return ops.where(ops.equal(b, 0), 1, b)
+
+
+def _fmod(a: Value, b: Value) -> Value:
+    return ops.remainder(a, b if a.dtype.is_float else _nonzero(b))
+
+
+def _power(x: Value, exponent: Value) -> Value:
+    known = ops.array_of(exponent)
+    if x.dtype.is_integer and known is not None and (known < 0).any():
+        raise ModelError("integers cannot be raised to a negative power. Convert them with astype.")
+    n = ops.scalar_of(exponent) if exponent.rank == 0 else None
+    return ops.sqrt(x) if n == 0.5 else 1 / x if n == -1 else x**exponent
+
+
+def _left_shift(x: Value, n: Value) -> Value:
+    return x * ops.where((n >= 0) & (n < x.dtype.bits), 2**n, 0)
+
+
+def _right_shift(x: Value, n: Value) -> Value:
+    signed = x.dtype.kind == "int"
+    inside = (n >= 0) & (n < x.dtype.bits - signed)
+    return ops.where(inside, _divmod(x, 2**n)[0], -ops.cast(x < 0, x.dtype) if signed else 0)
+
+
+def _sign(x: Value) -> Value:
+    return ops.where(x > 0, 1, x if x.dtype.kind == "uint" else ops.where(x < 0, -1, abs(x)))
+
+
+def _signbit(x: Value) -> Value:
+    return (x < 0) | (1 / x < 0)
+
+
+def _logarithm(base: int) -> Callable[[Value], Value]:
+    """Exact at the powers of the base, since a floor or a ceiling often follows."""
+
+    def rule(x: Value) -> Value:
+        near = ops.log(ops.cast(x, F64)) / math.log(base)
+        return ops.where(ops.equal(base ** ops.rint(near), x), ops.rint(near), near) if x.dtype is F64 else near
+
+    return rule
+
+
+def _hypot(a: Value, b: Value) -> Value:
+    large, small = ops.maximum(abs(a), abs(b)), ops.minimum(abs(a), abs(b))
+    length = large * ops.sqrt(1 + (small / _nonzero(large)) ** 2)
+    return ops.where(_is_inf(a) | _is_inf(b), math.inf, length)
+
+
+def _logaddexp(a: Value, b: Value) -> Value:
+    # Equal infinities have no difference.
+    return ops.maximum(a, b) + ops.log1p(ops.exp(ops.where(ops.equal(a, b), 0, -abs(a - b))))
+
+
+def _is_inf(x: Value) -> Value:
+    return ops.equal(abs(x), math.inf) if x.dtype.is_float else ops.full(x.shape, False, BOOL)
+
+
+def _of_floats(rule: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: rule(x) if x.dtype.is_float else x
+
+
+def _logical(rule: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda *xs: rule(*(ops.cast(x, BOOL) for x in xs))
+
+
+COMPARISONS: dict[str, Callable[..., Value]] = {
+    "equal": ops.equal,
+    "not_equal": ops.not_equal,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+}
+
+# By name, so that SciPy's need no import.
+UFUNCS: dict[str, Callable[..., Any]] = COMPARISONS | {
+    "add": lambda a, b: a | b if a.dtype is BOOL else a + b,
+    "subtract": operator.sub,
+    "multiply": lambda a, b: a & b if a.dtype is BOOL else a * b,
+    "divide": operator.truediv,
+    "floor_divide": lambda a, b: _divmod(a, b)[0],
+    "remainder": lambda a, b: _divmod(a, b)[1],
+    "divmod": _divmod,
+    "fmod": _fmod,
+    "power": _power,
+    "float_power": _power,
+    "matmul": matmul,
+    "negative": operator.neg,
+    "positive": lambda x: x,
+    "absolute": lambda x: x if x.dtype.kind in ("bool", "uint") else abs(x),
+    "fabs": abs,
+    "sign": _sign,
+    "copysign": lambda a, b: ops.where(_signbit(b), -abs(a), abs(a)),
+    "square": lambda x: x * x,
+    "sqrt": ops.sqrt,
+    "reciprocal": lambda x: 1 / x,
+    "hypot": _hypot,
+    "maximum": ops.maximum,
+    "minimum": ops.minimum,
+    "fmax": lambda a, b: ops.where((a >= b) | ops.is_nan(b), a, b),
+    "fmin": lambda a, b: ops.where((a <= b) | ops.is_nan(b), a, b),
+    "floor": _of_floats(ops.floor),
+    "ceil": _of_floats(ops.ceil),
+    "trunc": _of_floats(lambda x: ops.where(x < 0, ops.ceil(x), ops.floor(x))),
+    "rint": ops.rint,
+    "exp": ops.exp,
+    "exp2": lambda x: 2**x,
+    "expm1": ops.expm1,
+    "log": ops.log,
+    "log2": _logarithm(2),
+    "log10": _logarithm(10),
+    "log1p": ops.log1p,
+    "logaddexp": _logaddexp,
+    "sin": ops.sin,
+    "cos": ops.cos,
+    "tan": lambda x: ops.sin(x) / ops.cos(x),
+    "sinh": lambda x: (ops.expm1(x) - ops.expm1(-x)) / 2,
+    "cosh": lambda x: (ops.exp(x) + ops.exp(-x)) / 2,
+    "tanh": ops.tanh,
+    "arctanh": lambda x: (ops.log1p(x) - ops.log1p(-x)) / 2,
+    **dict.fromkeys(["deg2rad", "radians"], lambda x: x * (math.pi / 180)),
+    **dict.fromkeys(["rad2deg", "degrees"], lambda x: x * (180 / math.pi)),
+    "erf": ops.erf,
+    "expit": ops.sigmoid,
+    "isnan": ops.is_nan,
+    "isinf": _is_inf,
+    "isfinite": lambda x: ~(_is_inf(x) | ops.is_nan(x)),
+    "bitwise_and": operator.and_,
+    "bitwise_or": operator.or_,
+    "bitwise_xor": operator.xor,
+    "invert": operator.invert,
+    "left_shift": _left_shift,
+    "right_shift": _right_shift,
+    "logical_and": _logical(operator.and_),
+    "logical_or": _logical(operator.or_),
+    "logical_xor": _logical(operator.xor),
+    "logical_not": _logical(operator.invert),
+}
+
+
+def apply_ufunc(ufunc: np.ufunc, operands: Like, dtype: Any = None) -> Value | tuple[Value, ...]:
+    name, rule = ufunc.__name__, UFUNCS[ufunc.__name__]
+    given = [weak_type(x) or tensor(x).dtype.numpy for x in operands]
+    fixed: dict[str, Any] = (
+        {} if dtype is None else {"signature": (None,) * ufunc.nin + (np.dtype(dtype),) * ufunc.nout}
+    )
+    types = [dtype_of(t) for t in ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), **fixed)]
+    if name in COMPARISONS and types[0].is_integer:
+        # Integers compare by value, even where no one type holds both.
+        outside = [type(x) is int and not t.lowest <= x <= t.highest for x, t in zip(operands, types)]
+        if any(outside):
+            ends = (math.copysign(math.inf, x) if far else x for x, far in zip(operands, outside))
+            return ops.cast(rule(*(tensor(x, F64) for x in ends)), BOOL)
+        if types[0] is not types[1]:
+            a, b = map(tensor, operands, types)
+            return ops.where((a < 0) | (b < 0), rule(b < 0, a < 0), rule(ops.cast(a, U64), ops.cast(b, U64)))
+    # NumPy too computes float16 in float32, and rounds once.
+    results = rule(*(ops.widen(tensor(x, t)) for x, t in zip(operands, types)))
+    return ops.cast(results, types[-1]) if ufunc.nout == 1 else tuple(ops.cast(x, types[-1]) for x in results)
+
+
+def apply_in_place(ufunc: np.ufunc, x: Value, other: Like) -> Value:
+    """What `x` would hold afterwards: it keeps its type and shape."""
+    result = tensor(apply_ufunc(ufunc, [x, other]))
+    if not np.can_cast(result.dtype.numpy, x.dtype.numpy, "same_kind"):
+        raise ModelError(f"cannot store {result.dtype} in {x.dtype} in place. Write x = x + y, not x += y.")
+    return ops.broadcast_to(ops.cast(result, x.dtype), x.shape)
+
+
+@implements(np.astype)
+def astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
+    return ops.cast(x, element_type(dtype))
+
+
+@implements(np.where)
+def where(condition: Value, x: Like = None, y: Like = None) -> Value:
+    if x is None or y is None:
+        raise ModelError("the shape of np.where(mask) depends on the data. Use np.where(mask, a, b).")
+    return ops.where(ops.cast(condition, BOOL), *promote(x, y))
+
+
+@implements(np.clip)
+def clip(a: Value, a_min: Like = None, a_max: Like = None, *, min: Like = None, max: Like = None) -> Value:
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    if low is not None and not (type(low) is int and a.dtype.is_integer and low <= a.dtype.lowest):
+        a = ops.maximum(*promote(a, low))
+    if high is not None and not (type(high) is int and a.dtype.is_integer and high >= a.dtype.highest):
+        a = ops.minimum(*promote(a, high))
+    return a
+
+
+@implements(np.round, np.around)
+def round_(a: Value, decimals: int = 0) -> Value:
+    scale = 10.0 ** abs(decimals)
+    if decimals >= 0:
+        return ops.rint(a * scale) / scale if a.dtype.is_float else a
+    return ops.cast(ops.rint((a if a.dtype.is_float else ops.cast(a, F64)) / scale) * scale, a.dtype)
+
+
+@implements(np.nan_to_num)
+def nan_to_num(x: Value, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Value:
+    if not x.dtype.is_float:
+        return x
+    largest = float(np.finfo(x.dtype.numpy).max)
+    result = ops.where(ops.equal(x, math.inf), largest if posinf is None else posinf, x)
+    result = ops.where(ops.equal(x, -math.inf), -largest if neginf is None else neginf, result)
+    return ops.where(ops.is_nan(x), nan, result)
