@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from graphkiln.compiler import compile
     from graphkiln.compiler.jit import jit
     from graphkiln.frontends.jit import Graph
+    from graphkiln.tools.buffers import plan_buffers
 
 __all__ = [
     "Executor",
@@ -29,10 +30,16 @@ __all__ = [
     "compile",
     "jit",
     "load",
+    "plan_buffers",
 ]
 
 # These bring in the compiler, which a program that only runs models should not pay for.
-_ON_FIRST_USE = {"compile": "graphkiln.compiler", "jit": "graphkiln.compiler.jit", "Graph": "graphkiln.frontends.jit"}
+_ON_FIRST_USE = {
+    "compile": "graphkiln.compiler",
+    "jit": "graphkiln.compiler.jit",
+    "Graph": "graphkiln.frontends.jit",
+    "plan_buffers": "graphkiln.tools.buffers",
+}
 
 
 def __getattr__(name: str) -> Any:

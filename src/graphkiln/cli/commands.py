@@ -10,6 +10,7 @@ from graphkiln.base.errors import OptionError
 from graphkiln.base.files import write_atomically
 from graphkiln.cli import reports
 from graphkiln.cli.options import AnyModel, AsJson, Inputs, Threads, with_compile_options
+from graphkiln.cli.plan import plan
 from graphkiln.cli.syntax import parse_inputs
 from graphkiln.cli.terminal import compile_progress, print_json
 from graphkiln.format.schedule import schedules_to_json
@@ -151,3 +152,6 @@ def inspect(
     else:
         reports.print_summary(summary)
         reports.print_groups(summary, loops)
+
+
+app.command()(plan)
