@@ -11,7 +11,7 @@ from graphkiln.format.schedule import read_schedules
 from graphkiln.frontends.signature import Signature
 from graphkiln.graph import Graph, verify
 from graphkiln.llvm import build_image
-from graphkiln.plan import assign_memory
+from graphkiln.plan import Options, make_plan
 from graphkiln.runtime.model import Model
 from graphkiln.targets import cpu
 from graphkiln.targets.cpu.shell import Context
@@ -26,6 +26,14 @@ def compile(
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     constants: Mapping[str, Any] | None = None,
     target: str = "native",
+    streams: int = 1,
+    priority: str = "speed",
+    memory_limit: int | None = None,
+    donate: Sequence[str] = (),
+    borrow_outputs: bool = False,
+    no_reuse: Sequence[str] = (),
+    pools: Mapping[str, Sequence[str]] | None = None,
+    pins: Mapping[str, int] | None = None,
     strided: Sequence[str] = (),
     mapped: Sequence[str] = (),
     schedules: Any = None,
@@ -41,15 +49,18 @@ def compile(
             progress(name, _STAGES.index(name), len(_STAGES))
 
     processor = replace(cpu.find_target(target), checked=checked)
+    wishes = Options(
+        streams, priority, memory_limit, reuse_memory, no_reuse, pools or {}, pins or {}, (), borrow_outputs
+    )
     stage("read")
     graph = read_source(source, Signature(shapes or {}, dims or {}, constants or {}))
     stage("optimise")
     graph = optimise(passes.set_input_layouts(graph, strided or (), mapped or ()), processor)
-    description = describe(graph)
+    description = describe(graph, donate)
     stage("build kernels")
     program = cpu.lower(graph, Context(processor, description.symbols), fuse, read_schedules(schedules or ()))
     stage("plan memory")
-    plan = assign_memory(program, reuse_memory)
+    plan = make_plan(program, replace(wishes, donated=[n for n, x in enumerate(description.inputs) if x.donated]))
     stage("generate code")
     image = build_image(cpu.build_entries(plan, description, processor), processor.machine)
     return Model(package(description, plan, image, processor))

@@ -28,7 +28,7 @@ class Frame(IntEnum):
     SCRATCH = 5  # each seat has SCRATCH_BYTES of its own from here on
     SCRATCH_BYTES = 6
     TEAMS = 7  # one for each stream
-    ARENA = 8
+    ARENAS = 8  # a table with the address of each pool's arena
     ASSIST = 9  # assist(frame): what a worker calls to join this run
     RECRUITED = 10
     FINISHED = LINE
@@ -43,7 +43,9 @@ class Team(IntEnum):
     ARGUMENTS = 1
     STEP = 2
     PENDING = LINE  # chunks not yet done
-    SEATS = 2 * LINE
+    PROGRESS = 2 * LINE  # the stream's tasks that are done: what other streams wait on
+    DRIVEN = 2 * LINE + 1  # 1 while some thread is advancing the stream
+    SEATS = 3 * LINE
 
 
 class Pool(IntEnum):

@@ -18,6 +18,8 @@ class Port:
     dtype: DType
     shape: Shape
     layout: Layout = "contiguous"
+    # Whether a run may write over this input.
+    donated: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Step:
     schedule: Schedule | None = None
     loops: tuple[str, ...] = ()
     refusals: tuple[Refusal, ...] = ()
+    stream: int = 0
 
 
 @dataclass(frozen=True)
@@ -68,16 +71,44 @@ class Placement:
     """A buffer of an arena that is laid out at entry: it starts where the highest of `rests_on` ends."""
 
     size: Dim
+    alignment: int
+    pool: int
     rests_on: tuple[int, ...]
 
 
 @dataclass(frozen=True)
+class Pool:
+    """One type of memory, with an arena of its own."""
+
+    name: str
+    arena_bytes: int | None
+    lower_bound_bytes: int | None
+    alignment: int
+
+
+@dataclass(frozen=True)
 class Memory:
-    """Sizes in bytes. The arena's are None when they depend on a symbol that has no upper bound."""
+    """Bytes, over all pools. The arena's figures are None when they depend on a symbol that has no upper bound."""
 
     arena_bytes: int | None
     lower_bound_bytes: int | None
     weight_bytes: int
+    without_reuse_bytes: int | None
+    pools: tuple[Pool, ...]
+
+
+@dataclass(frozen=True)
+class BufferReport:
+    """Where a temporary lies, and when. Its offset is None if the arena is laid out at entry."""
+
+    name: str
+    memory: str
+    offset: Dim | None
+    size: Dim
+    first_step: int
+    last_step: int
+    streams: tuple[int, ...]
+    note: str
 
 
 @dataclass(frozen=True)
@@ -90,6 +121,8 @@ class Variant:
     memory: Memory
     placements: tuple[Placement, ...]
     scratch_bytes: Dim
+    streams: int
+    buffers: tuple[BufferReport, ...]
 
 
 @dataclass(frozen=True)

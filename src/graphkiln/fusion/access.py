@@ -130,12 +130,12 @@ def build_nest(
         return Term("cast", x.dtype, args=args)
 
     results = [(offset, element(x, offset)) for x, offset in stores.items()]
-    operands = tuple(map(_operand, (*inputs, *stores)))
+    operands = tuple(map(operand_of, (*inputs, *stores)))
     written = tuple(Store(number, *result) for number, result in enumerate(results, len(inputs)))
     return prune(Nest(tuple(axes), frozenset(reduced), operands, tuple(terms.items), written)), inputs
 
 
-def _operand(x: Value) -> Operand:
+def operand_of(x: Value) -> Operand:
     if not isinstance(x.op, Parameter):
         return Operand(x.dtype, x.size)
     size = abi.stride_symbols(x.op.name, 0)[0].expr if x.op.layout == "strided" else x.size

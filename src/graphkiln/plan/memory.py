@@ -1,67 +1,205 @@
-"""One arena for all of a program's temporaries, planned from their lifetimes."""
+"""Giving every buffer its place: an offset in the arena of its pool, or in memory that the caller lends."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from graphkiln import symbolic as sym
-from graphkiln.format import abi
-from graphkiln.format.description import Memory, Placement
-from graphkiln.plan.program import Buffer, Launch, Program, Switch, Task
+from graphkiln.base.errors import OptionError
+from graphkiln.format.description import Placement, Pool
+from graphkiln.plan import packing
+from graphkiln.plan.aliases import Storage, find_storage
+from graphkiln.plan.lifetimes import Lifetimes, find_lifetimes
+from graphkiln.plan.options import Options
+from graphkiln.plan.packing import Block, Piece, Problem
+from graphkiln.plan.program import KEPT_POOL, MAIN_POOL, Buffer, Program
+from graphkiln.plan.streams import Streams
+from graphkiln.symbolic import Dim
+
+
+@dataclass(frozen=True)
+class Place:
+    """An offset from the start of a pool's arena (by its number), or of an input or output.
+
+    In an arena that is laid out at entry, it counts from where the numbered placement lands.
+    """
+
+    base: int | Buffer
+    offset: Dim
+    placement: int | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A buffer's place is its offset, or, if the arena is laid out at entry, its number among the placements."""
-
     program: Program
-    places: dict[Buffer, int]
+    streams: Streams
+    lifetimes: Lifetimes
+    storage: tuple[Storage, ...]
+    places: dict[Buffer, Place]
+    pools: tuple[Pool, ...]
     placements: tuple[Placement, ...]
-    memory: Memory
+    donated: tuple[int, ...]
+
+    @property
+    def arena_bytes(self) -> int | None:
+        sizes = [pool.arena_bytes for pool in self.pools]
+        return None if None in sizes else sum(size or 0 for size in sizes)
 
 
-def assign_memory(program: Program, reuse: bool) -> Plan:
-    spans: dict[Buffer, list[int]] = {}
-    end = _lifetimes(program.tasks, 0, spans)
-    bounded = all(math.isfinite(sym.bounds(buffer.size)[1]) for buffer in spans)
-    sizes = {b: max(int(sym.bounds(b.size)[1]) if bounded else sym.nominal(b.size), 1) for b in spans}
-    offsets: dict[Buffer, int] = {}
+def is_bounded(size: Dim) -> bool:
+    return math.isfinite(sym.bounds(size)[1])
 
-    def meets(a: Buffer, b: Buffer) -> bool:
-        return not reuse or (spans[a][0] <= spans[b][1] and spans[b][0] <= spans[a][1])
 
-    for buffer in sorted(spans, key=lambda b: -sizes[b]):
-        at = 0
-        for other in sorted((other for other in offsets if meets(buffer, other)), key=offsets.__getitem__):
-            if at + sizes[buffer] > offsets[other]:
-                top = offsets[other] + sizes[other]
-                at = max(at, top + -top % abi.ALIGNMENT)
-        offsets[buffer] = at
-    weight_bytes = sum(weight.nbytes for weight in program.weights)
-    if bounded:
-        bound = max((sum(sizes[b] for b, (s, e) in spans.items() if s <= t <= e) for t in range(end)), default=0)
-        return Plan(
-            program, offsets, (), Memory(max((offsets[b] + sizes[b] for b in spans), default=0), bound, weight_bytes)
+def planned_size(size: Dim) -> int:
+    """The most that it can be. If nothing bounds it, a likely value, which decides only what lies above what."""
+    return max(int(sym.bounds(size)[1]) if is_bounded(size) else sym.nominal(size), 0)
+
+
+def assign_memory(program: Program, streams: Streams, options: Options) -> Plan:
+    lifetimes = find_lifetimes(program)
+    storage = find_storage(program, lifetimes, streams)
+    _lend(storage, program, lifetimes, streams, options)
+    places = {b: Place(s.host, at) for s in storage if s.host for b, at in s.offsets.items() if b is not s.host}
+    pools, placements = list[Pool](), list[Placement]()
+    for name in dict.fromkeys([MAIN_POOL, *(s.pool for s in storage)]):
+        own = [s for s in storage if s.pool == name and not s.host]
+        bounded, number = all(is_bounded(s.size) for s in own), len(pools)
+        if not bounded and (name == KEPT_POOL or any(s.pin is not None for s in own)):
+            raise OptionError("a buffer can be pinned or kept only if every size is bounded. Give bounds with dims=.")
+        problem = Problem(
+            tuple(_block(s, program, lifetimes, bounded) for s in own), _conflicts(own, lifetimes, streams)
         )
-    order = sorted(spans, key=offsets.__getitem__)
-    placements = tuple(Placement(b.size, tuple(n for n in range(i) if meets(b, order[n]))) for i, b in enumerate(order))
-    return Plan(program, {b: n for n, b in enumerate(order)}, placements, Memory(None, None, weight_bytes))
+        solution = _solve(problem, own)
+        if bounded:
+            starts = [Place(number, offset) for offset in solution.offsets]
+        else:
+            order, below = _stack(problem, solution.offsets)
+            first, rank = len(placements), {block: n for n, block in enumerate(order)}
+            starts = [Place(number, 0, first + rank[block]) for block in range(len(own))]
+            for block, under in zip(order, below):
+                placements.append(
+                    Placement(own[block].size, own[block].alignment, number, tuple(first + n for n in under))
+                )
+        for s, start in zip(own, starts):
+            places |= {buffer: replace(start, offset=start.offset + at) for buffer, at in s.offsets.items()}
+        sizes = (solution.height, packing.lower_bound(problem)) if bounded else (None, None)
+        pools.append(Pool(name, *sizes, math.lcm(*(s.alignment for s in own))))
+    return Plan(
+        program, streams, lifetimes, tuple(storage), places, tuple(pools), tuple(placements), tuple(options.donated)
+    )
 
 
-def _lifetimes(tasks: Sequence[Task], time: int, spans: dict[Buffer, list[int]]) -> int:
-    for task in tasks:
-        used = (
-            task.arguments if isinstance(task, Launch) else [task.selector if isinstance(task, Switch) else task.flag]
-        )
-        for buffer in (buffer for buffer in used if buffer.home == "arena"):
-            spans.setdefault(buffer, [time, time])[1] = time
-        start, time = time, time + 1
-        if isinstance(task, Switch):
-            for arm in task.arms:
-                time = _lifetimes(arm, time, spans)
-        elif not isinstance(task, Launch):
-            time = _lifetimes(task.body, time, spans)
-            for span in spans.values():
-                if span[0] < start <= span[1]:
-                    span[1] = time - 1
-    return time
+def _solve(problem: Problem, storage: Sequence[Storage]) -> packing.Solution:
+    try:
+        return packing.solve(problem, steps=packing.COMPILE_STEPS)
+    except ValueError:
+        pinned = ", ".join(f"{next(iter(s.offsets)).name!r} at {s.pin}" for s in storage if s.pin is not None)
+        raise OptionError(f"pins= puts buffers that are alive together on the same bytes: {pinned}") from None
+
+
+def _block(storage: Storage, program: Program, lifetimes: Lifetimes, bounded: bool) -> Block:
+    size, pieces = max(planned_size(storage.size), not bounded), []
+    # Nothing may nest inside a block whose insides move with the sizes.
+    solid = not bounded or sym.symbols(*storage.offsets.values())
+    private = any(program.traits_of(buffer).sharing != "reusable" for buffer in storage.offsets)
+    for buffer, at in storage.offsets.items():
+        extent = (0, size) if solid else (planned_size(at), planned_size(buffer.size))
+        for lower, upper in [(0, lifetimes.end)] if private else lifetimes.ranges.get(buffer, ()):
+            pieces.append(Piece(lower, upper, *extent))
+    # A chain of results in place is one long piece.
+    merged: list[Piece] = []
+    for piece in sorted(pieces, key=lambda piece: (piece.start, piece.size, piece.lower)):
+        if (
+            merged
+            and (merged[-1].start, merged[-1].size) == (piece.start, piece.size)
+            and merged[-1].upper >= piece.lower
+        ):
+            merged[-1] = replace(merged[-1], upper=max(merged[-1].upper, piece.upper))
+        else:
+            merged.append(piece)
+    return Block(size, tuple(merged), storage.alignment, storage.pin)
+
+
+def _clocks(users: Sequence[int], streams: Streams) -> tuple[list[int], list[int]]:
+    """For each stream: how many of its tasks are done before any of these is, and how many once they all are."""
+    first = [min(streams.clocks[user][s] for user in users) for s in range(streams.count)]
+    last = [
+        max((streams.clocks[u][s] for u in users if streams.stream[u] == s), default=0) for s in range(streams.count)
+    ]
+    return first, last
+
+
+def _users(storage: Storage, lifetimes: Lifetimes) -> list[int]:
+    return [user for buffer in storage.offsets for user in lifetimes.users.get(buffer, ())]
+
+
+def _conflicts(storage: Sequence[Storage], lifetimes: Lifetimes, streams: Streams) -> tuple[tuple[int, int], ...]:
+    """The pairs of which neither is certain to be done with before the other begins."""
+    if streams.count == 1 or not storage:
+        return ()
+    first, last = map(np.array, zip(*(_clocks(_users(s, lifetimes), streams) for s in storage)))
+    pairs = []
+    for a in range(len(storage)):
+        ordered = (last[a] <= first[:a]).all(1) | (last[:a] <= first[a]).all(1)
+        pairs += [(b, a) for b in np.flatnonzero(~ordered).tolist()]
+    return tuple(pairs)
+
+
+def _meet(a: Block, b: Block) -> bool:
+    return any(p.lower < q.upper and q.lower < p.upper for p in a.pieces for q in b.pieces)
+
+
+def _stack(problem: Problem, offsets: Sequence[int]) -> tuple[list[int], list[list[int]]]:
+    """The blocks from the bottom up, and for each the places in that order of those that it rests on directly."""
+    order, conflicts = sorted(range(len(offsets)), key=offsets.__getitem__), set(problem.conflicts)
+    below, beneath = list[list[int]](), list[int]()
+    for rank, block in enumerate(order):
+        direct, covered = [], 0
+        for n in reversed(range(rank)):
+            other = order[n]
+            if not covered >> n & 1:
+                if (min(block, other), max(block, other)) in conflicts or _meet(
+                    problem.blocks[block], problem.blocks[other]
+                ):
+                    direct.append(n)
+                    covered |= beneath[n]
+        below.append(direct)
+        beneath.append(covered | 1 << rank)
+    return order, below
+
+
+def _lend(storage: list[Storage], program: Program, lifetimes: Lifetimes, streams: Streams, options: Options) -> None:
+    """Move temporaries into donated inputs after their last use, and into outputs before their first."""
+    hosts = {b: users for b, users in lifetimes.users.items() if b.home == "input" and b.number in options.donated}
+    if options.borrow_outputs:
+        hosts |= {b: users for b, users in lifetimes.users.items() if b.home == "output"}
+        hosts |= {s.host: _users(s, lifetimes) for s in storage if s.host}
+    movable = [s for s in storage if not s.host and s.pool == MAIN_POOL and s.pin is None and is_bounded(s.size)]
+    movable = (
+        [s for s in movable if all(program.traits_of(b).sharing == "reusable" for b in s.offsets)] if hosts else []
+    )
+    load = np.zeros(lifetimes.end, np.int64)
+    spans = {s: [r for b in s.offsets for r in lifetimes.ranges.get(b, ())] for s in movable}
+    hulls = {s: slice(min(ranges)[0], max(end for _, end in ranges)) for s, ranges in spans.items()}
+    for s, hull in hulls.items():
+        load[hull] += planned_size(s.size)
+
+    def before(earlier: Sequence[int], later: Sequence[int]) -> bool:
+        return all(a != b and streams.precedes(a, b) for a in earlier for b in later)
+
+    guests: dict[Buffer, list[tuple[int, int, list[int]]]] = {host: [] for host in hosts}
+    # Those that are alive at the highest load first, since only they can lower it.
+    for s in sorted(movable, key=lambda s: (-load[hulls[s]].max(), -planned_size(s.size))):
+        users, size = _users(s, lifetimes), planned_size(s.size)
+        for host, owners in hosts.items():
+            if before(owners, users) if host.home == "input" else before(users, owners):
+                at = 0
+                for start, end, others in sorted(guests[host]):
+                    if at + size > start and not (before(users, others) or before(others, users)):
+                        at = max(at, end + -end % s.alignment)
+                if sym.nonnegative(host.size - at - s.size):
+                    guests[host].append((at, at + size, users))
+                    s.host, s.offsets = host, {buffer: offset + at for buffer, offset in s.offsets.items()}
+                    break

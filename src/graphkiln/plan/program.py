@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from graphkiln.base.dtypes import Array
+from graphkiln.format import abi
 from graphkiln.format.description import Step
 from graphkiln.kernel import Function
 from graphkiln.symbolic import Dim
+
+MAIN_POOL, KEPT_POOL = "main", "kept"
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +24,30 @@ class Buffer:
     size: Dim
     home: Literal["arena", "input", "output", "weight", "variable"] = "arena"
     number: int = 0
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What an arena buffer asks of its place.
+
+    A private buffer shares its bytes with nothing. A kept one also holds its contents from run to run, and starts as
+    zeros. A zeroed one is cleared at the start of every run.
+    """
+
+    sharing: Literal["reusable", "private", "kept"] = "reusable"
+    alignment: int = abi.ALIGNMENT
+    pool: str = MAIN_POOL
+    pin: int | None = None
+    zeroed: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Contiguous:
+    """Buffers that lie side by side and make up `whole`: to use it is to use them all. A member may be a whole too."""
+
+    whole: Buffer
+    members: tuple[Buffer, ...]
+    offsets: tuple[Dim, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,26 +62,38 @@ class Kernel:
 
 @dataclass(frozen=True, eq=False)
 class Launch:
+    """`in_place` lists the (result, operand) pairs that may have one address.
+
+    A buffer in `shares` is written only in part: the launches that share it write different elements, in any order.
+    """
+
     kernel: Kernel
     arguments: tuple[Buffer, ...]
+    reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
     step: Step
+    in_place: tuple[tuple[Buffer, Buffer], ...] = ()
+    shares: tuple[Buffer, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Switch:
-    """Runs the arm that the int64 in `selector` numbers, or else the last."""
+    """Runs the arm that the int64 in `control` numbers, or else the last."""
 
-    selector: Buffer
-    arms: tuple[tuple[Task, ...], ...]
+    control: Buffer
+    blocks: tuple[tuple[Task, ...], ...]
 
 
 @dataclass(frozen=True, eq=False)
 class While:
-    """Runs its body for as long as the bool in `flag` is set."""
+    """Runs its body for as long as the bool in `control` is set."""
 
-    flag: Buffer
+    control: Buffer
     body: tuple[Task, ...]
+
+    @property
+    def blocks(self) -> tuple[tuple[Task, ...], ...]:
+        return (self.body,)
 
 
 Task = Launch | Switch | While
@@ -62,7 +102,39 @@ Task = Launch | Switch | While
 @dataclass(frozen=True)
 class Program:
     tasks: tuple[Task, ...]
-    weights: tuple[Array, ...]
+    weights: tuple[Array, ...] = ()
+    groups: tuple[Contiguous, ...] = ()
+    traits: Mapping[Buffer, Traits] = field(default_factory=dict)
+
+    def traits_of(self, buffer: Buffer) -> Traits:
+        return self.traits.get(buffer, _USUAL)
+
+    def leaves(self, buffer: Buffer) -> Iterator[Buffer]:
+        """The buffers that this one is made of: itself, unless it is a whole."""
+        if buffer not in self._members:
+            yield buffer
+        for member in self._members.get(buffer, ()):
+            yield from self.leaves(member)
+
+    def accesses(self, task: Task) -> tuple[dict[Buffer, None], dict[Buffer, None]]:
+        """The leaves that a task reads and those that it writes, in it or in the tasks inside it."""
+        if isinstance(task, Launch):
+            reads, writes = (
+                {leaf: None for b in used for leaf in self.leaves(b)} for used in (task.reads, task.writes)
+            )
+            return reads, writes
+        reads, writes = dict.fromkeys(self.leaves(task.control)), {}
+        for inner in (self.accesses(inner) for block in task.blocks for inner in block):
+            reads |= inner[0]
+            writes |= inner[1]
+        return reads, writes
+
+    @cached_property
+    def _members(self) -> dict[Buffer, tuple[Buffer, ...]]:
+        return {group.whole: group.members for group in self.groups}
+
+
+_USUAL = Traits()
 
 
 def launches(tasks: Sequence[Task]) -> Iterator[Launch]:
@@ -71,5 +143,5 @@ def launches(tasks: Sequence[Task]) -> Iterator[Launch]:
         if isinstance(task, Launch):
             yield task
         else:
-            for block in task.arms if isinstance(task, Switch) else [task.body]:
+            for block in task.blocks:
                 yield from launches(block)

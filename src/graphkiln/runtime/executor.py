@@ -16,7 +16,7 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
 from graphkiln.format import abi
 from graphkiln.format.abi import Frame
-from graphkiln.runtime.feed import Feed, accept, arrange, measure
+from graphkiln.runtime.feed import Feed, accept, arrange, measure, own_alone
 from graphkiln.runtime.native import address_of, allocate, allocate_words
 from graphkiln.runtime.results import RECYCLE_FROM, Recycler, destinations
 from graphkiln.runtime.workers import MAX_THREADS, default_threads, pool
@@ -34,7 +34,7 @@ class _Geometry:
 
     symbols: list[int]
     offsets: list[int]
-    arena_bytes: int
+    arena_bytes: list[int]
     scratch_bytes: int
     output_shapes: list[tuple[int, ...]]
     # How far below its first element each input's lowest address lies.
@@ -56,14 +56,17 @@ class Executor:
         self._slots = abi.slots(description)
         self._lock = threading.Lock()
         self._closed = False
+        self._donated = [number for number, port in enumerate(description.inputs) if port.donated]
         self._geometries: dict[object, _Geometry] = {}
         self._geometry: _Geometry | None = None
         self._recyclers = [Recycler() for _ in description.outputs]
-        self._arena = self._scratch = allocate(0)
-        self._teams = allocate_words(abi.team_words(self._threads))
+        self._scratch, pools = allocate(0), self._loaded.variant.memory.pools
+        self._arenas, self._arena_table = [self._scratch] * len(pools), allocate_words(len(pools))
+        self._teams = allocate_words(self._loaded.variant.streams * abi.team_words(self._threads))
         self._words = allocate_words(self._slots.offsets + len(self._loaded.variant.placements))
         self._frame, self._frame_address = self._words.data, address_of(self._words)
         self._frame[Frame.WEIGHTS] = address_of(self._loaded.weight_table)
+        self._frame[Frame.ARENAS] = address_of(self._arena_table)
         self._frame[Frame.POOL] = pool.address
         self._frame[Frame.THREADS] = self._threads
         self._frame[Frame.TEAMS] = address_of(self._teams)
@@ -87,6 +90,8 @@ class Executor:
         """Run once. The results belong to the caller: no later run changes them, unless it is given them as `out`."""
         description, frame = self._description, self._frame
         inputs = [accept(item, port) for item, port in zip(arrange(feed, description.inputs), description.inputs)]
+        for number in self._donated:
+            inputs[number] = own_alone(inputs, number)
         with self._lock:
             if self._closed:
                 raise RunError("this executor is closed. Make a new one to run the model again.")
@@ -113,7 +118,7 @@ class Executor:
         """Wait for a run in progress, and give the memory back."""
         with self._lock:
             self._closed = True
-            self._arena = self._scratch = allocate(0)
+            self._arenas, self._scratch = [], allocate(0)
             self._recyclers.clear()
 
     def __enter__(self) -> Self:
@@ -136,9 +141,11 @@ class Executor:
                 self._geometries.clear()
             geometry = self._geometries[key] = self._lay_out(measure(inputs, self._description))
         if geometry is not self._geometry:
-            if self._arena.size < geometry.arena_bytes:
-                self._arena = allocate(geometry.arena_bytes)
-            self._frame[Frame.ARENA] = address_of(self._arena)
+            self._geometry = None
+            for number, (size, kind) in enumerate(zip(geometry.arena_bytes, self._loaded.variant.memory.pools)):
+                if self._arenas[number].size < size:
+                    self._arenas[number] = allocate(size, kind.alignment)
+                self._arena_table[number] = address_of(self._arenas[number])
             if self._scratch.size < self._threads * geometry.scratch_bytes:
                 self._scratch = allocate(self._threads * geometry.scratch_bytes)
             self._frame[Frame.SCRATCH] = address_of(self._scratch)
@@ -152,10 +159,12 @@ class Executor:
         description, variant = self._description, self._loaded.variant
         starts: list[int] = []
         ends: list[int] = []
+        arenas = [kind.arena_bytes or 0 for kind in variant.memory.pools]
         for placement in variant.placements:
             start = max((ends[below] for below in placement.rests_on), default=0)
-            starts.append(start + -start % abi.ALIGNMENT)
-            ends.append(starts[-1] + sym.evaluate(placement.size, sizes))
+            starts.append(start + -start % placement.alignment)
+            ends.append(starts[-1] + max(sym.evaluate(placement.size, sizes), 0))
+            arenas[placement.pool] = max(arenas[placement.pool], ends[-1])
         scratch = sym.evaluate(variant.scratch_bytes, sizes)
         origins = [
             sizes[abi.stride_symbols(port.name, 0)[1].name] * port.dtype.itemsize if port.layout == "strided" else 0
@@ -164,7 +173,7 @@ class Executor:
         return _Geometry(
             symbols=[sizes[symbol.name] for symbol in description.symbols],
             offsets=starts,
-            arena_bytes=max(ends, default=variant.memory.arena_bytes or 0),
+            arena_bytes=arenas,
             scratch_bytes=scratch + -scratch % (8 * abi.LINE),
             output_shapes=[tuple(sym.evaluate(n, sizes) for n in port.shape) for port in description.outputs],
             input_origins=origins,

@@ -83,6 +83,13 @@ def convert_numbers(array: Array, item: Any, port: Port) -> Array:
     raise InputError(f"input {port.name!r} has a value outside the range of {dtype}")
 
 
+def own_alone(arrays: Sequence[Array], number: int) -> Array:
+    """A donated input, or a copy if writing to it is not allowed or would change another input."""
+    array = arrays[number]
+    shared = any(n != number and np.may_share_memory(array, other) for n, other in enumerate(arrays))
+    return array if array.flags.writeable and not shared else array.copy()
+
+
 def measure(arrays: Sequence[Array], description: Description) -> dict[str, int]:
     """The value of every symbol, once the shapes are known to suit the model."""
     sizes: dict[str, int] = {}

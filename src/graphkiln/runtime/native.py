@@ -1,6 +1,7 @@
 """What the runtime needs from the operating system: executable pages, aligned memory, processor flags."""
 
 import ctypes
+import math
 import mmap
 import os
 import weakref
@@ -59,16 +60,18 @@ def address_of(array: Array) -> int:
     return array.ctypes.data
 
 
-def allocate(size: int) -> Array:
-    """Bytes that start on a cache line. A large block gets huge pages where the system allows them."""
+def allocate(size: int, alignment: int = 1) -> Array:
+    """Zeroed bytes that start on a cache line, at least. A large block gets huge pages where the system allows them."""
     try:
         if size < _HUGE_PAGE:
-            block, alignment = np.empty(size + 2 * abi.ALIGNMENT, np.uint8), 2 * abi.ALIGNMENT
+            alignment = math.lcm(alignment, 2 * abi.ALIGNMENT)
+            block = np.zeros(size + alignment, np.uint8)
         else:
-            mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-            block, alignment = np.frombuffer(mapping, np.uint8), _HUGE_PAGE
+            alignment = math.lcm(alignment, _HUGE_PAGE)
+            mapping = mmap.mmap(-1, size + alignment, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            block = np.frombuffer(mapping, np.uint8)
             with suppress(OSError):
-                mapping.madvise(mmap.MADV_HUGEPAGE, -address_of(block) % alignment, size - size % alignment)
+                mapping.madvise(mmap.MADV_HUGEPAGE, -address_of(block) % alignment, size - size % _HUGE_PAGE)
     except (MemoryError, OSError, OverflowError, ValueError) as error:
         raise RunError(f"cannot allocate {size:,} bytes") from error
     start = -address_of(block) % alignment
@@ -76,9 +79,7 @@ def allocate(size: int) -> Array:
 
 
 def allocate_words(count: int) -> Array:
-    words = allocate(8 * count).view(np.int64)
-    words.fill(0)
-    return words
+    return allocate(8 * count).view(np.int64)
 
 
 @cache

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, I64, U8
 from graphkiln.format import abi
-from graphkiln.format.abi import Frame
+from graphkiln.format.abi import Frame, Team
 from graphkiln.format.description import Description
 from graphkiln.kernel import Builder, Function, Pointer, Reg
 from graphkiln.plan import Buffer, Launch, Plan, Switch, Task, launches
@@ -21,11 +21,20 @@ def build_entries(plan: Plan, description: Description, target: Target) -> list[
     driver = _Driver(plan, description, target.checked)
     k = Builder("main")
     frame = k.pointer(I64)
-    threads.begin_run(frame)
-    k.call(driver.function(plan.program.tasks), frame, follow(frame[Frame.TEAMS]), 0)
+    if plan.streams.count == 1:
+        threads.begin_run(k, frame, threads.assist())
+        k.call(driver.function(plan.program.tasks), frame, threads.team_of(frame, 0), 0)
+    else:
+        streams = range(plan.streams.count)
+        threads.run_streams(k, frame, [(driver.advance(s), plan.streams.stream.count(s)) for s in streams])
     threads.end_run(k, frame)
     k.leave(frame.atomic_load(Frame.STATUS))
     return [k.finish(), threads.worker()]
+
+
+def _proceed(status: Reg) -> None:
+    with status.k.when(status != 0):
+        status.k.leave(status)
 
 
 class _Driver:
@@ -34,59 +43,81 @@ class _Driver:
         self.steps = {launch: number for number, launch in enumerate(launches(plan.program.tasks))}
         self.first_writers: dict[Buffer, Launch] = {}
         for launch in self.steps:
-            self.first_writers |= {b: launch for b in launch.writes if b not in self.first_writers}
+            written = (leaf for buffer in launch.writes for leaf in (buffer, *plan.program.leaves(buffer)))
+            self.first_writers |= {b: launch for b in written if b not in self.first_writers}
+
+    def advance(self, stream: int) -> Function:
+        """advance(frame, team, seat): run a stream on from where it stands, until it ends or has to wait."""
+        k, streams = Builder("advance"), self.plan.streams
+        context = frame, team, _ = k.pointer(I64), k.pointer(I64), k.parameter(I64)
+        own = [n for n, s in enumerate(streams.stream) if s == stream]
+        awaited = {count for waits in streams.waits for s, count in waits if s == stream}
+        cuts = sorted({0, len(own), *awaited, *(at for at, n in enumerate(own) if streams.waits[n])})
+        for start, end in zip(cuts, cuts[1:]):
+            with k.when(team[Team.PROGRESS] == start):
+                for other, count in streams.waits[own[start]]:
+                    with k.when(threads.team_of(frame, other).atomic_load(Team.PROGRESS) < count):
+                        k.leave()
+                _proceed(k.call(self.function([self.plan.program.tasks[n] for n in own[start:end]]), *context))
+                team.atomic_store(Team.PROGRESS, end)
+        return k.finish()
 
     def function(self, tasks: Sequence[Task]) -> Function:
         """tasks(frame, team, seat): run these in order, and give the run's status as soon as it is not zero."""
         k = Builder("tasks")
         context = frame, _, _ = k.pointer(I64), k.pointer(I64), k.parameter(I64)
+        if len(tasks) > _SEGMENT:
+            size = max(_SEGMENT, -(-len(tasks) // _SEGMENT))
+            for start in range(0, len(tasks), size):
+                _proceed(k.call(self.function(tasks[start : start + size]), *context))
+            return k.finish()
         for number, symbol in enumerate(self.symbols):
             k.bind(symbol, frame[self.slots.symbols + number])
         arguments = k.local(I64, 1 + max((len(t.arguments) for t in tasks if isinstance(t, Launch)), default=0))
         arguments[0] = (frame + self.slots.symbols).address.bitcast(I64)
-
-        def proceed(status: Reg) -> None:
-            with k.when(status != 0):
-                k.leave(status)
-
-        if len(tasks) > _SEGMENT:
-            size = max(_SEGMENT, -(-len(tasks) // _SEGMENT))
-            for start in range(0, len(tasks), size):
-                proceed(k.call(self.function(tasks[start : start + size]), *context))
-            return k.finish()
         for task in tasks:
             if isinstance(task, Launch):
                 for number, buffer in enumerate(task.arguments, 1):
                     arguments[number] = self.address(frame, buffer)
                 if self.checked:
                     self.poison(frame, task)
-                kernel = k.address_of(task.kernel.function).bitcast(I64)
-                where = arguments.address.bitcast(I64)
-                proceed(k.call(threads.launch(), *context, kernel, where, task.kernel.chunks, self.steps[task]))
+                kernel, where = k.address_of(task.kernel.function).bitcast(I64), arguments.address.bitcast(I64)
+                _proceed(k.call(threads.launch(), *context, kernel, where, task.kernel.chunks, self.steps[task]))
             elif isinstance(task, Switch):
-                chosen, last = follow(self.address(frame, task.selector))[0], len(task.arms) - 1
-                for number, arm in enumerate(task.arms):
+                chosen, last = follow(self.address(frame, task.control))[0], len(task.blocks) - 1
+                for number, arm in enumerate(task.blocks):
                     with k.when(chosen == number if number < last else (chosen < 0) | (chosen >= last)):
-                        proceed(k.call(self.function(arm), *context))
+                        _proceed(k.call(self.function(arm), *context))
             else:
                 with k.loop():
-                    k.break_if(~follow(self.address(frame, task.flag)).viewed(BOOL)[0])
-                    proceed(k.call(self.function(task.body), *context))
+                    k.break_if(~follow(self.address(frame, task.control)).viewed(BOOL)[0])
+                    _proceed(k.call(self.function(task.body), *context))
         return k.finish()
 
     def address(self, frame: Pointer, buffer: Buffer) -> Reg:
-        if buffer.home == "arena":
-            place = self.plan.places[buffer]
-            return frame[Frame.ARENA] + (frame[self.slots.offsets + place] if self.plan.placements else place)
         if buffer.home == "weight":
             return follow(frame[Frame.WEIGHTS])[buffer.number]
-        first = {"input": self.slots.inputs, "output": self.slots.outputs, "variable": self.slots.variables}
-        return frame[first[buffer.home] + buffer.number]
+        if buffer.home != "arena":
+            first = {"input": self.slots.inputs, "output": self.slots.outputs, "variable": self.slots.variables}
+            return frame[first[buffer.home] + buffer.number]
+        # An argument that nothing reads or writes needs no place.
+        if (place := self.plan.places.get(buffer)) is None:
+            return frame.address.k.value(0)
+        base = (
+            self.address(frame, place.base)
+            if isinstance(place.base, Buffer)
+            else follow(frame[Frame.ARENAS])[place.base]
+        )
+        return base + place.offset + (0 if place.placement is None else frame[self.slots.offsets + place.placement])
 
     def poison(self, frame: Pointer, launch: Launch) -> None:
-        """Fill the buffers that start here with NaN, so that an element left unwritten shows."""
+        """Fill the buffers that start here with NaN, so that an element left unwritten, or a clash, shows."""
+        places = self.plan.places
+        spared = {*launch.reads, *(new for new, old in launch.in_place if places.get(new) == places.get(old))}
+        spared |= set(launch.shares if self.plan.streams.count > 1 else ())
         for buffer in launch.writes:
-            if buffer.home != "variable" and self.first_writers[buffer] is launch:
+            lasting = buffer.home == "variable" or self.plan.program.traits_of(buffer).sharing == "kept"
+            if not lasting and buffer not in spared and self.first_writers[buffer] is launch:
                 start = follow(self.address(frame, buffer)).viewed(U8)
                 for byte in frame.address.k.range(sym.maximum(buffer.size, 0)):
                     start[byte] = 0xFF

@@ -51,6 +51,11 @@ class Kernels:
         load, store = Term("load", U8, 0, (axis.expr,)), Store(1, axis.expr, 0)
         return self.loops(Nest((axis,), frozenset(), (Operand(U8, size),) * 2, (load,), (store,))).parts[0][0]
 
+    def clear(self, size: Dim) -> Kernel:
+        axis = sym.axis("#byte", size)
+        zero, store = Term("number", U8, b"\0"), Store(0, axis.expr, 0)
+        return self.loops(Nest((axis,), frozenset(), (Operand(U8, size),), (zero,), (store,))).parts[0][0]
+
     def _build_loops(self, nest: Nest) -> Built:
         if not any(term.kind == "reduce" for term in nest.terms):
             nest = replace(nest, reduced=frozenset())

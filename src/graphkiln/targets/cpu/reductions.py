@@ -52,6 +52,11 @@ def _passes(nest: Nest) -> tuple[list[_Pass], list[Store]]:
     return [p for p in passes if p.reductions or p.stores], [store for store in nest.stores if store not in inside]
 
 
+def last_pass_stores(nest: Nest) -> tuple[Store, ...]:
+    """The stores after which nothing inside the reduced loops is read again."""
+    return _passes(nest)[0][-1].stores
+
+
 def _total_type(term: Term) -> DType:
     """Sums are float64 beyond the first few additions, so that their error does not grow with their length."""
     if not term.dtype.is_float:

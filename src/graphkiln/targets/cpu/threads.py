@@ -5,7 +5,7 @@ It takes chunks from the front of its own range, and then from the back of the o
 are done, whoever did them, so a late or absent worker delays nothing.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
@@ -22,6 +22,10 @@ _CLOCK_MONOTONIC = 1
 
 def follow(word: Reg) -> Pointer:
     return Pointer(word.bitcast(ADDRESS), I64)
+
+
+def team_of(frame: Pointer, stream: int) -> Pointer:
+    return follow(frame[Frame.TEAMS]) + (frame[Frame.THREADS] * LINE + Team.SEATS) * stream
 
 
 def _call_import(pool: Pointer, name: str, *arguments: Operand | Pointer) -> None:
@@ -71,16 +75,20 @@ def _work() -> Function:
     return k.finish()
 
 
+def _has_chunks(team: Pointer, seat: Reg) -> Reg:
+    claim = team.atomic_load(Team.SEATS + seat * LINE)
+    return claim >> 32 < claim & _LOW_HALF
+
+
 @cache
-def _assist() -> Function:
-    """assist(frame): a worker's whole part in a run."""
+def assist() -> Function:
+    """assist(frame): a worker's whole part in a run of one stream."""
     k = Builder("assist")
     frame = k.pointer(I64)
-    seat, team = frame.atomic_add(Frame.SEATED, 1) + 1, follow(frame[Frame.TEAMS])
+    seat, team = frame.atomic_add(Frame.SEATED, 1) + 1, team_of(frame, 0)
     with k.loop():
         with _waiting(k, follow(frame[Frame.POOL])):
-            claim = team.atomic_load(Team.SEATS + seat * LINE)
-            k.break_if(claim >> 32 < claim & _LOW_HALF)
+            k.break_if(_has_chunks(team, seat))
             with k.when(frame.atomic_load(Frame.FINISHED) != 0):
                 k.leave()
         k.call(_work(), frame, team, seat)
@@ -96,7 +104,6 @@ def _recruit(k: Builder, frame: Pointer) -> None:
     """Invite idle workers. Those that are busy with another run stay there."""
     pool, wanted, me = follow(frame[Frame.POOL]), k.variable(frame[Frame.THREADS] - 1), frame.address.bitcast(I64)
     frame[Frame.RECRUITED] = 1
-    frame[Frame.ASSIST] = k.address_of(_assist()).bitcast(I64)
     for mailbox in _mailboxes(k, pool):
         with k.when(mailbox.compare_exchange(Mailbox.STATE, abi.IDLE, me)):
             wanted.value -= 1
@@ -106,9 +113,51 @@ def _recruit(k: Builder, frame: Pointer) -> None:
         k.break_if(wanted.value == 0)
 
 
-def begin_run(frame: Pointer) -> None:
+def begin_run(k: Builder, frame: Pointer, helper: Function) -> None:
     for field in (Frame.STATUS, Frame.RECRUITED, Frame.FINISHED, Frame.SEATED):
         frame[field] = 0
+    frame[Frame.ASSIST] = k.address_of(helper).bitcast(I64)
+
+
+def _roam(streams: Sequence[tuple[Function, int]]) -> Function:
+    """roam(frame, seat): advance any stream that is free and can go on, or help with its step, until all have ended.
+
+    No thread ever waits for an event, so one thread alone can finish the run.
+    """
+    k = Builder("roam")
+    frame, seat = k.pointer(I64), k.parameter(I64)
+    with k.loop(), _waiting(k, follow(frame[Frame.POOL])):
+        teams = [team_of(frame, number) for number in range(len(streams))]
+        left, moved = k.variable(False), k.variable(False)
+        for team, (advance, length) in zip(teams, streams):
+            with k.when((before := team.atomic_load(Team.PROGRESS)) < length):
+                left.value = True
+                with k.when(team.atomic_load(Team.DRIVEN) == 0), k.when(team.compare_exchange(Team.DRIVEN, 0, 1)):
+                    k.call(advance, frame, team, seat)
+                    team.atomic_store(Team.DRIVEN, 0)
+                    moved.value |= team.atomic_load(Team.PROGRESS) != before
+        with k.when(~left.value | (frame.atomic_load(Frame.STATUS) != 0)):
+            k.leave()
+        k.break_if(moved.value)
+        for team in teams:
+            with k.when(_has_chunks(team, seat)):
+                k.call(_work(), frame, team, seat)
+                moved.value = True
+        k.break_if(moved.value)
+    return k.finish()
+
+
+def run_streams(k: Builder, frame: Pointer, streams: Sequence[tuple[Function, int]]) -> None:
+    """Begin a run, and see it through. Each stream is its `advance` function and its number of tasks."""
+    roam, helper = _roam(streams), Builder("assist")
+    theirs = helper.pointer(I64)
+    helper.call(roam, theirs, theirs.atomic_add(Frame.SEATED, 1) + 1)
+    begin_run(k, frame, helper.finish())
+    for number in range(len(streams)):
+        team_of(frame, number)[Team.PROGRESS] = 0
+    with k.when(frame[Frame.THREADS] > 1):
+        _recruit(k, frame)
+    k.call(roam, frame, 0)
 
 
 def end_run(k: Builder, frame: Pointer) -> None:

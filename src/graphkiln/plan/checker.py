@@ -1,0 +1,194 @@
+"""An independent proof that a plan is safe. It runs on every plan.
+
+It trusts only what the generated code will do: the addresses, each stream's tasks, and the waits. It uses no
+lifetime, clock or alias that the planner worked out. Instead it runs the program on symbols, noting which buffers
+each write spoils, and then looks for races between the tasks that no chain of waits puts in order.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import Array
+from graphkiln.plan.memory import Plan
+from graphkiln.plan.program import Buffer, Launch, Switch, Task, launches
+
+# Each arena and each buffer outside them gets a stretch of its own on one line of addresses.
+_STRETCH = 1 << 44
+
+
+class UnsafePlanError(AssertionError):
+    """The planner has made a mistake. No model and no option should be able to cause this."""
+
+
+def check_plan(plan: Plan) -> None:
+    """With symbolic sizes, the proof is made at several values of them, the extremes included."""
+    sizes = [b.size for launch in launches(plan.program.tasks) for b in launch.arguments]
+    symbols = sorted(sym.symbols(*sizes))
+    choices = [(s.low or 0, 97 + 2 * n if s.high is None else sym.nominal(s.high)) for n, s in enumerate(symbols)]
+    for picks in dict.fromkeys(tuple((mask >> n % 2) & 1 for n in range(len(symbols))) for mask in range(4)):
+        values = {
+            s.name: ends[1] if pick else min(max(ends[0], 1), ends[1]) for s, ends, pick in zip(symbols, choices, picks)
+        }
+        addresses = _Addresses(plan, values)
+        _check_traits(plan, addresses, values)
+        _simulate(plan, addresses)
+        _check_races(plan, addresses)
+
+
+def _used(tasks: Sequence[Task]) -> Iterator[tuple[Buffer, bool, bool]]:
+    """(buffer, whether it is written, whether that write is shared) for every use."""
+    for task in tasks:
+        if isinstance(task, Launch):
+            yield from ((buffer, False, False) for buffer in task.reads)
+            yield from ((buffer, True, buffer in task.shares) for buffer in task.writes)
+        else:
+            yield task.control, False, False
+            for block in task.blocks:
+                yield from _used(block)
+
+
+class _Addresses:
+    def __init__(self, plan: Plan, values: dict[str, int]) -> None:
+        self.members = {group.whole: group.members for group in plan.program.groups}
+        hosts = [place.base for place in plan.places.values() if isinstance(place.base, Buffer)]
+        self.buffers = list(dict.fromkeys([*(use[0] for use in _used(plan.program.tasks)), *plan.places, *hosts]))
+        self.buffers = [b for b in self.buffers if b.home != "weight"]
+        self.number = {buffer: n for n, buffer in enumerate(self.buffers)}
+        self.size = {buffer: max(sym.evaluate(buffer.size, values), 0) for buffer in self.buffers}
+        landed: list[tuple[int, int]] = []
+        for placement in plan.placements:
+            start = max((landed[n][1] for n in placement.rests_on), default=0)
+            start += -start % placement.alignment
+            landed.append((start, start + max(sym.evaluate(placement.size, values), 0)))
+        self.offset, starts = dict[Buffer, int](), []
+        for buffer in self.buffers:
+            place = plan.places.get(buffer)
+            _need(place is not None or buffer.home != "arena", f"{buffer.name} has no place")
+            base = place.base if place else buffer
+            self.offset[buffer] = at = sym.evaluate(place.offset, values) if place else 0
+            if place and place.placement is not None:
+                self.offset[buffer] = at = at + landed[place.placement][0]
+            room = self.size[base] if isinstance(base, Buffer) else plan.pools[base].arena_bytes
+            fits = at >= 0 and (room is None or at + self.size[buffer] <= room)
+            _need(fits or not self.size[buffer], f"{buffer.name} lies outside its memory")
+            starts.append(at + _STRETCH * (len(plan.pools) + self.number[base] if isinstance(base, Buffer) else base))
+        self.start = np.array(starts, np.int64)
+        self.end = self.start + np.array(list(self.size.values()), np.int64)
+        self.is_leaf = np.array([buffer not in self.members for buffer in self.buffers], bool)
+
+    def parts(self, buffer: Buffer) -> list[int]:
+        if buffer in self.members:
+            return [part for member in self.members[buffer] for part in self.parts(member)]
+        return [self.number[buffer]] if buffer in self.number else []
+
+    def touching(self, n: int) -> Array:
+        """A mask of the other leaves that share a byte with this one."""
+        mask: Array = (np.maximum(self.start, self.start[n]) < np.minimum(self.end, self.end[n])) & self.is_leaf
+        mask[n] = False
+        return mask
+
+
+def _need(condition: object, problem: str) -> None:
+    if not condition:
+        raise UnsafePlanError(problem)
+
+
+def _check_traits(plan: Plan, addresses: _Addresses, values: dict[str, int]) -> None:
+    grouped = {buffer for group in plan.program.groups for buffer in (group.whole, *group.members)}
+    for group in plan.program.groups:
+        origin = addresses.start[addresses.number[group.whole]]
+        for member, offset in zip(group.members, group.offsets):
+            there = addresses.start[addresses.number[member]] == origin + sym.evaluate(offset, values)
+            _need(there, f"{member.name} is not at its place in {group.whole.name}")
+    for buffer, place in plan.places.items():
+        traits, at = plan.program.traits_of(buffer), addresses.offset[buffer]
+        if isinstance(place.base, int):
+            pool = plan.pools[place.base]
+            _need(
+                pool.name == traits.pool or (buffer in grouped and traits.pool == "main"),
+                f"{buffer.name} is in the wrong pool",
+            )
+            aligned = at % traits.alignment == 0 and pool.alignment % traits.alignment == 0
+            _need(aligned or buffer in grouped, f"{buffer.name} is not aligned")
+        else:
+            _need(traits.pool == "main" and traits.pin is None, f"{buffer.name} is outside its pool")
+            lent = place.base.home == "output" or (place.base.home == "input" and place.base.number in plan.donated)
+            _need(lent, f"{buffer.name} lies in memory that was not lent")
+        _need(traits.pin in (None, at), f"{buffer.name} is not at its pin")
+        for part in addresses.parts(buffer) if traits.sharing != "reusable" else ():
+            _need(not addresses.touching(part).any(), f"{buffer.name} must not share its bytes")
+
+
+def _simulate(plan: Plan, addresses: _Addresses) -> None:
+    """No buffer is read after another has been written over it, on any path."""
+    openers: dict[int, Launch] = {}
+
+    def read(buffer: Buffer, spoilt: Array) -> None:
+        _need(not spoilt[addresses.parts(buffer)].any(), f"{buffer.name} is overwritten while it is alive")
+
+    def launch(task: Launch, spoilt: Array) -> None:
+        for buffer in task.reads:
+            read(buffer, spoilt)
+        used = [part for buffer in (*task.reads, *task.writes) for part in addresses.parts(buffer)]
+        for buffer in task.writes:
+            for part in addresses.parts(buffer):
+                under = addresses.touching(part)
+                for other in (addresses.buffers[n] for n in used if under[n]):
+                    exact = addresses.start[part] == addresses.start[addresses.number[other]]
+                    _need(
+                        exact and (buffer, other) in task.in_place, f"{buffer.name} overlaps {other.name} in one launch"
+                    )
+                # Those who share a buffer add to what the first of them wrote.
+                if buffer in task.shares and openers.setdefault(part, task) is not task:
+                    read(addresses.buffers[part], spoilt)
+                spoilt |= under
+                spoilt[part] = False
+
+    def run(tasks: Sequence[Task], spoilt: Array) -> Array:
+        for task in tasks:
+            if isinstance(task, Launch):
+                launch(task, spoilt)
+                continue
+            read(task.control, spoilt)
+            if isinstance(task, Switch):
+                spoilt = np.logical_or.reduce([run(block, spoilt.copy()) for block in task.blocks])
+                continue
+            while ((after := run(task.body, spoilt.copy())) & ~spoilt).any():
+                spoilt = spoilt | after
+            read(task.control, spoilt)
+        return spoilt
+
+    spoilt = run(plan.program.tasks, np.zeros(len(addresses.buffers), bool))
+    for buffer in (buffer for buffer in addresses.buffers if buffer.home in ("output", "variable")):
+        read(buffer, spoilt)
+
+
+def _check_races(plan: Plan, addresses: _Addresses) -> None:
+    """Two tasks that touch the same bytes, one of them to write, are ordered by a stream or by waits."""
+    tasks, streams = plan.program.tasks, plan.streams
+    if len(set(streams.stream)) < 2:
+        return
+    uses = [
+        (n, part, *how)
+        for n, task in enumerate(tasks)
+        for buffer, *how in _used([task])
+        for part in addresses.parts(buffer)
+    ]
+    owner, part, writes, shares = (np.array(column) for column in zip(*uses))
+    queues: dict[int, list[int]] = {}
+    after = np.zeros((len(tasks), len(tasks)), bool)
+    for n, (stream, waits) in enumerate(zip(streams.stream, streams.waits)):
+        for other, count in waits:
+            _need(0 < count <= len(queues.get(other, [])), f"task {n} waits for a task that comes after it")
+        for earlier in [*queues.get(stream, [])[-1:], *(queues[other][count - 1] for other, count in waits)]:
+            after[n] |= after[earlier]
+            after[n, earlier] = True
+        queues.setdefault(stream, []).append(n)
+        for use in np.flatnonzero(owner == n):
+            same = (part == part[use]) & ~(shares & shares[use]) & (addresses.end[part] > addresses.start[part])
+            clash = (
+                (same | addresses.touching(part[use])[part]) & (writes | writes[use]) & (owner < n) & ~after[n, owner]
+            )
+            _need(not clash.any(), f"task {n} races with another for {addresses.buffers[part[use]].name}")

@@ -1,0 +1,94 @@
+"""Which tasks must precede which, and a search for the order with the lowest peak of memory."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from graphkiln import symbolic as sym
+from graphkiln.plan.program import Buffer, Launch, Program
+
+# The ready tasks that each partial order tries, earliest first.
+_CHOICES = 12
+
+
+def dependencies(program: Program) -> list[set[int]]:
+    """For each task, the earlier ones that write what it uses, or read what it writes."""
+    writers: dict[Buffer, list[int]] = defaultdict(list)
+    readers: dict[Buffer, list[int]] = defaultdict(list)
+    found = []
+    for number, task in enumerate(program.tasks):
+        reads, writes = program.accesses(task)
+        shares = {leaf for b in task.shares for leaf in program.leaves(b)} if isinstance(task, Launch) else set()
+        before = {n for buffer in reads for n in writers[buffer]}
+        for buffer in writes:
+            before.update(readers[buffer])
+            if buffer in shares:
+                before.update(n for n in writers[buffer] if not getattr(program.tasks[n], "shares", ()))
+                writers[buffer].append(number)
+            else:
+                before.update(writers[buffer])
+                writers[buffer], readers[buffer] = [number], []
+        for buffer in reads:
+            readers[buffer].append(number)
+        found.append(before - {number})
+    return found
+
+
+@dataclass(frozen=True, eq=False)
+class _Prefix:
+    """The start of an order. `done` has a bit for each task in it, and `last` links them from the newest back."""
+
+    peak: int = 0
+    live: int = 0
+    done: int = 0
+    ready: tuple[int, ...] = ()
+    last: "tuple[int, _Prefix] | None" = None
+
+
+def reorder(program: Program, steps: int) -> Program:
+    """The program in an order with a lower peak, if a beam search of about this many steps finds one."""
+    count, before = len(program.tasks), dependencies(program)
+    needs, followers = [sum(1 << n for n in earlier) for earlier in before], [list[int]() for _ in before]
+    for number, earlier in enumerate(before):
+        for n in earlier:
+            followers[n].append(number)
+    used = [[b for b in reads | writes if b.home == "arena"] for reads, writes in map(program.accesses, program.tasks)]
+    users: dict[Buffer, int] = defaultdict(int)
+    for number, buffers in enumerate(used):
+        for buffer in buffers:
+            users[buffer] |= 1 << number
+    sizes = {buffer: sym.nominal(buffer.size) for buffer in users}
+
+    def extend(prefix: _Prefix, number: int) -> _Prefix:
+        done, task = prefix.done | 1 << number, program.tasks[number]
+        born = sum(sizes[b] for b in used[number] if not users[b] & prefix.done)
+        dead = [b for b in used[number] if users[b] & done == users[b]]
+        pairs = task.in_place if isinstance(task, Launch) else ()
+        saved = max((sizes[old] for new, old in pairs if old in dead and new in sizes), default=0)
+        freed = (n for n in followers[number] if needs[n] & done == needs[n])
+        ready = tuple(sorted((*(n for n in prefix.ready if n != number), *freed)))
+        live = prefix.live + born
+        return _Prefix(
+            max(prefix.peak, live - saved), live - sum(sizes[b] for b in dead), done, ready, (number, prefix)
+        )
+
+    given = start = _Prefix(ready=tuple(n for n in range(count) if not needs[n]))
+    for number in range(count):
+        given = extend(given, number)
+    if not (width := steps // max(4 * count, 1)):
+        return program
+    beam = [start]
+    for _ in range(count):
+        best: dict[int, _Prefix] = {}
+        for longer in (extend(prefix, number) for prefix in beam for number in prefix.ready[:_CHOICES]):
+            if longer.peak < best.get(longer.done, given).peak:
+                best[longer.done] = longer
+        # Among equals, keep to the given order, in which a kernel follows those whose results are still in cache.
+        beam = sorted(best.values(), key=lambda prefix: (prefix.peak, prefix.live, prefix.done))[:width]
+        beam += [p for p in [min(best.values(), key=lambda prefix: prefix.done, default=None)] if p and p not in beam]
+        if not beam:
+            return program
+    order, link = [], beam[0].last
+    while link:
+        order.append(program.tasks[link[0]])
+        link = link[1].last
+    return replace(program, tasks=tuple(reversed(order)))

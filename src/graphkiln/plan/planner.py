@@ -1,0 +1,42 @@
+"""From a program to a checked plan: order, streams, then memory."""
+
+from graphkiln.base.errors import OptionError
+from graphkiln.plan.checker import check_plan
+from graphkiln.plan.memory import Plan, assign_memory
+from graphkiln.plan.options import Options, apply_traits
+from graphkiln.plan.ordering import reorder
+from graphkiln.plan.program import Program
+from graphkiln.plan.report import alive_at_the_peak
+from graphkiln.plan.streams import assign_streams
+
+# Steps of the search for an order, by priority. They count work and not time, so that plans are reproducible.
+_ORDER_STEPS = {"speed": 2_000, "memory": 200_000}
+_NAMED = 12
+
+
+def make_plan(program: Program, options: Options) -> Plan:
+    program, limit = apply_traits(program, options), options.memory_limit
+
+    def attempt(priority: str, streams: int) -> Plan:
+        ordered = reorder(program, _ORDER_STEPS[priority])
+        return assign_memory(ordered, assign_streams(ordered, streams), options)
+
+    def size(plan: Plan) -> int:
+        return plan.arena_bytes or 0
+
+    plan = attempt("speed", options.streams)
+    if limit is not None and plan.arena_bytes is None:
+        raise OptionError("memory_limit= needs a bound on every size that the arena depends on. Give them with dims=.")
+    for streams in dict.fromkeys([options.streams, 1]):
+        if options.priority == "memory" or (limit is not None and size(plan) > limit):
+            other = attempt("memory", streams)
+            plan = other if plan.arena_bytes is None or size(other) < size(plan) else plan
+    if limit is not None and size(plan) > limit:
+        alive = alive_at_the_peak(plan)
+        names = ", ".join(f"{name!r} ({size:,} bytes)" for name, size in alive[:_NAMED])
+        raise OptionError(
+            f"the smallest arena found takes {size(plan):,} bytes, and memory_limit= allows {limit:,}. "
+            f"Alive at the peak: {names}{f' and {len(alive) - _NAMED} more' * (len(alive) > _NAMED)}."
+        )
+    check_plan(plan)
+    return plan

@@ -1,0 +1,60 @@
+"""What a plan comes to, for `model.memory` and `inspect --memory`."""
+
+from bisect import bisect_left
+
+import numpy as np
+
+from graphkiln.format.description import BufferReport, Memory
+from graphkiln.plan.memory import Plan, is_bounded, planned_size
+from graphkiln.plan.program import Buffer, launches
+
+
+def summarise_memory(plan: Plan) -> Memory:
+    weights = sum(weight.nbytes for weight in plan.program.weights)
+    if plan.arena_bytes is None:
+        return Memory(None, None, weights, None, plan.pools)
+    buffers = (b for b in plan.lifetimes.ranges if b.home == "arena" and is_bounded(b.size))
+    unshared = sum(planned_size(b.size) + -planned_size(b.size) % plan.program.traits_of(b).alignment for b in buffers)
+    return Memory(
+        plan.arena_bytes, sum(pool.lower_bound_bytes or 0 for pool in plan.pools), weights, unshared, plan.pools
+    )
+
+
+def alive_at_the_peak(plan: Plan) -> list[tuple[str, int]]:
+    """(name, bytes) of the arena's buffers at the moment when they come to the most, largest first."""
+    ranges, load = plan.lifetimes.ranges, np.zeros(plan.lifetimes.end + 1, np.int64)
+    owned = [(b, s) for s in plan.storage if not s.host for b in s.offsets if b in ranges]
+    # A result in place takes over its operand's bytes once its launch has run.
+    spans = [
+        (b, start + (b in s.overwrites and n == 0), end) for b, s in owned for n, (start, end) in enumerate(ranges[b])
+    ]
+    for buffer, start, end in spans:
+        load[start:end] += planned_size(buffer.size)
+    peak = load.argmax()
+    return sorted(
+        ((b.name, planned_size(b.size)) for b, start, end in spans if start <= peak < end), key=lambda x: -x[1]
+    )
+
+
+def list_buffers(plan: Plan) -> tuple[BufferReport, ...]:
+    ticks = [plan.lifetimes.spans[launch][0] for launch in launches(plan.program.tasks)]
+    wholes = {member: group.whole.name for group in plan.program.groups for member in group.members}
+    rows = []
+    for storage in plan.storage:
+        for buffer in (b for b in storage.offsets if b in plan.lifetimes.ranges and b.home == "arena"):
+            place, traits, ranges = plan.places[buffer], plan.program.traits_of(buffer), plan.lifetimes.ranges[buffer]
+            notes = [f"in place of {storage.overwrites[buffer].name}"] if buffer in storage.overwrites else []
+            notes += [f"part of {wholes[buffer]}"] if buffer in wholes else []
+            notes += {"private": ["not reused: private"], "kept": ["not reused: kept between runs"]}.get(
+                traits.sharing, []
+            )
+            notes += ["pinned"] * (traits.pin is not None) + ["cleared at the start"] * traits.zeroed
+            streams = sorted({plan.streams.stream[user] for user in plan.lifetimes.users[buffer]})
+            notes += ["reused only after events from each of its streams"] * (len(streams) > 1)
+            where = f"{place.base.home} {place.base.name}" if isinstance(place.base, Buffer) else storage.pool
+            first, last = bisect_left(ticks, ranges[0][0]), bisect_left(ticks, ranges[-1][1]) - 1
+            offset = place.offset if place.placement is None else None
+            rows.append(
+                BufferReport(buffer.name, where, offset, buffer.size, first, last, tuple(streams), "; ".join(notes))
+            )
+    return tuple(sorted(rows, key=lambda row: row.first_step))

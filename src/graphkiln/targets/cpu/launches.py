@@ -1,0 +1,93 @@
+"""A group's kernels as launches: what each reads and writes, and how it is described."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.errors import OptionError
+from graphkiln.format.description import Refusal, Step
+from graphkiln.format.schedule import Schedule
+from graphkiln.fusion import Group, Nest
+from graphkiln.ops.elementwise import DIVISION_BY_ZERO
+from graphkiln.ops.movement import OUT_OF_RANGE
+from graphkiln.plan import Buffer, Launch
+from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu.epilogue import Tuned
+from graphkiln.targets.cpu.kernels import Kernels
+from graphkiln.targets.cpu.reductions import last_pass_stores
+
+_CAUSES = {OUT_OF_RANGE: ("gather",), DIVISION_BY_ZERO: ("div", "rem")}
+
+
+def group_launches(
+    kernels: Kernels,
+    group: Group,
+    name: str,
+    schedule: Schedule | None,
+    buffers: Sequence[Buffer],
+    shares: Sequence[Buffer],
+) -> Iterator[Launch]:
+    assert group.nest is not None
+    flops = group.nest.iterations * sum(term.kind in ("apply", "reduce") for term in group.nest.terms)
+    own = len(group.anchor.inputs) if group.anchor else 0
+    if group.anchor and isinstance(op := group.anchor.op, Tuned):
+        if schedule:
+            raise OptionError(f"group {name!r} takes no schedule: its loops are those of the {op.label} kernel")
+        views = tuple(ops.as_view(x)[1] for x in group.anchor.inputs)
+        built, flops = kernels.tuned(op, views, group.nest), flops + op.flops(views)
+    else:
+        built = kernels.loops(group.nest, schedule)
+    workspaces = built.parts[-1][1].operands[len(buffers) :]
+    arguments = (*buffers, *(Buffer(f"{name} (workspace)", x.size * x.dtype.itemsize) for x in workspaces))
+    nodes = tuple(dict.fromkeys(node.origin or node.op.label for node in group.nodes))
+    kind = " ".join(dict.fromkeys(node.op.label for node in group.nodes))
+    for kernel, nest in built.parts:
+        loaded = sorted({*range(own), *(term.detail for term in nest.terms if term.kind == "load")})
+        failures = tuple(f"{_culprits(group, failure)}: {failure}" for failure in kernel.function.failures)
+        step = Step(name, kind, kernel.strategy, nodes, 0, _traffic(nest, loaded), failures)
+        if nest is built.parts[-1][1]:
+            followed = None if built.order is None else Schedule(name, built.order, built.tile)
+            refusals = tuple(dict.fromkeys(Refusal(n.origin or n.op.label, why) for n, why in group.refusals))
+            step = replace(step, flops=flops, schedule=followed, loops=built.listing, refusals=refusals)
+        reads, writes = tuple(arguments[n] for n in loaded), tuple(arguments[store.operand] for store in nest.stores)
+        pairs = ((arguments[result], arguments[operand]) for result, operand in _in_place(nest, own))
+        in_place = tuple((result, operand) for result, operand in pairs if reads.count(operand) == 1)
+        yield Launch(kernel, arguments, reads, writes, step, in_place, tuple(b for b in shares if b in writes))
+
+
+def copy_launch(kernels: Kernels, name: str, node: str, source: Buffer, destination: Buffer) -> Launch:
+    kernel = kernels.copy(source.size)
+    step = Step(name, "copy", kernel.strategy, (node,), 0, 2 * source.size, kernel.function.failures)
+    return Launch(kernel, (source, destination), (source,), (destination,), step)
+
+
+def clear_launch(kernels: Kernels, buffer: Buffer) -> Launch:
+    kernel = kernels.clear(buffer.size)
+    step = Step(buffer.name, "clear", kernel.strategy, (), 0, buffer.size, kernel.function.failures)
+    return Launch(kernel, (buffer,), (), (buffer,), step)
+
+
+def _in_place(nest: Nest, own: int) -> Iterator[tuple[int, int]]:
+    """(result, operand) where each element of the operand is last read just before the result's replaces it."""
+    offsets: dict[int, set[Dim]] = {}
+    for term in (term for term in nest.terms if term.kind == "load" and term.detail >= own):
+        offsets.setdefault(term.detail, set()).add(term.dims[0])
+    for store in last_pass_stores(nest) if nest.reduced else nest.stores:
+        for operand, read in offsets.items():
+            if read == {store.offset} and nest.operands[operand].dtype.bits == nest.operands[store.operand].dtype.bits:
+                yield store.operand, operand
+
+
+def _traffic(nest: Nest, loaded: Sequence[int]) -> Dim:
+    """The bytes that a kernel touches. It stores, or gathers, no more elements than it has iterations."""
+    sparse = {term.detail for term in nest.terms if term.kind == "load" and term.args}
+    sizes = {n: nest.iterations if n in sparse else nest.operands[n].size for n in loaded}
+    sizes |= {store.operand: sym.minimum(nest.iterations, nest.operands[store.operand].size) for store in nest.stores}
+    return sum(size * nest.operands[n].dtype.itemsize for n, size in sizes.items())
+
+
+def _culprits(group: Group, failure: str) -> str:
+    """The nodes of a group that can fail in this way."""
+    nodes = [node for node in group.nodes if failure not in _CAUSES or node.op.label in _CAUSES[failure]]
+    return "node " + " or ".join(dict.fromkeys(repr(node.origin) for node in nodes))
