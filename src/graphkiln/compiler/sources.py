@@ -10,8 +10,8 @@ from graphkiln.graph import Graph
 
 
 def read_source(source: object, signature: Signature) -> Graph:
-    for option, value in vars(signature).items():
-        if not isinstance(value, Mapping):
+    for option in ("shapes", "dims", "constants"):
+        if not isinstance(value := getattr(signature, option), Mapping):
             raise OptionError(f"{option}= takes a mapping by name, not {type(value).__name__}")
     if isinstance(source, Graph):
         return source

@@ -30,6 +30,8 @@ class Signature:
     shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
     dims: Mapping[str, int | tuple[int, int]] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
+    # Whether an input that has a default value is a parameter. Otherwise it is that constant.
+    overridable: bool = False
 
 
 def bind_inputs(declared: Sequence[Declared], signature: Signature) -> dict[str, Value]:

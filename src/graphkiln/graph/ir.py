@@ -182,7 +182,8 @@ class Graph:
     """A function from parameters to outputs.
 
     `effects` are the last tokens of its side effects, `variables` the first value of each piece of state, and
-    `checks` what must hold of the sizes for the shapes to be right.
+    `checks` what must hold of the sizes for the shapes to be right. `measures` define the symbols that come from
+    data, in order. `defaults` are the values of the inputs that a feed may leave out.
     """
 
     inputs: tuple[Value, ...]
@@ -191,11 +192,13 @@ class Graph:
     effects: tuple[Value, ...] = ()
     variables: Mapping[str, Array] = field(default_factory=dict)
     checks: tuple[Check, ...] = ()
+    measures: tuple[Value, ...] = ()
+    defaults: Mapping[str, Array] = field(default_factory=dict)
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        """Every live node, each after its operands."""
-        return tuple(walk((*self.inputs, *self.outputs, *self.effects)))
+        """Every live node, each after its operands and after the measures of the symbols that it mentions."""
+        return tuple(walk((*self.inputs, *self.measures, *self.outputs, *self.effects)))
 
 
 def parameter(name: str, dtype: DType, shape: Iterable[Dim], layout: Layout = "contiguous") -> Value:
@@ -223,14 +226,15 @@ def label_new_nodes(values: Iterable[Value], origin: str) -> None:
         node.origin = origin
 
 
-def readers(graph: Graph) -> dict[Value, list[Node | None]]:
-    """The nodes that use each value, in order, in regions too. None stands for the graph's caller."""
+def readers(graph: Graph, nested: bool = False) -> dict[Value, list[Node | None]]:
+    """The nodes that use each value, in order, and with `nested` in regions too. None stands for the caller."""
     found: dict[Value, list[Node | None]] = {value: [] for node in graph.nodes for value in node.outputs}
     for node in graph.nodes:
         for value in dict.fromkeys(node.inputs):
             found[value].append(node)
     for value in (*graph.outputs, *graph.effects):
         found[value].append(None)
-    for region in (region for node in graph.nodes for region in node.op.regions):
-        found |= readers(region)
+    for region in (region for node in graph.nodes for region in node.op.regions if nested):
+        for value, users in readers(region, nested).items():
+            found.setdefault(value, []).extend(users)
     return found

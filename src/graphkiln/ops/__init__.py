@@ -19,6 +19,7 @@ from graphkiln.ops.core import (
     sizes_of,
     source_of,
 )
+from graphkiln.ops.dynamic import Get, Measure, Put, Scope, get, put
 from graphkiln.ops.elementwise import (
     FUNCTIONS,
     Cast,
@@ -54,6 +55,7 @@ from graphkiln.ops.elementwise import (
 from graphkiln.ops.evaluator import evaluate
 from graphkiln.ops.movement import Concat, Gather, concat, gather, pad, take
 from graphkiln.ops.reductions import Reduce, identity, mean, reduce, widen
+from graphkiln.ops.routines import Routine
 from graphkiln.ops.views import (
     Iota,
     View,
@@ -89,14 +91,19 @@ __all__ = [
     "Conv",
     "Elementwise",
     "Gather",
+    "Get",
     "Iota",
     "LayerNorm",
     "Loop",
     "MatMul",
+    "Measure",
     "Pool",
+    "Put",
     "Read",
     "Reduce",
     "Require",
+    "Routine",
+    "Scope",
     "Sizes",
     "Softmax",
     "Start",
@@ -131,6 +138,7 @@ __all__ = [
     "gather",
     "gelu",
     "gelu_tanh",
+    "get",
     "identity",
     "index_of",
     "iota",
@@ -153,6 +161,7 @@ __all__ = [
     "pad",
     "pool",
     "power",
+    "put",
     "reduce",
     "reindex",
     "remainder",

@@ -11,7 +11,7 @@ from graphkiln.passes.rewrite import rewrite
 
 def fold_scales(graph: Graph) -> Graph:
     """Requires propagated layouts, so that no view lies between a convolution and its batch norm."""
-    users = readers(graph)
+    users = readers(graph, nested=True)
     # Results that are a product with constant weights, plus perhaps a bias, and that one node alone reads.
     affine: dict[Value, tuple[Value, Value | None]] = {}
 

@@ -11,12 +11,12 @@ from graphkiln.ops.movement import gather_at
 Rule = Callable[[Node, Node], Value | Sequence[Value] | None]
 
 
-def rewrite(graph: Graph, rule: Rule) -> Graph:
-    """Apply a rule to each node once, operands first, in regions too. What becomes constant on the way is folded."""
+def rewrite(graph: Graph, rule: Rule, nested: bool = True) -> Graph:
+    """Apply a rule to each node once, operands first, and if `nested` in regions too. Constants fold on the way."""
     new: dict[Value, Value] = {}
     for old in graph.nodes:
         op, inputs = old.op, tuple(new[x] for x in old.inputs)
-        if op.regions:
+        if op.regions and nested:
             op = op.with_regions(tuple(rewrite(region, rule) for region in op.regions))
         results: Sequence[Value] = old.outputs if op is old.op and inputs == old.inputs else _rebuild(op, inputs)
         if results and (results[0].node is old or results[0].node.origin is None):
@@ -27,7 +27,8 @@ def rewrite(graph: Graph, rule: Rule) -> Graph:
         assert [x.type for x in results] == [x.type for x in old.outputs], f"a rule changed the type of {old.outputs}"
         label_new_nodes(results, old.origin or old.op.label)
         new.update(zip(old.outputs, results))
-    return replace(graph, outputs=tuple(new[x] for x in graph.outputs), effects=tuple(new[x] for x in graph.effects))
+    outputs, effects, measures = (tuple(new[x] for x in xs) for xs in (graph.outputs, graph.effects, graph.measures))
+    return replace(graph, outputs=outputs, effects=effects, measures=measures)
 
 
 def _rebuild(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:

@@ -9,13 +9,15 @@ from graphkiln.graph import Graph, Node, Parameter, Value, label_new_nodes, read
 from graphkiln.passes.matching import unbroadcast, unreshaped
 from graphkiln.passes.rewrite import rewrite
 
+_WANT_MEMORY = ops.Write | ops.Routine | ops.Measure | ops.Put | ops.Get
+
 
 def settle_views(graph: Graph) -> Graph:
     """Ensures that no view is of another view, and that each result of a graph or region has storage of its own.
 
     A constant that is only seen through views is replaced by what they show, unless that would be larger.
     """
-    users = readers(graph)
+    users = readers(graph, nested=True)
 
     @cache
     def shown(constant: Value) -> int:
@@ -33,7 +35,7 @@ def settle_views(graph: Graph) -> Graph:
                 array = ops.array_of(small)
                 if array is not None and shown(old.inputs[0]) <= sym.nominal(x.size):
                     return ops.broadcast_to(ops.constant(array), y.shape)
-        elif node.op.regions or isinstance(node.op, ops.Write):
+        elif node.op.regions or isinstance(node.op, _WANT_MEMORY):
             op = node.op.with_regions(tuple(map(_own_outputs, node.op.regions)))
             return ops.apply_many(
                 op, *(ops.copy(x) if isinstance(unreshaped(x).op, ops.View) else x for x in node.inputs)

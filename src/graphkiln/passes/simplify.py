@@ -14,16 +14,24 @@ _SMALL_BYTES = 1024
 
 
 def simplify(graph: Graph) -> Graph:
-    """Ensures that no Require is left: their conditions become the graph's checks."""
+    """Ensures that no Require is left."""
+    return merge_duplicates(rewrite(_hoist_checks(graph), lambda node, _: _identity(node) or _broadcast_last(node)))
+
+
+def _hoist_checks(graph: Graph) -> Graph:
+    """Make each condition a check of the graph or region that it stands in. A region that does not run asks nothing."""
     checks = {check.condition.alternatives: check for check in graph.checks}
 
-    def rule(node: Node, old: Node) -> Value | None:
+    def rule(node: Node, old: Node) -> Value | tuple[Value, ...] | None:
         if isinstance(node.op, ops.Require):
             checks.setdefault(node.op.condition.alternatives, Check(node.op.condition, old.origin or "?"))
             return node.inputs[0]
-        return _identity(node) or _broadcast_last(node)
+        if node.op.regions:
+            return ops.apply_many(node.op.with_regions(tuple(map(_hoist_checks, node.op.regions))), *node.inputs)
+        return None
 
-    return replace(merge_duplicates(rewrite(graph, rule)), checks=tuple(checks.values()))
+    graph = rewrite(graph, rule, nested=False)
+    return replace(graph, checks=tuple(checks.values()))
 
 
 def merge_duplicates(graph: Graph) -> Graph:

@@ -43,14 +43,14 @@ def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
     inputs = bind_inputs([_declare(x) for x in graph.input if x.name not in initializers], signature)
     for name, value in inputs.items():
         label_new_nodes([value], name)
-    values = _import_graph(graph, inputs, opsets, storage)
+    values = _import_graph(graph, inputs, opsets, storage, scope := ops.Scope())
     outputs = {x.name: _check_output(x, values[x.name]) for x in graph.output}
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
-    return Graph(parameters, tuple(outputs.values()), tuple(outputs))
+    return Graph(parameters, tuple(outputs.values()), tuple(outputs), measures=tuple(scope.measures))
 
 
 def _import_graph(
-    graph: GraphProto, given: Mapping[str, Value], opsets: Mapping[str, int], storage: Storage
+    graph: GraphProto, given: Mapping[str, Value], opsets: Mapping[str, int], storage: Storage, scope: ops.Scope
 ) -> dict[str, Value]:
     """The value of every name that a graph uses or defines, starting from those `given` to it."""
     initializers, values = _initializers(graph), dict(given)
@@ -64,9 +64,10 @@ def _import_graph(
     for index in order:
         node = graph.node[index]
         inputs = [values[name] if name else None for name in node.input]
+        measured = len(scope.measures)
         with _within(_describe(node, index)):
-            results = translate(node, inputs, opsets[canonical_domain(node.domain)], storage)
-        label_new_nodes(results, _label(node, index))
+            results = translate(node, inputs, opsets[canonical_domain(node.domain)], storage, scope)
+        label_new_nodes([*results, *scope.measures[measured:]], _label(node, index))
         values.update((name, value) for name, value in zip(node.output, results) if name)
     return values
 

@@ -3,11 +3,13 @@
 A translation's signature is its whole declaration:
 
 - Positional parameters are inputs, and one with a default is optional. Annotated `Value`, it is a tensor. Annotated
-  `Ints`, or `Shape` if it may be symbolic, it is the tensor's elements, known at compile time. Older opsets give
-  such an input as an attribute of the same name, which is accepted too.
+  `Ints`, it is the tensor's elements, known at compile time. Annotated `Shape`, or `Offsets` if they may be
+  negative, the elements may be symbolic, and are measured if they come as data. Older opsets give such an input as
+  an attribute of the same name, which is accepted too.
 - Keyword-only parameters are attributes, annotated `int`, `float`, `str`, a `Literal`, `Ints`, `Floats` or `Array`.
   Any other attribute on a node is refused.
-- The keywords `opset` and `output_count` receive the version of the node's domain and how many outputs it has.
+- The keywords `opset`, `output_count` and `scope` receive the version of the node's domain, how many outputs it
+  has, and the `ops.Scope` in which to measure sizes.
 
 It returns a Value or a sequence of them, of which the node may use fewer.
 """
@@ -17,32 +19,34 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
 from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
 
 from graphkiln.base.dtypes import Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.onnx.known import known_ints, known_sizes
+from graphkiln.frontends.onnx.known import known_ints
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, Storage, read_tensor
 from graphkiln.graph import Value
+from graphkiln.ops import Scope
 from graphkiln.symbolic import Shape
 
 # The newest version of the standard that the translations have been checked against.
 NEWEST_OPSET = 29
 
 Ints: TypeAlias = tuple[int, ...]
+Offsets: TypeAlias = Annotated[Shape, "signed"]
 Floats: TypeAlias = tuple[float, ...]
 Translation: TypeAlias = Callable[..., Value | Sequence[Value]]
 T = TypeVar("T", bound=Translation)
 
-_KNOWN_INPUTS: dict[object, Callable[[Value, str], Shape]] = {Ints: known_ints, Shape: known_sizes}
 _ATTRIBUTE_TYPES: dict[object, tuple[int, ...]] = {
     int: (AttributeProto.INT,),
     float: (AttributeProto.FLOAT,),
     str: (AttributeProto.STRING,),
     Ints: (AttributeProto.INTS,),
     Shape: (AttributeProto.INTS,),
+    Offsets: (AttributeProto.INTS,),
     Floats: (AttributeProto.FLOATS,),
     Array: (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR),
 }
@@ -83,13 +87,15 @@ def find_operator(node: NodeProto, opset: int) -> Operator | None:
     return next((v for v in versions if v.since <= opset and (v.until is None or opset < v.until)), None)
 
 
-def translate(node: NodeProto, inputs: Sequence[Value | None], opset: int, storage: Storage) -> Sequence[Value]:
+def translate(
+    node: NodeProto, inputs: Sequence[Value | None], opset: int, storage: Storage, scope: Scope
+) -> Sequence[Value]:
     """The values of a node whose operator is supported, at least as far as its last named output."""
     operator = find_operator(node, opset)
     assert operator is not None
     _check_types(node, inputs, opset)
     output_count = max((i + 1 for i, name in enumerate(node.output) if name), default=0)
-    facts = {"opset": opset, "output_count": output_count}
+    facts = {"opset": opset, "output_count": output_count, "scope": scope}
     given = {name: fact for name, fact in facts.items() if name in operator.parameters}
     for attribute in node.attribute:
         parameter = None if attribute.name in facts else operator.parameters.get(attribute.name)
@@ -98,7 +104,7 @@ def translate(node: NodeProto, inputs: Sequence[Value | None], opset: int, stora
         if attribute.name in given:
             raise ModelError(f"the attribute {attribute.name!r} is given twice")
         given[attribute.name] = _decode(attribute, _kind(parameter), storage)
-    positional = _bind_inputs(operator, list(inputs), given)
+    positional = _bind_inputs(operator, list(inputs), given, scope)
     for name, parameter in operator.parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty and name not in given:
             raise ModelError(f"the attribute {name!r} is missing")
@@ -109,7 +115,7 @@ def translate(node: NodeProto, inputs: Sequence[Value | None], opset: int, stora
     return results
 
 
-def _bind_inputs(operator: Operator, inputs: list[Value | None], attributes: dict[str, Any]) -> list[Any]:
+def _bind_inputs(operator: Operator, inputs: list[Value | None], attributes: dict[str, Any], scope: Scope) -> list[Any]:
     """The positional arguments. Those that came as attributes are taken out of `attributes`."""
     while inputs and inputs[-1] is None:
         inputs.pop()
@@ -118,14 +124,15 @@ def _bind_inputs(operator: Operator, inputs: list[Value | None], attributes: dic
         parameters += parameters[-1:] * (len(inputs) - len(parameters))
     if len(inputs) > len(parameters):
         raise ModelError(f"it has {len(inputs)} inputs, but the operator takes at most {len(parameters)}")
-    arguments = []
+    arguments: list[Any] = []
     for number, parameter in enumerate(parameters):
         name, x = parameter.name, inputs[number] if number < len(inputs) else None
         if x is not None:
             if name in attributes:
                 raise ModelError(f"`{name}` is given both as an input and as an attribute")
-            elements = _KNOWN_INPUTS.get(_kind(parameter))
-            arguments.append(elements(x, name) if elements else x)
+            kind = _kind(parameter)
+            sizes = scope.measure(x, signed=kind == Offsets) if kind in (Shape, Offsets) else x
+            arguments.append(known_ints(x, name) if kind == Ints else sizes)
         elif name in attributes or parameter.default is not parameter.empty:
             arguments.append(attributes.pop(name, parameter.default))
         else:

@@ -1,0 +1,102 @@
+"""Sizes that depend on data, and tensors whose size changes from one arm or trip to another.
+
+`Measure` turns numbers computed at run time into symbols, after which shapes are symbolic as usual. A tensor cannot
+leave the region in which its symbols were measured, so it travels through a cell, and its sizes travel as data.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import I64, TOKEN, DType
+from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.graph import Op, Type, Value
+from graphkiln.ops.core import apply, sizes_of
+from graphkiln.ops.elementwise import cast, clip, lift
+from graphkiln.ops.views import reshape
+from graphkiln.symbolic import Dim, Shape, Symbol
+
+# Measured numbers are clamped to this, far beyond any real size, so that index arithmetic on them cannot overflow.
+LARGEST = 1 << 40
+# The position at which `put` appends to a cell.
+END = -1
+
+
+@dataclass(frozen=True)
+class Measure(Op):
+    """Gives each symbol the value of one element of an int64 vector. A value below the symbol's range is an error."""
+
+    symbols: tuple[Symbol, ...]
+    foldable = False
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(TOKEN, ())
+
+
+@dataclass(frozen=True)
+class Put(Op):
+    """(position, x, *after) -> position: write `x` at a byte position of a cell, which grows to fit."""
+
+    cell: int
+    foldable = False
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(I64, ())
+
+
+@dataclass(frozen=True)
+class Get(Op):
+    """(position, *after) -> the tensor that lies there. Reading past what this run has put is an error."""
+
+    cell: int
+    type: Type
+    foldable = False
+
+    def infer(self, *inputs: Value) -> Type:
+        return self.type
+
+
+def put(cell: int, position: Value | Dim, x: Value, after: Sequence[Value] = ()) -> Value:
+    """The position at which `x` was written, once the values in `after` exist. It is a write only if that is used."""
+    return apply(Put(cell), lift(position), x, *after)
+
+
+def get(cell: int, position: Value | Dim, dtype: DType, shape: Sequence[Dim], after: Sequence[Value] = ()) -> Value:
+    """What lies at a position of a cell. To come after a `put`, the position or one of `after` must depend on it."""
+    return apply(Get(cell, Type(dtype, tuple(shape))), lift(position), *after)
+
+
+@dataclass(eq=False)
+class Scope:
+    """A graph or region under construction. Its `measures` go into the finished Graph."""
+
+    measures: list[Value] = field(default_factory=list)
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
+    _known: dict[tuple[Value, bool], Shape] = field(default_factory=dict)
+
+    def nested(self) -> "Scope":
+        """The scope of a region inside this one. It may use this one's symbols, but not the reverse."""
+        return Scope(_numbers=self._numbers)
+
+    def cell(self) -> int:
+        """A new cell: growable memory that is empty when a run starts."""
+        return next(self._numbers)
+
+    def measure(self, x: Value, signed: bool = False) -> Shape:
+        """The elements of a short integer tensor as sizes, which are new symbols unless they are known already."""
+        if not x.dtype.is_integer:
+            raise ModelError(f"sizes must be integers, not {x.dtype}")
+        if (known := () if x.size == 0 else sizes_of(x)) is not None:
+            return known
+        if not isinstance(count := x.size, int):
+            raise UnsupportedError(f"the rank of a result would depend on {count}. Fix that with shapes= or dims=.")
+        if (x, signed) not in self._known:
+            symbols = tuple(Symbol(f"?{next(self._numbers)}", None if signed else 0) for _ in range(count))
+            self.measures.append(apply(Measure(symbols), clip(cast(reshape(x, [count]), I64), -LARGEST, LARGEST)))
+            self._known[x, signed] = tuple(symbol.expr for symbol in symbols)
+        return self._known[x, signed]
+
+
+def is_measured(*sizes: Dim) -> bool:
+    return any(symbol.name.startswith("?") for symbol in sym.symbols(*sizes))
