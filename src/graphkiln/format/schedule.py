@@ -2,8 +2,10 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +58,7 @@ def read_schedules(source: Any) -> dict[str, Schedule]:
             raise FileError(f"cannot read {source}: {error.strerror}") from error
     if isinstance(source, Mapping) and "schedules" in source:
         if (version := source.get("version", VERSION)) != VERSION:
-            raise OptionError(f"the schedules have version {version!r}, and this graphkiln reads {VERSION}")
+            raise OptionError(f"the schedules have version {version!r}, and this graphkiln reads the number {VERSION}")
         source = source["schedules"]
     if isinstance(source, Schedule) or (isinstance(source, Mapping) and "order" in source):
         source = [source]
@@ -79,9 +81,22 @@ def _under(group: str, entry: Any) -> Any:
 
 def _parse(text: str | bytes, subject: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=partial(_without_repeats, subject))
+    except json.JSONDecodeError as error:
+        if not error.doc.strip():
+            raise OptionError(f"{subject} is empty. `graphkiln inspect --save-schedules` writes one to edit.") from None
+        found = repr(error.doc[error.pos :].splitlines()[0][:40]) if error.doc[error.pos :] else "the end"
+        raise OptionError(f"{subject} is not valid JSON: {error}, at {found}") from None
     except (ValueError, RecursionError) as error:
         raise OptionError(f"{subject} is not valid JSON: {error}") from None
+
+
+def _without_repeats(subject: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON would keep the last of two equal keys, and drop an edit without a word."""
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise OptionError(f"{subject} has the key {key!r} twice in one object")
+    return dict(pairs)
 
 
 def _schedule(entry: Any) -> Schedule:
