@@ -3,13 +3,16 @@ PYTHON ?= python3
 
 # What `make bench` runs. An empty MODELS or GRAPHS skips that suite.
 MODELS ?= resnet50 mobilenet_v2 vit_base bert_base gpt2 whisper_tiny_encoder minilm
-GRAPHS ?=
+GRAPHS ?= bias_gelu residual_layer_norm rms_norm masked_softmax swiglu rotary adam box_iou \
+	broadcast_short_rows broadcast_channels broadcast_middle transpose_add column_moments
 ENGINES ?= graphkiln,ort,openvino
+# inductor is torch.compile, which runs only the graphs and needs a C++ compiler.
+GRAPH_ENGINES ?= $(ENGINES),inductor
 THREADS ?= 2
 ZOO ?= $(HOME)/.cache/graphkiln-zoo
 FUSION ?= $(HOME)/.cache/graphkiln-fusion
 
-COMPARE = .venv-bench/bin/python benchmarks/compare.py --engines $(ENGINES) --threads $(THREADS)
+COMPARE = .venv-bench/bin/python benchmarks/compare.py --threads $(THREADS)
 
 .PHONY: demo test bench
 
@@ -26,11 +29,11 @@ test: .venv-test/installed
 bench: .venv-bench/installed
 ifneq ($(strip $(MODELS)),)
 	.venv-bench/bin/python benchmarks/make_zoo.py --out "$(ZOO)" $(MODELS)
-	$(COMPARE) $(MODELS:%="$(ZOO)/%")
+	$(COMPARE) --engines $(ENGINES) $(MODELS:%="$(ZOO)/%")
 endif
 ifneq ($(strip $(GRAPHS)),)
 	.venv-bench/bin/python benchmarks/make_fusion_suite.py --out "$(FUSION)" $(GRAPHS)
-	$(COMPARE) $(GRAPHS:%="$(FUSION)/%")
+	$(COMPARE) --engines $(GRAPH_ENGINES) $(GRAPHS:%="$(FUSION)/%")
 endif
 
 .venv-test/installed: EXTRAS = [test]
