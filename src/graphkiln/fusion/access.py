@@ -13,7 +13,7 @@ from graphkiln.fusion.nest import Nest, Operand, Store, Term, Terms, prune
 from graphkiln.graph import Node, Parameter, Value
 from graphkiln.symbolic import Dim, Symbol
 
-LOOP_OPS = ops.Elementwise | ops.Cast | ops.Concat | ops.Gather | ops.Reduce | ops.Iota | ops.Sizes
+LOOP_OPS = ops.Elementwise | ops.Cast | ops.Bitcast | ops.Concat | ops.Gather | ops.Reduce | ops.Iota | ops.Sizes
 
 
 def resolve(x: Value, offset: Dim) -> tuple[Value, Dim]:
@@ -126,8 +126,8 @@ def build_nest(
                 formula = sym.substitute(formula, {old: new.expr for old, new in zip(picks, own)})
                 checked = tuple(terms.add(Term("pick", I64, pick, args=(arg,))) for pick, arg in zip(own, args))
                 return load(*resolve(x.node.inputs[0], ops.View(shape, formula).at(index)), checked)
-        assert isinstance(op, ops.Cast)
-        return Term("cast", x.dtype, args=args)
+        assert isinstance(op, ops.Cast | ops.Bitcast)
+        return Term("cast" if isinstance(op, ops.Cast) else "bitcast", x.dtype, args=args)
 
     results = [(offset, element(x, offset)) for x, offset in stores.items()]
     operands = tuple(map(operand_of, (*inputs, *stores)))

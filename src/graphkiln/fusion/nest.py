@@ -29,12 +29,13 @@ class Term:
     pick      the symbol it binds                       the index, to be checked against the symbol's extent
     apply     an elementwise function                   its operands
     cast                                                its operand
+    bitcast                                             its operand
     choose                            position, *ends   one for each piece: the first whose end is past the position
     reduce    a combiner                                what it combines, over all the reduced axes
     result    (the accumulator of the kernel whose epilogue this is)
     """
 
-    kind: Literal["number", "index", "load", "pick", "apply", "cast", "choose", "reduce", "result"]
+    kind: Literal["number", "index", "load", "pick", "apply", "cast", "bitcast", "choose", "reduce", "result"]
     dtype: DType
     detail: Any = None
     dims: Shape = ()

@@ -17,7 +17,7 @@ _TILE_ROWS = 32
 
 
 def no_epilogue(node: Node) -> str | None:
-    if not isinstance(node.op, ops.Elementwise | ops.Cast | ops.Iota | ops.Sizes):
+    if not isinstance(node.op, ops.Elementwise | ops.Cast | ops.Bitcast | ops.Iota | ops.Sizes):
         return "an epilogue takes only elementwise operators"
     return "an epilogue cannot stage a mapped input" if reads_mapped(node) else None
 

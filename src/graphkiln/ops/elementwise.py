@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL, F32, I64, Array, DType
+from graphkiln.base.dtypes import BOOL, F32, I64, U8, Array, DType
 from graphkiln.base.errors import ModelError, RunError
 from graphkiln.graph import Op, Type, Value
 from graphkiln.graph.ir import Operand
@@ -24,7 +24,7 @@ DIVISION_BY_ZERO = "integer division by zero"
 class Function:
     """One function: the operands it takes, its meaning, its rough cost in instructions, and its meaning on sizes."""
 
-    takes: Literal["any", "number", "float", "bits"]
+    takes: Literal["any", "number", "float", "bits", "integer"]
     numpy: Callable[..., Any]
     cost: int = 1
     on_sizes: Callable[..., Dim | None] | None = None
@@ -94,6 +94,9 @@ FUNCTIONS = {
     "or": Function("bits", np.bitwise_or, 1, _on_flags(sym.maximum)),
     "xor": Function("bits", np.bitwise_xor),
     "not": Function("bits", np.invert),
+    # A count that is negative, or not below the width, shifts every bit out. A signed type shifts its sign in.
+    "shl": Function("integer", np.left_shift, 2),
+    "shr": Function("integer", np.right_shift, 2),
     "floor": Function("float", np.floor),
     "ceil": Function("float", np.ceil),
     "round": Function("float", np.rint),
@@ -114,7 +117,13 @@ FUNCTIONS = {
         "float", _precisely(lambda x: x * _sigmoid((8 / math.pi) ** 0.5 * (x + 0.044715 * x**3))), 22
     ),
 }
-_KINDS = {"any": "bool int uint float", "number": "int uint float", "float": "float", "bits": "bool int uint"}
+_KINDS = {
+    "any": "bool int uint float",
+    "number": "int uint float",
+    "float": "float",
+    "bits": "bool int uint",
+    "integer": "int uint",
+}
 
 
 @dataclass(frozen=True)
@@ -169,6 +178,22 @@ class Cast(Op):
         return items if self.dtype.kind == "int" and self.dtype.bits >= 32 else None
 
 
+@dataclass(frozen=True)
+class Bitcast(Op):
+    """The same bits as another type of the same width."""
+
+    dtype: DType
+
+    def infer(self, *inputs: Value) -> Type:
+        (x,) = inputs
+        if x.dtype.bits != self.dtype.bits:
+            raise ModelError(f"the bits of {x.dtype} cannot be read as {self.dtype}, which has another width")
+        return Type(self.dtype, x.shape)
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        return arrays[0].view(self.dtype.numpy)
+
+
 def lift(x: Operand, dtype: DType | None = None) -> Value:
     """A number or a size as a tensor of rank 0. A tensor stays as it is."""
     if isinstance(x, Value):
@@ -190,6 +215,14 @@ def elementwise(function: str, *operands: Operand) -> Value:
 
 def cast(x: Value, dtype: DType) -> Value:
     return x if x.dtype is dtype else apply(Cast(dtype), x)
+
+
+def bitcast(x: Value, dtype: DType) -> Value:
+    if x.dtype is dtype:
+        return x
+    # A bool is a byte in memory.
+    x = cast(x, U8) if x.dtype is BOOL else x
+    return cast(bitcast(x, U8), BOOL) if dtype is BOOL else apply(Bitcast(dtype), x)
 
 
 def power(x: Operand, exponent: Operand) -> Value:
@@ -219,6 +252,7 @@ def _builder(function: str) -> Callable[..., Value]:
 
 copy, where, equal, remainder = map(_builder, ["copy", "select", "eq", "rem"])
 maximum, minimum, floor, ceil, rint, sqrt = map(_builder, ["max", "min", "floor", "ceil", "round", "sqrt"])
+shift_left, shift_right = map(_builder, ["shl", "shr"])
 exp, expm1, log, log1p, sin, cos = map(_builder, ["exp", "expm1", "log", "log1p", "sin", "cos"])
 tanh, sigmoid, erf, gelu, gelu_tanh = map(_builder, ["tanh", "sigmoid", "erf", "gelu", "gelu_tanh"])
 

@@ -44,16 +44,6 @@ def _power(x: Value, exponent: Value) -> Value:
     return ops.sqrt(x) if n == 0.5 else 1 / x if n == -1 else x**exponent
 
 
-def _left_shift(x: Value, n: Value) -> Value:
-    return x * ops.where((n >= 0) & (n < x.dtype.bits), 2**n, 0)
-
-
-def _right_shift(x: Value, n: Value) -> Value:
-    signed = x.dtype.kind == "int"
-    inside = (n >= 0) & (n < x.dtype.bits - signed)
-    return ops.where(inside, _divmod(x, 2**n)[0], -ops.cast(x < 0, x.dtype) if signed else 0)
-
-
 def _sign(x: Value) -> Value:
     return ops.where(x > 0, 1, x if x.dtype.kind == "uint" else ops.where(x < 0, -1, abs(x)))
 
@@ -161,8 +151,8 @@ UFUNCS: dict[str, Callable[..., Any]] = COMPARISONS | {
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
     "invert": operator.invert,
-    "left_shift": _left_shift,
-    "right_shift": _right_shift,
+    "left_shift": ops.shift_left,
+    "right_shift": ops.shift_right,
     "logical_and": _logical(operator.and_),
     "logical_or": _logical(operator.or_),
     "logical_xor": _logical(operator.xor),

@@ -36,6 +36,16 @@ def _power(base: Reg, exponent: Reg) -> Reg:
     return select((exponent < 0) & (abs(base) != 1), k.value(0, base.dtype), total.value)
 
 
+def _shift_left(x: Reg, count: Reg) -> Reg:
+    bits = x.dtype.bits
+    return select((count >= 0) & (count < bits), x << (count & bits - 1), 0)
+
+
+def _shift_right(x: Reg, count: Reg) -> Reg:
+    bits = x.dtype.bits
+    return select((count >= 0) & (count < bits), x >> (count & bits - 1), x >> bits - 1 if x.dtype.kind == "int" else 0)
+
+
 def _exp_nonpositive(x: Reg) -> Reg:
     return maths.exp_nonpositive(x) if x.dtype is F32 else maths.exp(x)
 
@@ -59,6 +69,8 @@ _FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "or": operator.or_,
     "xor": operator.xor,
     "not": operator.invert,
+    "shl": _shift_left,
+    "shr": _shift_right,
     "floor": kernel.floor,
     "ceil": kernel.ceil,
     "round": kernel.rint,

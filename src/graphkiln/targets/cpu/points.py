@@ -92,6 +92,8 @@ class Point:
                 return self.index(term.dims[0])
             case "cast":
                 return args[0].to(term.dtype)
+            case "bitcast":
+                return args[0].bitcast(term.dtype)
             case "load":
                 picks = {self.nest.terms[arg].detail: value for arg, value in zip(term.args, args)}
                 return self.load(self.operands[term.detail], term.dims[0], picks)

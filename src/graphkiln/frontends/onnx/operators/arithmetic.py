@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import reduce
+from typing import Literal
 
 from graphkiln import ops
 from graphkiln.base.dtypes import F64, I64
@@ -116,6 +117,16 @@ def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
     rest = ops.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
     # A zero, too, takes the sign of the divisor.
     return ops.where(b < 0, -abs(rest), abs(rest)) if a.dtype.is_float else rest
+
+
+@onnx_op("BitShift")
+def bit_shift(x: Value, count: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
+    return ops.shift_left(x, count) if direction == "LEFT" else ops.shift_right(x, count)
+
+
+@onnx_op("BitCast")
+def bit_cast(x: Value, *, to: int) -> Value:
+    return ops.bitcast(x, element_type(to))
 
 
 @onnx_op("Sum")
