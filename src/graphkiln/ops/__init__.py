@@ -19,6 +19,7 @@ from graphkiln.ops.core import (
     sizes_of,
     source_of,
 )
+from graphkiln.ops.determinant import determinant
 from graphkiln.ops.dynamic import Get, Measure, Put, Scope, get, put
 from graphkiln.ops.elementwise import (
     FUNCTIONS,
@@ -60,6 +61,10 @@ from graphkiln.ops.evaluator import evaluate
 from graphkiln.ops.movement import Concat, Gather, concat, gather, pad, take
 from graphkiln.ops.reductions import Reduce, identity, mean, reduce, widen
 from graphkiln.ops.routines import Routine
+from graphkiln.ops.running import cumulate, nonzero
+from graphkiln.ops.scattering import scatter
+from graphkiln.ops.sorting import sort, sort_rows
+from graphkiln.ops.suppression import Suppress
 from graphkiln.ops.views import (
     Iota,
     View,
@@ -112,6 +117,7 @@ __all__ = [
     "Sizes",
     "Softmax",
     "Start",
+    "Suppress",
     "View",
     "Window",
     "Write",
@@ -134,6 +140,8 @@ __all__ = [
     "conv",
     "copy",
     "cos",
+    "cumulate",
+    "determinant",
     "equal",
     "erf",
     "evaluate",
@@ -162,6 +170,7 @@ __all__ = [
     "minimum",
     "move_axis",
     "narrow",
+    "nonzero",
     "normalize_axis",
     "not_equal",
     "pad",
@@ -175,6 +184,7 @@ __all__ = [
     "reshape",
     "rint",
     "scalar_of",
+    "scatter",
     "shift_left",
     "shift_right",
     "sigmoid",
@@ -183,6 +193,8 @@ __all__ = [
     "sizes_of",
     "slice",
     "softmax",
+    "sort",
+    "sort_rows",
     "source_of",
     "split",
     "sqrt",

@@ -53,14 +53,21 @@ class Gather(Rearrangement):
         return Type(inputs[0].dtype, self.shape)
 
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
-        picked = {}
-        for pick, indices in zip(self.picks, arrays[1:]):
-            (limit,) = concrete([sym.extent(pick)], sizes)
-            if indices.dtype == object or np.any((indices < -limit) | (indices >= limit)):
-                raise RunError(OUT_OF_RANGE)
-            picked[pick.name] = np.where(indices < 0, indices + limit, indices)
-        offsets = offsets_of(self.offset, self.shape, {**sizes, **picked})
+        offsets = picked_offsets(self.offset, self.shape, self.picks, arrays[1:], sizes)
         return np.asarray(arrays[0].reshape(-1)[offsets], arrays[0].dtype)
+
+
+def picked_offsets(
+    offset: Dim, shape: Shape, picks: Sequence[Symbol], operands: Sequence[Array], sizes: Mapping[str, int]
+) -> Array:
+    """An index map's value at every element, given the indices for each of its picks."""
+    picked = {}
+    for pick, indices in zip(picks, operands):
+        (limit,) = concrete([sym.extent(pick)], sizes)
+        if indices.dtype == object or np.any((indices < -limit) | (indices >= limit)):
+            raise RunError(OUT_OF_RANGE)
+        picked[pick.name] = np.where(indices < 0, indices + limit, indices)
+    return offsets_of(offset, shape, {**sizes, **picked})
 
 
 def concat(parts: Sequence[Value], axis: int) -> Value:

@@ -1,0 +1,104 @@
+"""Running totals along an axis, and the compaction of a mask."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import BOOL, F64, I64, Array
+from graphkiln.base.errors import ModelError
+from graphkiln.graph import Type, Value
+from graphkiln.kernel import Reg, maximum, minimum, select
+from graphkiln.ops.core import apply, apply_many, normalize_axis, require
+from graphkiln.ops.dynamic import Scope
+from graphkiln.ops.elementwise import cast
+from graphkiln.ops.reductions import widen
+from graphkiln.ops.routines import Routine, Tensor, Workshop
+from graphkiln.ops.views import narrow, reshape
+
+Step = Literal["add", "mul", "logaddexp"]
+_STEPS: dict[Step, tuple[np.ufunc, float]] = {
+    "add": (np.add, 0),
+    "mul": (np.multiply, 1),
+    "logaddexp": (np.logaddexp, -math.inf),
+}
+
+
+@dataclass(frozen=True)
+class Cumulate(Routine):
+    """Each element combined with those before it, or with `exclusive` those alone. Floats are carried in float64."""
+
+    step: Step
+    axis: int
+    exclusive: bool = False
+    reverse: bool = False
+
+    def infer(self, *inputs: Value) -> Type:
+        (x,) = inputs
+        if x.dtype is BOOL or (self.step == "logaddexp" and not x.dtype.is_float):
+            raise ModelError(f"a running {self.step} cannot take {x.dtype}")
+        return x.type
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        (x,), (ufunc, first), order = arrays, _STEPS[self.step], -1 if self.reverse else 1
+        rows = np.moveaxis(x, self.axis, 0)[::order].astype(np.float64 if x.dtype.kind == "f" else x.dtype)
+        rows = np.concatenate([np.full((1, *rows.shape[1:]), first, rows.dtype), rows])
+        totals = ufunc.accumulate(rows, 0, rows.dtype)
+        return np.moveaxis((totals[:-1] if self.exclusive else totals[1:])[::order], 0, self.axis).astype(x.dtype)
+
+    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, (x,), (y,) = workshop.k, inputs, outputs
+        outer, size, inner = sym.product(x.shape[: self.axis]), x.shape[self.axis], sym.row_major(x.shape)[self.axis]
+        wide, lanes = F64 if x.data.dtype.is_float else x.data.dtype, 1 if inner == 1 else workshop.lanes
+        for row, block in workshop.items([outer, sym.ceildiv(inner, lanes)], 4 * size * lanes):
+            count = lanes if inner % lanes == 0 else k.index(sym.minimum(inner - block * lanes, lanes), 1, lanes)
+            total = k.variable(_STEPS[self.step][1], wide, lanes)
+            for i in k.range(size):
+                at = (row * size + (size - 1 - i if self.reverse else i)) * inner + block * lanes
+                before = total.value
+                total.value = after = self._combine(workshop, before, x.data.load(at, lanes, count).to(wide))
+                y.data.store(at, (before if self.exclusive else after).to(y.data.dtype), count)
+
+    def _combine(self, workshop: Workshop, a: Reg, b: Reg) -> Reg:
+        if self.step != "logaddexp":
+            return workshop.compute(self.step, a, b)
+        top = maximum(a, b)
+        gap = select(a == b, a.k.value(0, a.dtype), minimum(a, b) - top)  # inf - inf would be NaN
+        return top + workshop.compute("log1p", workshop.compute("exp", gap))
+
+
+def cumulate(step: Step, x: Value, axis: int, exclusive: bool = False, reverse: bool = False) -> Value:
+    return cast(apply(Cumulate(step, normalize_axis(axis, x.rank), exclusive, reverse), widen(x)), x.dtype)
+
+
+@dataclass(frozen=True)
+class Compact(Routine):
+    """A bool vector -> (the positions of its true elements and then zeros, how many are true)."""
+
+    def infer(self, *inputs: Value) -> tuple[Type, Type]:
+        return Type(I64, inputs[0].shape), Type(I64, ())
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> tuple[Array, Array]:
+        found = np.flatnonzero(arrays[0]).astype(np.int64)
+        return np.pad(found, (0, arrays[0].size - found.size)), np.array(found.size, np.int64)
+
+    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, (mask,), (positions, count) = workshop.k, inputs, outputs
+        found = k.variable(0)
+        for i in k.range(mask.shape[0]):
+            # Every position is written, and kept only by moving on, so that there is no branch to mispredict.
+            positions.data[found.value] = i
+            found.value += mask.data[i].to(I64)
+        count.data[0] = found.value
+        for i in k.range(found.value, mask.shape[0]):
+            positions.data[i] = 0
+
+
+def nonzero(x: Value, scope: Scope) -> Value:
+    """The row-major positions of the elements that are not zero. How many there are is measured."""
+    positions, found = apply_many(Compact(), reshape(cast(x, BOOL), [x.size]))
+    (count,) = scope.measure(found)
+    return narrow(require(positions, sym.at_most(count, x.size), "too many elements were found"), 0, 0, count)

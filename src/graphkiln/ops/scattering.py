@@ -1,0 +1,112 @@
+"""Writing elements at positions that come from data."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import BOOL, I64, Array
+from graphkiln.base.errors import ModelError
+from graphkiln.graph import Type, Value
+from graphkiln.kernel import select
+from graphkiln.ops.core import apply
+from graphkiln.ops.elementwise import cast
+from graphkiln.ops.movement import OUT_OF_RANGE, picked_offsets
+from graphkiln.ops.reductions import UFUNCS, Combiner, widen
+from graphkiln.ops.routines import Routine, Tensor, Workshop
+from graphkiln.ops.views import axes_of, broadcast_to, index_of, unsqueeze
+from graphkiln.symbolic import Dim, Shape, Symbol
+
+
+@dataclass(frozen=True)
+class Scatter(Routine):
+    """(data, updates, *indices) -> `data` with each update, in row-major order, written or combined at `offset`.
+
+    `shape` is that of the updates, and `offset` and `picks` are as in Gather. The indices have the updates' rank, and
+    size 1 along the axes on which they do not depend.
+    """
+
+    shape: Shape
+    offset: Dim
+    picks: tuple[Symbol, ...]
+    combiner: Combiner | None
+
+    @property
+    def foldable(self) -> bool:  # type: ignore[override]
+        return sym.symbols(self.offset) <= {*axes_of(self.shape), *self.picks}
+
+    def infer(self, *inputs: Value) -> Type:
+        return inputs[0].type
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        data, updates, *indices = arrays
+        offsets, flat = picked_offsets(self.offset, self.shape, self.picks, indices, sizes).ravel(), data.flatten()
+        if self.combiner:
+            UFUNCS[self.combiner].at(flat, offsets, updates.ravel())
+        else:
+            flat[offsets] = updates.ravel()
+        return flat.reshape(data.shape)
+
+    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, lanes, (data, updates, *indices), result = workshop.k, workshop.lanes, inputs, outputs[0].data
+        for start, count in k.tiles(sym.product(data.shape), lanes):
+            result.store(start, data.data.load(start, lanes, count), count)
+        lead = next(axis for axis in range(len(self.shape) + 1) if self._is_row(axis, indices))
+        width = sym.product(self.shape[lead:])
+        lanes = 1 if width == 1 else lanes
+
+        def write(index: Shape) -> None:
+            if len(index) < lead:
+                for position in k.range(self.shape[len(index)]):
+                    write((*index, position))
+                return
+            index += (0,) * (len(self.shape) - lead)
+            values = dict(zip(axes_of(self.shape), index))
+            for pick, source in zip(self.picks, indices):
+                at = sym.flatten([0 if size == 1 else i for i, size in zip(index, source.shape)], source.shape)
+                chosen, limit = source.data[at], k.value(sym.extent(pick))
+                k.require((chosen >= -limit) & (chosen < limit), OUT_OF_RANGE)
+                values[pick] = k.index(select(chosen < 0, chosen + limit, chosen), 0, pick.high)
+            to, row = result + sym.substitute(self.offset, values), updates.data + sym.flatten(index, self.shape)
+            for start, count in k.tiles(width, lanes):
+                new = row.load(start, lanes, count)
+                if self.combiner:
+                    new = workshop.compute(self.combiner, to.load(start, lanes, count), new)
+                to.store(start, new, count)
+
+        write(())
+
+    def _is_row(self, lead: int, indices: Sequence[Tensor]) -> bool:
+        """Whether the updates along the axes from `lead` on land side by side."""
+        start = self.offset - sym.flatten(index_of(self.shape)[lead:], self.shape[lead:])
+        shared = all(size == 1 for x in indices for size in x.shape[lead:])
+        return shared and sym.symbols(start).isdisjoint(axes_of(self.shape)[lead:])
+
+
+def scatter(
+    x: Value, updates: Value, index: Callable[..., Sequence[Dim | Value]], combiner: Combiner | None = None
+) -> Value:
+    """The reverse of `gather`: `x` with updates[i, j, ...] written, or combined with what is, at index(i, j, ...).
+
+    Entries of the index that are tensors are checked, and the others must lie inside `x`. A later update wins.
+    """
+    if updates.dtype is not x.dtype:
+        raise ModelError(f"cannot scatter {updates.dtype} into {x.dtype}")
+    if 0 in updates.shape:
+        return x
+    picks: list[Symbol] = []
+    operands, at = [], []
+    for size, entry in zip(x.shape, index(*index_of(updates.shape)), strict=True):
+        if isinstance(entry, Value):
+            if not entry.dtype.is_integer:
+                raise ModelError(f"indices must be integers, not {entry.dtype}")
+            entry = unsqueeze(cast(entry, I64), range(updates.rank - entry.rank))
+            operands.append(broadcast_to(entry, [1 if n == 1 else m for n, m in zip(entry.shape, updates.shape)]))
+            picks.append(sym.axis(f"#pick{len(picks)}", size))
+            entry = picks[-1].expr
+        at.append(entry)
+    if x.dtype is BOOL and combiner in ("add", "mul"):
+        combiner = "max" if combiner == "add" else "min"
+    op = Scatter(updates.shape, sym.flatten(at, x.shape), tuple(picks), combiner)
+    return (
+        cast(apply(op, *map(widen, (x, updates)), *operands), x.dtype) if combiner else apply(op, x, updates, *operands)
+    )
