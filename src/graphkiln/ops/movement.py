@@ -13,8 +13,8 @@ from graphkiln.base.errors import ModelError, RunError
 from graphkiln.graph import Type, Value
 from graphkiln.graph.ir import Operand
 from graphkiln.ops.core import Rearrangement, apply, array_of, concrete, normalize_axis, require, sizes_of
-from graphkiln.ops.elementwise import cast, lift
-from graphkiln.ops.views import View, along, axes_of, broadcast_to, index_of, narrow, offsets_of, reindex, squeeze
+from graphkiln.ops.elementwise import cast, lift, where
+from graphkiln.ops.views import View, along, axes_of, broadcast_to, index_of, iota, narrow, offsets_of, reindex, squeeze
 from graphkiln.symbolic import Dim, Shape, Symbol
 
 OUT_OF_RANGE = "an index is out of range"
@@ -162,3 +162,9 @@ def take(x: Value, indices: Value, axis: int) -> Value:
     spread = reindex(indices, indices.shape + (1,) * after, lambda *i: i[: indices.rank])
     shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
     return gather(x, shape, lambda *i: (*i[:axis], spread, *i[len(shape) - after :]))
+
+
+def within(x: Value, limit: Dim) -> Value:
+    """The integers `x` as int64. One that is negative, or not below `limit`, is an error at run time."""
+    x = cast(x, I64)
+    return take(iota([limit]), where(x < 0, limit, x), 0)

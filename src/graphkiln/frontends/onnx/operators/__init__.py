@@ -1,5 +1,29 @@
 """The translation of each operator into ops. Importing a module registers its operators."""
 
-from graphkiln.frontends.onnx.operators import activations, arithmetic, indexing, nn, reductions, shapes, windows
+from graphkiln.frontends.onnx.operators import (
+    activations,
+    arithmetic,
+    attention,
+    indexing,
+    losses,
+    microsoft_attention,
+    microsoft_layers,
+    nn,
+    reductions,
+    shapes,
+    windows,
+)
 
-__all__ = ["activations", "arithmetic", "indexing", "nn", "reductions", "shapes", "windows"]
+__all__ = [
+    "activations",
+    "arithmetic",
+    "attention",
+    "indexing",
+    "losses",
+    "microsoft_attention",
+    "microsoft_layers",
+    "nn",
+    "reductions",
+    "shapes",
+    "windows",
+]

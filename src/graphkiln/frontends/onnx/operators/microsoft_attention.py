@@ -1,0 +1,245 @@
+"""ONNX Runtime's attention operators and its rotary embedding."""
+
+from typing import Literal
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import I64
+from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.frontends.onnx.operators import attention as standard
+from graphkiln.frontends.onnx.operators.attention import after_past, by_head, per_sequence
+from graphkiln.frontends.onnx.operators.microsoft_layers import DOMAIN, plus, required
+from graphkiln.frontends.onnx.operators.nn import rms_norm
+from graphkiln.frontends.onnx.registry import Ints, onnx_op
+from graphkiln.graph import Value
+from graphkiln.ops.attention import attend, band, merge_heads, rotate, split_heads
+from graphkiln.ops.movement import within
+from graphkiln.symbolic import Dim, Shape
+
+
+def _refuse(**given: Value | int | None) -> None:
+    for name, x in given.items():
+        if isinstance(x, Value) or x:
+            raise UnsupportedError(f"`{name}` is not supported")
+
+
+def _kept(mask: Value, batch: Dim, length: Dim, total: Dim) -> Value:
+    """Which keys count, from any of the forms that a mask takes."""
+    if mask.rank == 1:
+        # A vector holds each sequence's end, and after those perhaps each one's start.
+        keys, ends = ops.iota([total]), ops.cast(mask, I64)
+        if mask.size == 2 * batch:
+            ends, starts = ops.split(ends, 0, [batch, batch])
+            return (keys >= per_sequence(starts, batch)) & (keys < per_sequence(ends, batch))
+        if mask.size == 3 * batch + 2:
+            ends = ops.narrow(ends, 0, 0, batch)
+        return keys < per_sequence(ends, batch)
+    if mask.rank == 4:
+        return ops.slice(ops.slice(mask, 2, total - length, total), 3, 0, total) > 0
+    return ops.unsqueeze(mask, range(1, 5 - mask.rank)) > 0
+
+
+def _masks(
+    q: Value, k: Value, mask: Value | None, bias: Value | None, fill: float, causal_from: Dim | None
+) -> list[Value]:
+    (batch, _, length, _), total = q.shape, k.shape[2]
+    masks = [] if bias is None else [bias]
+    if mask is not None:
+        masks.append(ops.where(_kept(mask, batch, length, total), 0, ops.lift(fill, ops.widen(q).dtype)))
+    if causal_from is not None:
+        # A lone query sees every key, even those that came without a past.
+        lone = sym.maximum(2 - length, 0)
+        masks.append(band(length, total, causal_from + lone * total, None, 0))
+    return masks
+
+
+@onnx_op("Attention", domain=DOMAIN)
+def attention(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    mask_index: Value | None = None,
+    past: Value | None = None,
+    attention_bias: Value | None = None,
+    past_sequence_length: Value | None = None,
+    *,
+    num_heads: int,
+    qkv_hidden_sizes: Ints = (),
+    unidirectional: int = 0,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+    do_rotary: int = 0,
+    rotary_embedding_dim: int = 0,
+    past_present_share_buffer: int = 0,
+    output_count: int,
+) -> list[Value]:
+    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
+    if len(qkv_hidden_sizes) not in (0, 3):
+        raise ModelError(f"`qkv_hidden_sizes` must be three sizes, not {list(qkv_hidden_sizes)}")
+    projected = plus(ops.matmul(x, weights), bias)
+    parts = ops.split(projected, 2, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
+    q, k, v = (split_heads(part, num_heads) for part in parts)
+    if past is not None:
+        k, v = after_past(k, v, *(ops.squeeze(half, [0]) for half in ops.split(past, 0, [1, 1])))
+    masks = _masks(
+        q, k, mask_index, attention_bias, mask_filter_value, k.shape[2] - q.shape[2] if unidirectional else None
+    )
+    y = ops.cast(merge_heads(attend(q, k, v, masks, scale or None).output), x.dtype)
+    return [y] if output_count < 2 else [y, ops.concat([ops.unsqueeze(k, [0]), ops.unsqueeze(v, [0])], 0)]
+
+
+@onnx_op("MultiHeadAttention", domain=DOMAIN)
+def multi_head_attention(
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    bias: Value | None = None,
+    key_padding_mask: Value | None = None,
+    attention_bias: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    past_sequence_length: Value | None = None,
+    cache_indirection: Value | None = None,
+    *,
+    num_heads: int,
+    unidirectional: int = 0,
+    scale: float = 0.0,
+    mask_filter_value: float = -10000.0,
+) -> list[Value]:
+    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    if key is None:
+        q, k, v = _unpacked(query, 3)
+    else:
+        q = split_heads(query, num_heads)
+        k, v = _unpacked(key, 2) if value is None else (by_head(key, num_heads), by_head(value, num_heads))
+    if bias is not None:
+        shifts = ops.split(bias, 0, [x.shape[1] * x.shape[3] for x in (q, k, v)])
+        q, *shifted = (plus(x, ops.reshape(b, (x.shape[1], 1, x.shape[3]))) for x, b in zip((q, k, v), shifts))
+        # Keys that come divided into heads are an earlier call's, and have their bias already.
+        k, v = (k, v) if key is not None and key.rank == 4 else shifted
+    k, v = after_past(k, v, past_key, past_value)
+    offset = 0 if past_key is None else past_key.shape[2]
+    masks = _masks(q, k, key_padding_mask, attention_bias, mask_filter_value, offset if unidirectional else None)
+    result = attend(q, k, v, masks, scale or None)
+    return [ops.cast(merge_heads(result.output), query.dtype), k, v, ops.cast(result.masked, query.dtype)]
+
+
+def _unpacked(x: Value, count: int) -> list[Value]:
+    if x.rank != 5:
+        raise ModelError(f"{list(x.shape)} is not packed as [batch, sequence, heads, {count}, features]")
+    return [ops.move_axis(ops.squeeze(part, [3]), 2, 1) for part in ops.split(x, 3, [1] * count)]
+
+
+@onnx_op("GroupQueryAttention", domain=DOMAIN)
+def group_query_attention(
+    query: Value,
+    key: Value | None = None,
+    value: Value | None = None,
+    past_key: Value | None = None,
+    past_value: Value | None = None,
+    seqlens_k: Value | None = None,
+    total_sequence_length: Shape = (),
+    cos_cache: Value | None = None,
+    sin_cache: Value | None = None,
+    position_ids: Value | None = None,
+    attention_bias: Value | None = None,
+    head_sink: Value | None = None,
+    k_scale: Value | None = None,
+    v_scale: Value | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
+    query_seqlens: Value | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: Literal[0, 1] = 1,
+    local_window_size: int = -1,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    smooth_softmax: int = 0,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    qk_output: int = 0,
+) -> list[Value]:
+    _refuse(k_scale=k_scale, v_scale=v_scale, query_seqlens=query_seqlens, qk_output=qk_output)
+    if len(total_sequence_length) != 1:
+        raise ModelError("`total_sequence_length` must be one number")
+    if key is None:
+        counts = [num_heads, kv_num_heads, kv_num_heads]
+        q, k, v = ops.split(split_heads(query, sum(counts)), 1, counts)
+    else:
+        q, k, v = (
+            split_heads(query, num_heads),
+            *(split_heads(x, kv_num_heads) for x in (key, required(value, "value"))),
+        )
+    q, k = (
+        x if gain is None else rms_norm(x, gain, epsilon=qk_norm_epsilon)
+        for x, gain in ((q, q_norm_weight), (k, k_norm_weight))
+    )
+    (batch, _, length, _), (total,) = q.shape, total_sequence_length
+    # Each sequence has its own length. A short prompt is padded on the right, and has no past.
+    valid = per_sequence(within(required(seqlens_k, "seqlens_k"), total) + 1, batch)
+    before = ops.maximum(valid - length, 0)
+    if do_rotary:
+        positions = ops.reshape(before, (batch, 1)) + ops.iota([length]) if position_ids is None else position_ids
+        tables = required(cos_cache, "cos_cache"), required(sin_cache, "sin_cache")
+        cos, sin = (ops.take(table, positions, 0) for table in tables)
+        q, k = (rotate(x, cos, sin, bool(rotary_interleaved)) for x in (q, k))
+    k, v = (_appended(past, new, before, total) for past, new in ((past_key, k), (past_value, v)))
+
+    masks = [ops.iota([total]) < valid, *([] if attention_bias is None else [attention_bias])]
+    if causal:
+        masks[0] &= band(length, total, before, local_window_size - 1 if local_window_size > 0 else None, 0)
+    sinks = ops.full([num_heads], 0, q.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
+    y = attend(q, ops.narrow(k, 2, 0, total), ops.narrow(v, 2, 0, total), masks, scale or None, softcap, sinks).output
+    # A window may leave a row of padding no key.
+    y = ops.where(ops.iota((length, 1), lambda i, _: i) < valid, y, 0) if local_window_size > 0 else y
+    return [ops.cast(merge_heads(y), query.dtype), k, v]
+
+
+def _appended(past: Value | None, new: Value, before: Value, total: Dim) -> Value:
+    """A cache of at least `total` rows: each sequence's first `before` of the past, then the new ones, then zeros."""
+    batch, heads, length, features = new.shape
+    rows = ops.concat([*([] if past is None else [past]), new, ops.full((batch, heads, 1, features), 0, new.dtype)], 2)
+    held = rows.shape[2] - length - 1
+    shape = (batch, heads, sym.maximum(total, held), features)
+    at, before = ops.iota((shape[2], 1), lambda i, _: i), within(before, held + 1)
+    source = ops.where(at < before, at, ops.minimum(at - before, length) + held)
+    return ops.gather(rows, shape, lambda b, h, _, f: (b, h, source, f))
+
+
+@onnx_op("RotaryEmbedding", domain=DOMAIN)
+def rotary_embedding(
+    x: Value,
+    position_ids: Value,
+    cos_cache: Value,
+    sin_cache: Value,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+    is_packed_batching: int = 0,
+) -> Value:
+    _refuse(scale=scale != 1)
+    if x.rank not in (3, 4) or cos_cache.rank != 2 or cos_cache.shape[1] == 0:
+        raise ModelError(f"cannot rotate {list(x.shape)} by the table {list(cos_cache.shape)}")
+    if position_ids.rank < 2:  # the position of the first token
+        position_ids = ops.cast(ops.reshape(position_ids, (1, 1)), I64) + ops.iota([x.shape[-2]])
+    if x.rank == 3 and not num_heads:
+        if not isinstance(count := x.shape[2] // (2 * cos_cache.shape[1]), int):
+            raise UnsupportedError("without `num_heads`, the number of features must be fixed")
+        num_heads = count
+    turning = rotary_embedding_dim or by_head(x, num_heads).shape[3]
+    # A table may be as wide as half a head even if fewer features turn.
+    cos, sin = (ops.slice(table, 1, 0, turning // 2) for table in (cos_cache, sin_cache))
+    return standard.rotary_embedding(
+        x,
+        cos,
+        sin,
+        position_ids,
+        interleaved=interleaved,
+        num_heads=num_heads,
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
