@@ -19,6 +19,15 @@ def rules(table: Table) -> Iterator[Array]:
         yield _pinned_first(table, np.lexsort((-size, -length, time)))
 
 
+def blends(table: Table, random: np.random.Generator) -> Iterator[Array]:
+    """Endless orders by size, length and peak load, each raised to a random power, and sometimes with noise."""
+    size, length, peak = (_log2(x) for x in (table.size, table.upper - table.lower, _peaks(table) + 1))
+    while True:
+        a, b, c, d = random.random(4)
+        key = a * size + b * length + 20 * c * c * peak + max(4 * d - 2, 0) * random.random(len(table))
+        yield _pinned_first(table, np.argsort(-key, kind="stable"))
+
+
 def bottom_up(table: Table, offsets: Array) -> Array:
     """The order in which first fit lets each block of a placement drop as far as it can."""
     return _pinned_first(table, np.argsort(offsets, kind="stable"))
@@ -50,6 +59,12 @@ def promote(table: Table, order: Array, offsets: Array, goal: int, random: np.ra
 def _pinned_first(table: Table, order: Array) -> Array:
     free = table.pin[order] == UNPINNED
     return np.concatenate([order[~free], order[free]])
+
+
+def _log2(x: Array) -> Array:
+    """Roughly, but with the same bits on every machine, which np.log2 does not promise."""
+    mantissa, exponent = np.frexp(x.astype(np.float64))
+    return np.asarray(exponent + 2 * mantissa)
 
 
 def _peaks(table: Table) -> Array:

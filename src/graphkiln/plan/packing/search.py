@@ -24,8 +24,9 @@ from graphkiln.plan.packing.table import (
 
 _FAILURES = 100  # in the shortest run
 _COOLING = 0.95  # of the heat, at each restart
+_FROM_SCRATCH = 5  # one restart in this many begins at the floor
 _NOISE = 0.3
-_REGIONS = 63
+_REGIONS = 63  # the bits of a mask
 
 
 def searchable(table: Table) -> bool:
@@ -49,13 +50,12 @@ class Search:
         block, neighbour = both_ways(a, b, n)
 
         bit = 1 << np.concatenate([np.arange(table.sections), table.lower[pairs[0]]]) * _REGIONS // table.sections
-        region, reach, self._load, self._padding = words(n), np.arange(n), words(cliques), words(cliques)
+        region, reach, self._padding = words(n), np.arange(n), words(cliques)
         np.bitwise_or.at(region, member, bit[clique])
         np.maximum.at(reach, block, neighbour)
-        np.add.at(self._load, clique, size[member])
         np.maximum.at(self._padding, clique, (size - table.size)[member])
         member_starts = starts_of(clique, cliques)
-        self._heat = np.zeros(n)
+        self._heat, self._neighbour_of = np.zeros(n), block
         self._arrays = Arrays(
             words=words(len(Word)),
             trail=words(TRAIL_WORDS),
@@ -83,23 +83,43 @@ class Search:
         return self._arrays.offset.copy()
 
     def run(self, target: int) -> Verdict:
-        """Search afresh, up to a limit on failures. The target must hold each block alone, at its pin."""
+        """Restart, and search up to a limit on failures. The target must hold each block alone, at its pin."""
         a, table, budget = self._arrays, self._table, self._budget
         self._runs += 1
+        # Most restarts keep the bottom of the last attempt. Those prove nothing when they fail.
+        placed = (a.low == INFINITY) & (a.offset + table.size <= target)
+        level = int(self._random.choice(a.offset[placed])) if self._runs % _FROM_SCRATCH and placed.any() else 0
+        self._start(self._keepable(placed, level), target)
+        if (a.low > a.ceiling)[a.low < INFINITY].any():
+            return Verdict.GAVE_UP
         a.words[:] = len(table), len(a.room), _FAILURES * _luby(self._runs), 0, 0
         a.rank[self._order()] = np.arange(len(table))
-        a.low[:] = a.rest[:] = np.maximum(table.pin, 0)
-        a.ceiling[:] = np.minimum(target - table.size, np.where(table.pin == UNPINNED, INFINITY, table.pin))
-        # The topmost block's padding may stick out.
-        a.room[:] = (target + self._padding) // table.grain * table.grain - self._load
         a.heat[:] = before = self._heat.astype(np.int64)
-        budget.used += 50_000 + 200 * len(table)
         verdict = Verdict.PAUSED
         while verdict == Verdict.PAUSED and not budget.spent:
             verdict = Verdict(search_kernel()(*self._addresses))
             budget.used += int(a.words[Word.STEPS])
         self._heat = (self._heat + (a.heat - before)) * _COOLING
-        return verdict
+        return Verdict.GAVE_UP if verdict == Verdict.EXHAUSTED and level else verdict
+
+    def _keepable(self, placed: Array, level: int) -> Array:
+        """The placed blocks below a level, and above it those of independent parts that are complete."""
+        a, rows = self._arrays, np.arange(len(placed))
+        below = placed & (a.offset < level)
+        ends = np.maximum.accumulate(np.where(below, rows, a.reach)) == rows
+        part = np.cumsum(ends) - ends
+        return np.asarray(below | (np.bincount(part, ~placed) == 0)[part])
+
+    def _start(self, kept: Array, target: int) -> None:
+        a, table = self._arrays, self._table
+        rest = np.maximum(table.pin, 0)
+        np.maximum.at(rest, self._neighbour_of, np.where(kept, a.offset + a.size, 0)[a.neighbours])
+        a.low[:] = a.rest[:] = np.where(kept, INFINITY, rest + -rest % table.alignment)
+        a.ceiling[:] = np.minimum(target - table.size, np.where(table.pin == UNPINNED, INFINITY, table.pin))
+        load = np.add.reduceat(np.where(kept, 0, a.size)[a.members], a.member_starts[:-1])
+        # The topmost block's padding may stick out.
+        a.room[:] = (target + self._padding) // table.grain * table.grain - load
+        self._budget.used += 160_000 + 200 * len(table) + 3 * (len(a.neighbours) + len(a.members))
 
     def _order(self) -> Array:
         """Long-lived blocks and those that often failed go first, weighed differently from run to run."""

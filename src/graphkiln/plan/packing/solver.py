@@ -17,7 +17,7 @@ from graphkiln.plan.packing.bounds import aligned_bound, conflict_bound, loads
 from graphkiln.plan.packing.budget import Budget
 from graphkiln.plan.packing.first_fit import FirstFit
 from graphkiln.plan.packing.first_fit_kernel import NativeFirstFit
-from graphkiln.plan.packing.orders import bottom_up, promote, rules, top_down
+from graphkiln.plan.packing.orders import blends, bottom_up, promote, rules, top_down
 from graphkiln.plan.packing.problem import Problem
 from graphkiln.plan.packing.search import Search, searchable
 from graphkiln.plan.packing.search_kernel import Verdict
@@ -114,11 +114,19 @@ class _Solver:
         first_fit, skyline = NativeFirstFit(table, budget).place, Skyline(table, budget).place
 
         def settled_skyline(order: Array, finish: bool) -> Array | None:
-            boxes = skyline(order, finish)
-            return None if boxes is None else first_fit(bottom_up(table, boxes), finish)
+            """First fit, in the order of the skyline's boxes, adds what those leave out."""
+            if (boxes := skyline(order, finish)) is None:
+                return None
+            valid = _unconstrained(table)
+            settled = first_fit(bottom_up(table, boxes), finish and not valid)
+            return boxes if settled is None and valid else settled
 
         # Each method with its share of the steps.
-        methods = [(self.reorder(skyline if _boxes(table) else settled_skyline), 2), (self.reorder(first_fit, True), 1)]
+        methods = [
+            (self.reorder(skyline if _boxes(table) else settled_skyline), 2),
+            (self.reorder(first_fit, fills_holes=True), 1),
+        ]
+        # The skyline's first few orders often suffice, and then no other kernel is compiled.
         yield from islice(methods[0][0], 6)
         if searchable(table):
             methods.append((self.search(), 8 if len(table) <= 1000 else 1))
@@ -130,21 +138,27 @@ class _Solver:
             yield
 
     def reorder(self, place: _Placer, fills_holes: bool = False) -> Iterator[None]:
-        """Try the rules' orders, and then keep changing the best, accepting whatever is no worse."""
+        """Try the rules' orders, and then keep changing the best, accepting whatever is no worse.
+
+        A placer that fills holes can reproduce any placement from its order, so it also takes up the others' results.
+        """
         table = self.table
         best: tuple[int, Array, Array] | None = None
-        portfolio, stale = rules(table), 0
+        portfolio, fresh, stale = rules(table), blends(table, self.random), 0
         # Only a tiny problem runs out of patience, when its few orders have all been tried many times.
         while stale < 20 * len(table) ** 2:
             if (order := next(portfolio, None)) is None:
                 assert best
                 if fills_holes and self.height < best[0]:
                     best = self.height, bottom_up(table, self.offsets), self.offsets
-                if fills_holes and not self.random.integers(8):
+                luck = self.random.random()
+                if fills_holes and luck < 0.125:
                     order = top_down(table, best[2])
+                elif luck > (0.875 if fills_holes else 0.4):
+                    order = next(fresh)
                 else:
                     order = promote(table, best[1], best[2], self.goal, self.random)
-            self.budget.used += 60_000 + 100 * len(table)
+            self.budget.used += 100_000 + 100 * len(table)
             if (offsets := place(order, not len(self.offsets))) is None:
                 return
             self.offer(offsets)
@@ -161,7 +175,7 @@ class _Solver:
             target = max(floor, self.goal)
             if target >= self.height or (self.capacity is not None and target > self.capacity):
                 return
-            if self.capacity is None and (halvings := run % 4):
+            if self.capacity is None and (halvings := run // 12 % 4):
                 target = self.height - 1 - (self.height - 1 - target) // (2, 8, 1 << 62)[halvings - 1]
             verdict = search.run(target)
             if verdict == Verdict.FOUND:
@@ -173,10 +187,14 @@ class _Solver:
             yield
 
 
+def _unconstrained(table: Table) -> bool:
+    return not table.conflicts.size and bool((table.pin == UNPINNED).all())
+
+
 def _boxes(table: Table) -> bool:
     """Whether the skyline placer sees the whole problem, and wastes nothing on alignment."""
-    plain = len(table.pieces.block) == len(table) and table.solid and not table.conflicts.size
-    return plain and bool((table.pin == UNPINNED).all() and (table.alignment == table.grain).all())
+    whole = len(table.pieces.block) == len(table) and table.solid
+    return whole and _unconstrained(table) and bool((table.alignment == table.grain).all())
 
 
 def _check_pins(table: Table, offsets: Array) -> None:
