@@ -5,13 +5,13 @@ A translation's signature is its whole declaration:
 - Positional parameters are inputs, and one with a default is optional. Annotated `Value`, it is a tensor. Annotated
   `Ints`, it is the tensor's elements, known at compile time. Annotated `Shape`, or `Offsets` if they may be
   negative, the elements may be symbolic, and are measured if they come as data. Older opsets give such an input as
-  an attribute of the same name, which is accepted too.
-- Keyword-only parameters are attributes, annotated `int`, `float`, `str`, a `Literal`, `Ints`, `Floats` or `Array`.
-  Any other attribute on a node is refused.
+  an attribute of the same name, which is accepted too. Annotated `List`, it is a sequence, and `Item` is anything.
+- Keyword-only parameters are attributes, annotated `int`, `float`, `str`, a `Literal`, `Ints`, `Floats`, `Array`,
+  `Subgraph` or `TypeProto`. Any other attribute on a node is refused.
 - The keywords `opset`, `output_count` and `scope` receive the version of the node's domain, how many outputs it
   has, and the `ops.Scope` in which to measure sizes.
 
-It returns a Value or a sequence of them, of which the node may use fewer.
+It returns an item, usually a Value, or a sequence of them, of which the node may use fewer.
 """
 
 import inspect
@@ -21,7 +21,7 @@ from functools import cache, cached_property
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
-from onnx import AttributeProto, NodeProto, TensorProto, defs, helper
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, defs, helper
 
 from graphkiln.base.dtypes import Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
@@ -29,6 +29,7 @@ from graphkiln.frontends.onnx.known import known_ints
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, Storage, read_tensor
 from graphkiln.graph import Value
 from graphkiln.ops import Scope
+from graphkiln.ops.items import Closure, Item, List
 from graphkiln.symbolic import Shape
 
 # The newest version of the standard that the translations have been checked against.
@@ -37,8 +38,16 @@ NEWEST_OPSET = 29
 Ints: TypeAlias = tuple[int, ...]
 Offsets: TypeAlias = Annotated[Shape, "signed"]
 Floats: TypeAlias = tuple[float, ...]
-Translation: TypeAlias = Callable[..., Value | Sequence[Value]]
+Translation: TypeAlias = Callable[..., Item | Sequence[Item]]
 T = TypeVar("T", bound=Translation)
+
+
+@dataclass(frozen=True)
+class Subgraph(Closure):
+    """A graph attribute, with the values that it captures."""
+
+    output_count: int = 0
+
 
 _ATTRIBUTE_TYPES: dict[object, tuple[int, ...]] = {
     int: (AttributeProto.INT,),
@@ -49,6 +58,8 @@ _ATTRIBUTE_TYPES: dict[object, tuple[int, ...]] = {
     Offsets: (AttributeProto.INTS,),
     Floats: (AttributeProto.FLOATS,),
     Array: (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR),
+    Subgraph: (AttributeProto.GRAPH,),
+    TypeProto: (AttributeProto.TYPE_PROTO,),
 }
 
 
@@ -88,38 +99,45 @@ def find_operator(node: NodeProto, opset: int) -> Operator | None:
 
 
 def translate(
-    node: NodeProto, inputs: Sequence[Value | None], opset: int, storage: Storage, scope: Scope
-) -> Sequence[Value]:
+    node: NodeProto,
+    inputs: Sequence[Item],
+    opset: int,
+    storage: Storage,
+    scope: Scope,
+    enclose: Callable[[GraphProto], Subgraph],
+) -> Sequence[Item]:
     """The values of a node whose operator is supported, at least as far as its last named output."""
     operator = find_operator(node, opset)
     assert operator is not None
-    _check_types(node, inputs, opset)
+    check_types(node, inputs, opset)
     output_count = max((i + 1 for i, name in enumerate(node.output) if name), default=0)
     facts = {"opset": opset, "output_count": output_count, "scope": scope}
     given = {name: fact for name, fact in facts.items() if name in operator.parameters}
     for attribute in node.attribute:
         parameter = None if attribute.name in facts else operator.parameters.get(attribute.name)
-        if parameter is None or _kind(parameter) is Value:
+        if parameter is None or _kind(parameter) in (Value, List, Item):
             raise UnsupportedError(f"the attribute {attribute.name!r} is not supported")
         if attribute.name in given:
             raise ModelError(f"the attribute {attribute.name!r} is given twice")
-        given[attribute.name] = _decode(attribute, _kind(parameter), storage)
+        value = _decode(attribute, _kind(parameter), storage)
+        given[attribute.name] = enclose(value) if isinstance(value, GraphProto) else value
     positional = _bind_inputs(operator, list(inputs), given, scope)
     for name, parameter in operator.parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty and name not in given:
             raise ModelError(f"the attribute {name!r} is missing")
     results = operator.translation(*positional, **given)
-    results = [results] if isinstance(results, Value) else results
+    results = results if isinstance(results, Sequence) else [results]
     if len(results) < output_count:
         raise ModelError(f"it has {output_count} outputs, but the operator gives {len(results)}")
     return results
 
 
-def _bind_inputs(operator: Operator, inputs: list[Value | None], attributes: dict[str, Any], scope: Scope) -> list[Any]:
+def _bind_inputs(operator: Operator, inputs: list[Item], attributes: dict[str, Any], scope: Scope) -> list[Any]:
     """The positional arguments. Those that came as attributes are taken out of `attributes`."""
-    while inputs and inputs[-1] is None:
-        inputs.pop()
     parameters = [p for p in operator.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+    # To a parameter that takes any item, None is an optional with nothing in it.
+    while inputs and inputs[-1] is None and not (parameters and _kind(parameters[-1]) == Item):
+        inputs.pop()
     if parameters and parameters[-1].kind is inspect.Parameter.VAR_POSITIONAL:
         parameters += parameters[-1:] * (len(inputs) - len(parameters))
     if len(inputs) > len(parameters):
@@ -127,10 +145,13 @@ def _bind_inputs(operator: Operator, inputs: list[Value | None], attributes: dic
     arguments: list[Any] = []
     for number, parameter in enumerate(parameters):
         name, x = parameter.name, inputs[number] if number < len(inputs) else None
-        if x is not None:
+        if (kind := _kind(parameter)) == Item or (kind == List and isinstance(x, List)):
+            arguments.append(x)
+        elif x is not None:
+            if kind == List or not isinstance(x, Value):
+                raise ModelError(f"input {number} (`{name}`) must be a {'sequence' if kind == List else 'tensor'}")
             if name in attributes:
                 raise ModelError(f"`{name}` is given both as an input and as an attribute")
-            kind = _kind(parameter)
             sizes = scope.measure(x, signed=kind == Offsets) if kind in (Shape, Offsets) else x
             arguments.append(known_ints(x, name) if kind == Ints else sizes)
         elif name in attributes or parameter.default is not parameter.empty:
@@ -142,7 +163,7 @@ def _bind_inputs(operator: Operator, inputs: list[Value | None], attributes: dic
 
 def _kind(parameter: inspect.Parameter) -> Any:
     """A parameter's annotation, less any `| None`."""
-    if get_origin(kind := parameter.annotation) in (Union, UnionType):
+    if get_origin(kind := parameter.annotation) in (Union, UnionType) and kind not in (List, Item):
         (kind,) = (option for option in get_args(kind) if option is not NoneType)
     return kind
 
@@ -165,11 +186,11 @@ def _decode(attribute: AttributeProto, kind: Any, storage: Storage) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _check_types(node: NodeProto, inputs: Sequence[Value | None], opset: int) -> None:
+def check_types(node: NodeProto, inputs: Sequence[Item], opset: int) -> None:
     """Hold inputs to the standard's types, so that no translation has to ask whether its 0.5 became an integer."""
     allowed = _input_types(canonical_domain(node.domain), node.op_type, opset)
     for name, x, dtypes in zip(node.input, inputs, allowed):
-        if x is not None and x.dtype not in dtypes:
+        if isinstance(x, Value) and x.dtype not in dtypes:
             raise ModelError(f"the input {name!r} cannot be {x.dtype} in opset {opset}")
 
 
@@ -180,4 +201,6 @@ def _input_types(domain: str, op_type: str, opset: int) -> tuple[frozenset[DType
     except defs.SchemaError:
         return ()
     names = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in ELEMENT_TYPES.items()}
+    # An optional that is known to hold a tensor is just that tensor.
+    names |= {f"optional({name})": dtype for name, dtype in names.items()}
     return tuple(frozenset(names[name] for name in formal.types if name in names) for formal in schema.inputs)

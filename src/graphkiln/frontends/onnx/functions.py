@@ -1,0 +1,214 @@
+"""Operators that are defined by other operators: a model's own functions, and the standard's function bodies."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs, helper
+
+from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.frontends.onnx.names import free_names, needed_nodes, subgraphs
+from graphkiln.frontends.onnx.registry import NEWEST_OPSET, OPERATORS, canonical_domain, check_types, find_operator
+from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES
+from graphkiln.graph import Value
+from graphkiln.ops.items import Item
+
+# By (domain, name, overload).
+Functions: TypeAlias = Mapping[tuple[str, str, str], FunctionProto]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function's body as one node uses it. The graph's outputs are those that the node names."""
+
+    graph: GraphProto
+    arguments: Mapping[str, Item]
+    opsets: Mapping[str, int]
+
+
+def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
+    opsets = {canonical_domain(entry.domain): entry.version for entry in imports}
+    if opsets.get("", 0) > NEWEST_OPSET:
+        raise UnsupportedError(
+            f"the model uses opset {opsets['']}, and the newest that graphkiln knows is {NEWEST_OPSET}. "
+            "Export it with an older opset, or upgrade graphkiln."
+        )
+    return opsets
+
+
+def read_functions(model: ModelProto) -> Functions:
+    functions: dict[tuple[str, str, str], FunctionProto] = {}
+    for function in model.functions:
+        key = canonical_domain(function.domain), function.name, function.overload
+        if functions.setdefault(key, function) != function:
+            raise ModelError(f"two functions have the name {_name(*key)!r}")
+    return functions
+
+
+def refuse_unsupported(nodes: Iterable[NodeProto], opsets: Mapping[str, int], functions: Functions) -> None:
+    """Name every operator that cannot be imported, wherever it lies. Bodies that depend on types wait for those."""
+    counts: Counter[str] = Counter()
+    seen: set[tuple[str, int]] = set()
+
+    def visit(nodes: Iterable[NodeProto], opsets: Mapping[str, int], callers: tuple[str, ...]) -> None:
+        for node in _all_nodes(nodes):
+            key = domain, op_type, _ = _key(node)
+            name, opset = _name(*key), opsets.get(domain, 0)
+            if (function := _local_function(node, opsets, functions)) is None:
+                if domain not in opsets and (domain, op_type) in OPERATORS:
+                    problem = f"the model names no opset for the domain {domain or 'ai.onnx'}"
+                    raise ModelError(f"{problem}: it may be cut short")
+                if find_operator(node, opset):
+                    continue
+                if (standard := _standard_function(node, opset)) is None:
+                    counts[f"{name} of opset {opset}" if (domain, op_type) in OPERATORS else name] += 1
+                    continue
+                schema, version = standard
+                if version in schema.context_dependent_function_opset_versions:
+                    continue
+                function = FunctionProto.FromString(schema.get_function_with_opset_version(version))
+            if name in callers:
+                raise ModelError(f"the function {name!r} is recursive: {' calls '.join([*callers, name])}")
+            if (name, opset) not in seen:
+                seen.add((name, opset))
+                defaults = (x for attribute in function.attribute_proto for g in subgraphs([attribute]) for x in g.node)
+                visit([*function.node, *defaults], {**opsets, **read_opsets(function.opset_import)}, (*callers, name))
+
+    visit(nodes, opsets, ())
+    if counts:
+        listed = ", ".join(f"{name} ({n} node{'s' * (n > 1)})" for name, n in sorted(counts.items()))
+        raise UnsupportedError(f"the model uses operators that are not supported: {listed}")
+
+
+def expand(node: NodeProto, inputs: Sequence[Item], opsets: Mapping[str, int], functions: Functions) -> Call | None:
+    """What a supported node stands for, or None if it has a translation."""
+    if (function := _local_function(node, opsets, functions)) is not None:
+        defaults = {x.name: x for x in function.attribute_proto}
+        _check_attributes(node, [*function.attribute, *defaults])
+        return _instantiate(function, node, inputs, defaults, opsets)
+    opset = opsets[canonical_domain(node.domain)]
+    if find_operator(node, opset) or (standard := _standard_function(node, opset)) is None:
+        return None
+    schema, version = standard
+    _check_attributes(node, list(schema.attributes))
+    _check_schema(node, inputs, schema)
+    check_types(node, inputs, opset)
+    defaults = {name: x.default_value for name, x in schema.attributes.items() if x.default_value.type}
+    call = _instantiate(_standard_body(schema, version, node, inputs), node, inputs, defaults, opsets)
+    refuse_unsupported(call.graph.node, call.opsets, functions)
+    return call
+
+
+def has_body(schema: defs.OpSchema) -> bool:
+    return bool(_body_versions(schema))
+
+
+def _key(node: NodeProto) -> tuple[str, str, str]:
+    return canonical_domain(node.domain), node.op_type, node.overload
+
+
+def _name(domain: str, name: str, overload: str) -> str:
+    return f"{domain}." * bool(domain) + str(name) + f":{overload}" * bool(overload)
+
+
+def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in subgraphs(node.attribute):
+            yield from _all_nodes(graph.node)
+
+
+def _local_function(node: NodeProto, opsets: Mapping[str, int], functions: Functions) -> FunctionProto | None:
+    """A model may give a standard operator a body, for engines that lack it, but cannot change its meaning."""
+    key = _key(node)
+    return None if not key[0] and not node.overload and find_operator(node, opsets.get("", 0)) else functions.get(key)
+
+
+def _body_versions(schema: defs.OpSchema) -> list[int]:
+    return sorted([*schema.function_opset_versions, *schema.context_dependent_function_opset_versions])
+
+
+def _standard_function(node: NodeProto, opset: int) -> tuple[defs.OpSchema, int] | None:
+    """An operator's schema and the opset of its body. A body brings its own imports, so a later one serves too."""
+    try:
+        schema = defs.get_schema(node.op_type, opset, canonical_domain(node.domain))
+    except (defs.SchemaError, TypeError):  # a name that is not UTF-8, or an opset beyond an int
+        return None
+    versions = _body_versions(schema)
+    return (schema, max((v for v in versions if v <= opset), default=versions[0])) if versions else None
+
+
+def _check_attributes(node: NodeProto, known: Sequence[str]) -> None:
+    for attribute in node.attribute:
+        if attribute.name not in known:
+            raise UnsupportedError(f"the attribute {attribute.name!r} is not supported")
+    if captured := [name for graph in subgraphs(node.attribute) for name in free_names(graph)]:
+        raise UnsupportedError(f"a graph that is passed to a function cannot capture a value, such as {captured[0]!r}")
+
+
+def _check_schema(node: NodeProto, inputs: Sequence[Item], schema: defs.OpSchema) -> None:
+    """The standard builds its bodies in C++, on the assumption that the node is valid."""
+    given = {x.name: x.type for x in node.attribute}
+    for name, formal in schema.attributes.items():
+        if formal.required and name not in given:
+            raise ModelError(f"the attribute {name!r} is missing")
+        if given.get(name, formal.type.value) != formal.type.value:
+            raise ModelError(f"the attribute {name!r} must be of type {formal.type.name}")
+    for number, (operand, x) in enumerate(zip(schema.inputs, [*inputs, *[None] * len(schema.inputs)])):
+        if x is None and operand.option == defs.OpSchema.FormalParameterOption.Single:
+            raise ModelError(f"input {number} (`{operand.name}`) is missing")
+        if not isinstance(x, Value | None):
+            raise ModelError(f"input {number} (`{operand.name}`) must be a tensor")
+
+
+def _standard_body(schema: defs.OpSchema, version: int, node: NodeProto, inputs: Sequence[Item]) -> FunctionProto:
+    if version not in schema.context_dependent_function_opset_versions:
+        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
+    codes, types = {dtype: code for code, dtype in ELEMENT_TYPES.items()}, [b""] * len(inputs)
+    for number, x in enumerate(inputs):
+        if isinstance(x, Value):
+            shape = [n if isinstance(n, int) else str(n) for n in x.shape]
+            types[number] = helper.make_tensor_type_proto(codes[x.dtype], shape).SerializeToString()
+    problem = "the standard defines no result for these inputs and attributes"
+    try:
+        data = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
+    except Exception as error:  # the bindings turn C++ exceptions into several unrelated classes
+        raise ModelError(f"{problem}: {error}") from None
+    if not (function := FunctionProto.FromString(data)).node:
+        raise ModelError(problem)
+    return function
+
+
+def _instantiate(
+    function: FunctionProto,
+    node: NodeProto,
+    inputs: Sequence[Item],
+    defaults: Mapping[str, AttributeProto],
+    opsets: Mapping[str, int],
+) -> Call:
+    for what, given, formal in (("inputs", node.input, function.input), ("outputs", node.output, function.output)):
+        if any(given[len(formal) :]):
+            raise ModelError(f"it has {len(given)} {what}, but the function has {len(formal)}")
+    graph = GraphProto(node=function.node)
+    _substitute(graph, {**defaults, **{x.name: x for x in node.attribute}})
+    for formal_name, name in zip(function.output, node.output):
+        if name:
+            graph.output.add(name=formal_name)
+    arguments = dict(zip(function.input, [*inputs, *[None] * len(function.input)]))
+    graph = GraphProto(node=needed_nodes(graph), output=graph.output)
+    return Call(graph, arguments, {**opsets, **read_opsets(function.opset_import)})
+
+
+def _substitute(graph: GraphProto, attributes: Mapping[str, AttributeProto]) -> None:
+    """Resolve references to a function's attributes, in place. One that refers to nothing is left out."""
+    for node in graph.node:
+        for nested in subgraphs(node.attribute):
+            _substitute(nested, attributes)
+        for number, attribute in reversed(list(enumerate(node.attribute))):
+            if attribute.ref_attr_name in attributes:
+                name = attribute.name
+                attribute.CopyFrom(attributes[attribute.ref_attr_name])
+                attribute.name = name
+            elif attribute.ref_attr_name:
+                del node.attribute[number]

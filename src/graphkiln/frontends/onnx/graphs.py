@@ -1,0 +1,72 @@
+"""The translation of a graph's nodes, in order: the main graph's, a subgraph's, or a function body's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from onnx import GraphProto, NodeProto
+
+from graphkiln import ops
+from graphkiln.base.errors import ModelError
+from graphkiln.frontends.onnx.functions import Functions, expand
+from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes, within
+from graphkiln.frontends.onnx.registry import Subgraph, canonical_domain, translate
+from graphkiln.frontends.onnx.tensors import Storage, read_tensor
+from graphkiln.graph import label_new_nodes
+from graphkiln.ops.items import Item, tensors_in
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where a graph lies. `path` names the nodes that it lies in, and starts the origin of each of its own."""
+
+    opsets: Mapping[str, int]
+    functions: Functions
+    storage: Storage
+    scope: ops.Scope
+    path: str = ""
+
+
+def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context) -> list[Item]:
+    """A graph's outputs. What is `given` takes the place of an initializer of the same name."""
+    stored, values = {name: x for name, x in initializers(graph).items() if name not in given}, dict(given)
+    order = sort_nodes(graph, [*given, *stored])
+    used = {name for node in graph.node for name in reads(node)} | {x.name for x in graph.output}
+    for name, tensor in stored.items():
+        if name in used:
+            with within(f"initializer {name!r}"):
+                values[name] = constant = ops.constant(read_tensor(tensor, context.storage))
+            label_new_nodes([constant], name)
+    for index in order:
+        node, measured = graph.node[index], len(context.scope.measures)
+        origin = context.path + label(node, index)
+        with within(describe(node, index)):
+            results = _import_node(node, values, replace(context, path=f"{origin}/"))
+        label_new_nodes([*tensors_in(results), *context.scope.measures[measured:]], origin)
+        values.update(zip(filter(None, node.output), results))
+    return [values[x.name] for x in graph.output]
+
+
+def _import_node(node: NodeProto, values: Mapping[str, Item], context: Context) -> Sequence[Item]:
+    """The outputs that have names."""
+    inputs = [values[name] if name else None for name in node.input]
+    if call := expand(node, inputs, context.opsets, context.functions):
+        return import_graph(call.graph, call.arguments, replace(context, opsets=call.opsets))
+    opset, enclose = context.opsets[canonical_domain(node.domain)], partial(_enclose, values=values, context=context)
+    results = translate(node, inputs, opset, context.storage, context.scope, enclose)
+    return [x for name, x in zip(node.output, results) if name]
+
+
+def _enclose(graph: GraphProto, values: Mapping[str, Item], context: Context) -> Subgraph:
+    stored, free = initializers(graph), free_names(graph)
+    names = [x.name for x in graph.input]
+    # An error in an arm may be put off until the arm runs, but a malformed graph is refused now.
+    sort_nodes(graph, [*names, *free, *(name for name in stored if name not in names)])
+
+    def body(scope: ops.Scope, *items: Item) -> list[Item]:
+        count = len(items) - len(free)
+        if count > len(names) or any(name not in stored for name in names[count:]):
+            raise ModelError(f"its subgraph takes {len(names)} inputs, but is given {count}")
+        return import_graph(graph, dict(zip([*names[:count], *free], items)), replace(context, scope=scope))
+
+    return Subgraph(body, [values[name] for name in free], len(graph.output))
