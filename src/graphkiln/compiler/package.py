@@ -2,20 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import dtype_of
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.format import abi
-from graphkiln.format.description import Description, Image, Package, Port, Variable, Variant
+from graphkiln.format.description import Default, Description, Port, Variable, Variant
 from graphkiln.graph import Graph, Parameter
 from graphkiln.plan import Plan, launches
 from graphkiln.plan.report import list_buffers, summarise_memory
-from graphkiln.targets.cpu import Target
+from graphkiln.targets.cpu import Lowered, Target, Weights
 
 
-def describe(graph: Graph, donate: Sequence[str] = ()) -> Description:
+def describe(graph: Graph, weights: Weights, donate: Sequence[str] = ()) -> Description:
     """All that the variants of a model have in common."""
     inputs = tuple(Port(x.op.name, x.dtype, x.shape, x.op.layout) for x in graph.inputs if isinstance(x.op, Parameter))
     plain = [port.name for port in inputs if port.layout == "contiguous"]
@@ -24,29 +23,35 @@ def describe(graph: Graph, donate: Sequence[str] = ()) -> Description:
     for name in donate:
         if name not in plain:
             raise OptionError(f"donate= names {name!r}, which is not a contiguous input. {suggest(name, plain)}")
-    inputs = tuple(replace(port, donated=port.name in donate) for port in inputs)
+    defaults = {port.name: graph.defaults[port.name] for port in inputs if port.name in graph.defaults}
+    stored = {name: Default(weights.add(array), array.shape) for name, array in defaults.items()}
+    inputs = tuple(replace(port, donated=port.name in donate, default=stored.get(port.name)) for port in inputs)
     outputs = tuple(Port(name, x.dtype, x.shape) for name, x in zip(graph.output_names, graph.outputs, strict=True))
     variables = tuple(
-        Variable(Port(name, dtype_of(array.dtype), array.shape), number)
-        for number, (name, array) in enumerate(graph.variables.items())
+        Variable(Port(name, dtype_of(array.dtype), array.shape), weights.add(array))
+        for name, array in graph.variables.items()
     )
     symbols = sorted(sym.symbols(*(size for port in inputs for size in port.shape)))
     for port in (port for port in inputs if port.layout == "strided"):
         span, origin, strides = abi.stride_symbols(port.name, len(port.shape))
         symbols += [span, origin, *strides]
-    return Description(inputs, outputs, variables, tuple(symbols), graph.checks, ())
+    return Description(inputs, outputs, variables, tuple(symbols), ())
 
 
-def package(description: Description, plan: Plan, image: Image, target: Target) -> Package:
+def describe_variant(graph: Graph, lowered: Lowered, plan: Plan, target: Target) -> Variant:
     placed = [(launch, s) for task, s in zip(plan.program.tasks, plan.streams.stream) for launch in launches([task])]
-    variant = Variant(
+    return Variant(
         target=target.name,
         features=target.flags,
         steps=tuple(replace(launch.step, stream=stream) for launch, stream in placed),
         memory=summarise_memory(plan),
         placements=plan.placements,
-        scratch_bytes=reduce(sym.maximum, [*dict.fromkeys(launch.kernel.scratch_bytes for launch, _ in placed), 0]),
+        scratch_bytes=lowered.scratch_bytes,
         streams=plan.streams.count,
         buffers=list_buffers(plan),
+        output_shapes=tuple(x.shape for x in graph.outputs),
+        checks=lowered.checks,
+        measured=lowered.measured,
+        phases=lowered.phases,
+        cells=lowered.cells,
     )
-    return Package(replace(description, variants=(variant,)), (image,), plan.program.weights)

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from graphkiln import passes
-from graphkiln.compiler.package import describe, package
-from graphkiln.compiler.sources import read_source
+from graphkiln.compiler.forms import read_forms
+from graphkiln.compiler.package import describe, describe_variant
+from graphkiln.format.description import Package
 from graphkiln.format.schedule import read_schedules
 from graphkiln.frontends.signature import Signature
 from graphkiln.graph import Graph, verify
@@ -14,7 +15,6 @@ from graphkiln.llvm import build_image
 from graphkiln.plan import Options, make_plan
 from graphkiln.runtime.model import Model
 from graphkiln.targets import cpu
-from graphkiln.targets.cpu.shell import Context
 
 _STAGES = ("read", "optimise", "build kernels", "plan memory", "generate code")
 
@@ -24,6 +24,7 @@ def compile(
     *,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,
+    gears: Sequence[Mapping[str, int]] = (),
     constants: Mapping[str, Any] | None = None,
     target: str = "native",
     streams: int = 1,
@@ -42,28 +43,34 @@ def compile(
     checked: bool = False,
     progress: Callable[[str, int, int], object] | None = None,
 ) -> Model:
-    """Compile a model: the path of an ONNX file, or an `onnx.ModelProto`. docs/api.md describes the options."""
+    """Compile the path of an ONNX file, an `onnx.ModelProto` or a `gk.Graph`. docs/api.md describes the options."""
 
     def stage(name: str) -> None:
         if progress:
             progress(name, _STAGES.index(name), len(_STAGES))
 
-    processor = replace(cpu.find_target(target), checked=checked)
+    processor, chosen = replace(cpu.find_target(target), checked=checked), read_schedules(schedules or ())
     wishes = Options(
         streams, priority, memory_limit, reuse_memory, no_reuse, pools or {}, pins or {}, (), borrow_outputs
     )
     stage("read")
-    graph = read_source(source, Signature(shapes or {}, dims or {}, constants or {}))
-    stage("optimise")
-    graph = optimise(passes.set_input_layouts(graph, strided or (), mapped or ()), processor)
-    description = describe(graph, donate)
-    stage("build kernels")
-    program = cpu.lower(graph, Context(processor, description.symbols), fuse, read_schedules(schedules or ()))
-    stage("plan memory")
-    plan = make_plan(program, replace(wishes, donated=[n for n, x in enumerate(description.inputs) if x.donated]))
-    stage("generate code")
-    image = build_image(cpu.build_entries(plan, description, processor), processor.machine)
-    return Model(package(description, plan, image, processor))
+    forms = read_forms(source, Signature(shapes or {}, dims or {}, constants or {}), gears or ())
+    graphs = [passes.set_input_layouts(form.graph, strided or (), mapped or ()) for form in forms]
+    weights, variants, images = cpu.Weights(), [], []
+    description = describe(graphs[-1 if forms[-1].overridable else 0], weights, donate)
+    wishes = replace(wishes, donated=[number for number, port in enumerate(description.inputs) if port.donated])
+    for form, graph in zip(forms, graphs):
+        stage("optimise")
+        graph = optimise(graph, processor)
+        stage("build kernels")
+        lowered = cpu.lower(graph, description, processor, weights, fuse, {} if variants else chosen)
+        stage("plan memory")
+        plan = make_plan(lowered.program, wishes)
+        stage("generate code")
+        images.append(build_image(cpu.build_entries(plan, description, processor, lowered.measured), processor.machine))
+        variant = describe_variant(graph, lowered, plan, processor)
+        variants.append(replace(variant, gears=form.gears, overridable=form.overridable))
+    return Model(Package(replace(description, variants=tuple(variants)), tuple(images), tuple(weights.arrays)))
 
 
 def optimise(graph: Graph, target: cpu.Target) -> Graph:

@@ -31,6 +31,10 @@ class Frame(IntEnum):
     ARENAS = 8  # a table with the address of each pool's arena
     ASSIST = 9  # assist(frame): what a worker calls to join this run
     RECRUITED = 10
+    HOST = 11  # host(request, number, size), which gives 0, or else has stopped the run
+    MEASURED = 12  # a table with the value of each symbol that comes from data
+    CELLS = 13
+    SEED = 14  # fresh random bits for each run
     FINISHED = LINE
     SEATED = 2 * LINE  # how many workers have joined
     SLOTS = 3 * LINE
@@ -61,6 +65,20 @@ class Mailbox(IntEnum):
     STATE = 0  # IDLE, ASLEEP, the address of a frame that invites the worker, or that plus one once it has come
     POOL = 1
     SEMAPHORE = 2
+
+
+class Request(IntEnum):
+    LAY_OUT = 0  # the numbered phase has measured its symbols
+    GROW = 1  # the numbered cell needs this size
+
+
+class Cell(IntEnum):
+    """Growable memory. The cells lie one after another."""
+
+    ADDRESS = 0
+    CAPACITY = 1
+    USED = 2  # bytes written in this run
+    DRAWS = 3  # a cell that is a source of random numbers counts its uses, over all runs
 
 
 IDLE, ASLEEP = 0, 1

@@ -11,6 +11,14 @@ Layout = Literal["contiguous", "strided", "mapped"]
 
 
 @dataclass(frozen=True)
+class Default:
+    """The weight that stands in for an input that a feed leaves out."""
+
+    weight: int
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Port:
     """An input, an output or a variable. `layout` says how generated code reads an input."""
 
@@ -20,6 +28,7 @@ class Port:
     layout: Layout = "contiguous"
     # Whether a run may write over this input.
     donated: bool = False
+    default: Default | None = None
 
 
 @dataclass(frozen=True)
@@ -32,10 +41,11 @@ class Variable:
 
 @dataclass(frozen=True)
 class Check:
-    """A condition on the sizes, tested before each run, and the node that needs it."""
+    """A condition on the sizes, the node that needs it, and what it means if it fails."""
 
     condition: Condition
     node: str
+    problem: str = ""
 
 
 @dataclass(frozen=True)
@@ -112,8 +122,30 @@ class BufferReport:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """What the host does when a node has measured some of the variant's symbols: check them, and find memory."""
+
+    node: str
+    symbols: tuple[int, ...]
+    checks: tuple[Check, ...]
+    pool: str
+    outputs: tuple[int, ...]
+    scratch_bytes: Dim
+
+
+@dataclass(frozen=True)
+class Gear:
+    symbol: str
+    size: int
+
+
+@dataclass(frozen=True)
 class Variant:
-    """The model as compiled for one target. `features` are the processor flags that it needs, as Linux spells them."""
+    """The model as compiled for one target, and for the sizes in `gears`.
+
+    `features` are the processor flags that it needs, as Linux spells them. Unless it is `overridable`, the inputs that
+    have defaults are compiled into it as constants.
+    """
 
     target: str
     features: tuple[str, ...]
@@ -123,6 +155,13 @@ class Variant:
     scratch_bytes: Dim
     streams: int
     buffers: tuple[BufferReport, ...]
+    output_shapes: tuple[Shape, ...]
+    checks: tuple[Check, ...]
+    measured: tuple[Symbol, ...]
+    phases: tuple[Phase, ...]
+    cells: int
+    gears: tuple[Gear, ...] = ()
+    overridable: bool = False
 
 
 @dataclass(frozen=True)
@@ -131,7 +170,6 @@ class Description:
     outputs: tuple[Port, ...]
     variables: tuple[Variable, ...]
     symbols: tuple[Symbol, ...]
-    checks: tuple[Check, ...]
     variants: tuple[Variant, ...]
 
 

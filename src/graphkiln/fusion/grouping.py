@@ -6,6 +6,7 @@ it reads and before all that read it, so there can be no cycle, and the order of
 """
 
 import heapq
+from bisect import bisect
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -50,6 +51,7 @@ class _Grouping:
         self.graph, self.cache_bytes, self.enabled = graph, cache_bytes, enabled
         self.position = {node: number for number, node in enumerate(graph.nodes)}
         self.users = readers(graph)
+        self.measures = sorted(self.position[x.node] for x in graph.measures)
         self.results = {ops.source_of(x) for x in graph.outputs}
         self.drafts: dict[Draft, None] = {}
         self.home: dict[Node, Draft] = {}
@@ -168,7 +170,9 @@ class _Grouping:
             return False
         if 8 * sym.nominal(x.size) < sym.nominal(sym.product(map(sym.extent, a.axes))):
             return False
-        if all(self.ready(y) < a.position for y in b.needs):
+        # Nothing moves up past a Measure, whose symbols it may mention.
+        same_phase = bisect(self.measures, a.position) == bisect(self.measures, b.position)
+        if same_phase and all(self.ready(y) < a.position for y in b.needs):
             position = a.position
         elif all(user.position > b.position for y in a.stores for user in self.readers[y]):
             position = b.position

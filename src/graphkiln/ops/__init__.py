@@ -20,7 +20,7 @@ from graphkiln.ops.core import (
     source_of,
 )
 from graphkiln.ops.determinant import determinant
-from graphkiln.ops.dynamic import Get, Measure, Put, Scope, get, put
+from graphkiln.ops.dynamic import Entropy, Get, Measure, Put, Scope, get, put
 from graphkiln.ops.elementwise import (
     FUNCTIONS,
     Bitcast,
@@ -100,6 +100,7 @@ __all__ = [
     "Constant",
     "Conv",
     "Elementwise",
+    "Entropy",
     "Gather",
     "Get",
     "Iota",

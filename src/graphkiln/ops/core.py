@@ -52,6 +52,7 @@ class Require(Op):
     """Its operand, on a condition about sizes. The first pass moves the condition to the graph's checks."""
 
     condition: Condition
+    problem: str
     foldable = False
 
     def infer(self, *inputs: Value) -> Type:
@@ -59,7 +60,7 @@ class Require(Op):
 
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
         if not sym.holds(self.condition, sizes):
-            raise RunError(f"the sizes break the condition {self.condition.text}")
+            raise RunError(f"{self.problem}: it needs {self.condition.text}")
         return arrays[0]
 
 
@@ -87,7 +88,7 @@ def require(x: Value, condition: Condition, problem: str) -> Value:
     """`x`, provided that the condition holds. If it never can, that is the `problem`."""
     if condition.refuted:
         raise ModelError(problem)
-    return x if condition.proved else Node(Require(condition), [x]).outputs[0]
+    return x if condition.proved else Node(Require(condition, problem), [x]).outputs[0]
 
 
 def concrete(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...]:

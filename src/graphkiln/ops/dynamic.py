@@ -57,6 +57,18 @@ class Get(Op):
         return self.type
 
 
+@dataclass(frozen=True)
+class Entropy(Op):
+    """An int64 that is different each time it runs: the count of those times, or if not `seeded`, that plus noise."""
+
+    site: int
+    seeded: bool
+    foldable = False
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(I64, ())
+
+
 def put(cell: int, position: Value | Dim, x: Value, after: Sequence[Value] = ()) -> Value:
     """The position at which `x` was written, once the values in `after` exist. It is a write only if that is used."""
     return apply(Put(cell), lift(position), x, *after)

@@ -13,7 +13,7 @@ from graphkiln.base.errors import RunError
 from graphkiln.graph import Graph, Node, Parameter, Value
 from graphkiln.ops.control import Branch, Loop, Read, Start, Write
 from graphkiln.ops.core import concrete
-from graphkiln.ops.dynamic import Get, Measure, Put
+from graphkiln.ops.dynamic import Entropy, Get, Measure, Put
 
 _TOKEN = np.zeros((), bool)
 
@@ -56,6 +56,9 @@ def _step(node: Node, arrays: list[Array], state: _State) -> Sequence[Array]:
                     raise RunError(f"a size cannot be {size}")
                 state.sizes[symbol.name] = size
             return [_TOKEN]
+        case Entropy(site):
+            state.cells[site].append(0)
+            return [np.array(len(state.cells[site]) - 1, np.int64)]
         case Put(number):
             cell, data = state.cells[number], arrays[1].tobytes()
             at = len(cell) if arrays[0] < 0 else int(arrays[0])

@@ -24,7 +24,9 @@ def _hoist_checks(graph: Graph) -> Graph:
 
     def rule(node: Node, old: Node) -> Value | tuple[Value, ...] | None:
         if isinstance(node.op, ops.Require):
-            checks.setdefault(node.op.condition.alternatives, Check(node.op.condition, old.origin or "?"))
+            checks.setdefault(
+                node.op.condition.alternatives, Check(node.op.condition, old.origin or "?", node.op.problem)
+            )
             return node.inputs[0]
         if node.op.regions:
             return ops.apply_many(node.op.with_regions(tuple(map(_hoist_checks, node.op.regions))), *node.inputs)

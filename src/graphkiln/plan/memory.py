@@ -8,7 +8,9 @@ import numpy as np
 
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import OptionError
+from graphkiln.format import abi
 from graphkiln.format.description import Placement, Pool
+from graphkiln.ops.dynamic import is_measured
 from graphkiln.plan import packing
 from graphkiln.plan.aliases import Storage, find_storage
 from graphkiln.plan.lifetimes import Lifetimes, find_lifetimes
@@ -17,6 +19,9 @@ from graphkiln.plan.packing import Block, Piece, Problem
 from graphkiln.plan.program import KEPT_POOL, MAIN_POOL, Buffer, Program
 from graphkiln.plan.streams import Streams
 from graphkiln.symbolic import Dim
+
+# The packer's sums must fit in 64 bits.
+_MAX_BYTES = 1 << 56
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,7 @@ class Plan:
     pools: tuple[Pool, ...]
     placements: tuple[Placement, ...]
     donated: tuple[int, ...]
+    borrows_outputs: bool
 
     @property
     def arena_bytes(self) -> int | None:
@@ -60,6 +66,12 @@ def planned_size(size: Dim) -> int:
 def assign_memory(program: Program, streams: Streams, options: Options) -> Plan:
     lifetimes = find_lifetimes(program)
     storage = find_storage(program, lifetimes, streams)
+    if sum(planned_size(s.size) for s in storage) > _MAX_BYTES:
+        largest = max(storage, key=lambda s: planned_size(s.size))
+        raise OptionError(
+            f"{next(iter(largest.offsets)).name!r} can take {planned_size(largest.size):,} bytes, which no machine has. "
+            "Give smaller bounds with dims=, or none."
+        )
     _lend(storage, program, lifetimes, streams, options)
     places = {b: Place(s.host, at) for s in storage if s.host for b, at in s.offsets.items() if b is not s.host}
     pools, placements = list[Pool](), list[Placement]()
@@ -86,9 +98,8 @@ def assign_memory(program: Program, streams: Streams, options: Options) -> Plan:
             places |= {buffer: replace(start, offset=start.offset + at) for buffer, at in s.offsets.items()}
         sizes = (solution.height, packing.lower_bound(problem)) if bounded else (None, None)
         pools.append(Pool(name, *sizes, math.lcm(*(s.alignment for s in own))))
-    return Plan(
-        program, streams, lifetimes, tuple(storage), places, tuple(pools), tuple(placements), tuple(options.donated)
-    )
+    lent = tuple(options.donated), options.borrow_outputs
+    return Plan(program, streams, lifetimes, tuple(storage), places, tuple(pools), tuple(placements), *lent)
 
 
 def _solve(problem: Problem, storage: Sequence[Storage]) -> packing.Solution:
@@ -96,6 +107,8 @@ def _solve(problem: Problem, storage: Sequence[Storage]) -> packing.Solution:
         return packing.solve(problem, steps=packing.COMPILE_STEPS)
     except ValueError:
         pinned = ", ".join(f"{next(iter(s.offsets)).name!r} at {s.pin}" for s in storage if s.pin is not None)
+        if not pinned:
+            raise
         raise OptionError(f"pins= puts buffers that are alive together on the same bytes: {pinned}") from None
 
 
@@ -103,9 +116,9 @@ def _block(storage: Storage, program: Program, lifetimes: Lifetimes, bounded: bo
     size, pieces = max(planned_size(storage.size), not bounded), []
     # Nothing may nest inside a block whose insides move with the sizes.
     solid = not bounded or sym.symbols(*storage.offsets.values())
-    private = any(program.traits_of(buffer).sharing != "reusable" for buffer in storage.offsets)
+    private = storage.is_private(program)
     for buffer, at in storage.offsets.items():
-        extent = (0, size) if solid else (planned_size(at), planned_size(buffer.size))
+        extent = (0, size) if solid else (planned_size(at), min(planned_size(buffer.size), size - planned_size(at)))
         for lower, upper in [(0, lifetimes.end)] if private else lifetimes.ranges.get(buffer, ()):
             pieces.append(Piece(lower, upper, *extent))
     # A chain of results in place is one long piece.
@@ -153,18 +166,21 @@ def _meet(a: Block, b: Block) -> bool:
 
 def _stack(problem: Problem, offsets: Sequence[int]) -> tuple[list[int], list[list[int]]]:
     """The blocks from the bottom up, and for each the places in that order of those that it rests on directly."""
-    order, conflicts = sorted(range(len(offsets)), key=offsets.__getitem__), set(problem.conflicts)
+    order, conflicts = sorted(range(len(offsets)), key=offsets.__getitem__), [set[int]() for _ in offsets]
+    ranks = {block: rank for rank, block in enumerate(order)}
+    for a, b in problem.conflicts:
+        conflicts[max(ranks[a], ranks[b])].add(min(ranks[a], ranks[b]))
     below, beneath = list[list[int]](), list[int]()
-    for rank, block in enumerate(order):
+    blocks = [problem.blocks[block] for block in order]
+    lower = np.array([min(piece.lower for piece in block.pieces) for block in blocks])
+    upper = np.array([max(piece.upper for piece in block.pieces) for block in blocks])
+    for rank, block in enumerate(blocks):
         direct, covered = [], 0
-        for n in reversed(range(rank)):
-            other = order[n]
-            if not covered >> n & 1:
-                if (min(block, other), max(block, other)) in conflicts or _meet(
-                    problem.blocks[block], problem.blocks[other]
-                ):
-                    direct.append(n)
-                    covered |= beneath[n]
+        near = np.flatnonzero((lower[:rank] < upper[rank]) & (lower[rank] < upper[:rank])).tolist()
+        for n in sorted({*near, *conflicts[rank]}, reverse=True):
+            if not covered >> n & 1 and (n in conflicts[rank] or _meet(block, blocks[n])):
+                direct.append(n)
+                covered |= beneath[n]
         below.append(direct)
         beneath.append(covered | 1 << rank)
     return order, below
@@ -174,12 +190,16 @@ def _lend(storage: list[Storage], program: Program, lifetimes: Lifetimes, stream
     """Move temporaries into donated inputs after their last use, and into outputs before their first."""
     hosts = {b: users for b, users in lifetimes.users.items() if b.home == "input" and b.number in options.donated}
     if options.borrow_outputs:
-        hosts |= {b: users for b, users in lifetimes.users.items() if b.home == "output"}
+        hosts |= {b: users for b, users in lifetimes.users.items() if b.home == "output" and not is_measured(b.size)}
         hosts |= {s.host: _users(s, lifetimes) for s in storage if s.host}
+    for s in storage:
+        if s.host and s.is_private(program):
+            hosts.pop(s.host, None)
+    if not hosts:
+        return
     movable = [s for s in storage if not s.host and s.pool == MAIN_POOL and s.pin is None and is_bounded(s.size)]
-    movable = (
-        [s for s in movable if all(program.traits_of(b).sharing == "reusable" for b in s.offsets)] if hosts else []
-    )
+    # The caller's memory has no known alignment, so it cannot give more than the usual one, which is only for speed.
+    movable = [s for s in movable if not s.is_private(program) and abi.ALIGNMENT % s.alignment == 0]
     load = np.zeros(lifetimes.end, np.int64)
     spans = {s: [r for b in s.offsets for r in lifetimes.ranges.get(b, ())] for s in movable}
     hulls = {s: slice(min(ranges)[0], max(end for _, end in ranges)) for s, ranges in spans.items()}

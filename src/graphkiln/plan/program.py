@@ -22,7 +22,7 @@ class Buffer:
 
     name: str
     size: Dim
-    home: Literal["arena", "input", "output", "weight", "variable"] = "arena"
+    home: Literal["arena", "input", "output", "weight", "variable", "cell"] = "arena"
     number: int = 0
 
 

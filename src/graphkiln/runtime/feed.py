@@ -1,6 +1,7 @@
 """Checking the arrays of a run against the model, and finding the values of its symbols."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any
 
@@ -15,21 +16,25 @@ from graphkiln.format.description import Description, Port
 Feed = Mapping[str, Any] | Sequence[Any]
 
 
-def arrange(feed: Feed, ports: Sequence[Port]) -> list[Any]:
-    """The items of a feed in the order of the model's inputs."""
+def arrange(feed: Feed, ports: Sequence[Port], defaults: Mapping[str, Array]) -> tuple[list[Any], bool]:
+    """The items of a feed in the order of the model's inputs, and whether any takes the place of a default."""
+    if isinstance(feed, dict) and len(feed) == len(ports) and not defaults:
+        with suppress(KeyError):
+            return [feed[port.name] for port in ports], False
     names = [port.name for port in ports]
+    required = names[: len(names) - len(defaults)]
     if isinstance(feed, Mapping):
         for name in feed:
             if name not in names:
                 raise InputError(f"the model has no input {name!r}. {suggest(name, names)}")
-        if missing := [f"{p.name!r} ({p.dtype}{list(p.shape)})" for p in ports if p.name not in feed]:
+        if missing := [f"{p.name!r} ({p.dtype}{list(p.shape)})" for p in ports if p.name not in feed and not p.default]:
             raise InputError(f"missing input{'s' * (len(missing) > 1)}: {', '.join(missing)}")
-        return [feed[name] for name in names]
+        return [feed[name] if name in feed else defaults[name] for name in names], len(feed) > len(required)
     if not isinstance(feed, Sequence) or isinstance(feed, str | bytes):
-        raise InputError(f"a feed is a mapping by name or a list in the order {names}, not {type(feed).__name__}")
-    if len(feed) != len(names):
-        raise InputError(f"the model takes {len(names)} inputs, {names}, and the feed has {len(feed)}")
-    return list(feed)
+        raise InputError(f"a feed is a mapping by name or a list in the order {required}, not {type(feed).__name__}")
+    if not len(required) <= len(feed) <= len(names):
+        raise InputError(f"the model takes {len(required)} inputs, {required}, and the feed has {len(feed)}")
+    return [*feed, *(defaults[name] for name in names[len(feed) :])], len(feed) > len(required)
 
 
 def accept(item: Any, port: Port) -> Array:
@@ -90,8 +95,8 @@ def own_alone(arrays: Sequence[Array], number: int) -> Array:
     return array if array.flags.writeable and not shared else array.copy()
 
 
-def measure(arrays: Sequence[Array], description: Description) -> dict[str, int]:
-    """The value of every symbol, once the shapes are known to suit the model."""
+def measure(arrays: Sequence[Array], description: Description) -> tuple[dict[str, int], dict[str, str]]:
+    """The value of every symbol, and the input that it came from, once the shapes are known to suit the model."""
     sizes: dict[str, int] = {}
     sources: dict[str, str] = {}
     for array, port in zip(arrays, description.inputs):
@@ -113,12 +118,7 @@ def measure(arrays: Sequence[Array], description: Description) -> dict[str, int]
                     )
         if port.layout == "strided":
             sizes |= _strides(array, port.name)
-    for check in description.checks:
-        if not sym.holds(check.condition, sizes):
-            used = sorted(s.name for s in sym.symbols(*(m for ms in check.condition.alternatives for m in ms)))
-            values = ", ".join(f"{name} is {sizes[name]} (input {sources[name]!r})" for name in used)
-            raise InputError(f"node {check.node!r} needs {check.condition.text}, but {values}")
-    return sizes
+    return sizes, sources
 
 
 def _strides(array: Array, name: str) -> dict[str, int]:

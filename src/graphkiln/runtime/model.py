@@ -1,7 +1,8 @@
 """A compiled model, in memory or mapped from a .kiln file."""
 
+import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +14,7 @@ from graphkiln.format.file import read_package, write_package
 from graphkiln.format.schedule import Schedule
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.feed import Feed
-from graphkiln.runtime.loaded import Loaded, load_variant
+from graphkiln.runtime.loaded import Loaded, load_variants
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(map(_spec, self._package.description.inputs))
+        """Those that a feed must give. It may also give, by name, the ones that have a default."""
+        return tuple(_spec(port) for port in self._package.description.inputs if not port.default)
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
@@ -41,7 +43,10 @@ class Model:
 
     @property
     def memory(self) -> Memory:
-        return self._package.description.variants[0].memory
+        """The figures of the variant that needs the most, since all take turns in one arena."""
+        memories = [variant.memory for variant in self._package.description.variants]
+        largest = max(memories, key=lambda memory: math.inf if memory.arena_bytes is None else memory.arena_bytes)
+        return replace(largest, weight_bytes=sum(weight.nbytes for weight in self._package.weights))
 
     @property
     def schedules(self) -> tuple[Schedule, ...]:
@@ -61,8 +66,8 @@ class Model:
         return f"<graphkiln.Model ({inputs}) -> ({outputs})>"
 
     @cached_property
-    def _loaded(self) -> Loaded:
-        return load_variant(self._package, self._origin)
+    def _loaded(self) -> tuple[Loaded, ...]:
+        return load_variants(self._package, self._origin)
 
     @cached_property
     def _executor(self) -> Executor:

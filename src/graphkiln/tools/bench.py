@@ -69,12 +69,14 @@ def benchmark(
         check_peer(against, path)
     model, feed = _open(path, feed, options, progress)
     # Converted once here, and not in every timed run.
-    ports = model._package.description.inputs
+    ports = [port for port in model._package.description.inputs if not port.default or port.name in feed]
     arrays = {port.name: accept(item, port) for item, port in zip(arrange(feed, ports), ports)}
 
     with Executor(model, threads) as executor:
         outputs = executor.run(arrays)
-        memory = Footprint(executor._arena.size, model.memory.weight_bytes, _peak_resident_bytes())
+        memory = Footprint(
+            sum(arena.size for arena in executor._arenas), model.memory.weight_bytes, _peak_resident_bytes()
+        )
         comparison = None
         if against is None:
             (ours,) = time_rounds([lambda: executor.run(arrays)], seconds)
@@ -84,7 +86,7 @@ def benchmark(
             ours, theirs = time_rounds([lambda: executor.run(arrays), peer.run], seconds)
             comparison = Comparison(peer.name, peer.version, latency(theirs), speed_up(ours, theirs), error)
         return Benchmark(
-            target=model._loaded.variant.target,
+            target=model._loaded[0].variant.target,
             threads=executor.threads,
             inputs=tuple(Tensor(name, array.dtype.name, array.shape) for name, array in arrays.items()),
             latency=latency(ours),

@@ -9,7 +9,6 @@ import numpy as np
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.runtime.executor import Executor
-from graphkiln.runtime.feed import measure
 
 _FEWEST_RUNS, _MOST_RUNS = 3, 1000
 
@@ -30,8 +29,12 @@ class KernelTime:
 
 def profile(executor: Executor, feed: Mapping[str, Array], seconds: float) -> tuple[KernelTime, ...]:
     """Time each step, in the model's order. The hook is Python, which adds about a microsecond to each."""
-    description, steps = executor._description, executor._loaded.variant.steps
-    sizes = measure([feed[port.name] for port in description.inputs], description)
+    executor.run(feed)
+    geometry = executor._workspace.geometry
+    assert geometry is not None
+    steps = geometry.loaded.variant.steps
+    # Sizes that come from data count as zero.
+    sizes = {symbol.name: 0 for symbol in geometry.loaded.variant.measured} | geometry.sizes
     runs: list[list[float]] = []
     began, launches = [0.0] * len(steps), [0] * len(steps)
 

@@ -19,7 +19,7 @@ def sample_feed(
 
     A symbol that neither `shapes` nor `dims` fixes takes its upper bound, or else 1.
     """
-    ports = {port.name: port for port in model._package.description.inputs}
+    ports = {port.name: port for port in model._package.description.inputs if not port.default}
     symbols = sym.symbols(*(size for port in ports.values() for size in port.shape))
     sizes = {s.name: s.high if isinstance(s.high, int) else max(s.low or 0, 1) for s in symbols}
     for name, size in (dims or {}).items():

@@ -1,6 +1,7 @@
 """The entry of a compiled model: generated code that walks the plan."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, I64, U8
@@ -9,6 +10,7 @@ from graphkiln.format.abi import Frame, Team
 from graphkiln.format.description import Description
 from graphkiln.kernel import Builder, Function, Pointer, Reg
 from graphkiln.plan import Buffer, Launch, Plan, Switch, Task, launches
+from graphkiln.symbolic import Symbol
 from graphkiln.targets.cpu import threads
 from graphkiln.targets.cpu.target import Target
 from graphkiln.targets.cpu.threads import follow
@@ -17,8 +19,10 @@ from graphkiln.targets.cpu.threads import follow
 _SEGMENT = 64
 
 
-def build_entries(plan: Plan, description: Description, target: Target) -> list[Function]:
-    driver = _Driver(plan, description, target.checked)
+def build_entries(
+    plan: Plan, description: Description, target: Target, measured: Sequence[Symbol] = ()
+) -> list[Function]:
+    driver = _Driver(plan, description, measured, target.checked)
     k = Builder("main")
     frame = k.pointer(I64)
     if plan.streams.count == 1:
@@ -38,7 +42,8 @@ def _proceed(status: Reg) -> None:
 
 
 class _Driver:
-    def __init__(self, plan: Plan, description: Description, checked: bool) -> None:
+    def __init__(self, plan: Plan, description: Description, measured: Sequence[Symbol], checked: bool) -> None:
+        self.measured = {symbol: number for number, symbol in enumerate(measured)}
         self.plan, self.symbols, self.slots, self.checked = plan, description.symbols, abi.slots(description), checked
         self.steps = {launch: number for number, launch in enumerate(launches(plan.program.tasks))}
         self.first_writers: dict[Buffer, Launch] = {}
@@ -53,7 +58,7 @@ class _Driver:
         own = [n for n, s in enumerate(streams.stream) if s == stream]
         awaited = {count for waits in streams.waits for s, count in waits if s == stream}
         cuts = sorted({0, len(own), *awaited, *(at for at, n in enumerate(own) if streams.waits[n])})
-        for start, end in zip(cuts, cuts[1:]):
+        for start, end in pairwise(cuts):
             with k.when(team[Team.PROGRESS] == start):
                 for other, count in streams.waits[own[start]]:
                     with k.when(threads.team_of(frame, other).atomic_load(Team.PROGRESS) < count):
@@ -77,6 +82,11 @@ class _Driver:
         arguments[0] = (frame + self.slots.symbols).address.bitcast(I64)
         for task in tasks:
             if isinstance(task, Launch):
+                # Read afresh, since the launch before may have measured them.
+                for symbol in sorted(
+                    sym.symbols(task.kernel.chunks, *(b.size for b in task.writes)) & self.measured.keys()
+                ):
+                    k.bind(symbol, follow(frame[Frame.MEASURED])[self.measured[symbol]])
                 for number, buffer in enumerate(task.arguments, 1):
                     arguments[number] = self.address(frame, buffer)
                 if self.checked:
@@ -116,7 +126,7 @@ class _Driver:
         spared = {*launch.reads, *(new for new, old in launch.in_place if places.get(new) == places.get(old))}
         spared |= set(launch.shares if self.plan.streams.count > 1 else ())
         for buffer in launch.writes:
-            lasting = buffer.home == "variable" or self.plan.program.traits_of(buffer).sharing == "kept"
+            lasting = buffer.home in ("variable", "cell") or self.plan.program.traits_of(buffer).sharing == "kept"
             if not lasting and buffer not in spared and self.first_writers[buffer] is launch:
                 start = follow(self.address(frame, buffer)).viewed(U8)
                 for byte in frame.address.k.range(sym.maximum(buffer.size, 0)):

@@ -10,12 +10,14 @@ from graphkiln.format.schedule import Schedule
 from graphkiln.fusion.axes import longest_reduced, normalise, split_reduction
 from graphkiln.fusion.nest import Nest, Operand, Store, Term
 from graphkiln.fusion.schedules import apply_schedule, axis_name, listing, tileable
+from graphkiln.graph import Type
+from graphkiln.ops.routines import Tensor
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.epilogue import Tuned
 from graphkiln.targets.cpu.maps import default_tile, map_kernel
 from graphkiln.targets.cpu.reductions import column_block, reduce_kernel
-from graphkiln.targets.cpu.shell import Context
+from graphkiln.targets.cpu.shell import Context, Shell
 from graphkiln.targets.cpu.staging import copy_the_rest
 
 # A reduction is split when it makes fewer items than this, into pieces of about this many elements.
@@ -37,6 +39,14 @@ class Kernels:
     def __init__(self, context: Context) -> None:
         self.context = context
         self.tuned, self._normalise, self._loops = cache(self._tuned), cache(normalise), cache(self._build_loops)
+        self.routine = cache(self._routine)
+
+    def _routine(self, op: ops.Routine, inputs: tuple[Type, ...], outputs: tuple[Type, ...]) -> Kernel:
+        types = (*inputs, *outputs)
+        shell = Shell(op.label, [Operand(x.dtype, sym.product(x.shape)) for x in types], self.context)
+        tensors = [Tensor(pointer, x.shape) for pointer, x in zip(shell.operands, types)]
+        op.emit(shell, tensors[: len(inputs)], tensors[len(inputs) :])
+        return shell.finish("a routine of its own")
 
     def _tuned(self, op: Tuned, views: tuple[ops.View, ...], epilogue: Nest) -> Built:
         return Built(((op.kernel(views, epilogue, self.context), epilogue),), listing(epilogue))

@@ -11,7 +11,7 @@ from graphkiln.format.schedule import Schedule
 from graphkiln.fusion import Group, Nest
 from graphkiln.ops.elementwise import DIVISION_BY_ZERO
 from graphkiln.ops.movement import OUT_OF_RANGE
-from graphkiln.plan import Buffer, Launch
+from graphkiln.plan import Buffer, Kernel, Launch
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.epilogue import Tuned
 from graphkiln.targets.cpu.kernels import Kernels
@@ -56,16 +56,18 @@ def group_launches(
         yield Launch(kernel, arguments, reads, writes, step, in_place, tuple(b for b in shares if b in writes))
 
 
-def copy_launch(kernels: Kernels, name: str, node: str, source: Buffer, destination: Buffer) -> Launch:
-    kernel = kernels.copy(source.size)
-    step = Step(name, "copy", kernel.strategy, (node,), 0, 2 * source.size, kernel.function.failures)
-    return Launch(kernel, (source, destination), (source,), (destination,), step)
+def plain_launch(
+    kernel: Kernel, name: str, kind: str, node: str, reads: Sequence[Buffer], writes: Sequence[Buffer]
+) -> Launch:
+    """A kernel that is no group's. It is handed what it reads and then what it writes, except for cells."""
+    arguments = tuple(buffer for buffer in (*reads, *writes) if buffer.home != "cell")
+    failures = tuple(text if kind == "check" else f"node {node!r}: {text}" for text in kernel.function.failures)
+    step = Step(name, kind, kernel.strategy, (node,), 0, sum(buffer.size for buffer in arguments), failures)
+    return Launch(kernel, arguments, tuple(reads), tuple(writes), step)
 
 
 def clear_launch(kernels: Kernels, buffer: Buffer) -> Launch:
-    kernel = kernels.clear(buffer.size)
-    step = Step(buffer.name, "clear", kernel.strategy, (), 0, buffer.size, kernel.function.failures)
-    return Launch(kernel, (buffer,), (), (buffer,), step)
+    return plain_launch(kernels.clear(buffer.size), buffer.name, "clear", buffer.name, (), (buffer,))
 
 
 def _in_place(nest: Nest, own: int) -> Iterator[tuple[int, int]]:

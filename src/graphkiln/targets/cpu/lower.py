@@ -1,64 +1,95 @@
 """From a graph to a program: a buffer for each value that reaches memory, and launches for each group."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from graphkiln import ops
-from graphkiln.base.dtypes import TOKEN, Array
+from graphkiln.base.dtypes import TOKEN
 from graphkiln.base.errors import OptionError, suggest
+from graphkiln.format.description import Check, Description, Phase
 from graphkiln.format.schedule import Schedule
 from graphkiln.fusion import Group, fuse
 from graphkiln.fusion.access import operand_of
 from graphkiln.fusion.concat import Join, copying, find_joins, redirect
 from graphkiln.graph import Graph, Node, Parameter, Value
-from graphkiln.plan import Buffer, Launch, Program, Switch, Task, While
+from graphkiln.ops.dynamic import is_measured
+from graphkiln.plan import Buffer, Kernel, Launch, Program, Switch, Task, While
 from graphkiln.plan.contiguous import Groups, clear_together
-from graphkiln.runtime.native import allocate
+from graphkiln.symbolic import Dim, Symbol
+from graphkiln.targets.cpu import host
 from graphkiln.targets.cpu.kernels import Kernels
-from graphkiln.targets.cpu.launches import clear_launch, copy_launch, group_launches
+from graphkiln.targets.cpu.launches import clear_launch, group_launches, plain_launch
+from graphkiln.targets.cpu.phases import Phases, measured_symbols
 from graphkiln.targets.cpu.shell import Context
+from graphkiln.targets.cpu.target import Target
+from graphkiln.targets.cpu.weights import Weights
 
 
-def lower(graph: Graph, context: Context, fusion: bool, schedules: Mapping[str, Schedule]) -> Program:
-    """The first weights are the variables' initial values."""
-    lowering = _Lowering(graph, Kernels(context), fusion, schedules)
-    inputs = [
-        Buffer(x.op.name, x.nbytes, "input", n) for n, x in enumerate(graph.inputs) if isinstance(x.op, Parameter)
-    ]
+@dataclass(frozen=True)
+class Lowered:
+    """A program, and what the runtime must know of its sizes. The checks and scratch are those known at entry."""
+
+    program: Program
+    checks: tuple[Check, ...] = ()
+    scratch_bytes: Dim = 0
+    measured: tuple[Symbol, ...] = ()
+    phases: tuple[Phase, ...] = ()
+    cells: int = 0
+
+
+def lower(
+    graph: Graph,
+    description: Description,
+    target: Target,
+    weights: Weights,
+    fusion: bool,
+    schedules: Mapping[str, Schedule],
+) -> Lowered:
+    context = Context(target, description.symbols, measured_symbols(graph))
+    lowering = _Lowering(graph, Kernels(context), weights, fusion, schedules)
+    names = [x.op.name for x in graph.inputs if isinstance(x.op, Parameter)]
+    ports = [port.name for port in description.inputs]
+    inputs = [Buffer(name, x.nbytes, "input", ports.index(name)) for name, x in zip(names, graph.inputs)]
     outputs = [
         Buffer(name, x.nbytes, "output", n) for n, (name, x) in enumerate(zip(graph.output_names, graph.outputs))
     ]
-    tasks = tuple(lowering.region(graph, inputs, outputs))
+    checks = lowering.phases.declare(graph)
+    tasks = lowering.region(graph, inputs, outputs)
     for name in schedules:
         if name not in lowering.names:
             raise OptionError(f"schedules= names {name!r}, which is not a group. {suggest(name, lowering.names)}")
-    program = Program(tasks, tuple(lowering.weights), tuple(lowering.groups.accepted))
-    return clear_together(program, lambda buffer: clear_launch(lowering.kernels, buffer))
+    program = Program(tasks, tuple(weights.arrays), tuple(lowering.groups.accepted))
+    program = clear_together(program, lambda buffer: clear_launch(lowering.kernels, buffer))
+    program, phases = lowering.phases.apply(program, [x.shape for x in graph.outputs])
+    scratch = lowering.phases.scratch_bytes(program, -1)
+    return Lowered(program, tuple(checks), scratch, context.measured, phases, len(lowering.cells))
 
 
 class _Lowering:
-    def __init__(self, graph: Graph, kernels: Kernels, fusion: bool, schedules: Mapping[str, Schedule]) -> None:
-        self.kernels, self.fusion, self.schedules = kernels, fusion, schedules
+    def __init__(
+        self, graph: Graph, kernels: Kernels, weights: Weights, fusion: bool, schedules: Mapping[str, Schedule]
+    ) -> None:
+        self.kernels, self.weights, self.fusion, self.schedules = kernels, weights, fusion, schedules
         self.names: dict[str, int] = {}
+        self.constants: dict[Value, Buffer] = {}
         self.buffers: dict[Value, Buffer] = {}
-        self.groups = Groups()
-        self.weights = [_aligned(array) for array in graph.variables.values()]
+        self.cells: dict[int, Buffer] = {}
+        self.groups, self.phases = Groups(), Phases(kernels.context.measured)
         self.variables = {
             name: Buffer(name, array.nbytes, "variable", n) for n, (name, array) in enumerate(graph.variables.items())
         }
 
     def buffer(self, x: Value) -> Buffer:
         x = ops.source_of(x)
-        if x not in self.buffers:
-            name = x.node.origin or x.op.label
-            if isinstance(x.op, ops.Constant):
-                self.buffers[x] = Buffer(name, x.nbytes, "weight", len(self.weights))
-                self.weights.append(_aligned(x.op.array))
-            else:
-                self.buffers[x] = Buffer(name, x.nbytes)
-        return self.buffers[x]
+        name = x.node.origin or x.op.label
+        if not isinstance(x.op, ops.Constant):
+            return self.buffers.get(x) or self.buffers.setdefault(x, Buffer(name, x.nbytes))
+        if x not in self.constants:
+            self.constants[x] = Buffer(name, x.nbytes, "weight", self.weights.add(x.op.array))
+        return self.constants[x]
+
+    def cell(self, key: int) -> Buffer:
+        return self.cells.setdefault(key, Buffer(f"cell {key}", 8, "cell", len(self.cells)))
 
     def name(self, node: Node) -> str:
         """A group is called after its last node, with a number if another group is too."""
@@ -69,24 +100,36 @@ class _Lowering:
         self.names[name] = 1
         return name
 
-    def region(self, graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> Iterator[Task]:
+    def region(self, graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> tuple[Task, ...]:
         """The tasks of a graph that reads and writes these buffers in place."""
-        self.buffers.update(zip(graph.inputs, inputs, strict=True))
+        # Regions may have nodes in common, which each computes into buffers of its own.
+        outer, self.buffers = self.buffers, dict(zip(graph.inputs, inputs, strict=True))
         self.buffers.update(zip(map(ops.source_of, graph.outputs), outputs, strict=True))
-        groups = fuse(graph, self.kernels.context.target.l2_bytes, self.fusion)
+        groups, tasks = fuse(graph, self.kernels.context.target.l2_bytes, self.fusion), list[Task]()
         joins = find_joins(groups, graph.outputs) if self.fusion else {}
-        # The arms of a branch write the same results, so none of them may decide what those consist of.
-        joins = {
-            g: join for g, join in joins.items() if (b := self.buffer(g.outputs[0])) not in outputs or b.home != "arena"
-        }
+        joins = {group: join for group, join in joins.items() if self.may_join(join, outputs)}
         pieces = {x: (j, n) for j in joins.values() if not j.contiguous for n, x in enumerate(j.sources) if x}
         for group in groups:
             if group in joins:
-                yield from self.join(group, joins[group])
-            elif group.nest:
-                yield from self.launch(group, pieces)
+                tasks += self.join(group, joins[group])
             else:
-                yield from self.control(group.nodes[0])
+                tasks += self.launch(group, pieces) if group.nest else self.single(group.nodes[0])
+        self.buffers = outer
+        return tuple(tasks)
+
+    def may_join(self, join: Join, results: Sequence[Buffer]) -> bool:
+        whole = self.buffer(join.node.outputs[0])
+        # The arms of a branch write the same results, so none of them may decide what those consist of. And a whole
+        # whose size is measured has no memory yet when its first pieces are made.
+        return (whole not in results or whole.home != "arena") and not is_measured(*(x.size for x in join.node.inputs))
+
+    def nested(self, node: Node, graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> tuple[Task, ...]:
+        checks = self.phases.declare(graph)
+        first = [self.plain(host.check_kernel(checks, self.kernels.context), "check", node, (), ())] if checks else []
+        return (*first, *self.region(graph, inputs, outputs))
+
+    def plain(self, kernel: Kernel, kind: str, node: Node, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> Launch:
+        return plain_launch(kernel, self.name(node), kind, node.origin or node.op.label, reads, writes)
 
     def launch(self, group: Group, pieces: Mapping[Value, tuple[Join, int]]) -> Iterator[Launch]:
         nest, arguments, shares = group.nest, [self.buffer(x) for x in group.inputs], []
@@ -114,31 +157,41 @@ class _Lowering:
                 nest, shares = (nest, []) if join.contiguous else (redirect(nest, 1, join, number), [whole])
                 yield from self.launches(replace(group, nest=nest), [self.buffer(x), *(shares or [member])], shares)
 
-    def control(self, node: Node) -> Iterator[Task]:
-        inputs, outputs = (
-            [self.buffer(x) for x in values if x.dtype is not TOKEN] for values in (node.inputs, node.outputs)
-        )
+    def single(self, node: Node) -> Iterator[Task]:
+        """The tasks of a node that is no loop nest."""
+        inputs, outputs = ([self.buffer(x) for x in xs if x.dtype is not TOKEN] for xs in (node.inputs, node.outputs))
+        context, label = self.kernels.context, node.op.label
 
         def copy(source: Buffer, destination: Buffer) -> Launch:
-            return copy_launch(self.kernels, self.name(node), node.origin or node.op.label, source, destination)
+            return self.plain(self.kernels.copy(source.size), "copy", node, [source], [destination])
 
         match node.op:
+            case ops.Routine() as op:
+                types = (tuple(x.type for x in values) for values in (node.inputs, node.outputs))
+                yield self.plain(self.kernels.routine(op, *types), label, node, inputs, outputs)
             case ops.Read(name):
                 yield copy(self.variables[name], outputs[0])
             case ops.Write(name):
                 yield copy(inputs[0], self.variables[name])
+            case ops.Measure(symbols):
+                kernel = host.measure_kernel(symbols, self.phases.of(symbols[0].expr), context)
+                yield self.plain(kernel, label, node, inputs, [self.phases.barrier])
+            case ops.Put(key):
+                kernel = host.put_kernel(self.cell(key).number, inputs[1].size, context)
+                yield self.plain(kernel, label, node, inputs[:2], [*outputs, self.cell(key)])
+            case ops.Get(key):
+                kernel = host.get_kernel(self.cell(key).number, outputs[0].size, context)
+                yield self.plain(kernel, label, node, [inputs[0], self.cell(key)], outputs)
+            case ops.Entropy(key, seeded):
+                kernel = host.entropy_kernel(self.cell(key).number, seeded, context)
+                yield self.plain(kernel, label, node, [], [*outputs, self.cell(key)])
             case ops.Branch(arms):
-                yield Switch(inputs[0], tuple(tuple(self.region(arm, inputs[1:], outputs)) for arm in arms))
+                yield Switch(inputs[0], tuple(self.nested(node, arm, inputs[1:], outputs) for arm in arms))
             case ops.Loop(body):
                 state = [Buffer(f"{node.origin} (go)", 1), *outputs]
                 following = [Buffer(f"{buffer.name} (next)", buffer.size) for buffer in state]
                 yield from map(copy, inputs, state)
-                tasks = self.region(body, [*outputs, *inputs[len(state) :]], following)
+                tasks = self.nested(node, body, [*outputs, *inputs[len(state) :]], following)
                 yield While(state[0], (*tasks, *map(copy, following, state)))
-
-
-def _aligned(array: Array) -> Array:
-    """The model's own copy of a weight, as bytes. It must not change when the source does."""
-    block = allocate(array.nbytes)
-    np.copyto(block.view(array.dtype).reshape(array.shape), array)
-    return block
+            case op:
+                assert isinstance(op, ops.Start), f"nothing lowers {label}"

@@ -7,10 +7,12 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64, U8, DType
 from graphkiln.format import abi
 from graphkiln.fusion.nest import Operand
-from graphkiln.kernel import ADDRESS, Builder, Pointer
+from graphkiln.kernel import ADDRESS, Builder, Pointer, Reg
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Symbol
+from graphkiln.targets.cpu.functions import compute
 from graphkiln.targets.cpu.target import Target
+from graphkiln.targets.cpu.threads import follow
 
 # A chunk should be this many instructions on single elements: a few microseconds, far more than claiming it takes.
 CHUNK_WORK = 1 << 15
@@ -24,6 +26,7 @@ class Context:
 
     target: Target
     symbols: tuple[Symbol, ...]
+    measured: tuple[Symbol, ...] = ()
 
 
 class Shell:
@@ -36,9 +39,19 @@ class Shell:
         values = Pointer(arguments[0], I64)
         for number, symbol in enumerate(context.symbols):
             k.bind(symbol, values[number])
+        self.frame = values + -abi.Frame.SLOTS
+        for number, symbol in enumerate(context.measured):
+            k.bind(symbol, follow(self.frame[abi.Frame.MEASURED])[number])
         self.operands = [Pointer(arguments[n], x.dtype).within(x.size) for n, x in enumerate(operands, 1)]
         self._chunks: Dim = 1
         self._scratch_bytes: Dim = 0
+
+    @property
+    def lanes(self) -> int:
+        return self.target.lanes
+
+    def compute(self, function: str, *operands: Reg) -> Reg:
+        return compute(function, *operands)
 
     def tile(self, dtype: DType, elements: Dim) -> Pointer:
         """Memory of this thread's own, which holds nothing from one chunk to the next."""

@@ -1,0 +1,54 @@
+"""The forms of one source that get a variant each: the general one, one for each gear, and one with no defaults."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+from graphkiln import symbolic as sym
+from graphkiln.base.errors import ModelError, OptionError, UnsupportedError, suggest
+from graphkiln.compiler.sources import read_source
+from graphkiln.format.description import Gear
+from graphkiln.frontends.signature import Signature
+from graphkiln.graph import Graph
+
+
+@dataclass(frozen=True)
+class Form:
+    graph: Graph
+    gears: tuple[Gear, ...] = ()
+    overridable: bool = False
+
+
+def read_forms(source: object, signature: Signature, gears: Any) -> list[Form]:
+    """The general form comes first, and the one with the most inputs last."""
+    general = read_source(source, signature)
+    forms = [Form(general)]
+    for sizes in _gears(gears, general):
+        try:
+            special = read_source(source, replace(signature, dims={**signature.dims, **dict(sizes)}))
+        except ModelError as error:
+            raise OptionError(f"the gear {dict(sizes)} does not suit the model: {error}") from None
+        forms.append(Form(special, tuple(Gear(*pair) for pair in sizes)))
+    # Weights that a feed may override cannot be packed ahead, so the usual run has them as constants. If one decides
+    # a rank, it stays a constant for good, and a feed that names it is refused.
+    with suppress(UnsupportedError):
+        if general.defaults:
+            forms.append(Form(read_source(source, replace(signature, overridable=True)), overridable=True))
+    return forms
+
+
+def _gears(gears: Any, general: Graph) -> list[tuple[tuple[str, int], ...]]:
+    if not isinstance(gears, list | tuple) or not all(gear and isinstance(gear, Mapping) for gear in gears):
+        raise OptionError(f'gears= takes a list such as [{{"seq": 32}}, {{"seq": 128}}], not {gears!r}')
+    free = {symbol.name: symbol.expr for symbol in sorted(sym.symbols(*(n for x in general.inputs for n in x.shape)))}
+    for name, size in (pair for gear in gears for pair in gear.items()):
+        if name not in free:
+            raise OptionError(f"gears= names {name!r}, which is not a free symbol. {suggest(name, free)}")
+        low, high = sym.bounds(free[name])
+        if not isinstance(size, Integral) or isinstance(size, bool) or not low <= int(size) <= high:
+            raise OptionError(
+                f"a gear gives {name} the size {size!r}, which is not a whole number from {low} to {high}"
+            )
+    return list(dict.fromkeys(tuple(sorted((name, int(size)) for name, size in gear.items())) for gear in gears))

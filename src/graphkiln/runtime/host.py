@@ -1,0 +1,86 @@
+"""Answering generated code when it needs memory whose size came from data."""
+
+import ctypes
+import secrets
+import weakref
+from collections.abc import Callable
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import Array
+from graphkiln.base.errors import RunError
+from graphkiln.format import abi
+from graphkiln.format.abi import Cell, Frame, Request
+from graphkiln.format.description import Phase
+from graphkiln.runtime.geometry import broken, shape_of, stack
+from graphkiln.runtime.native import address_of, allocate, allocate_words
+from graphkiln.runtime.workspace import Workspace
+
+_Callback = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
+
+
+class Host:
+    """Holds the measured sizes and the cells. An error that it meets stops the run, and waits in `error`."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        variants, frame = workspace.description.variants, workspace.frame
+        self._workspace = workspace
+        self._measured = allocate_words(max(len(variant.measured) for variant in variants))
+        self._blocks = [allocate(0)] * max(variant.cells for variant in variants)
+        self._cells = allocate_words(len(self._blocks) * len(Cell)).reshape(-1, len(Cell))
+        self._sizes: dict[str, int] = {}
+        self._give_output: Callable[[int, tuple[int, ...]], None] | None = None
+        self.error: BaseException | None = None
+        # Weakly, so that the memory goes as soon as its executor does.
+        answer = weakref.WeakMethod(self._answer)
+        self._callback = _Callback(lambda *arguments: answer()(*arguments))  # type: ignore[misc]
+        frame[Frame.HOST] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        frame[Frame.MEASURED], frame[Frame.CELLS] = address_of(self._measured), address_of(self._cells)
+
+    def begin(self, sizes: dict[str, int], give_output: Callable[[int, tuple[int, ...]], None]) -> None:
+        self._sizes, self._give_output, self.error = dict(sizes), give_output, None
+        self._cells[:, Cell.USED] = 0
+        self._workspace.frame[Frame.SEED] = secrets.randbits(62)
+
+    def end(self) -> None:
+        self._give_output = None
+
+    def _answer(self, request: int, number: int, size: int) -> int:
+        try:
+            if request == Request.GROW:
+                self._grow(number, size)
+            else:
+                assert self._workspace.geometry
+                self._lay_out(self._workspace.geometry.loaded.variant.phases[number])
+        except BaseException as error:  # Ctrl-C too: nothing may unwind through native code.
+            self.error, self._workspace.frame[Frame.STATUS] = error, abi.STOPPED
+            return 1
+        return 0
+
+    def _grow(self, number: int, size: int) -> None:
+        old: Array = self._blocks[number]
+        self._blocks[number] = new = allocate(max(size, 2 * old.size))
+        new[: old.size] = old
+        self._cells[number, Cell.ADDRESS], self._cells[number, Cell.CAPACITY] = address_of(new), new.size
+
+    def _lay_out(self, phase: Phase) -> None:
+        workspace, sizes = self._workspace, self._sizes
+        assert workspace.geometry and self._give_output
+        variant = workspace.geometry.loaded.variant
+        for number in phase.symbols:
+            symbol = variant.measured[number]
+            sizes[symbol.name] = size = int(self._measured[number])
+            if symbol.low is not None and size < symbol.low:
+                raise RunError(f"node {phase.node!r}: a size cannot be {size}")
+        if problem := broken(phase.checks, sizes, {}):
+            raise RunError(problem)
+        try:
+            for number, pool in enumerate(variant.memory.pools):
+                if pool.name == phase.pool and pool.arena_bytes is None:
+                    offsets: dict[int, int] = {}
+                    workspace.fit_arena(number, pool, stack(variant, number, sizes, offsets))
+                    workspace.set_offsets(offsets)
+            workspace.fit_scratch(sym.evaluate(phase.scratch_bytes, sizes))
+            for number in phase.outputs:
+                self._give_output(number, shape_of(variant.output_shapes[number], sizes))
+        except RunError as error:
+            raise RunError(f"node {phase.node!r}: {error}") from None

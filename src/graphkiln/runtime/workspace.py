@@ -1,0 +1,66 @@
+"""An executor's frame, and the memory that it points to. Memory only grows, so steady runs allocate nothing."""
+
+from collections.abc import Sequence
+
+from graphkiln.base.dtypes import Array
+from graphkiln.format import abi
+from graphkiln.format.abi import Frame
+from graphkiln.format.description import Description, Pool
+from graphkiln.runtime.geometry import Geometry
+from graphkiln.runtime.loaded import Loaded
+from graphkiln.runtime.native import address_of, allocate, allocate_words
+from graphkiln.runtime.workers import pool as workers
+
+
+class Workspace:
+    """The variants of a model take turns in it, so they share one arena for each pool."""
+
+    def __init__(self, description: Description, variants: Sequence[Loaded], threads: int) -> None:
+        self.description, self.threads, self.slots = description, threads, abi.slots(description)
+        every = [loaded.variant for loaded in variants]
+        self._names = list(dict.fromkeys(pool.name for variant in every for pool in variant.memory.pools))
+        self.arenas: list[Array] = [allocate(0)] * len(self._names)
+        self._scratch, self._scratch_bytes = allocate(0), 0
+        self._arena_table = allocate_words(len(self._names))
+        self._teams = allocate_words(max(variant.streams for variant in every) * abi.team_words(threads))
+        self._words = allocate_words(self.slots.offsets + max(len(variant.placements) for variant in every))
+        self.frame, self.address = self._words.data, address_of(self._words)
+        self.frame[Frame.WEIGHTS] = address_of(variants[0].weight_table)
+        self.frame[Frame.ARENAS] = address_of(self._arena_table)
+        self.frame[Frame.TEAMS] = address_of(self._teams)
+        self.frame[Frame.POOL] = workers.address
+        self.frame[Frame.THREADS] = threads
+        self.geometry: Geometry | None = None
+
+    def adopt(self, geometry: Geometry) -> None:
+        """Make the frame and the memory fit the sizes of a run."""
+        self.geometry = None
+        for number, (size, pool) in enumerate(zip(geometry.arena_bytes, geometry.loaded.variant.memory.pools)):
+            if size is not None:
+                self.fit_arena(number, pool, size)
+        self.fit_scratch(geometry.scratch_bytes)
+        self.set_offsets(geometry.offsets)
+        for slot, symbol in enumerate(self.description.symbols, self.slots.symbols):
+            self.frame[slot] = geometry.sizes[symbol.name]
+        self.geometry = geometry
+
+    def set_offsets(self, offsets: dict[int, int]) -> None:
+        frame, first = self.frame, self.slots.offsets
+        for number, offset in offsets.items():
+            frame[first + number] = offset
+
+    def fit_arena(self, number: int, pool: Pool, size: int) -> None:
+        own = self._names.index(pool.name)
+        if self.arenas[own].size < size:
+            self.arenas[own] = allocate(0)  # so that the old and the new are never held together
+            self.arenas[own] = allocate(size, pool.alignment)
+        self._arena_table[number] = address_of(self.arenas[own])
+
+    def fit_scratch(self, size: int) -> None:
+        if size > self._scratch_bytes:
+            size += -size % (8 * abi.LINE)
+            self._scratch, self._scratch_bytes = allocate(self.threads * size), size
+            self.frame[Frame.SCRATCH], self.frame[Frame.SCRATCH_BYTES] = address_of(self._scratch), size
+
+    def release(self) -> None:
+        self.arenas, self._scratch = [], allocate(0)

@@ -1,0 +1,86 @@
+"""Tying a program to its measured sizes.
+
+Each Measure starts a phase. What has a size that mentions its symbols, and no later ones, gets its memory from the
+host when the Measure runs. Such buffers form a pool, planned like any arena that is laid out at entry.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.format.description import Check, Phase
+from graphkiln.graph import Graph, Node
+from graphkiln.plan import Buffer, Launch, Program, Switch, Task, launches
+from graphkiln.symbolic import Dim, Symbol
+
+
+def measured_symbols(graph: Graph) -> tuple[Symbol, ...]:
+    own = [symbol for node in graph.nodes if isinstance(node.op, ops.Measure) for symbol in node.op.symbols]
+    inner = [s for node in graph.nodes for region in node.op.regions for s in measured_symbols(region)]
+    return tuple(dict.fromkeys([*own, *inner]))
+
+
+@dataclass
+class Phases:
+    measured: tuple[Symbol, ...]
+    nodes: list[Node] = field(default_factory=list)
+    checks: dict[int, list[Check]] = field(default_factory=dict)
+    # Every launch reads this and every Measure writes it, so that no order or stream carries one across another.
+    barrier: Buffer = field(default_factory=lambda: Buffer("sizes", 8, "cell"))
+    _numbers: dict[Symbol, int] = field(default_factory=dict)
+
+    def declare(self, graph: Graph) -> list[Check]:
+        """Number a region's phases and give them its checks. Those that none takes hold from its start."""
+        first = len(self.nodes)
+        for node in (node for node in graph.nodes if isinstance(node.op, ops.Measure)):
+            self._numbers |= dict.fromkeys(node.op.symbols, len(self.nodes))  # type: ignore[attr-defined]
+            self.nodes.append(node)
+        at_start: list[Check] = []
+        for check in graph.checks:
+            phase = self.of(*(margin for margins in check.condition.alternatives for margin in margins))
+            (self.checks.setdefault(phase, []) if phase >= first else at_start).append(check)
+        return at_start
+
+    def of(self, *sizes: Dim) -> int:
+        """The phase in which these become known, or -1 if they are at entry."""
+        return max((self._numbers.get(symbol, -1) for symbol in sym.symbols(*sizes)), default=-1)
+
+    def scratch_bytes(self, program: Program, phase: int) -> Dim:
+        sizes = dict.fromkeys(launch.kernel.scratch_bytes for launch in launches(program.tasks))
+        return reduce(sym.maximum, [*(size for size in sizes if self.of(size) == phase), 0])
+
+    def apply(self, program: Program, outputs: Sequence[sym.Shape]) -> tuple[Program, tuple[Phase, ...]]:
+        if not self.nodes:
+            return program, ()
+        traits = dict(program.traits)
+        for buffer in (buffer for launch in launches(program.tasks) for buffer in launch.arguments):
+            if buffer.home == "arena" and (phase := self.of(buffer.size)) >= 0:
+                traits[buffer] = replace(program.traits_of(buffer), pool=_pool(phase))
+        phases = tuple(
+            Phase(
+                node=node.origin or node.op.label,
+                symbols=tuple(n for n, symbol in enumerate(self.measured) if self._numbers[symbol] == phase),
+                checks=tuple(self.checks.get(phase, ())),
+                pool=_pool(phase),
+                outputs=tuple(n for n, shape in enumerate(outputs) if self.of(*shape) == phase),
+                scratch_bytes=self.scratch_bytes(program, phase),
+            )
+            for phase, node in enumerate(self.nodes)
+        )
+        return replace(program, tasks=self._fenced(program.tasks), traits=traits), phases
+
+    def _fenced(self, tasks: Sequence[Task]) -> tuple[Task, ...]:
+        def fence(task: Task) -> Task:
+            if isinstance(task, Launch):
+                return replace(task, reads=(*task.reads, self.barrier))
+            if isinstance(task, Switch):
+                return replace(task, blocks=tuple(map(self._fenced, task.blocks)))
+            return replace(task, body=self._fenced(task.body))
+
+        return tuple(map(fence, tasks))
+
+
+def _pool(phase: int) -> str:
+    return f"measured {phase}"

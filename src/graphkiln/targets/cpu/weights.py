@@ -1,0 +1,26 @@
+"""The weights of a model, which all its variants share."""
+
+import numpy as np
+
+from graphkiln.base.dtypes import Array
+from graphkiln.runtime.native import allocate
+
+_SAMPLES = 256
+
+
+class Weights:
+    def __init__(self) -> None:
+        self.arrays: list[Array] = []
+        self._alike: dict[tuple[int, bytes], list[int]] = {}
+
+    def add(self, array: Array) -> int:
+        """The number of a weight with these bytes. It is the model's own copy, which no change to the source reaches."""
+        block = allocate(array.nbytes)
+        np.copyto(block.view(array.dtype).reshape(array.shape), array)
+        alike = self._alike.setdefault((block.size, block[:: block.size // _SAMPLES | 1].tobytes()), [])
+        for number in alike:
+            if np.array_equal(self.arrays[number], block):
+                return number
+        alike.append(len(self.arrays))
+        self.arrays.append(block)
+        return alike[-1]
