@@ -7,7 +7,7 @@ from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Graph, Op, Type, Value, parameter
 from graphkiln.ops.core import apply, normalize_axis
-from graphkiln.ops.elementwise import cast, elementwise, log, sqrt
+from graphkiln.ops.elementwise import cast, elementwise, equal, log1p, sqrt, where
 from graphkiln.ops.evaluator import evaluate
 from graphkiln.ops.reductions import mean, reduce, widen
 
@@ -56,7 +56,11 @@ def softmax(x: Value, axis: int = -1) -> Value:
 def log_softmax(x: Value, axis: int = -1) -> Value:
     wide = widen(x)
     shifted = wide - reduce("max", wide, [axis])
-    return cast(shifted - log(reduce("add", elementwise("exp_nonpositive", shifted), [axis])), x.dtype)
+    # The largest term is 1, and would swallow small ones, which are all there is to a confident prediction's loss.
+    largest = equal(shifted, 0)
+    rest = reduce("add", where(largest, 0, elementwise("exp_nonpositive", shifted)), [axis])
+    ties = reduce("add", cast(largest, wide.dtype), [axis]) - 1
+    return cast(shifted - log1p(rest + ties), x.dtype)
 
 
 def layer_norm(x: Value, axes: Iterable[int], epsilon: float) -> Value:

@@ -38,6 +38,7 @@ NEWEST_OPSET = 29
 Ints: TypeAlias = tuple[int, ...]
 Offsets: TypeAlias = Annotated[Shape, "signed"]
 Floats: TypeAlias = tuple[float, ...]
+Strings: TypeAlias = tuple[str, ...]
 Translation: TypeAlias = Callable[..., Item | Sequence[Item]]
 T = TypeVar("T", bound=Translation)
 
@@ -57,6 +58,7 @@ _ATTRIBUTE_TYPES: dict[object, tuple[int, ...]] = {
     Shape: (AttributeProto.INTS,),
     Offsets: (AttributeProto.INTS,),
     Floats: (AttributeProto.FLOATS,),
+    Strings: (AttributeProto.STRINGS,),
     Array: (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR),
     Subgraph: (AttributeProto.GRAPH,),
     TypeProto: (AttributeProto.TYPE_PROTO,),
@@ -179,6 +181,8 @@ def _decode(attribute: AttributeProto, kind: Any, storage: Storage) -> Any:
     value = helper.get_attribute_value(attribute)
     if kind == Array:
         return read_tensor(value, storage)
+    if kind == Strings:
+        return tuple(text.decode(errors="replace") for text in value)
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if choices and value not in choices:

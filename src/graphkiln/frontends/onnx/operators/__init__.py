@@ -9,7 +9,11 @@ from graphkiln.frontends.onnx.operators import (
     microsoft_attention,
     microsoft_layers,
     nn,
+    randomness,
+    recurrent,
     reductions,
+    scattering,
+    selection,
     shapes,
     windows,
 )
@@ -23,7 +27,11 @@ __all__ = [
     "microsoft_attention",
     "microsoft_layers",
     "nn",
+    "randomness",
+    "recurrent",
     "reductions",
+    "scattering",
+    "selection",
     "shapes",
     "windows",
 ]
