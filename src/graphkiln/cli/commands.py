@@ -18,7 +18,7 @@ from graphkiln.runtime.executor import Executor
 from graphkiln.tools.arrays import read_feed, write_arrays
 from graphkiln.tools.bench import benchmark
 from graphkiln.tools.models import Options, check_destination, compile_source, open_model
-from graphkiln.tools.summary import Tensor, summarise
+from graphkiln.tools.summary import Tensor, list_temporaries, summarise
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -133,6 +133,7 @@ def inspect(
     path: AnyModel,
     options: Options,
     loops: Annotated[bool, typer.Option("--loops", help="Also write out each group's loops.")] = False,
+    memory: Annotated[bool, typer.Option("--memory", help="Also list each buffer's place and lifetime.")] = False,
     save_schedules: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the groups' schedules, to edit for --schedules.")
     ] = None,
@@ -148,10 +149,12 @@ def inspect(
             file.write(schedules_to_json(model.schedules).encode())
     summary = summarise(model)
     if as_json:
-        print_json(summary)
+        print_json(vars(summary) | {"buffers": list_temporaries(model)} if memory else summary)
     else:
         reports.print_summary(summary)
         reports.print_groups(summary, loops)
+        if memory:
+            reports.print_buffers(list_temporaries(model))
 
 
 app.command()(plan)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from graphkiln.cli.syntax import parse_constants, parse_dims, parse_shapes
+from graphkiln.cli.syntax import parse_constants, parse_dims, parse_gears, parse_pins, parse_pools, parse_shapes
 from graphkiln.tools.models import Options
 
 AnyModel = Annotated[Path, typer.Argument(metavar="MODEL", help="A .kiln file, or a source model to compile first.")]
@@ -31,6 +31,9 @@ def _compile_options(
     dim: Annotated[
         list[str] | None, _option("--dim", "Fix a symbol, or bound it: seq=128 or seq=1:512.", "NAME=SIZE")
     ] = None,
+    gear: Annotated[
+        list[str] | None, _option("--gear", "Also compile a variant for these sizes: batch=1,seq=32.", "NAME=SIZE,...")
+    ] = None,
     constant: Annotated[
         list[str] | None, _option("--constant", "Fix an input's value, as JSON or an .npy file.", "NAME=VALUE")
     ] = None,
@@ -42,6 +45,16 @@ def _compile_options(
     ] = None,
     mapped: Annotated[list[str] | None, _option("--mapped", "An input lies in slow mapped memory.", "NAME")] = None,
     schedules: Annotated[Path | None, _option("--schedules", "Loop orders for fused groups, as JSON.", "FILE")] = None,
+    streams: Annotated[int | None, _option("--streams", "How many streams independent branches may use.", "N")] = None,
+    priority: Annotated[
+        str | None, _option("--priority", "What to order kernels for: speed (the default) or memory.", "NAME")
+    ] = None,
+    memory_limit: Annotated[int | None, _option("--memory-limit", "Fail if the arena needs more.", "BYTES")] = None,
+    donate: Annotated[list[str] | None, _option("--donate", "Let runs write over an input.", "NAME")] = None,
+    borrow_outputs: Annotated[bool, _option("--borrow-outputs", "Keep temporaries in unwritten outputs.")] = False,
+    no_reuse: Annotated[list[str] | None, _option("--no-reuse", "Give a node's result its own memory.", "NODE")] = None,
+    pool: Annotated[list[str] | None, _option("--pool", "Put a node's result in a named arena.", "NAME=NODE")] = None,
+    pin: Annotated[list[str] | None, _option("--pin", "Put a node's result at a fixed offset.", "NODE=OFFSET")] = None,
     no_fuse: Annotated[bool, _option("--no-fuse", "Do not fuse operators, to find faults.")] = False,
     no_reuse_memory: Annotated[bool, _option("--no-reuse-memory", "Give each tensor its own memory.")] = False,
     checked: Annotated[bool, _option("--checked", "Check the bounds of every access. Slow.")] = False,
@@ -50,11 +63,20 @@ def _compile_options(
     values = {
         "shapes": parse_shapes(shape) if shape else None,
         "dims": parse_dims(dim) if dim else None,
+        "gears": parse_gears(gear) if gear else None,
         "constants": parse_constants(constant) if constant else None,
         "target": target,
         "strided": strided or None,
         "mapped": mapped or None,
         "schedules": schedules,
+        "streams": streams,
+        "priority": priority,
+        "memory_limit": memory_limit,
+        "donate": donate or None,
+        "borrow_outputs": True if borrow_outputs else None,
+        "no_reuse": no_reuse or None,
+        "pools": parse_pools(pool) if pool else None,
+        "pins": parse_pins(pin) if pin else None,
         "fuse": False if no_fuse else None,
         "reuse_memory": False if no_reuse_memory else None,
         "checked": True if checked else None,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from graphkiln.cli.terminal import print_line, print_table
 from graphkiln.tools.bench import Benchmark
 from graphkiln.tools.profile import KernelTime
-from graphkiln.tools.summary import Summary, Tensor
+from graphkiln.tools.summary import Summary, Temporary, Tensor
 from graphkiln.tools.timing import Latency
 
 if TYPE_CHECKING:
@@ -33,17 +33,31 @@ def print_summary(summary: Summary) -> None:
     print_tensors("Variables", summary.variables)
     print_table("Bounds", [(name, f"{low} to {high}") for name, (low, high) in summary.bounds.items()])
     rows = [
-        (str(number), k.kind, k.strategy, _flops(k.flops), _bytes(k.bytes_moved), _nodes(k.nodes))
+        (str(number), str(k.stream), k.kind, k.strategy, _flops(k.flops), _bytes(k.bytes_moved), _nodes(k.nodes))
         for number, k in enumerate(summary.kernels)
     ]
-    print_table(f"Kernels for {summary.target}", rows, ("#", "kind", "strategy", "flops", "moves", "nodes"), (0, 3, 4))
+    header = ("#", "stream", "kind", "strategy", "flops", "moves", "nodes")
+    print_table(f"Kernels for {summary.target}", rows, header, (0, 1, 4, 5))
     sizes = {
         "arena": summary.memory.arena_bytes,
         "its lower bound": summary.memory.lower_bound_bytes,
+        "without reuse": summary.memory.without_reuse_bytes,
         "weights": summary.memory.weight_bytes,
         "code": summary.code_bytes,
     }
     print_table("Memory", [(name, "depends on the sizes" if n is None else _bytes(n)) for name, n in sizes.items()])
+
+
+def print_buffers(buffers: Sequence[Temporary]) -> None:
+    rows = []
+    for b in buffers:
+        place = "at entry" if b.offset is None else str(b.offset), str(b.size)
+        rows.append(
+            (b.name, b.memory, *place, f"{b.first_step} to {b.last_step}", ", ".join(map(str, b.streams)), b.note)
+        )
+    print_table("Buffers, in bytes", rows, ("name", "in", "offset", "size", "kernels", "streams", "notes"), (2, 3))
+    if not rows:
+        print_line("The model has no temporary buffers.")
 
 
 def print_groups(summary: Summary, loops: bool) -> None:

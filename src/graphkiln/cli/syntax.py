@@ -25,8 +25,26 @@ def parse_dims(items: Iterable[str]) -> dict[str, int | tuple[int, int]]:
     return _assignments("--dim", items, _dim, "NAME=SIZE or NAME=LOWEST:HIGHEST, such as seq=128 or seq=1:512")
 
 
+def parse_gears(items: Iterable[str]) -> list[dict[str, int | tuple[int, int]]]:
+    return [_assignments("--gear", item.split(","), _dim, "NAME=SIZE,..., such as batch=1,seq=32") for item in items]
+
+
 def parse_constants(items: Iterable[str]) -> dict[str, Any]:
     return _assignments("--constant", items, _constant, "NAME=JSON or NAME=FILE.npy, such as axes=[1]")
+
+
+def parse_pools(items: Iterable[str]) -> dict[str, list[str]]:
+    pools: dict[str, list[str]] = {}
+    for item in items:
+        name, _, node = item.partition("=")
+        if not (name and node):
+            raise OptionError(f"--pool takes NAME=NODE, such as fast=conv1, not {item!r}")
+        pools.setdefault(name, []).append(node)
+    return pools
+
+
+def parse_pins(items: Iterable[str]) -> dict[str, int]:
+    return _assignments("--pin", items, _size, "NODE=OFFSET, such as conv1=4096")
 
 
 def parse_inputs(items: Iterable[str]) -> list[tuple[str | None, Path]]:

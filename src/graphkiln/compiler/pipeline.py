@@ -7,7 +7,7 @@ from typing import Any
 from graphkiln import passes
 from graphkiln.compiler.forms import read_forms
 from graphkiln.compiler.package import describe, describe_variant
-from graphkiln.format.description import Package
+from graphkiln.format.description import Package, Variant
 from graphkiln.format.schedule import read_schedules
 from graphkiln.frontends.signature import Signature
 from graphkiln.graph import Graph, verify
@@ -56,7 +56,7 @@ def compile(
     stage("read")
     forms = read_forms(source, Signature(shapes or {}, dims or {}, constants or {}), gears or ())
     graphs = [passes.set_input_layouts(form.graph, strided or (), mapped or ()) for form in forms]
-    weights, variants, images = cpu.Weights(), [], []
+    weights, variants, images = cpu.Weights(), list[Variant](), []
     description = describe(graphs[-1 if forms[-1].overridable else 0], weights, donate)
     wishes = replace(wishes, donated=[number for number, port in enumerate(description.inputs) if port.donated])
     for form, graph in zip(forms, graphs):

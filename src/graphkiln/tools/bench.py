@@ -70,7 +70,7 @@ def benchmark(
     model, feed = _open(path, feed, options, progress)
     # Converted once here, and not in every timed run.
     ports = [port for port in model._package.description.inputs if not port.default or port.name in feed]
-    arrays = {port.name: accept(item, port) for item, port in zip(arrange(feed, ports), ports)}
+    arrays = {port.name: accept(item, port) for item, port in zip(arrange(feed, ports, {})[0], ports)}
 
     with Executor(model, threads) as executor:
         outputs = executor.run(arrays)

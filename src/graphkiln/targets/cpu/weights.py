@@ -14,7 +14,7 @@ class Weights:
         self._alike: dict[tuple[int, bytes], list[int]] = {}
 
     def add(self, array: Array) -> int:
-        """The number of a weight with these bytes. It is the model's own copy, which no change to the source reaches."""
+        """The number of a weight with these bytes. It is a copy, which no change to the source reaches."""
         block = allocate(array.nbytes)
         np.copyto(block.view(array.dtype).reshape(array.shape), array)
         alike = self._alike.setdefault((block.size, block[:: block.size // _SAMPLES | 1].tobytes()), [])
