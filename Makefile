@@ -14,7 +14,7 @@ FUSION ?= $(HOME)/.cache/graphkiln-fusion
 
 COMPARE = .venv-bench/bin/python benchmarks/compare.py --threads $(THREADS)
 
-.PHONY: demo test bench
+.PHONY: demo test bench models
 
 demo: .venv-demo/installed
 	.venv-demo/bin/graphkiln demo
@@ -35,6 +35,16 @@ ifneq ($(strip $(GRAPHS)),)
 	.venv-bench/bin/python benchmarks/make_fusion_suite.py --out "$(FUSION)" $(GRAPHS)
 	$(COMPARE) --engines $(GRAPH_ENGINES) $(GRAPHS:%="$(FUSION)/%")
 endif
+
+# Real models with dynamic sizes, against ONNX Runtime. It downloads them, so CI leaves it out.
+INT8 = minilm_int8 resnet50_int8
+DYNAMIC = detector lstm_tagger gpt2_step piper_voice
+
+models: .venv-bench/installed
+	.venv-bench/bin/python benchmarks/make_zoo.py --out "$(ZOO)" minilm $(INT8)
+	.venv-bench/bin/python benchmarks/make_dynamic_models.py --out "$(ZOO)" $(DYNAMIC)
+	.venv-bench/bin/python benchmarks/dynamic.py --threads $(THREADS) --sentences "$(ZOO)/minilm"
+	.venv-bench/bin/python benchmarks/dynamic.py --threads $(THREADS) $(INT8:%="$(ZOO)/%") $(DYNAMIC:%="$(ZOO)/%")
 
 .venv-test/installed: EXTRAS = [test]
 .venv-bench/installed: EXTRAS = [bench]
