@@ -6,8 +6,7 @@ from typing import Literal
 from graphkiln import ops
 from graphkiln.base.dtypes import BOOL, F64
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.onnx.known import known_number
-from graphkiln.frontends.onnx.registry import onnx_op
+from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
 
@@ -137,6 +136,13 @@ def rms_norm(x: Value, gain: Value, *, axis: int = -1, epsilon: float = 1e-5, st
     return ops.cast(normal, gain.dtype) * ops.broadcast_to(gain, x.shape)
 
 
+@onnx_op("MeanVarianceNormalization")
+def mean_variance_norm(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    over, wide = axes or range(x.rank), ops.widen(x)
+    centre = ops.mean(wide, over)
+    return ops.cast((wide - centre) / (ops.sqrt(_variance(wide, centre, over)) + epsilon), x.dtype)
+
+
 @onnx_op("LpNormalization")
 def lp_norm(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     wide = ops.widen(x)
@@ -147,11 +153,3 @@ def lp_norm(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
 @onnx_op("Dropout", since=7, until=12)
 def dropout_by_attribute(x: Value, *, ratio: float = 0.5, opset: int) -> list[Value]:
     return [x, ops.full(x.shape, 1, BOOL if opset >= 10 else x.dtype)]
-
-
-@onnx_op("Dropout", since=12)
-def dropout(x: Value, ratio: Value | None = None, training_mode: Value | None = None, *, seed: int = 0) -> list[Value]:
-    training = training_mode is not None and known_number(training_mode, "training_mode")
-    if training and (ratio is None or known_number(ratio, "ratio")):
-        raise UnsupportedError("dropout in training mode is not supported")
-    return [x, ops.full(x.shape, 1, BOOL)]

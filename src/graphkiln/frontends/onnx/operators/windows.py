@@ -1,6 +1,6 @@
 """Convolution and pooling. ONNX has channels first and the primitives have them last, so each sits between views."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
@@ -12,7 +12,7 @@ from graphkiln.frontends.onnx.operators.nn import per_channel
 from graphkiln.frontends.onnx.operators.reductions import attains
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops import Window
+from graphkiln.ops import Window, overlaps, sampling
 from graphkiln.symbolic import Dim, Shape
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
@@ -56,6 +56,16 @@ def _pool(combiner: Literal["add", "max"], x: Value, windows: Sequence[Window]) 
     return ops.move_axis(ops.pool(combiner, ops.move_axis(x, 1, -1), windows), -1, 1)
 
 
+def _with_kernel(weights: Value, kernel_shape: Ints) -> Value:
+    if kernel_shape:
+        problem = f"kernel_shape {list(kernel_shape)} does not match the filters {list(weights.shape)}"
+        if len(kernel_shape) != weights.rank - 2:
+            raise ModelError(problem)
+        for stated, size in zip(kernel_shape, weights.shape[2:]):
+            weights = ops.require(weights, sym.equal(stated, size), problem)
+    return weights
+
+
 @onnx_op("Conv")
 def conv(
     x: Value,
@@ -69,15 +79,81 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    if kernel_shape:
-        problem = f"kernel_shape {list(kernel_shape)} does not match the filters {list(weights.shape)}"
-        if len(kernel_shape) != weights.rank - 2:
-            raise ModelError(problem)
-        for stated, size in zip(kernel_shape, weights.shape[2:]):
-            weights = ops.require(weights, sym.equal(stated, size), problem)
+    weights = _with_kernel(weights, kernel_shape)
     windows = _windows(x, weights.shape[2:], strides, dilations, pads, auto_pad)
     result = ops.move_axis(ops.conv(ops.move_axis(x, 1, -1), ops.move_axis(weights, 1, -1), windows, group), -1, 1)
     return result if bias is None else result + per_channel(bias, result)
+
+
+@onnx_op("ConvTranspose")
+def conv_transpose(
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    weights, space = _with_kernel(weights, kernel_shape), x.shape[2:]
+    windows = _windows(x, weights.shape[2:], strides, dilations, () if output_shape else pads, "NOTSET")
+    extras = output_padding or (0,) * len(space)
+    # Some exporters put the batch and the channels in output_shape.
+    wanted: Shape = output_shape[2:] if len(output_shape) == x.rank else output_shape
+    if len(extras) != len(space) or min(extras) < 0 or len(wanted) not in (0, len(space)):
+        raise ModelError(f"output_padding and output_shape must each be {len(space)} sizes")
+    if not wanted and auto_pad.startswith("SAME"):
+        wanted = tuple(n * w.stride for n, w in zip(space, windows))
+    for axis, length in enumerate(wanted):
+        total = overlaps.spread_length(windows[axis], space[axis]) + extras[axis] - length
+        before = sym.maximum((total if auto_pad == "SAME_UPPER" else total + 1) // 2, 0)
+        windows[axis] = replace(windows[axis], before=before, after=total - before)
+    windows = [replace(w, after=w.after - extra) for w, extra in zip(windows, extras)]
+    result = overlaps.conv_transpose(ops.move_axis(x, 1, -1), ops.move_axis(weights, 1, -1), windows, group, bias)
+    return ops.move_axis(result, -1, 1)
+
+
+@onnx_op("DeformConv")
+def deform_conv(
+    x: Value,
+    weights: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    weights = _with_kernel(weights, kernel_shape)
+    windows = _windows(x, weights.shape[2:], strides, dilations, pads, "NOTSET")
+    result = sampling.deform_conv(x, weights, offsets, mask, windows, group, offset_group)
+    return result if bias is None else result + per_channel(bias, result)
+
+
+@onnx_op("Col2Im")
+def col2im(
+    x: Value, image_shape: Shape, block_shape: Shape, *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
+) -> Value:
+    problem = f"cannot fold {list(x.shape)} into {list(image_shape)} with blocks of {list(block_shape)}"
+    if x.rank != 3:
+        raise ModelError(problem)
+    image = ops.full((1, 1, *image_shape), 0, x.dtype)
+    windows = _windows(image, block_shape, strides, dilations, pads, "NOTSET")
+    positions = [w.positions(n) for w, n in zip(windows, image_shape)]
+    for size in (*block_shape, *positions):
+        x = ops.require(x, sym.at_most(1, size), problem)
+    x = ops.require(x, sym.equal(x.shape[2], sym.product(positions)), problem)
+    blocks = ops.reshape(x, (x.shape[0], x.shape[1] // sym.product(block_shape), *block_shape, *positions))
+    return overlaps.overlap_add(blocks, windows, image_shape)
 
 
 @onnx_op("MaxPool")
@@ -121,6 +197,21 @@ def _offsets_of_maxima(x: Value, maxima: Value, windows: Sequence[Window]) -> Va
     return ops.reduce("min", ops.where(found, offsets, I64.highest), taps, keepdims=False)
 
 
+@onnx_op("MaxUnpool")
+def max_unpool(
+    x: Value, indices: Value, output_shape: Shape = (), *, kernel_shape: Ints, pads: Ints = (), strides: Ints = ()
+) -> Value:
+    windows = _windows(x, kernel_shape, strides, (), pads, "NOTSET")
+    shape = output_shape or (*x.shape[:2], *map(overlaps.spread_length, windows, x.shape[2:]))
+    problem = f"cannot unpool {list(x.shape)} at {list(indices.shape)} into {list(shape)}"
+    if indices.rank != x.rank or len(shape) != x.rank:
+        raise ModelError(problem)
+    for have, want in zip(indices.shape, x.shape):
+        x = ops.require(x, sym.equal(have, want), problem)
+    flat = ops.scatter(ops.full([sym.product(shape)], 0, x.dtype), x, lambda *_: [ops.reshape(indices, x.shape)])
+    return ops.reshape(flat, shape)
+
+
 @onnx_op("AveragePool")
 def average_pool(
     x: Value,
@@ -159,3 +250,45 @@ def global_average_pool(x: Value) -> Value:
 @onnx_op("GlobalMaxPool")
 def global_max_pool(x: Value) -> Value:
     return ops.reduce("max", x, range(2, x.rank))
+
+
+def _lp_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
+    if p < 1:
+        raise ModelError(f"p must be positive, not {p}")
+    powers = total(abs(ops.widen(x)) ** p)
+    return ops.cast(ops.sqrt(powers) if p == 2 else powers ** (1 / p), x.dtype)
+
+
+@onnx_op("LpPool", since=2)
+def lp_pool(
+    x: Value,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    windows = list(map(_round_up, windows, x.shape[2:])) if ceil_mode else windows
+    return _lp_norm(x, p, lambda powers: _pool("add", powers, windows))
+
+
+@onnx_op("GlobalLpPool", since=2)
+def global_lp_pool(x: Value, *, p: int = 2) -> Value:
+    return _lp_norm(x, p, lambda powers: ops.reduce("add", powers, range(2, x.rank)))
+
+
+@onnx_op("LRN")
+def local_response_norm(x: Value, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int) -> Value:
+    if size < 1 or x.rank < 2:
+        raise ModelError(f"cannot normalise {list(x.shape)} over {size} channels")
+    wide = ops.move_axis(ops.widen(x), 1, -1)
+    squares = ops.pad(wide * wide, [(0, 0)] * (x.rank - 1) + [((size - 1) // 2, size // 2)])
+    near = ops.reindex(squares, (*wide.shape[:-1], size, x.shape[1]), lambda *i: (*i[:-2], i[-2] + i[-1]))
+    base = bias + alpha / size * ops.reduce("add", near, [-2], keepdims=False)
+    # The usual exponent is two square roots, at a fraction of the cost of a power.
+    root = ops.sqrt(base)
+    return ops.move_axis(ops.cast(wide / (root * ops.sqrt(root) if beta == 0.75 else base**beta), x.dtype), -1, 1)
