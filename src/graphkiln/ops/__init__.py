@@ -58,7 +58,8 @@ from graphkiln.ops.elementwise import (
     where,
 )
 from graphkiln.ops.evaluator import evaluate
-from graphkiln.ops.movement import Concat, Gather, concat, gather, pad, take
+from graphkiln.ops.movement import Concat, Gather, concat, gather, pad, partial_sizes_of, take
+from graphkiln.ops.randomness import normal, uniform
 from graphkiln.ops.reductions import Reduce, identity, mean, reduce, widen
 from graphkiln.ops.routines import Routine
 from graphkiln.ops.running import cumulate, nonzero
@@ -172,9 +173,11 @@ __all__ = [
     "move_axis",
     "narrow",
     "nonzero",
+    "normal",
     "normalize_axis",
     "not_equal",
     "pad",
+    "partial_sizes_of",
     "pool",
     "power",
     "put",
@@ -203,6 +206,7 @@ __all__ = [
     "take",
     "tanh",
     "transpose",
+    "uniform",
     "unsqueeze",
     "view",
     "where",

@@ -14,6 +14,7 @@ from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Op, Type, Value
 from graphkiln.ops.core import apply, sizes_of
 from graphkiln.ops.elementwise import cast, clip, lift
+from graphkiln.ops.movement import partial_sizes_of
 from graphkiln.ops.views import reshape
 from graphkiln.symbolic import Dim, Shape, Symbol
 
@@ -21,6 +22,8 @@ from graphkiln.symbolic import Dim, Shape, Symbol
 LARGEST = 1 << 40
 # The position at which `put` appends to a cell.
 END = -1
+# The cell that holds the tensors of all lists. It is only appended to, so a position is all the order that it needs.
+HEAP = 0
 
 
 @dataclass(frozen=True)
@@ -84,7 +87,7 @@ class Scope:
     """A graph or region under construction. Its `measures` go into the finished Graph."""
 
     measures: list[Value] = field(default_factory=list)
-    _numbers: Iterator[int] = field(default_factory=itertools.count)
+    _numbers: Iterator[int] = field(default_factory=lambda: itertools.count(HEAP + 1))
     _known: dict[tuple[Value, bool], Shape] = field(default_factory=dict)
 
     def nested(self) -> "Scope":
@@ -106,7 +109,7 @@ class Scope:
         if (x, signed) not in self._known:
             symbols = tuple(Symbol(f"?{next(self._numbers)}", None if signed else 0) for _ in range(count))
             self.measures.append(apply(Measure(symbols), clip(cast(reshape(x, [count]), I64), -LARGEST, LARGEST)))
-            self._known[x, signed] = tuple(symbol.expr for symbol in symbols)
+            self._known[x, signed] = tuple(s.expr if n is None else n for s, n in zip(symbols, partial_sizes_of(x)))
         return self._known[x, signed]
 
 

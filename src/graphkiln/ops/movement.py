@@ -85,6 +85,16 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     return agreed[0] if len(agreed) == 1 else apply(Concat(axis), *agreed)
 
 
+def partial_sizes_of(x: Value) -> tuple[Dim | None, ...]:
+    """The elements of an integer tensor of fixed size, with None for those that only a run can tell."""
+    if (known := sizes_of(x)) is not None:
+        return known
+    if isinstance(x.op, Concat) and x.rank == 1:
+        return tuple(n for part in x.node.inputs for n in partial_sizes_of(part))
+    assert isinstance(x.size, int)
+    return (None,) * x.size
+
+
 def pad(
     x: Value,
     widths: Sequence[tuple[Dim, Dim]],
@@ -93,21 +103,21 @@ def pad(
 ) -> Value:
     """Add (before, after) elements along each axis. A negative width crops."""
     for axis, (before, after) in enumerate(widths):
-        front, back = sym.maximum(-before, 0), sym.maximum(-after, 0)
+        total, front, back = x.shape[axis] + before + after, sym.maximum(-before, 0), sym.maximum(-after, 0)
         before, after = sym.maximum(before, 0), sym.maximum(after, 0)
         grows = before != 0 or after != 0
+        size = total if mode == "constant" else x.shape[axis] - front - back
+        x = require(x, sym.at_most(0, size), f"cannot crop {front + back} elements from axis {axis} of {list(x.shape)}")
         # Constants go on first, so that a crop from the other end may reach into them.
         if grows and mode == "constant":
             left, right = (
                 broadcast_to(lift(fill, x.dtype), (*x.shape[:axis], n, *x.shape[axis + 1 :])) for n in (before, after)
             )
             x = concat([left, x, right], axis)
-        size = x.shape[axis] - front - back
-        x = require(x, sym.at_most(0, size), f"cannot crop {front + back} elements from axis {axis} of {list(x.shape)}")
-        x = narrow(x, axis, front, size) if front != 0 or back != 0 else x
+        x = narrow(x, axis, front, sym.maximum(size, 0)) if front != 0 or back != 0 else x
         if grows and mode != "constant":
-            x = require(x, sym.at_most(1, size), f"cannot {mode}-pad an empty axis")
-            x = along(x, axis, before + size + after, _extension(mode, before, size))
+            x = require(x, sym.one_of(sym.at_most(1, size), sym.equal(total, 0)), f"cannot {mode}-pad an empty axis")
+            x = along(x, axis, sym.maximum(total, 0), _extension(mode, before, x.shape[axis]))
     return x
 
 

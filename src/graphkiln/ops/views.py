@@ -195,7 +195,7 @@ def along(x: Value, axis: int, size: Dim, position: Callable[[Dim], Dim]) -> Val
     return reindex(x, shape, lambda *i: (*i[:axis], position(i[axis]), *i[axis + 1 :]))
 
 
-def narrow(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Value:
+def narrow(x: Value, axis: int, start: Dim, size: Dim, step: Dim = 1) -> Value:
     """`size` elements from `start` on, all of which must exist."""
     return along(x, axis, size, lambda i: start + i * step)
 

@@ -150,6 +150,7 @@ class Traced(Handle):
     astype, copy, clip, round = _method(np.astype), _method(np.copy), _method(np.clip), _method(np.round)
     ravel, flatten, squeeze = _method(np.ravel), _method(np.ravel), _method(np.squeeze)
     swapaxes, repeat, take, dot = _method(np.swapaxes), _method(np.repeat), _method(np.take), _method(np.dot)
+    cumsum, cumprod, argsort = _method(np.cumsum), _method(np.cumprod), _method(np.argsort)
     sum, prod, mean, var, std = _method(np.sum), _method(np.prod), _method(np.mean), _method(np.var), _method(np.std)
     max, min, argmax, argmin = _method(np.max), _method(np.min), _method(np.argmax), _method(np.argmin)
     any, all = _method(np.any), _method(np.all)

@@ -1,4 +1,4 @@
-"""NumPy's reductions."""
+"""NumPy's reductions, running totals and sorts."""
 
 import math
 from typing import Any, Literal
@@ -15,11 +15,30 @@ from graphkiln.graph import Value
 Extreme = Literal["max", "min"]
 
 
+def _as_total(a: Value, dtype: Any) -> Value:
+    natural = a.dtype if a.dtype.is_float else U64 if a.dtype.kind == "uint" else I64
+    return ops.cast(a, natural if dtype is None else element_type(dtype))
+
+
 def _accumulation(combiner: Literal["add", "mul"]) -> Rule:
     def rule(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
-        natural = a.dtype if a.dtype.is_float else U64 if a.dtype.kind == "uint" else I64
-        a = ops.cast(a, natural if dtype is None else element_type(dtype))
+        a = _as_total(a, dtype)
         return ops.cast(ops.reduce(combiner, ops.widen(a), axes_of(axis, a.rank), keepdims), a.dtype)
+
+    return rule
+
+
+def _running(step: Literal["add", "mul"]) -> Rule:
+    def rule(a: Value, axis: int | None = None, dtype: Any = None) -> Value:
+        return ops.cumulate(step, *flat_if_none(_as_total(a, dtype), axis))
+
+    return rule
+
+
+def _sorting(result: int) -> Rule:
+    def rule(a: Value, axis: int | None = -1, kind: str | None = None, *, stable: bool | None = None) -> Value:
+        """Every kind of sort is stable here."""
+        return ops.sort(*flat_if_none(a, axis))[result]
 
     return rule
 
@@ -55,6 +74,10 @@ def _position(combiner: Extreme) -> Rule:
 
 implements(np.sum)(_accumulation("add"))
 implements(np.prod)(_accumulation("mul"))
+implements(np.cumsum)(_running("add"))
+implements(np.cumprod)(_running("mul"))
+implements(np.sort)(_sorting(0))
+implements(np.argsort)(_sorting(1))
 implements(np.max, np.amax)(_extreme("max"))
 implements(np.min, np.amin)(_extreme("min"))
 implements(np.any)(_quantifier("max"))

@@ -1,9 +1,14 @@
-"""Operands whose values must be known at compile time."""
+"""Operands that decide shapes: what is known of them at compile time, and measuring the rest."""
+
+from collections.abc import Sequence
+from dataclasses import replace
 
 from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Parameter, Value, walk
-from graphkiln.symbolic import Shape
+from graphkiln.symbolic import Dim, Shape
 
 
 def not_known(x: Value, what: str) -> UnsupportedError:
@@ -29,6 +34,26 @@ def known_ints(x: Value, what: str) -> tuple[int, ...]:
     if len(ints := tuple(n for n in items if isinstance(n, int))) < len(items):
         raise not_known(x, what)
     return ints
+
+
+def entries(x: Value, what: str) -> list[Dim | Value]:
+    """The elements of a short integer tensor: sizes where they are known, and else int64 scalars."""
+    if not isinstance(count := x.size, int):
+        raise UnsupportedError(f"the length of `{what}` must be known, but is {count}. Fix that with shapes= or dims=.")
+    flat, known = ops.cast(ops.reshape(x, [count]), I64), ops.partial_sizes_of(x)
+    return [ops.take(flat, ops.lift(i), 0) if n is None else n for i, n in enumerate(known)]
+
+
+def measure_entries(items: Sequence[Dim | Value], scope: ops.Scope) -> Shape:
+    """Sizes and scalars as sizes, at the cost of at most one measure."""
+    scalars = [ops.reshape(ops.cast(n, I64), [1]) for n in items if isinstance(n, Value)]
+    measured = iter(scope.measure(ops.concat(scalars, 0)) if scalars else ())
+    return tuple(next(measured) if isinstance(n, Value) else n for n in items)
+
+
+def require_flag(x: Value, flag: Dim, rule: str) -> Value:
+    """`x`, provided that a measured bool is true. The `rule` says what that means."""
+    return ops.require(x, replace(sym.at_most(1, flag), text=rule), f"it requires that {rule}")
 
 
 def known_number(x: Value, what: str) -> float:

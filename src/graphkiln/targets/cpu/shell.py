@@ -42,7 +42,7 @@ class Shell:
         self.frame = values + -abi.Frame.SLOTS
         for number, symbol in enumerate(context.measured):
             k.bind(symbol, follow(self.frame[abi.Frame.MEASURED])[number])
-        self.operands = [Pointer(arguments[n], x.dtype).within(x.size) for n, x in enumerate(operands, 1)]
+        self.operands = [Pointer(arguments[n], x.dtype.storage).within(x.size) for n, x in enumerate(operands, 1)]
         self._chunks: Dim = 1
         self._scratch_bytes: Dim = 0
 
@@ -55,7 +55,7 @@ class Shell:
 
     def tile(self, dtype: DType, elements: Dim) -> Pointer:
         """Memory of this thread's own, which holds nothing from one chunk to the next."""
-        tile = (self._scratch + self._scratch_bytes).viewed(dtype).within(elements)
+        tile = (self._scratch + self._scratch_bytes).viewed(dtype.storage).within(elements)
         self._scratch_bytes += sym.ceildiv(elements * dtype.itemsize, abi.ALIGNMENT) * abi.ALIGNMENT
         if self.k.checked:
             for byte in self.k.range(elements * dtype.itemsize):
@@ -65,6 +65,8 @@ class Shell:
     def items(self, counts: Sequence[Dim], work: Dim = CHUNK_WORK) -> Iterator[tuple[Dim, ...]]:
         """Deal a grid of items, each of this much work, into chunks, and loop over the indices of this chunk's."""
         k, total = self.k, sym.product(counts)
+        if total == 0:
+            return
         worthwhile = sym.maximum(total * sym.maximum(work, 1) // CHUNK_WORK, 1)
         self._chunks = chunks = sym.minimum(sym.minimum(worthwhile, _CHUNKS_PER_CORE * self.target.cores), total)
         chunk = k.index(self._chunk) if chunks != 1 else 0

@@ -1,11 +1,14 @@
 """Slicing, joining, padding and gathering."""
 
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.onnx.registry import Ints, onnx_op
+from graphkiln.frontends.onnx.known import entries, measure_entries
+from graphkiln.frontends.onnx.registry import Ints, Offsets, onnx_op
 from graphkiln.graph import Value
 from graphkiln.symbolic import Dim, Shape
 
@@ -20,16 +23,45 @@ def _distinct_axes(axes: Ints | None, count: int, rank: int) -> list[int]:
     return normal
 
 
-@onnx_op("Slice")
-def slice_(x: Value, starts: Shape, ends: Shape, axes: Ints | None = None, steps: Ints | None = None) -> Value:
-    along, steps = _distinct_axes(axes, len(starts), x.rank), (1,) * len(starts) if steps is None else steps
-    if not len(starts) == len(ends) == len(along) == len(steps):
+@onnx_op("Slice", until=10)
+def slice_by_attributes(x: Value, *, starts: Ints, ends: Ints, axes: Ints | None = None, scope: ops.Scope) -> Value:
+    return slice_(x, ops.constant(starts, I64), ops.constant(ends, I64), axes, scope=scope)
+
+
+@onnx_op("Slice", since=10)
+def slice_(
+    x: Value, starts: Value, ends: Value, axes: Ints | None = None, steps: Offsets | None = None, *, scope: ops.Scope
+) -> Value:
+    firsts, lasts = entries(starts, "starts"), entries(ends, "ends")
+    along, steps = _distinct_axes(axes, len(firsts), x.rank), (1,) * len(firsts) if steps is None else steps
+    if not len(firsts) == len(lasts) == len(along) == len(steps):
         raise ModelError("starts, ends, axes and steps must have the same length")
-    for axis, start, end, step in zip(along, starts, ends, steps):
-        if step < 0:  # Unlike in Python, a start before the first element still takes that one.
-            start = sym.maximum(start, -sym.maximum(x.shape[axis], 1))
-        x = ops.slice(x, axis, start, end, step)
+    late, spans = [], list[Value]()
+    for axis, start, end, step in zip(along, firsts, lasts, steps):
+        x = ops.require(x, sym.one_of(sym.at_most(1, step), sym.at_most(step, -1)), "the step of a slice cannot be 0")
+        if isinstance(start, Value) or isinstance(end, Value) or not isinstance(step, int):
+            # A step longer than the axis takes one element, and must not overflow a stride.
+            longest = sym.maximum(x.shape[axis], 1)
+            short = isinstance(step, int) and abs(step) < 1 << 20
+            late.append((axis, step if short else sym.minimum(sym.maximum(step, -longest), longest)))
+            spans += _span(*map(ops.lift, (x.shape[axis], start, end, late[-1][1])))
+        else:
+            # Unlike in Python, going backward from before the first element still takes that one.
+            start = start if step > 0 else sym.maximum(start, -sym.maximum(x.shape[axis], 1))
+            x = ops.slice(x, axis, start, end, step)
+    measured = measure_entries(spans, scope)
+    for (axis, step), first, count in zip(late, measured[::2], measured[1::2]):
+        x = ops.narrow(x, axis, first, count, step)
     return x
+
+
+def _span(size: Value, start: Value, end: Value, step: Value) -> Sequence[Value]:
+    """The first position of a slice and its length. The clamps keep all of it inside the axis, whatever the data."""
+    back = ops.cast(step < 0, I64)
+    start, end = (n + ops.where(n < 0, size, 0) for n in (start, end))
+    first, last = ops.clip(start, 0, size - back), ops.clip(end, -back, size - back)
+    distance, stride = ops.maximum((last - first) * (1 - 2 * back), 0), ops.maximum(abs(step), 1)
+    return ops.maximum(first, 0), (distance + stride - 1) / stride
 
 
 @onnx_op("Split")
@@ -61,7 +93,7 @@ def pad_by_attributes(x: Value, *, pads: Ints, mode: PadMode = "constant", value
 
 @onnx_op("Pad", since=11)
 def pad(
-    x: Value, pads: Shape, fill: Value | None = None, axes: Ints | None = None, *, mode: PadMode = "constant"
+    x: Value, pads: Offsets, fill: Value | None = None, axes: Ints | None = None, *, mode: PadMode = "constant"
 ) -> Value:
     along = _distinct_axes(axes, x.rank, x.rank)
     if len(pads) != 2 * len(along):
@@ -103,6 +135,32 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
         return ops.reindex(indices, shape, lambda *i: (*i[:outer], number))
 
     return ops.gather(x, shape, lambda *i: (*i[:batch_dims], *map(coordinate, range(depth)), *i[outer:]))
+
+
+@onnx_op("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    problem = f"lengths {list(lengths.shape)} do not fit {list(x.shape)} with its batch on axis {batch_axis}"
+    if {batch_axis, time_axis} != {0, 1}:
+        raise ModelError("one of `batch_axis` and `time_axis` must be 0, and the other 1")
+    if x.rank < 2 or lengths.rank != 1:
+        raise ModelError(problem)
+    lengths = ops.require(lengths, sym.equal(lengths.shape[0], x.shape[batch_axis]), problem)
+    shape = x.shape[:2] + (1,) * (x.rank - 2)
+    length, time = ops.reindex(lengths, shape, lambda *i: [i[batch_axis]]), ops.iota(shape, lambda *i: i[time_axis])
+    # A negative length is reported as an index out of range, as one that is too long is.
+    source = ops.where(length < 0, x.shape[time_axis], ops.where(time < length, length - 1 - time, time))
+    return ops.gather(x, x.shape, lambda *i: (*i[:time_axis], source, *i[time_axis + 1 :]))
+
+
+@onnx_op("OneHot")
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, opset: int, scope: ops.Scope) -> Value:
+    axis = ops.normalize_axis(axis, indices.rank + 1)
+    (count,) = scope.measure(ops.cast(ops.reshape(depth, ()), I64))
+    chosen = ops.unsqueeze(ops.require(ops.cast(indices, I64), sym.at_most(0, count), "`depth` is negative"), [axis])
+    chosen = ops.where(chosen < 0, chosen + count, chosen) if opset >= 11 else chosen
+    classes = ops.iota((count,) + (1,) * (indices.rank - axis), lambda *i: i[0])
+    off, on = ops.split(ops.reshape(values, [2]), 0, [1, 1])
+    return ops.where(ops.equal(chosen, classes), on, off)
 
 
 @onnx_op("Trilu")

@@ -1,4 +1,4 @@
-"""Reductions, and the positions of extremes."""
+"""Reductions, running totals, and the positions of extremes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.operators.arithmetic import as_float
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
@@ -53,14 +54,54 @@ for _op_type in _REDUCTIONS:
     _register(_op_type, _REDUCTIONS[_op_type])
 
 
+@onnx_op("CumSum")
+def cum_sum(x: Value, axis: Ints, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    return ops.cumulate("add", x, _only(axis), bool(exclusive), bool(reverse))
+
+
+@onnx_op("CumProd")
+def cum_prod(x: Value, axis: Ints, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    return ops.cumulate("mul", x, _only(axis), bool(exclusive), bool(reverse))
+
+
+@onnx_op("LogCumSumExp")
+def log_cum_sum_exp(x: Value, *, axis: int = 0) -> Value:
+    return ops.cumulate("logaddexp", x, axis)
+
+
+def _only(axes: Ints) -> int:
+    if len(axes) != 1:
+        raise ModelError(f"it takes one axis, not {list(axes)}")
+    return axes[0]
+
+
+@onnx_op("Det")
+def det(x: Value) -> Value:
+    return ops.determinant(x)
+
+
+@onnx_op("Hardmax")
+def hardmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
+    axis = ops.normalize_axis((-1 if opset >= 13 else 1) if axis is None else axis, x.rank)
+    # Before opset 13 a row is all the axes from `axis` on.
+    rows = x if opset >= 13 else ops.reshape(x, (*x.shape[:axis], sym.product(x.shape[axis:])))
+    chosen = ops.equal(ops.iota(rows.shape, lambda *i: i[axis]), _position("max", rows, axis, True, False))
+    return ops.reshape(ops.cast(chosen, x.dtype), x.shape)
+
+
 @onnx_op("ArgMax")
 def arg_max(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    return _position("max", x, axis, bool(keepdims), bool(select_last_index))
+    return _position("max", _filled(x, axis), axis, bool(keepdims), bool(select_last_index))
 
 
 @onnx_op("ArgMin")
 def arg_min(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    return _position("min", x, axis, bool(keepdims), bool(select_last_index))
+    return _position("min", _filled(x, axis), axis, bool(keepdims), bool(select_last_index))
+
+
+def _filled(x: Value, axis: int) -> Value:
+    size = x.shape[ops.normalize_axis(axis, x.rank)]
+    return ops.require(x, sym.at_most(1, size), f"axis {axis} of {list(x.shape)} is empty")
 
 
 def attains(x: Value, extreme: Value) -> Value:
@@ -70,7 +111,6 @@ def attains(x: Value, extreme: Value) -> Value:
 
 def _position(extreme: Literal["max", "min"], x: Value, axis: int, keepdims: bool, last: bool) -> Value:
     axis = ops.normalize_axis(axis, x.rank)
-    x = ops.require(x, sym.at_most(1, size := x.shape[axis]), f"axis {axis} of {list(x.shape)} is empty")
     positions = ops.iota(x.shape, lambda *i: i[axis])
-    candidates = ops.where(attains(x, ops.reduce(extreme, x, [axis])), positions, -1 if last else size)
+    candidates = ops.where(attains(x, ops.reduce(extreme, x, [axis])), positions, -1 if last else x.shape[axis])
     return ops.reduce("max" if last else "min", candidates, [axis], keepdims)

@@ -1,15 +1,18 @@
 """Constants, sizes, and operators that only change a tensor's shape."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, F64, I64, Array
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.onnx.known import known_number, not_known
+from graphkiln.frontends.onnx.known import entries, measure_entries, require_flag
 from graphkiln.frontends.onnx.registry import Floats, Ints, onnx_op
+from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
+from graphkiln.ops.dynamic import LARGEST, is_measured
 from graphkiln.symbolic import Dim, Expr, Shape
 
 
@@ -36,32 +39,42 @@ def constant_of_shape(shape: Shape, *, value: Array | None = None) -> Value:
 
 
 @onnx_op("Range")
-def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1, scope: ops.Scope) -> Value:
     """Fractions are counted in float64, which is at least as exact as any `stash_type`."""
-    first, last, step = _range_end(start, "start"), _range_end(limit, "limit"), known_number(delta, "delta")
-    if step == 0 or not all(isinstance(n, Expr) or math.isfinite(n) for n in (first, last, step)):
-        raise ModelError(f"cannot count from {first} to {last} in steps of {step}")
-    if isinstance(first, int | Expr) and isinstance(last, int | Expr) and step == (stride := int(step)):
+    start, limit, delta = (ops.reshape(x, ()) for x in (start, limit, delta))
+    first, last, stride = map(_whole, (start, limit, delta))
+    if first is not None and last is not None and isinstance(stride, int) and stride:
         count = sym.maximum(sym.ceildiv(last - first if stride > 0 else first - last, abs(stride)), 0)
         return ops.cast(ops.iota([count], lambda i: first + i * stride), start.dtype)
-    if isinstance(first, Expr):
-        raise not_known(start, "start")
-    if isinstance(last, Expr):
-        raise not_known(limit, "limit")
-    # The quotient is rounded to the operands' type, in which 0.3 / 0.1 is meant to be 3.
-    steps = known_number(ops.ceil((ops.widen(limit) - ops.widen(start)) / ops.widen(delta)), "limit")
-    if steps >= 1 << 48:
-        raise ModelError(f"there are too many steps of {step} from {first} to {last}")
-    return ops.cast(ops.cast(ops.iota([int(max(steps, 0))]), F64) * step + first, start.dtype)
+    wide = F64 if start.dtype.is_float else I64
+    if wide is F64:
+        # The quotient is rounded to the operands' type, in which 0.3 / 0.1 is meant to be 3.
+        steps = ops.ceil((ops.widen(limit) - ops.widen(start)) / ops.widen(delta))
+        valid = (steps > -math.inf) & (steps < LARGEST)
+    else:
+        step = ops.cast(delta, I64)
+        span = (ops.cast(limit, I64) - ops.cast(start, I64)) * ops.clip(step, -1, 1)
+        steps = ops.where(span > 0, (span - 1) / ops.maximum(abs(step), 1) + 1, 0)
+        valid = ops.not_equal(step, 0) & (steps < LARGEST)
+    count, flag = measure_entries([ops.where(valid, ops.maximum(steps, 0), 0), valid], scope)
+    positions = require_flag(ops.iota([count]), flag, "`delta` is not 0 and the range is finite")
+    return ops.cast(ops.cast(positions, wide) * ops.cast(delta, wide) + ops.cast(start, wide), start.dtype)
 
 
-def _range_end(x: Value, what: str) -> Dim | float:
-    """An int or a size if `x` is whole, even where an exporter has cast it to a float."""
-    x = ops.reshape(x, ())
+def _whole(x: Value) -> Dim | None:
+    """A scalar that is known to be whole, as a size, even where an exporter has cast it to a float."""
     if sizes := ops.sizes_of(x.node.inputs[0] if isinstance(x.op, ops.Cast) and x.dtype.is_float else x):
         return sizes[0]
-    number = known_number(x, what)
-    return int(number) if abs(number) < 1 << 53 and number == int(number) else number
+    number = ops.scalar_of(x)
+    return int(number) if number is not None and abs(number) < 1 << 53 and number == int(number) else None
+
+
+@onnx_op("EyeLike")
+def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    if x.rank != 2:
+        raise ModelError(f"{list(x.shape)} is not a matrix")
+    diagonal = ops.iota(x.shape, lambda row, column: column - row)
+    return ops.cast(ops.equal(diagonal, k), x.dtype if dtype is None else element_type(dtype))
 
 
 @onnx_op("Identity")
@@ -79,13 +92,33 @@ def size_of(x: Value) -> Value:
     return ops.sizes([x.size], ())
 
 
-@onnx_op("Reshape")
-def reshape(x: Value, shape: Shape, *, allowzero: int = 0) -> Value:
-    if allowzero:
-        return ops.reshape(x, shape)
-    if 0 in shape[x.rank :]:
-        raise ModelError(f"a 0 in {list(shape)} copies a size that {list(x.shape)} does not have")
-    return ops.reshape(x, [x.shape[axis] if n == 0 else n for axis, n in enumerate(shape)])
+@onnx_op("Reshape", since=5)
+def reshape(x: Value, shape: Value, *, allowzero: int = 0, scope: ops.Scope) -> Value:
+    asked = entries(shape, "shape")
+    if not allowzero:
+        if 0 in asked[x.rank :]:
+            raise ModelError(f"a 0 in {asked} copies a size that {list(x.shape)} does not have")
+        # Past the last axis there is nothing to copy, and -2 is no size.
+        olds = x.shape + (-2,) * len(asked)
+        asked = [
+            ops.where(ops.equal(n, 0), old, n) if isinstance(n, Value) else old if n == 0 else n
+            for n, old in zip(asked, olds)
+        ]
+    known = [n for n in asked if not isinstance(n, Value)]
+    return ops.reshape(x, known) if len(known) == len(asked) else _reshape_by_data(x, asked, scope)
+
+
+def _reshape_by_data(x: Value, asked: Sequence[Dim | Value], scope: ops.Scope) -> Value:
+    sizes = ops.concat([ops.reshape(ops.lift(n), [1]) for n in asked], 0)
+    others = ops.reduce("mul", abs(sizes), keepdims=False)
+    rest = ops.lift(x.size) / ops.maximum(others, 1)
+    # A negative size counts as often as its magnitude, so that only a single -1 passes.
+    wildcards = ops.reduce("add", -ops.clip(sizes, -2, 0), keepdims=False)
+    valid = wildcards <= ops.cast(others > 0, I64)
+    final = [ops.where(n < 0, rest, n) if isinstance(n, Value) else rest if n == -1 else n for n in asked]
+    *shape, flag = measure_entries([*final, valid], scope)
+    rule = "the new shape has sizes of 0 or more, or else one -1 among positive sizes"
+    return ops.reshape(require_flag(x, flag, rule), shape)
 
 
 @onnx_op("Flatten")
@@ -117,7 +150,10 @@ def transpose(x: Value, *, perm: Ints | None = None) -> Value:
 
 @onnx_op("Expand")
 def expand(x: Value, shape: Shape) -> Value:
-    result, problem = ops.broadcast_shapes(x.shape, shape), f"cannot expand {list(x.shape)} to {list(shape)}"
+    result, problem = list(ops.broadcast_shapes(x.shape, shape)), f"cannot expand {list(x.shape)} to {list(shape)}"
+    for back, (have, asked) in enumerate(zip(reversed(x.shape), reversed(shape)), 1):
+        if have != asked and isinstance(have, Expr) and isinstance(asked, Expr) and is_measured(have, asked):
+            result[-back] *= sym.minimum(sym.minimum(have, asked), 1)  # 0 and 1 broadcast to the smaller
     for asked, size in zip(reversed(shape), reversed(result)):
         x = ops.require(x, sym.one_of(sym.equal(asked, size), sym.equal(asked, 1)), problem)
     return ops.broadcast_to(x, result)
