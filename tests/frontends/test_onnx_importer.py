@@ -233,7 +233,7 @@ def test_all_unsupported_operators_are_named_before_weights_are_read():
         (parse("y = Add<broadcast=1>(x, x)", opset=6), UnsupportedError, "attribute 'broadcast'"),
         (parse('y = Gelu<approximate="fast">(x)', opset=20), ModelError, "must be one of"),
         (parse("y = LeakyRelu(x)", "int32[4] x"), ModelError, "'x' cannot be int32"),
-        (parse("y = Cast<to=16>(x)"), UnsupportedError, "bfloat16"),
+        (parse("y = Cast<to=14>(x)"), UnsupportedError, "complex64"),
         (parse("y = Cast<to=7>(x)"), ModelError, "output 'y': it is declared as float32"),
         (parse("y = Neg(x)", "seq(float[4]) x"), UnsupportedError, "input 'x': the sequence type"),
         (parse("y = Squeeze(x)", "float[n] x"), UnsupportedError, "whether n is 1"),

@@ -1,5 +1,6 @@
 """Element types."""
 
+import importlib
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
@@ -14,11 +15,16 @@ Array: TypeAlias = npt.NDArray[Any]
 
 @dataclass(frozen=True, eq=False)
 class DType:
-    """An element type. There is one object for each, so they compare by identity."""
+    """An element type. There is one object for each, so they compare by identity.
+
+    A coded type is one that neither NumPy nor the processor has. Its arrays are those of ml_dtypes, with at least a
+    byte for each element, and arithmetic on it is done in its `wide` type.
+    """
 
     name: str
     kind: Literal["bool", "int", "uint", "float", "token"]
     bits: int
+    is_coded: bool = False
 
     @property
     def itemsize(self) -> int:
@@ -41,8 +47,25 @@ class DType:
     def highest(self) -> float:
         return np.inf if self.is_float else (1 << self.bits - (self.kind == "int")) - 1
 
+    @property
+    def storage(self) -> "DType":
+        """The type in which generated code moves an element: a coded one as its raw bits."""
+        return self if not self.is_coded else U16 if self.bits == 16 else U8
+
+    @property
+    def wide(self) -> "DType":
+        """The narrowest type with arithmetic of its own that holds every value of this one."""
+        return self if not self.is_coded else F32 if self.is_float else I8 if self.kind == "int" else U8
+
+    @property
+    def largest(self) -> float:
+        """The largest finite value of a coded float."""
+        return float(_ml_dtypes().finfo(self.numpy).max)
+
     @cached_property
     def numpy(self) -> np.dtype[Any]:
+        if self.is_coded:
+            return np.dtype(getattr(_ml_dtypes(), self.name))
         return np.dtype(bool if self.kind == "token" else self.name)
 
     def __repr__(self) -> str:
@@ -52,14 +75,27 @@ class DType:
         return dtype_of, (self.name,)
 
 
+def _ml_dtypes() -> Any:
+    """Imported at first use, since loading and running a model of ordinary types needs NumPy alone."""
+    return importlib.import_module("ml_dtypes")
+
+
 BOOL = DType("bool", "bool", 1)
 I8, I16, I32, I64 = (DType(f"int{bits}", "int", bits) for bits in (8, 16, 32, 64))
 U8, U16, U32, U64 = (DType(f"uint{bits}", "uint", bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = (DType(f"float{bits}", "float", bits) for bits in (16, 32, 64))
+BF16 = DType("bfloat16", "float", 16, is_coded=True)
+F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ, F8E8M0 = (
+    DType(f"float8_{name}", "float", 8, is_coded=True) for name in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")
+)
+F4E2M1 = DType("float4_e2m1fn", "float", 4, is_coded=True)
+I2, I4 = (DType(f"int{bits}", "int", bits, is_coded=True) for bits in (2, 4))
+U2, U4 = (DType(f"uint{bits}", "uint", bits, is_coded=True) for bits in (2, 4))
+CODED = (BF16, F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ, F8E8M0, F4E2M1, I2, I4, U2, U4)
 # A token holds no data. Operators with side effects take one and give one, which makes their order a data dependency.
 TOKEN = DType("token", "token", 0)
 
-_BY_NAME = {t.name: t for t in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, TOKEN)}
+_BY_NAME = {t.name: t for t in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, *CODED, TOKEN)}
 
 
 def dtype_of(source: DType | npt.DTypeLike) -> DType:

@@ -36,7 +36,7 @@ class Reg:
         if dtype is self.dtype:
             return self
         if self.dtype is F64 and dtype is F16:
-            return _round_to_odd(self).to(F16)
+            return round_to_odd(self).to(F16)
         return self != 0 if dtype is BOOL else self.k.pure("convert", ir.Type(dtype, self.lanes), self)
 
     def bitcast(self, dtype: DType) -> Reg:
@@ -128,7 +128,7 @@ Operand: TypeAlias = Reg | Expr | float
 Index: TypeAlias = Reg | Dim
 
 
-def _round_to_odd(x: Reg) -> Reg:
+def round_to_odd(x: Reg) -> Reg:
     """float64 as a float32 that rounds on to a narrower type as `x` itself would. No instruction does it at once."""
     near = x.to(F32)
     bits = near.bitcast(I32) - (abs(near.to(F64)) > abs(x)).to(I32)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL, F32, I64, U8, Array, DType
+from graphkiln.base.dtypes import BOOL, F4E2M1, F32, I64, U8, Array, DType, dtype_of
 from graphkiln.base.errors import ModelError, RunError
 from graphkiln.graph import Op, Type, Value
 from graphkiln.graph.ir import Operand
@@ -117,6 +117,8 @@ FUNCTIONS = {
         "float", _precisely(lambda x: x * _sigmoid((8 / math.pi) ** 0.5 * (x + 0.044715 * x**3))), 22
     ),
 }
+# The functions that never look at the elements that they give.
+_MOVES = ("copy", "select")
 _KINDS = {
     "any": "bool int uint float",
     "number": "int uint float",
@@ -140,6 +142,7 @@ class Elementwise(Op):
         expected = [BOOL, dtype, dtype] if self.function == "select" else [dtype] * len(inputs)
         if [x.dtype for x in inputs] != expected or dtype.kind not in _KINDS[function.takes].split():
             raise ModelError(f"{self.function} cannot take {' and '.join(x.dtype.name for x in inputs)}")
+        assert not dtype.is_coded or self.function in _MOVES, "coded operands are widened beforehand"
         return Type(BOOL if function.gives_bool else dtype, shape)
 
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
@@ -155,7 +158,12 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Cast(Op):
-    """Floats truncate toward zero and saturate into integers, with NaN as 0. Integers wrap."""
+    """Floats truncate toward zero and saturate into integers, with NaN as 0. Integers wrap.
+
+    The coded types follow ml_dtypes. A float outside the range of a 2- or 4-bit integer becomes 0. Too large a
+    number becomes infinity, or else NaN, or in float4, which has neither, the largest value, as NaN itself does.
+    E8M0 rounds ties up, and has NaN for what is not positive.
+    """
 
     dtype: DType
 
@@ -164,7 +172,16 @@ class Cast(Op):
 
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
         (x,), to = arrays, self.dtype
-        if x.dtype.kind in "biu" or not to.is_integer:
+        source = dtype_of(x.dtype)
+        x = x.astype(source.wide.numpy, copy=False)
+        if to.is_coded and to.is_integer:
+            if source.is_float:
+                x = np.where((x > to.lowest - 1) & (x < to.highest + 1), x, 0)
+            return np.asarray(x.astype(np.int8).view(np.uint8) & (1 << to.bits) - 1).view(to.numpy)
+        if to.is_coded:
+            x = x if x.dtype == np.float32 else x.astype(np.float64)
+            return (np.where(np.isnan(x), np.inf, x) if to is F4E2M1 else x).astype(to.numpy)
+        if not source.is_float or not to.is_integer:
             return x.astype(to.numpy)
         x = np.nan_to_num(x.astype(np.float64))
         over = x >= float(to.highest)
@@ -209,6 +226,9 @@ def elementwise(function: str, *operands: Operand) -> Value:
     rest = operands[len(conditions) :]
     dtype = next((x for x in rest if isinstance(x, Value)), None) or lift(rest[0])
     values = [*conditions, *(lift(x, dtype.dtype) for x in rest)]
+    if dtype.dtype.is_coded and function not in _MOVES and all(x.dtype is dtype.dtype for x in values):
+        result = elementwise(function, *(cast(x, x.dtype.wide) for x in values))
+        return result if FUNCTIONS[function].gives_bool else cast(result, dtype.dtype)
     shape = broadcast_shapes(*(x.shape for x in values))
     return apply(Elementwise(function), *(broadcast_to(x, shape) for x in values))
 

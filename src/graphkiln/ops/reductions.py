@@ -58,6 +58,8 @@ def _axes(axes: Iterable[int] | None, rank: int) -> tuple[int, ...]:
 
 def reduce(combiner: Combiner, x: Value, axes: Iterable[int] | None = None, keepdims: bool = True) -> Value:
     """Reduce along `axes`, or along all of them for None."""
+    if x.dtype.is_coded:
+        return cast(reduce(combiner, cast(x, x.dtype.wide), axes, keepdims), x.dtype)
     axes = _axes(axes, x.rank)
     if 0 in x.shape:
         x = full([1 if a in axes else n for a, n in enumerate(x.shape)], identity(combiner, x.dtype), x.dtype)

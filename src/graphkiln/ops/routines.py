@@ -12,7 +12,7 @@ from graphkiln.symbolic import Dim, Shape
 
 @dataclass(frozen=True)
 class Tensor:
-    """A contiguous operand or result."""
+    """A contiguous operand or result. Elements of a coded type are raw bits: widen them first to compute on them."""
 
     data: Pointer
     shape: Shape

@@ -43,6 +43,8 @@ def accept(item: Any, port: Port) -> Array:
     if type(item) is not np.ndarray:
         item = _convert(item, port)
     array: Array = item
+    if port.dtype.is_coded and array.dtype == np.dtype(f"V{wanted.itemsize}"):
+        array = array.view(wanted)  # An .npy file keeps such an array's bytes, but not its type.
     if array.dtype != wanted:
         if array.dtype.newbyteorder() != wanted:
             raise InputError(f"input {port.name!r} must be {wanted}, not {array.dtype}. Convert it with astype.")
@@ -79,7 +81,12 @@ def convert_numbers(array: Array, item: Any, port: Port) -> Array:
     try:
         with np.errstate(over="raise"):
             converted = np.array(item, dtype.numpy)
-        if dtype.is_float or np.array_equal(converted, array):
+        if dtype.is_float and dtype.is_coded:
+            # ml_dtypes reports no overflow.
+            sizes = np.abs(array.astype(np.float64))
+            if not np.any(np.isfinite(sizes) & (sizes > dtype.largest)):
+                return converted
+        elif dtype.is_float or np.array_equal(converted, array):
             return converted
     except (OverflowError, FloatingPointError):
         pass

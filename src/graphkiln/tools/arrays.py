@@ -63,6 +63,8 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write an .npz file, or an .npy file if that is the suffix."""
     if path.suffix == ".npy" and len(arrays) != 1:
         raise OptionError(f"{path} can hold one array, and there are {len(arrays)}. Name an .npz file instead.")
+    # The format has no names for the types of ml_dtypes, so those go as plain bytes.
+    arrays = {name: x.view(f"V{x.itemsize}") if x.dtype.isbuiltin == 2 else x for name, x in arrays.items()}
     with write_atomically(path) as file:
         if path.suffix == ".npy":
             np.lib.format.write_array(file, next(iter(arrays.values())), allow_pickle=False)

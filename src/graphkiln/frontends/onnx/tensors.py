@@ -9,6 +9,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper
 
+from graphkiln.base import dtypes
 from graphkiln.base.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, DType
 from graphkiln.base.errors import FileError, ModelError, UnsupportedError
 
@@ -25,6 +26,17 @@ ELEMENT_TYPES: dict[int, DType] = {
     TensorProto.FLOAT16: F16,
     TensorProto.FLOAT: F32,
     TensorProto.DOUBLE: F64,
+    TensorProto.BFLOAT16: dtypes.BF16,
+    TensorProto.FLOAT8E4M3FN: dtypes.F8E4M3FN,
+    TensorProto.FLOAT8E4M3FNUZ: dtypes.F8E4M3FNUZ,
+    TensorProto.FLOAT8E5M2: dtypes.F8E5M2,
+    TensorProto.FLOAT8E5M2FNUZ: dtypes.F8E5M2FNUZ,
+    TensorProto.FLOAT8E8M0: dtypes.F8E8M0,
+    TensorProto.FLOAT4E2M1: dtypes.F4E2M1,
+    TensorProto.INT4: dtypes.I4,
+    TensorProto.UINT4: dtypes.U4,
+    TensorProto.INT2: dtypes.I2,
+    TensorProto.UINT2: dtypes.U2,
 }
 
 
@@ -53,7 +65,9 @@ def read_tensor(tensor: TensorProto | SparseTensorProto, storage: Storage) -> Ar
 
 def _read_dense(tensor: TensorProto, storage: Storage) -> Array:
     dtype, shape = element_type(tensor.data_type), _shape(tensor)
-    count = math.prod(shape)
+    # Elements narrower than a byte are stored several to one, and `count` is then of bytes.
+    together = 8 // dtype.bits if dtype.is_coded and dtype.bits < 8 else 1
+    count = -(-math.prod(shape) // together)
     if tensor.HasField("segment"):
         raise UnsupportedError("tensors in segments are not supported")
     data: bytes | memoryview
@@ -63,13 +77,16 @@ def _read_dense(tensor: TensorProto, storage: Storage) -> Array:
         items = getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))
         if len(items) != count:
             raise ModelError(f"{dtype}{list(shape)} needs {count} elements, but the tensor has {len(items)}")
-        if dtype is F16:  # stored as bit patterns
-            return np.array(items).astype(np.uint16).view(np.float16).reshape(shape)
-        wide = np.uint64 if dtype in (U32, U64) else dtype.numpy if dtype.is_float else np.int64
-        return np.array(items, wide).astype(dtype.numpy, copy=False).reshape(shape)
+        if dtype is not F16 and not dtype.is_coded:
+            wide = np.uint64 if dtype in (U32, U64) else dtype.numpy if dtype.is_float else np.int64
+            return np.array(items, wide).astype(dtype.numpy, copy=False).reshape(shape)
+        data = np.array(items, np.int64).astype(f"u{dtype.itemsize}").tobytes()  # stored as bit patterns
     if len(data) != count * dtype.itemsize:
         raise ModelError(f"{dtype}{list(shape)} needs {count * dtype.itemsize} bytes, but the tensor has {len(data)}")
-    return np.frombuffer(data, dtype.numpy).reshape(shape)
+    if together == 1:
+        return np.frombuffer(data, dtype.numpy).reshape(shape)
+    codes = np.frombuffer(data, np.uint8)[:, None] >> np.arange(0, 8, dtype.bits, dtype="u1") & (1 << dtype.bits) - 1
+    return codes.reshape(-1)[: math.prod(shape)].view(dtype.numpy).reshape(shape)
 
 
 def _read_sparse(tensor: SparseTensorProto, storage: Storage) -> Array:

@@ -11,6 +11,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64
 from graphkiln.fusion.nest import Nest, Store, Term
 from graphkiln.kernel import Builder, Pointer, Reg, select
+from graphkiln.kernel.codecs import convert
 from graphkiln.ops.elementwise import DIVISION_BY_ZERO
 from graphkiln.ops.movement import OUT_OF_RANGE
 from graphkiln.symbolic import Dim, Symbol
@@ -35,7 +36,7 @@ def along(axis: Symbol, width: int, count: Dim) -> Lanes:
 
 @dataclass(frozen=True)
 class Point:
-    """A term that varies across the lanes is a vector here, and any other is a scalar."""
+    """A term that varies across the lanes is a vector here, and any other is a scalar. A coded type is raw bits."""
 
     k: Builder
     nest: Nest
@@ -87,13 +88,13 @@ class Point:
         args = [self.value(arg) for arg in term.args]
         match term.kind:
             case "number":
-                return k.constant(np.frombuffer(term.detail, term.dtype.numpy).item(), term.dtype)
+                return k.constant(np.frombuffer(term.detail, term.dtype.storage.numpy).item(), term.dtype.storage)
             case "index":
                 return self.index(term.dims[0])
             case "cast":
-                return args[0].to(term.dtype)
+                return convert(args[0], self.nest.terms[term.args[0]].dtype, term.dtype)
             case "bitcast":
-                return args[0].bitcast(term.dtype)
+                return args[0].bitcast(term.dtype.storage)
             case "load":
                 picks = {self.nest.terms[arg].detail: value for arg, value in zip(term.args, args)}
                 return self.load(self.operands[term.detail], term.dims[0], picks)
@@ -117,7 +118,7 @@ class Point:
         k, (position, *ends) = self.k, term.dims
         spread = any(not self.nest.depends[arg].isdisjoint(self.lanes.steps) for arg in term.args)
         here = self.index(position)
-        chosen = k.variable(0, term.dtype, self.lanes.width if spread else here.lanes)
+        chosen = k.variable(0, term.dtype.storage, self.lanes.width if spread else here.lanes)
         for start, end, piece in zip([0, *ends], ends, term.args):
             inside = (here >= start) & (here < end)
             with k.when(k.fold(Reg.__or__, inside)):

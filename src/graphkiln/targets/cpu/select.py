@@ -113,7 +113,7 @@ def _conv(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
         taps = ops.copy(ops.move_axis(ops.squeeze(weights, [-1]), 0, -1))
         return ops.apply(Sliding("add", op.windows, "depthwise"), _channels_last(x), taps)
 
-    if tile := winograd.choose_tile(op, x, weights):
+    if not op.exact and (tile := winograd.choose_tile(op, x, weights)):
         return winograd.convolve(op, _channels_last(x), weights, tile, target)
 
     planar = (

@@ -4,13 +4,16 @@ import math
 import operator
 from collections.abc import Callable
 from functools import reduce
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from graphkiln import ops
-from graphkiln.base.dtypes import F64, I64
+from graphkiln.base.dtypes import F8E4M3FNUZ, F8E5M2FNUZ, F8E8M0, F64, I64, DType
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
+from graphkiln.ops.quantisation import saturating_cast
+
+RoundMode: TypeAlias = Literal["up", "down", "nearest"]
 
 _FLOAT32_MAX = 3.4028234663852886e38
 
@@ -165,12 +168,31 @@ def where(condition: Value, a: Value, b: Value) -> Value:
     return ops.where(condition, a, b)
 
 
-# `saturate` and `round_mode` concern only the 8-bit floats, which `element_type` refuses.
+def _convert(x: Value, dtype: DType, saturate: int, round_mode: RoundMode, opset: int) -> Value:
+    if dtype is F8E8M0:
+        return _power_of_two(x, saturate, round_mode)
+    if not saturate or not dtype.is_float or dtype.bits != 8:
+        return ops.cast(x, dtype)
+    if opset < 24 and dtype in (F8E4M3FNUZ, F8E5M2FNUZ):
+        # In these, infinity did not saturate at first.
+        x = ops.where(is_inf(wide := as_float(x)), math.nan, wide)
+    return saturating_cast(x, dtype)
+
+
+def _power_of_two(x: Value, saturate: int, round_mode: RoundMode) -> Value:
+    """Round on the bits of a float64, in which the whole range of E8M0 is normal."""
+    size, low, high = abs(ops.cast(x, F64)), 1 / F8E8M0.largest, F8E8M0.largest
+    carry = {"up": (1 << 52) - 1, "nearest": 1 << 51, "down": 0}[round_mode]
+    rounded = ops.bitcast((ops.bitcast(ops.clip(size, low, high), I64) + carry) & -(1 << 52), F64)
+    valid = ~ops.is_nan(size) if saturate else (size >= low) & (size <= high)
+    return ops.cast(ops.where(valid, rounded, math.nan), F8E8M0)
+
+
 @onnx_op("Cast")
-def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return ops.cast(x, element_type(to))
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: RoundMode = "up", opset: int) -> Value:
+    return _convert(x, element_type(to), saturate, round_mode, opset)
 
 
 @onnx_op("CastLike")
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return ops.cast(x, like.dtype)
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: RoundMode = "up", opset: int) -> Value:
+    return _convert(x, like.dtype, saturate, round_mode, opset)
