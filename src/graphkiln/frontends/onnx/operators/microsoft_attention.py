@@ -26,14 +26,15 @@ def _refuse(**given: Value | int | None) -> None:
 def _kept(mask: Value, batch: Dim, length: Dim, total: Dim) -> Value:
     """Which keys count, from any of the forms that a mask takes."""
     if mask.rank == 1:
-        # A vector holds each sequence's end, and after those perhaps each one's start.
-        keys, ends = ops.iota([total]), ops.cast(mask, I64)
-        if mask.size == 2 * batch:
-            ends, starts = ops.split(ends, 0, [batch, batch])
-            return (keys >= per_sequence(starts, batch)) & (keys < per_sequence(ends, batch))
-        if mask.size == 3 * batch + 2:
-            ends = ops.narrow(ends, 0, 0, batch)
-        return keys < per_sequence(ends, batch)
+        # A vector holds each sequence's end and, if it is twice as long as the batch, then each one's start.
+        forms = (sym.equal(mask.size, size) for size in (batch, 2 * batch, 3 * batch + 2))
+        mask = ops.require(
+            ops.cast(mask, I64), sym.one_of(*forms), f"{mask.size} lengths cannot mask {batch} sequences"
+        )
+        has_starts = 1 - sym.minimum(sym.maximum(mask.size - 2 * batch, 2 * batch - mask.size), 1)
+        ends, starts = (per_sequence(ops.narrow(mask, 0, first, batch), batch) for first in (0, has_starts * batch))
+        keys = ops.iota([total])
+        return (keys >= starts * ops.lift(has_starts)) & (keys < ends)
     if mask.rank == 4:
         return ops.slice(ops.slice(mask, 2, total - length, total), 3, 0, total) > 0
     return ops.unsqueeze(mask, range(1, 5 - mask.rank)) > 0
