@@ -100,14 +100,16 @@ class _Lowering:
         self.names[name] = 1
         return name
 
-    def region(self, graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> tuple[Task, ...]:
+    def region(
+        self, graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer], top: bool = True
+    ) -> tuple[Task, ...]:
         """The tasks of a graph that reads and writes these buffers in place."""
         # Regions may have nodes in common, which each computes into buffers of its own.
         outer, self.buffers = self.buffers, dict(zip(graph.inputs, inputs, strict=True))
         self.buffers.update(zip(map(ops.source_of, graph.outputs), outputs, strict=True))
         groups, tasks = fuse(graph, self.kernels.context.target.l2_bytes, self.fusion), list[Task]()
         joins = find_joins(groups, graph.outputs) if self.fusion else {}
-        joins = {group: join for group, join in joins.items() if self.may_join(join, outputs)}
+        joins = {group: join for group, join in joins.items() if self.may_join(join, () if top else outputs)}
         pieces = {x: (j, n) for j in joins.values() if not j.contiguous for n, x in enumerate(j.sources) if x}
         for group in groups:
             if group in joins:
@@ -121,12 +123,12 @@ class _Lowering:
         whole = self.buffer(join.node.outputs[0])
         # The arms of a branch write the same results, so none of them may decide what those consist of. And a whole
         # whose size is measured has no memory yet when its first pieces are made.
-        return (whole not in results or whole.home != "arena") and not is_measured(*(x.size for x in join.node.inputs))
+        return whole not in results and not is_measured(*(x.size for x in join.node.inputs))
 
     def nested(self, node: Node, graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> tuple[Task, ...]:
         checks = self.phases.declare(graph)
         first = [self.plain(host.check_kernel(checks, self.kernels.context), "check", node, (), ())] if checks else []
-        return (*first, *self.region(graph, inputs, outputs))
+        return (*first, *self.region(graph, inputs, outputs, top=False))
 
     def plain(self, kernel: Kernel, kind: str, node: Node, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> Launch:
         return plain_launch(kernel, self.name(node), kind, node.origin or node.op.label, reads, writes)
