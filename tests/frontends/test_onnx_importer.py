@@ -245,8 +245,8 @@ def test_bad_graphs(model, error, message):
         load(model)
 
 
-def test_a_shape_from_data_asks_for_constants():
-    model = parse("t = Abs(s) y = Reshape(x, t)", "float[4] x, int64[2] s")
-    with pytest.raises(UnsupportedError, match=r"`shape` must be known .* constants=\{'s': \.\.\.\}"):
+def test_axes_from_data_ask_for_constants():
+    model = parse("t = Abs(s) y = Unsqueeze(x, t)", "float[4] x, int64[2] s")
+    with pytest.raises(UnsupportedError, match=r"`axes` must be known .* constants=\{'s': \.\.\.\}"):
         load(model)
-    assert load(model, constants={"s": [2, 2]}).outputs[0].shape == (2, 2)
+    assert load(model, constants={"s": [0, 2]}).outputs[0].shape == (1, 4, 1)

@@ -81,7 +81,7 @@ class Sort(Routine):
             order = x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
         else:
             order = np.argsort(x, kind="stable")
-        return order[..., :count].astype(np.int64)
+        return np.asarray(order[..., :count], np.int64)
 
     def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         k, (x,), (order,), count = workshop.k, inputs, outputs, self.count

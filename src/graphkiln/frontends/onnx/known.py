@@ -1,7 +1,6 @@
 """Operands that decide shapes: what is known of them at compile time, and measuring the rest."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
@@ -51,13 +50,6 @@ def measure_entries(items: Sequence[Dim | Value], scope: ops.Scope) -> Shape:
     return tuple(next(measured) if isinstance(n, Value) else n for n in items)
 
 
-def require_flag(x: Value, flag: Dim, rule: str) -> Value:
-    """`x`, provided that a measured bool is true. The `rule` says what that means."""
-    return ops.require(x, replace(sym.at_most(1, flag), text=rule), f"it requires that {rule}")
-
-
-def known_number(x: Value, what: str) -> float:
-    if (array := ops.array_of(ops.reshape(x, ()))) is None:
-        raise not_known(x, what)
-    number: float = array.item()
-    return number
+def require_flag(x: Value, flag: Dim, problem: str) -> Value:
+    """`x`, provided that a measured bool is true."""
+    return ops.require(x, sym.at_most(1, flag), problem)

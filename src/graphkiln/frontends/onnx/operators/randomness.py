@@ -110,5 +110,5 @@ def dropout(
     wide = ops.widen(x)
     ratio = ops.where(training, ops.cast(ratio, wide.dtype), 0)
     (flag,) = measure_entries([(ratio >= 0) & (ratio < 1)], scope)
-    kept = require_flag(ops.uniform(x.shape, wide.dtype, seed, scope) >= ratio, flag, "`ratio` is in [0, 1)")
+    kept = require_flag(ops.uniform(x.shape, wide.dtype, seed, scope) >= ratio, flag, "`ratio` must be in [0, 1)")
     return [ops.cast(wide * ops.cast(kept, wide.dtype) / (1 - ratio), x.dtype), kept]

@@ -57,7 +57,7 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1, sco
         steps = ops.where(span > 0, (span - 1) / ops.maximum(abs(step), 1) + 1, 0)
         valid = ops.not_equal(step, 0) & (steps < LARGEST)
     count, flag = measure_entries([ops.where(valid, ops.maximum(steps, 0), 0), valid], scope)
-    positions = require_flag(ops.iota([count]), flag, "`delta` is not 0 and the range is finite")
+    positions = require_flag(ops.iota([count]), flag, "`delta` is 0, or the range has too many steps")
     return ops.cast(ops.cast(positions, wide) * ops.cast(delta, wide) + ops.cast(start, wide), start.dtype)
 
 
@@ -117,8 +117,8 @@ def _reshape_by_data(x: Value, asked: Sequence[Dim | Value], scope: ops.Scope) -
     valid = wildcards <= ops.cast(others > 0, I64)
     final = [ops.where(n < 0, rest, n) if isinstance(n, Value) else rest if n == -1 else n for n in asked]
     *shape, flag = measure_entries([*final, valid], scope)
-    rule = "the new shape has sizes of 0 or more, or else one -1 among positive sizes"
-    return ops.reshape(require_flag(x, flag, rule), shape)
+    problem = "the new shape must have sizes of 0 or more, or else one -1 among positive sizes"
+    return ops.reshape(require_flag(x, flag, problem), shape)
 
 
 @onnx_op("Flatten")
