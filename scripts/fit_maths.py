@@ -74,6 +74,11 @@ def cos(terms: int) -> Fit:
     return remez(lambda z: (mp.cos(z**0.5) - 1) / z, lambda z: z, 0, mp.mpf(0.79) ** 2, terms)
 
 
+def atan(terms: int) -> Fit:
+    """(atan(r) - r) / r**3 for z = r**2 and |r| <= 1 / 2."""
+    return remez(lambda z: (mp.atan(z**0.5) / z**0.5 - 1) / z, lambda z: z, 0, mp.mpf(0.25), terms)
+
+
 def erf_near_zero(terms: int) -> Fit:
     """erf(a) / a - 1 for z = a**2 <= 1."""
     return remez(lambda z: mp.erf(z**0.5) / z**0.5 - 1, lambda z: 1, 0, mp.mpf(1), terms)
@@ -113,6 +118,7 @@ TERMS: dict[Callable[[int], Fit], dict[int, int]] = {
     atanh_tail: {64: 8},
     sin: {32: 3, 64: 6},
     cos: {32: 4, 64: 7},
+    atan: {32: 5, 64: 12},
     erf_near_zero: {64: 12},
     scaled_erfc: {64: 23},
     erfc_root: {32: 8},

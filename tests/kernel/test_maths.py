@@ -8,7 +8,10 @@ from functools import cache
 import numpy as np
 import pytest
 from kernel_harness import AVX2, apply, map_kernel
+from oracle import graph_of
 
+import graphkiln as gk
+from graphkiln import ops
 from graphkiln.base.dtypes import F32
 from graphkiln.kernel import maths
 from graphkiln.llvm import assembly
@@ -86,6 +89,7 @@ def normal_cdf(x):
         (maths.log, np.log, 1, 1),
         (maths.log1p, np.log1p, 1.5, 1.5),
         (maths.tanh, np.tanh, 3, 3),
+        (maths.atan, np.arctan, 2, 2),
         # The reference is itself a float64, and takes up to 1 ulp of the second bound.
         (maths.erf, erf, 5, 2),
     ],
@@ -94,6 +98,21 @@ def test_error_over_the_whole_range(function, reference, single, double, dtype, 
     x = arguments(dtype)
     got, exact = apply(function, x, lanes=lanes), reference(x.astype(WIDE))
     assert ulps(got, exact) <= (single if dtype is np.float32 else double)
+    assert_same_signs(got, exact)
+
+
+@both_types
+@pytest.mark.parametrize(
+    ("name", "bound"),
+    [("tan", 4), ("asin", 3), ("acos", 3), ("sinh", 4), ("cosh", 4), ("asinh", 3), ("acosh", 3), ("atanh", 3)],
+)
+def test_composed_functions(name, bound, dtype):
+    near_one = 1 + np.geomspace(np.finfo(dtype).eps / 2, 0.5, 500) * [[1], [-1]]
+    x = np.concatenate([arguments(dtype), *near_one, *-near_one]).astype(dtype)
+    x = x[~(abs(x) > 1e12)] if name == "tan" else x
+    got = gk.compile(graph_of(getattr(ops, name), [x])).run([x])["y0"]
+    exact = getattr(np, re.sub("^a", "arc", name))(x.astype(WIDE))
+    assert ulps(got, exact) <= bound
     assert_same_signs(got, exact)
 
 

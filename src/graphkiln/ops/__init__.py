@@ -26,6 +26,7 @@ from graphkiln.ops.elementwise import (
     Bitcast,
     Cast,
     Elementwise,
+    atan,
     bitcast,
     cast,
     ceil,
@@ -66,6 +67,7 @@ from graphkiln.ops.running import cumulate, nonzero
 from graphkiln.ops.scattering import scatter
 from graphkiln.ops.sorting import sort, sort_rows
 from graphkiln.ops.suppression import Suppress
+from graphkiln.ops.trigonometry import acos, acosh, asin, asinh, atanh, cosh, sinh, tan
 from graphkiln.ops.views import (
     Iota,
     View,
@@ -123,11 +125,17 @@ __all__ = [
     "View",
     "Window",
     "Write",
+    "acos",
+    "acosh",
     "along",
     "apply",
     "apply_many",
     "array_of",
     "as_view",
+    "asin",
+    "asinh",
+    "atan",
+    "atanh",
     "axes_of",
     "batch_norm",
     "bitcast",
@@ -142,6 +150,7 @@ __all__ = [
     "conv",
     "copy",
     "cos",
+    "cosh",
     "cumulate",
     "determinant",
     "equal",
@@ -193,6 +202,7 @@ __all__ = [
     "shift_right",
     "sigmoid",
     "sin",
+    "sinh",
     "sizes",
     "sizes_of",
     "slice",
@@ -204,6 +214,7 @@ __all__ = [
     "sqrt",
     "squeeze",
     "take",
+    "tan",
     "tanh",
     "transpose",
     "uniform",

@@ -109,6 +109,7 @@ FUNCTIONS = {
     "log1p": Function("float", _precisely(np.log1p), 25),
     "sin": Function("float", _precisely(np.sin), 40),
     "cos": Function("float", _precisely(np.cos), 40),
+    "atan": Function("float", _precisely(np.arctan), 25),
     "tanh": Function("float", _precisely(np.tanh), 18),
     "sigmoid": Function("float", _precisely(_sigmoid), 18),
     "erf": Function("float", _erf, 18),
@@ -273,7 +274,7 @@ def _builder(function: str) -> Callable[..., Value]:
 copy, where, equal, remainder = map(_builder, ["copy", "select", "eq", "rem"])
 maximum, minimum, floor, ceil, rint, sqrt = map(_builder, ["max", "min", "floor", "ceil", "round", "sqrt"])
 shift_left, shift_right = map(_builder, ["shl", "shr"])
-exp, expm1, log, log1p, sin, cos = map(_builder, ["exp", "expm1", "log", "log1p", "sin", "cos"])
+exp, expm1, log, log1p, sin, cos, atan = map(_builder, ["exp", "expm1", "log", "log1p", "sin", "cos", "atan"])
 tanh, sigmoid, erf, gelu, gelu_tanh = map(_builder, ["tanh", "sigmoid", "erf", "gelu", "gelu_tanh"])
 
 Value.operators.update({name: _builder(name) for name in FUNCTIONS} | {"pow": power})

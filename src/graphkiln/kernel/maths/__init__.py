@@ -7,9 +7,10 @@ The error bounds in the docstrings are tested; an ulp is the spacing of the type
 from graphkiln.kernel.maths.exponential import exp, exp_nonpositive, expm1, gelu_tanh, sigmoid, tanh
 from graphkiln.kernel.maths.gaussian import erf, gelu
 from graphkiln.kernel.maths.logarithm import log, log1p, power
-from graphkiln.kernel.maths.periodic import cos, fmod, sin
+from graphkiln.kernel.maths.periodic import atan, cos, fmod, sin
 
 __all__ = [
+    "atan",
     "cos",
     "erf",
     "exp",

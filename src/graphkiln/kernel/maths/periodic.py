@@ -1,10 +1,10 @@
-"""sin, cos and fmod."""
+"""sin, cos, atan and fmod."""
 
 import math
 
 from graphkiln.base.dtypes import F64
-from graphkiln.kernel.maths.coefficients import COS, SIN
-from graphkiln.kernel.maths.floats import FORMATS, bits_of, clamp, join_sign, polynomial, round_product
+from graphkiln.kernel.maths.coefficients import ATAN, COS, SIN
+from graphkiln.kernel.maths.floats import FORMATS, bits_of, clamp, join_sign, polynomial, round_product, split_sign
 from graphkiln.kernel.values import Reg, copysign, floor, fma, maximum, select
 
 # pi/2 as a sum of float64s.
@@ -32,6 +32,19 @@ def _sine(x: Reg, quarter_turns: int) -> Reg:
     sine = fma(r * (r * r), polynomial(r * r, SIN[x.dtype]), r)
     cosine = polynomial(r * r, (1, *COS[x.dtype]))
     return join_sign(select((quadrant & 1) == 0, sine, cosine), (quadrant & 2) << x.dtype.bits - 2)
+
+
+def atan(x: Reg) -> Reg:
+    """Within 2 ulp."""
+    a, sign = split_sign(x)
+    # The angle is measured from 0, pi/4 or pi/2. Between 1/2 and 2, a - 1 is exact.
+    middle, far = a > 0.5, a > 2
+    r = select(far, -1, select(middle, a - 1, a)) / select(far, a, select(middle, a + 1, 1))
+    quarters = select(far, 1, select(middle, x.k.value(0.5, x.dtype), 0))
+    # What pi/2 loses in being rounded to the type.
+    low = _HALF_PI[1] if x.dtype is F64 else -4.371139000186243e-08
+    tail = fma(r * (r * r), polynomial(r * r, ATAN[x.dtype]), quarters * low)
+    return join_sign(fma(quarters, _HALF_PI[0], r + tail), sign)
 
 
 def fmod(x: Reg, y: Reg) -> Reg:

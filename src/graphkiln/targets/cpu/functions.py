@@ -82,6 +82,7 @@ _FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "log1p": maths.log1p,
     "sin": maths.sin,
     "cos": maths.cos,
+    "atan": maths.atan,
     "tanh": maths.tanh,
     "sigmoid": maths.sigmoid,
     "erf": maths.erf,

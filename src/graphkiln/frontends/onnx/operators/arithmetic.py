@@ -19,9 +19,16 @@ _FLOAT32_MAX = 3.4028234663852886e38
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": operator.abs,
+    "Acos": ops.acos,
+    "Acosh": ops.acosh,
+    "Asin": ops.asin,
+    "Asinh": ops.asinh,
+    "Atan": ops.atan,
+    "Atanh": ops.atanh,
     "BitwiseNot": operator.invert,
     "Ceil": ops.ceil,
     "Cos": ops.cos,
+    "Cosh": ops.cosh,
     "Erf": ops.erf,
     "Exp": ops.exp,
     "Expm1": ops.expm1,
@@ -34,7 +41,9 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Round": ops.rint,
     "Sigmoid": ops.sigmoid,
     "Sin": ops.sin,
+    "Sinh": ops.sinh,
     "Sqrt": ops.sqrt,
+    "Tan": ops.tan,
     "Tanh": ops.tanh,
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
@@ -82,12 +91,6 @@ def as_float(x: Value) -> Value:
 @onnx_op("Reciprocal")
 def reciprocal(x: Value) -> Value:
     return 1 / x
-
-
-@onnx_op("Tan")
-def tan(x: Value) -> Value:
-    wide = ops.widen(x)
-    return ops.cast(ops.sin(wide) / ops.cos(wide), x.dtype)
 
 
 @onnx_op("Sign")
