@@ -66,6 +66,14 @@ def _with_kernel(weights: Value, kernel_shape: Ints) -> Value:
     return weights
 
 
+def conv_windows(
+    x: Value, weights: Value, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad
+) -> tuple[Value, list[Window]]:
+    """The weights, checked against the attributes, and how they slide."""
+    weights = _with_kernel(weights, kernel_shape)
+    return weights, _windows(x, weights.shape[2:], strides, dilations, pads, auto_pad)
+
+
 @onnx_op("Conv")
 def conv(
     x: Value,
@@ -79,8 +87,7 @@ def conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    weights = _with_kernel(weights, kernel_shape)
-    windows = _windows(x, weights.shape[2:], strides, dilations, pads, auto_pad)
+    weights, windows = conv_windows(x, weights, kernel_shape, strides, dilations, pads, auto_pad)
     result = ops.move_axis(ops.conv(ops.move_axis(x, 1, -1), ops.move_axis(weights, 1, -1), windows, group), -1, 1)
     return result if bias is None else result + per_channel(bias, result)
 
