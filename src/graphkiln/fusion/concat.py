@@ -45,6 +45,8 @@ def find_joins(groups: Sequence[Group], results: Sequence[Value]) -> dict[Group,
         if len(group.nodes) > 1 or not isinstance(node.op, ops.Concat):
             continue
         contiguous, sources = all(size == 1 for size in node.outputs[0].shape[: node.op.axis]), list[Value | None]()
+        # A size that only a check at entry keeps from being negative proves no place for the pieces after it.
+        contiguous = contiguous and all(sym.nonnegative(x.size) for x in node.inputs)
         for x in node.inputs:
             source, view = ops.as_view(x)
             usable = view.is_reshape and source.size == x.size and source in made and source not in taken

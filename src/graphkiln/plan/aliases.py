@@ -28,6 +28,10 @@ class Storage:
     # The buffer that each result overwrites.
     overwrites: dict[Buffer, Buffer] = field(default_factory=dict)
 
+    def is_private(self, program: Program) -> bool:
+        """One member that shares its bytes with nothing keeps all of them from doing so."""
+        return not self.overwrites and any(program.traits_of(b).sharing != "reusable" for b in self.offsets)
+
 
 def find_storage(program: Program, lifetimes: Lifetimes, streams: Streams) -> list[Storage]:
     layouts, found = Groups(program.groups).layouts, dict[Buffer, Storage]()
@@ -76,4 +80,4 @@ def _storage(layout: Layout, program: Program) -> Storage:
         )
     # A tightly packed member gives up its own alignment.
     alignment = math.lcm(*(own.alignment for buffer, own in traits.items() if offsets[buffer] % own.alignment == 0))
-    return Storage(offsets, end, next(iter(pools), MAIN_POOL), alignment if pin is None else 1, pin, host)
+    return Storage(offsets, end, next(iter(pools), MAIN_POOL), math.gcd(alignment, pin or 0), pin, host)

@@ -12,10 +12,7 @@ import numpy as np
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.plan.memory import Plan
-from graphkiln.plan.program import Buffer, Launch, Switch, Task, launches
-
-# Each arena and each buffer outside them gets a stretch of its own on one line of addresses.
-_STRETCH = 1 << 44
+from graphkiln.plan.program import Buffer, Contiguous, Launch, Switch, Task, launches
 
 
 class UnsafePlanError(AssertionError):
@@ -50,6 +47,8 @@ def _used(tasks: Sequence[Task]) -> Iterator[tuple[Buffer, bool, bool]]:
 
 
 class _Addresses:
+    """`start` and `end` only rank the addresses, with each arena and each buffer outside them apart from the rest."""
+
     def __init__(self, plan: Plan, values: dict[str, int]) -> None:
         self.members = {group.whole: group.members for group in plan.program.groups}
         hosts = [place.base for place in plan.places.values() if isinstance(place.base, Buffer)]
@@ -62,7 +61,7 @@ class _Addresses:
             start = max((landed[n][1] for n in placement.rests_on), default=0)
             start += -start % placement.alignment
             landed.append((start, start + max(sym.evaluate(placement.size, values), 0)))
-        self.offset, starts = dict[Buffer, int](), []
+        self.offset, self.base = dict[Buffer, int](), dict[Buffer, int]()
         for buffer in self.buffers:
             place = plan.places.get(buffer)
             _need(place is not None or buffer.home != "arena", f"{buffer.name} has no place")
@@ -73,9 +72,11 @@ class _Addresses:
             room = self.size[base] if isinstance(base, Buffer) else plan.pools[base].arena_bytes
             fits = at >= 0 and (room is None or at + self.size[buffer] <= room)
             _need(fits or not self.size[buffer], f"{buffer.name} lies outside its memory")
-            starts.append(at + _STRETCH * (len(plan.pools) + self.number[base] if isinstance(base, Buffer) else base))
-        self.start = np.array(starts, np.int64)
-        self.end = self.start + np.array(list(self.size.values()), np.int64)
+            self.base[buffer] = len(plan.pools) + self.number[base] if isinstance(base, Buffer) else base
+        starts = [(self.base[b], self.offset[b]) for b in self.buffers]
+        ends = [(self.base[b], self.offset[b] + self.size[b]) for b in self.buffers]
+        rank = {address: n for n, address in enumerate(sorted({*starts, *ends}))}
+        self.start, self.end = (np.array([rank[address] for address in each], np.int64) for each in (starts, ends))
         self.is_leaf = np.array([buffer not in self.members for buffer in self.buffers], bool)
 
     def parts(self, buffer: Buffer) -> list[int]:
@@ -96,25 +97,34 @@ def _need(condition: object, problem: str) -> None:
 
 
 def _check_traits(plan: Plan, addresses: _Addresses, values: dict[str, int]) -> None:
-    grouped = {buffer for group in plan.program.groups for buffer in (group.whole, *group.members)}
-    for group in plan.program.groups:
-        origin = addresses.start[addresses.number[group.whole]]
+    # For each buffer in a group, the groups that are tied to it through shared members.
+    tied: dict[Buffer, set[Contiguous]] = {}
+    for group in (group for group in plan.program.groups if addresses.parts(group.whole)):
+        _need(group.whole in addresses.base, f"nothing lies in {group.whole.name}")
+        origin = addresses.base[group.whole], addresses.offset[group.whole]
         for member, offset in zip(group.members, group.offsets):
-            there = addresses.start[addresses.number[member]] == origin + sym.evaluate(offset, values)
+            there = (addresses.base[member], addresses.offset[member] - sym.evaluate(offset, values)) == origin
             _need(there, f"{member.name} is not at its place in {group.whole.name}")
+        block = {group}.union(*(tied.get(buffer, ()) for buffer in (group.whole, *group.members)))
+        tied |= {buffer: block for each in block for buffer in (each.whole, *each.members)}
     for buffer, place in plan.places.items():
-        traits, at = plan.program.traits_of(buffer), addresses.offset[buffer]
+        traits, at, block = plan.program.traits_of(buffer), addresses.offset[buffer], tied.get(buffer, set())
+        fellows = {fellow: plan.program.traits_of(fellow) for g in block for fellow in (g.whole, *g.members)}
         if isinstance(place.base, int):
             pool = plan.pools[place.base]
-            _need(
-                pool.name == traits.pool or (buffer in grouped and traits.pool == "main"),
-                f"{buffer.name} is in the wrong pool",
-            )
+            wanted = {own.pool for own in (traits, *fellows.values())} - {"main"} or {"main"}
+            _need(wanted == {pool.name}, f"{buffer.name} is in the wrong pool")
             aligned = at % traits.alignment == 0 and pool.alignment % traits.alignment == 0
-            _need(aligned or buffer in grouped, f"{buffer.name} is not aligned")
+            # A tight group, or a fellow's pin, decides where a member lies.
+            tight = any(offset % traits.alignment != 0 for group in block for offset in group.offsets)
+            _need(
+                aligned or tight or any(own.pin is not None for own in fellows.values()),
+                f"{buffer.name} is not aligned",
+            )
         else:
             _need(traits.pool == "main" and traits.pin is None, f"{buffer.name} is outside its pool")
-            lent = place.base.home == "output" or (place.base.home == "input" and place.base.number in plan.donated)
+            lent = place.base.home == "output" and (plan.borrows_outputs or place.base in fellows)
+            lent |= place.base.home == "input" and place.base.number in plan.donated
             _need(lent, f"{buffer.name} lies in memory that was not lent")
         _need(traits.pin in (None, at), f"{buffer.name} is not at its pin")
         for part in addresses.parts(buffer) if traits.sharing != "reusable" else ():
@@ -131,11 +141,11 @@ def _simulate(plan: Plan, addresses: _Addresses) -> None:
     def launch(task: Launch, spoilt: Array) -> None:
         for buffer in task.reads:
             read(buffer, spoilt)
-        used = [part for buffer in (*task.reads, *task.writes) for part in addresses.parts(buffer)]
+        used = [(buffer, part) for buffer in (*task.reads, *task.writes) for part in addresses.parts(buffer)]
         for buffer in task.writes:
             for part in addresses.parts(buffer):
                 under = addresses.touching(part)
-                for other in (addresses.buffers[n] for n in used if under[n]):
+                for other in (other for other, n in used if under[n]):
                     exact = addresses.start[part] == addresses.start[addresses.number[other]]
                     _need(
                         exact and (buffer, other) in task.in_place, f"{buffer.name} overlaps {other.name} in one launch"

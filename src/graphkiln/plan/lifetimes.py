@@ -28,7 +28,7 @@ def find_lifetimes(program: Program) -> Lifetimes:
     uses: dict[int, dict[Buffer, list[int]]] = {}
 
     def number(tasks: Sequence[Task], time: int) -> int:
-        uses[id(tasks)] = own = defaultdict(list)
+        uses[id(tasks)] = own = defaultdict[Buffer, list[int]](list)
         for index, task in enumerate(tasks):
             reads, writes = program.accesses(task)
             for buffer in reads | writes:

@@ -22,6 +22,8 @@ from graphkiln.symbolic import Dim
 
 # The packer's sums must fit in 64 bits.
 _MAX_BYTES = 1 << 56
+# The search gets steps in proportion to the bytes at stake: alignment often keeps a small arena from its bound.
+_FEWEST_STEPS, _STEPS_PER_BYTE = 200_000, 200
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def assign_memory(program: Program, streams: Streams, options: Options) -> Plan:
     if sum(planned_size(s.size) for s in storage) > _MAX_BYTES:
         largest = max(storage, key=lambda s: planned_size(s.size))
         raise OptionError(
-            f"{next(iter(largest.offsets)).name!r} can take {planned_size(largest.size):,} bytes, which no machine has. "
+            f"{next(iter(largest.offsets)).name!r} can take {planned_size(largest.size):,} bytes: too many. "
             "Give smaller bounds with dims=, or none."
         )
     _lend(storage, program, lifetimes, streams, options)
@@ -96,15 +98,16 @@ def assign_memory(program: Program, streams: Streams, options: Options) -> Plan:
                 )
         for s, start in zip(own, starts):
             places |= {buffer: replace(start, offset=start.offset + at) for buffer, at in s.offsets.items()}
-        sizes = (solution.height, packing.lower_bound(problem)) if bounded else (None, None)
-        pools.append(Pool(name, *sizes, math.lcm(*(s.alignment for s in own))))
+        height, bound = (solution.height, packing.lower_bound(problem)) if bounded else (None, None)
+        pools.append(Pool(name, height, bound, math.lcm(*(s.alignment for s in own))))
     lent = tuple(options.donated), options.borrow_outputs
     return Plan(program, streams, lifetimes, tuple(storage), places, tuple(pools), tuple(placements), *lent)
 
 
 def _solve(problem: Problem, storage: Sequence[Storage]) -> packing.Solution:
+    steps = min(_FEWEST_STEPS + _STEPS_PER_BYTE * packing.lower_bound(problem), packing.COMPILE_STEPS)
     try:
-        return packing.solve(problem, steps=packing.COMPILE_STEPS)
+        return packing.solve(problem, steps=steps)
     except ValueError:
         pinned = ", ".join(f"{next(iter(s.offsets)).name!r} at {s.pin}" for s in storage if s.pin is not None)
         if not pinned:
@@ -135,9 +138,14 @@ def _block(storage: Storage, program: Program, lifetimes: Lifetimes, bounded: bo
     return Block(size, tuple(merged), storage.alignment, storage.pin)
 
 
-def _clocks(users: Sequence[int], streams: Streams) -> tuple[list[int], list[int]]:
-    """For each stream: how many of its tasks are done before any of these is, and how many once they all are."""
-    first = [min(streams.clocks[user][s] for user in users) for s in range(streams.count)]
+def _clocks(users: Sequence[int], streams: Streams, strict: bool = False) -> tuple[list[int], list[int]]:
+    """For each stream: how many of its tasks are done before any of these is, and how many once they all are.
+
+    With `strict`, the first counts those that are done before any of these begins.
+    """
+    first = [
+        min(streams.clocks[u][s] - (strict and streams.stream[u] == s) for u in users) for s in range(streams.count)
+    ]
     last = [
         max((streams.clocks[u][s] for u in users if streams.stream[u] == s), default=0) for s in range(streams.count)
     ]
@@ -206,20 +214,24 @@ def _lend(storage: list[Storage], program: Program, lifetimes: Lifetimes, stream
     for s, hull in hulls.items():
         load[hull] += planned_size(s.size)
 
-    def before(earlier: Sequence[int], later: Sequence[int]) -> bool:
-        return all(a != b and streams.precedes(a, b) for a in earlier for b in later)
-
-    guests: dict[Buffer, list[tuple[int, int, list[int]]]] = {host: [] for host in hosts}
+    clocks = [_clocks(_users(s, lifetimes), streams, strict=True) for s in movable]
+    first, last = (np.array([pair[n] for pair in clocks]).reshape(-1, streams.count) for n in range(2))
+    # Which of them are wholly after each input's uses, or before each output's.
+    welcome = {}
+    for host, owners in hosts.items():
+        begins, ends = _clocks(owners, streams, strict=True)
+        welcome[host] = np.asarray((ends <= first if host.home == "input" else last <= begins).all(1))
+    lodged, taken = np.full(len(movable), -1), dict[int, tuple[int, int]]()
     # Those that are alive at the highest load first, since only they can lower it.
-    for s in sorted(movable, key=lambda s: (-load[hulls[s]].max(), -planned_size(s.size))):
-        users, size = _users(s, lifetimes), planned_size(s.size)
-        for host, owners in hosts.items():
-            if before(owners, users) if host.home == "input" else before(users, owners):
+    for n, s in sorted(enumerate(movable), key=lambda x: (-load[hulls[x[1]]].max(), -planned_size(x[1].size))):
+        rivals, size = ~((last[n] <= first).all(1) | (last <= first[n]).all(1)), planned_size(s.size)
+        for number, host in enumerate(hosts):
+            if welcome[host][n]:
                 at = 0
-                for start, end, others in sorted(guests[host]):
-                    if at + size > start and not (before(users, others) or before(others, users)):
+                for start, end in sorted(taken[m] for m in np.flatnonzero(rivals & (lodged == number)).tolist()):
+                    if at + size > start:
                         at = max(at, end + -end % s.alignment)
                 if sym.nonnegative(host.size - at - s.size):
-                    guests[host].append((at, at + size, users))
+                    lodged[n], taken[n] = number, (at, at + size)
                     s.host, s.offsets = host, {buffer: offset + at for buffer, offset in s.offsets.items()}
                     break

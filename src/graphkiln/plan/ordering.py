@@ -14,15 +14,16 @@ def dependencies(program: Program) -> list[set[int]]:
     """For each task, the earlier ones that write what it uses, or read what it writes."""
     writers: dict[Buffer, list[int]] = defaultdict(list)
     readers: dict[Buffer, list[int]] = defaultdict(list)
-    found = []
+    found, shared = [], list[set[Buffer]]()
     for number, task in enumerate(program.tasks):
         reads, writes = program.accesses(task)
         shares = {leaf for b in task.shares for leaf in program.leaves(b)} if isinstance(task, Launch) else set()
+        shared.append(shares)
         before = {n for buffer in reads for n in writers[buffer]}
         for buffer in writes:
             before.update(readers[buffer])
             if buffer in shares:
-                before.update(n for n in writers[buffer] if not getattr(program.tasks[n], "shares", ()))
+                before.update(n for n in writers[buffer] if buffer not in shared[n])
                 writers[buffer].append(number)
             else:
                 before.update(writers[buffer])
@@ -46,7 +47,10 @@ class _Prefix:
 
 def reorder(program: Program, steps: int) -> Program:
     """The program in an order with a lower peak, if a beam search of about this many steps finds one."""
-    count, before = len(program.tasks), dependencies(program)
+    count = len(program.tasks)
+    if not (width := steps // max(4 * count, 1)):
+        return program
+    before = dependencies(program)
     needs, followers = [sum(1 << n for n in earlier) for earlier in before], [list[int]() for _ in before]
     for number, earlier in enumerate(before):
         for n in earlier:
@@ -74,8 +78,6 @@ def reorder(program: Program, steps: int) -> Program:
     given = start = _Prefix(ready=tuple(n for n in range(count) if not needs[n]))
     for number in range(count):
         given = extend(given, number)
-    if not (width := steps // max(4 * count, 1)):
-        return program
     beam = [start]
     for _ in range(count):
         best: dict[int, _Prefix] = {}

@@ -1,5 +1,8 @@
 """From a program to a checked plan: order, streams, then memory."""
 
+from contextlib import suppress
+from functools import cache
+
 from graphkiln.base.errors import OptionError
 from graphkiln.plan.checker import check_plan
 from graphkiln.plan.memory import Plan, assign_memory
@@ -17,9 +20,12 @@ _NAMED = 12
 def make_plan(program: Program, options: Options) -> Plan:
     program, limit = apply_traits(program, options), options.memory_limit
 
+    @cache
+    def ordered(priority: str) -> Program:
+        return reorder(program, _ORDER_STEPS[priority])
+
     def attempt(priority: str, streams: int) -> Plan:
-        ordered = reorder(program, _ORDER_STEPS[priority])
-        return assign_memory(ordered, assign_streams(ordered, streams), options)
+        return assign_memory(ordered(priority), assign_streams(ordered(priority), streams), options)
 
     def size(plan: Plan) -> int:
         return plan.arena_bytes or 0
@@ -29,8 +35,10 @@ def make_plan(program: Program, options: Options) -> Plan:
         raise OptionError("memory_limit= needs a bound on every size that the arena depends on. Give them with dims=.")
     for streams in dict.fromkeys([options.streams, 1]):
         if options.priority == "memory" or (limit is not None and size(plan) > limit):
-            other = attempt("memory", streams)
-            plan = other if plan.arena_bytes is None or size(other) < size(plan) else plan
+            # Pins that held in the first order may clash in this one.
+            with suppress(OptionError):
+                other = attempt("memory", streams)
+                plan = other if plan.arena_bytes is None or size(other) < size(plan) else plan
     if limit is not None and size(plan) > limit:
         alive = alive_at_the_peak(plan)
         names = ", ".join(f"{name!r} ({size:,} bytes)" for name, size in alive[:_NAMED])

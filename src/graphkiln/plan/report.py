@@ -28,6 +28,8 @@ def alive_at_the_peak(plan: Plan) -> list[tuple[str, int]]:
     spans = [
         (b, start + (b in s.overwrites and n == 0), end) for b, s in owned for n, (start, end) in enumerate(ranges[b])
     ]
+    private = {b for s in plan.storage if s.is_private(plan.program) for b in s.offsets}
+    spans = list(dict.fromkeys((b, 0, len(load)) if b in private else (b, start, end) for b, start, end in spans))
     for buffer, start, end in spans:
         load[start:end] += planned_size(buffer.size)
     peak = load.argmax()
@@ -48,6 +50,8 @@ def list_buffers(plan: Plan) -> tuple[BufferReport, ...]:
             notes += {"private": ["not reused: private"], "kept": ["not reused: kept between runs"]}.get(
                 traits.sharing, []
             )
+            if traits.sharing == "reusable" and storage.is_private(plan.program):
+                notes.append("not reused: grouped with a private buffer")
             notes += ["pinned"] * (traits.pin is not None) + ["cleared at the start"] * traits.zeroed
             streams = sorted({plan.streams.stream[user] for user in plan.lifetimes.users[buffer]})
             notes += ["reused only after events from each of its streams"] * (len(streams) > 1)
