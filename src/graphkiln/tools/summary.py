@@ -28,6 +28,21 @@ class Kernel:
     schedule: Schedule | None
     loops: tuple[str, ...]
     refusals: tuple[Refusal, ...]
+    stream: int
+
+
+@dataclass(frozen=True)
+class Temporary:
+    """A buffer, alive from one kernel to another, both included. It has no offset if the arena is laid out at entry."""
+
+    name: str
+    memory: str
+    offset: int | str | None
+    size: int | str
+    first_step: int
+    last_step: int
+    streams: tuple[int, ...]
+    note: str
 
 
 @dataclass(frozen=True)
@@ -60,6 +75,15 @@ def summarise(model: Model) -> Summary:
     )
 
 
+def list_temporaries(model: Model) -> tuple[Temporary, ...]:
+    return tuple(
+        Temporary(
+            **vars(row) | {"offset": None if row.offset is None else _plain(row.offset), "size": _plain(row.size)}
+        )
+        for row in model._package.description.variants[0].buffers
+    )
+
+
 def _plain(size: Dim) -> int | str:
     return size if isinstance(size, int) else str(size)
 
@@ -70,4 +94,5 @@ def _tensor(port: Port) -> Tensor:
 
 def _kernel(step: Step) -> Kernel:
     figures = _plain(step.flops), _plain(step.bytes_moved)
-    return Kernel(step.group, step.kind, step.strategy, step.nodes, *figures, step.schedule, step.loops, step.refusals)
+    fusion = step.schedule, step.loops, step.refusals
+    return Kernel(step.group, step.kind, step.strategy, step.nodes, *figures, *fusion, step.stream)
