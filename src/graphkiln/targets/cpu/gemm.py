@@ -8,7 +8,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, U8
 from graphkiln.fusion import Nest
 from graphkiln.graph import Type, Value
-from graphkiln.kernel import Builder
+from graphkiln.kernel import Builder, Pointer, Reg
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Shape
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
@@ -66,19 +66,41 @@ class Gemm(Tuned):
         shell = Shell(self.name, epilogue.operands, context)
         k, finish = shell.k, Epilogue(shell, epilogue)
 
-        def tile_kernel(index: list[Dim], first: Dim, height: int, panel: Dim, ahead: Lookahead | None) -> None:
-            starts = [
-                a.at([*index, *sym.unflatten(first + i, row_shape), *[0] * self.depth_rank]) for i in range(height)
-            ]
-            origin, number = shell.operands[0] + starts[0], sym.flatten(index, batch)
-            top, left = (0, number * self.columns) if self.side_by_side else (number * rows, 0)
-            source, lines = shell.operands[1] + b.at([*index, panel, 0, 0]), [origin + (s - starts[0]) for s in starts]
-            for column, counts in _panel_of(k, panel, self.columns, width, target.lanes):
-                sums = [[k.variable(0.0, F32, target.lanes) for _ in counts] for _ in range(height)]
-                multiply(sums, lines, runs, source, width, ahead)
-                for i, totals in enumerate(sums):
-                    for j, (total, count) in enumerate(zip(totals, counts)):
-                        finish(top + first + i, left + column + j * target.lanes, total.value, count)
+        lanes, tile_of_sums = target.lanes, k.local(F32, most * width)
+
+        def row_pointers(index: list[Dim], numbers: list[Dim]) -> list[Pointer]:
+            starts = [a.at([*index, *sym.unflatten(n, row_shape), *[0] * self.depth_rank]) for n in numbers]
+            origin = shell.operands[0] + starts[0]
+            return [origin + (start - starts[0]) for start in starts]
+
+        def tile_kernel(index: list[Dim], first: Dim, height: Dim, panel: Dim, ahead: Lookahead | None) -> None:
+            source, number = shell.operands[1] + b.at([*index, panel, 0, 0]), sym.flatten(index, batch)
+            top, left = (first, number * self.columns) if self.side_by_side else (number * rows + first, 0)
+            count = height if isinstance(height, int) else most - 1
+            lines = row_pointers(index, [first + sym.minimum(i, height - 1) for i in range(count)])
+
+            def products(height: int, vectors: int) -> list[list[Reg]]:
+                sums = [[k.variable(0.0, F32, lanes) for _ in range(vectors)] for _ in range(height)]
+                multiply(sums, lines[:height], runs, source, width, ahead)
+                return [[total.value for total in row] for row in sums]
+
+            if isinstance(height, int):
+                for column, counts in _panel_of(k, panel, self.columns, width, lanes):
+                    for i, totals in enumerate(products(height, len(counts))):
+                        for j, (total, live) in enumerate(zip(totals, counts)):
+                            finish(top + i, left + column + j * lanes, total, live)
+                return
+            # The heights that a last tile may have share one epilogue, or the code would be several times as long.
+            for candidate in range(1, most):
+                with k.when(k.value(height) == candidate):
+                    for i, totals in enumerate(products(candidate, width // lanes)):
+                        for j, total in enumerate(totals):
+                            tile_of_sums.store(i * width + j * lanes, total)
+            for column, counts in _panel_of(k, panel, self.columns, width, lanes):
+                for row in k.range(height):
+                    for j, live in enumerate(counts):
+                        total = tile_of_sums.load(row * width + j * lanes, lanes)
+                        finish(top + row, left + column + j * lanes, total, live)
 
         order = 1 if blocks.rows_first else -1
         work = 2 * depth * width * most * tiles * panels // (blocks.rows * blocks.columns)
@@ -140,18 +162,19 @@ def _pairs(k: Builder, panels: list[Dim], tiles: list[Dim], rows_outer: bool) ->
             yield (inner, outer) if rows_outer else (outer, inner)
 
 
-def _tile_of(k: Builder, tile: Dim, rows: Dim, most: int) -> Iterator[tuple[Dim, int]]:
-    """(first row, rows) of a numbered tile, in a branch for each height that it can have."""
+def _tile_of(k: Builder, tile: Dim, rows: Dim, most: int) -> Iterator[tuple[Dim, Dim]]:
+    """(first row, rows) of a numbered tile, in a branch for the taller ones and one for the shorter."""
     if isinstance(rows, int):
         height, taller = divmod(rows, -(-rows // most))
         first = k.index(tile * height + sym.minimum(tile, taller))
-        arms = [(height + 1, k.value(tile) < taller), (height, k.value(tile) >= taller)][not taller :]
-    else:
-        first, left = k.index(tile * most), k.value(sym.minimum(rows - tile * most, most))
-        arms = [(height, left == height) for height in range(most, 0, -1) if not sym.nonnegative(height - 1 - rows)]
-    for height, chosen in arms:
-        with k.when(chosen):
-            yield first, height
+        for own, chosen in [(height + 1, k.value(tile) < taller), (height, k.value(tile) >= taller)][not taller :]:
+            with k.when(chosen):
+                yield first, own
+        return
+    with k.when(k.value(rows - tile * most) >= most):
+        yield k.index(tile * most), most
+    with k.otherwise():
+        yield k.index(tile * most), k.index(rows - tile * most, 1, most - 1)
 
 
 def _panel_of(k: Builder, panel: Dim, columns: Dim, width: int, lanes: int) -> Iterator[tuple[Dim, list[Dim]]]:
