@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from graphkiln import ops
 from graphkiln.graph import Value
+from graphkiln.symbolic import Shape
 
 
 def operands(x: Value, function: str) -> tuple[Value, ...]:
@@ -28,6 +29,11 @@ def unscaled(x: Value) -> tuple[Value, float]:
         y, inner = unscaled(pair[0])
         return y, inner / divisor
     return x, 1.0
+
+
+def rebroadcast(x: Value, shape: Shape) -> Value:
+    """The reverse of `unbroadcast`. The shape is one that the graph has already, so it needs no Require."""
+    return ops.reindex(x, shape, lambda *i: [0 if size == 1 else at for size, at in zip(x.shape, i, strict=True)])
 
 
 def unreshaped(x: Value) -> Value:

@@ -6,7 +6,7 @@ from functools import cache
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.graph import Graph, Node, Parameter, Value, label_new_nodes, readers
-from graphkiln.passes.matching import unbroadcast, unreshaped
+from graphkiln.passes.matching import rebroadcast, unbroadcast, unreshaped
 from graphkiln.passes.rewrite import rewrite
 
 _WANT_MEMORY = ops.Write | ops.Routine | ops.Measure | ops.Put | ops.Get
@@ -34,7 +34,7 @@ def settle_views(graph: Graph) -> Graph:
             if isinstance(x.op, ops.Constant) and not chosen and unreshaped(small := unbroadcast(y)) is not x:
                 array = ops.array_of(small)
                 if array is not None and shown(old.inputs[0]) <= sym.nominal(x.size):
-                    return ops.broadcast_to(ops.constant(array), y.shape)
+                    return rebroadcast(ops.constant(array), y.shape)
         elif node.op.regions or isinstance(node.op, _WANT_MEMORY):
             op = node.op.with_regions(tuple(map(_own_outputs, node.op.regions)))
             return ops.apply_many(

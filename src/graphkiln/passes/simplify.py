@@ -6,7 +6,7 @@ from dataclasses import replace
 from graphkiln import ops
 from graphkiln.format.description import Check
 from graphkiln.graph import Graph, Node, Parameter, Value
-from graphkiln.passes.matching import either_way, operands, unbroadcast
+from graphkiln.passes.matching import either_way, operands, rebroadcast, unbroadcast
 from graphkiln.passes.rewrite import rewrite
 
 # Constants up to this size are compared by content.
@@ -77,4 +77,4 @@ def _broadcast_last(node: Node) -> Value | None:
     shape = ops.broadcast_shapes(*(x.shape for x in small))
     if shape == node.outputs[0].shape or 0 in node.outputs[0].shape:
         return None
-    return ops.broadcast_to(ops.apply(op, *(ops.broadcast_to(x, shape) for x in small)), node.outputs[0].shape)
+    return rebroadcast(ops.apply(op, *(rebroadcast(x, shape) for x in small)), node.outputs[0].shape)
