@@ -64,12 +64,11 @@ def roi_align(
     boxes: Value,
     images: Value,
     bins: tuple[int, ...],
-    scope: Scope,
-    *,
-    mode: Literal["avg", "max"],
     scale: float,
     samples: int,
+    mode: Literal["avg", "max"],
     half_pixel: bool,
+    scope: Scope,
 ) -> Value:
     """Each bin takes `samples` squared bilinear samples, or for 0 about one for each cell that it covers."""
     axes, counts = [], []
@@ -98,16 +97,15 @@ def roi_align(
     return _finish(reduce("max", functools.reduce(maximum, weighted_corners(read, axes)), _SAMPLES), x)
 
 
-def roi_pool(x: Value, boxes: Value, images: Value, bins: tuple[int, ...], scope: Scope, *, scale: float) -> Value:
+def roi_pool(x: Value, boxes: Value, images: Value, bins: tuple[int, ...], scale: float, scope: Scope) -> Value:
     """The maximum of the whole cells in each bin, or 0 if it has none."""
     cells, filled = [], []
     for axis, edges in enumerate(_edges(x, boxes, bins, scale)):
         start, end = (where(edge < 0, ceil(edge - 0.5), floor(edge + 0.5)) for edge in edges)
         length, number = x.shape[2 + axis], cast(_count(1 + axis, bins[axis]), start.dtype)
         width = maximum(end - start + 1, 1) / bins[axis]
-        low, high = (
-            clip(cast(start + at, I64), 0, length) for at in (floor(number * width), ceil((number + 1) * width))
-        )
+        low = clip(cast(start + floor(number * width), I64), 0, length)
+        high = clip(cast(start + ceil((number + 1) * width), I64), 0, length)
         cells.append(clip(low + _count(3 + axis, _room(high - low, length + 1, scope)), None, maximum(high - 1, 0)))
         filled.append(high > low)
     maxima = reduce("max", _reader(x, images, boxes.shape[0])(*cells), _SAMPLES)

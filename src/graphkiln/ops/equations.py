@@ -71,9 +71,7 @@ def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[_Term], tuple
 
     texts = left.split(",")
     terms = [_Term(x, labels(text, x.rank - len(text) + 3)) for text, x in zip(texts, operands)]
-    if len(texts) != len(operands) or any(
-        len(t.labels) != t.x.rank or t.x.dtype is not operands[0].dtype for t in terms
-    ):
+    if len(texts) != len(operands) or any(len(term.labels) != term.x.rank for term in terms):
         raise ModelError(problem)
     used = [label for term in terms for label in term.labels]
     once = "".join(sorted(label for label in used if label.isalpha() and used.count(label) == 1))

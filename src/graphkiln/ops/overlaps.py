@@ -9,7 +9,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
 from graphkiln.ops.core import require
-from graphkiln.ops.elementwise import cast, equal, where
+from graphkiln.ops.elementwise import cast, copy, equal, where
 from graphkiln.ops.movement import pad
 from graphkiln.ops.reductions import reduce, widen
 from graphkiln.ops.views import along, iota, reindex, reshape, unsqueeze
@@ -67,7 +67,8 @@ def conv_transpose(
         channel = (i[-1] // outputs, *(a % stride for a, stride in at), i[-1] % outputs)
         return (n, *(a // stride for a, stride in at), sym.flatten(channel, channels))
 
-    return reindex(phases, (x.shape[0], *lengths, groups * outputs), cell)
+    # The copy fuses with what follows, and shows the choice of layouts that the channels are last.
+    return copy(reindex(phases, (x.shape[0], *lengths, groups * outputs), cell))
 
 
 def _dilate(x: Value, axis: int, dilation: int) -> Value:

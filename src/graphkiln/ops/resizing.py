@@ -18,7 +18,7 @@ from graphkiln.ops.elementwise import cast, ceil, clip, equal, floor, lift, maxi
 from graphkiln.ops.movement import take
 from graphkiln.ops.reductions import reduce
 from graphkiln.ops.sampling import SUPPORT, Mode, blendable, blended, tap_weight
-from graphkiln.ops.views import along, full, iota, reshape, unsqueeze
+from graphkiln.ops.views import along, full, iota, move_axis, reshape, unsqueeze
 from graphkiln.symbolic import Dim
 
 Alignment: TypeAlias = Literal[
@@ -32,6 +32,9 @@ Alignment: TypeAlias = Literal[
 ]
 Rounding: TypeAlias = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]
 
+# So many channels fill a vector.
+_CHANNELS = 8
+
 
 @dataclass(frozen=True)
 class Interpolation:
@@ -39,7 +42,8 @@ class Interpolation:
 
     mode: Mode
     alignment: Alignment = "half_pixel"
-    rounding: Rounding = "round_prefer_floor"
+    # None is the rule before opset 11: up along an axis that shrinks, and otherwise down.
+    rounding: Rounding | None = "round_prefer_floor"
     cubic: float = -0.75
     antialias: bool = False
     exclude_outside: bool = False
@@ -79,6 +83,10 @@ def resize(x: Value, stretches: Mapping[int, Stretch], how: Interpolation, scope
         x = require(x, possible, f"cannot resize the empty axis {axis} of {list(x.shape)}")
     if 0 in shape or not changed:
         return full(shape, 0, x.dtype) if changed else x
+    if x.rank > 3 and min(changed) > 1 and x.rank - 1 in changed and sym.nominal(x.shape[1]) >= _CHANNELS:
+        # A feature map. With its channels last, as convolutions leave them, each index serves whole vectors.
+        moved = {axis - 1: stretches[axis] for axis in changed}
+        return move_axis(resize(move_axis(x, 1, -1), moved, how, scope), -1, 1)
     result = x if how.mode == "nearest" else blendable(x)
     # Inner axes are the dearest to gather along, so they go when the tensor is smallest.
     grows = sym.nominal(sym.product(shape)) > sym.nominal(x.size)
@@ -106,7 +114,7 @@ def _resize_axis(x: Value, axis: int, stretch: Stretch, how: Interpolation, scop
 
     at, last = _coordinates(length, stretch, how), lift(length - 1, F64)
     if how.mode == "nearest":
-        result = cells(_round(at, how.rounding))
+        result = cells(_nearest(length, stretch, how))
     else:
         support, narrowing = SUPPORT[how.mode], lift(1, F64)
         radius: Dim = support
@@ -143,7 +151,7 @@ def _repeats(length: Dim, stretch: Stretch, how: Interpolation) -> int | None:
         return None
     if how.alignment in ("align_corners", "tf_crop_and_resize"):
         return None
-    period = array_of(_round(_coordinates(1, Stretch(factor), how), how.rounding))
+    period = array_of(_nearest(1, Stretch(factor), how))
     return None if period is None or period.any() else factor
 
 
@@ -181,7 +189,11 @@ def _coordinates(length: Dim, stretch: Stretch, how: Interpolation) -> Value:
             return unscaled(i + 0.5) - 0.5
 
 
-def _round(at: Value, rounding: Rounding) -> Value:
+def _nearest(length: Dim, stretch: Stretch, how: Interpolation) -> Value:
+    at, rounding = _coordinates(length, stretch, how), how.rounding
+    if rounding is None:
+        top, bottom = _ratio(length, stretch)
+        return where(top < bottom, ceil(at), floor(at))
     if rounding in ("floor", "ceil"):
         return floor(at) if rounding == "floor" else ceil(at)
     return ceil(at - 0.5) if rounding == "round_prefer_floor" else floor(at + 0.5)

@@ -143,11 +143,8 @@ def deform_conv(
     problem = f"cannot convolve {list(x.shape)} with {list(weights.shape)} at the offsets {list(offsets.shape)}"
     if min(groups, offset_groups) < 1 or offsets.rank != x.rank:
         raise ModelError(problem)
-    for have, want in (
-        (channels, weights.shape[1] * groups),
-        (offsets.shape[0], batch),
-        *zip(offsets.shape[2:], result),
-    ):
+    x = require(x, sym.equal(channels, weights.shape[1] * groups), problem)
+    for have, want in zip(offsets.shape, (batch, offset_groups * taps * rank, *result)):
         offsets = require(offsets, sym.equal(have, want), problem)
 
     def per_tap(tensor: Value, count: int) -> Value:

@@ -86,9 +86,8 @@ def tf_idf(
         none = ops.full((rows.shape[0], len(pool) // n), 0, F32)
         counts.append(sum((_occurrences(rows, table, step) for step in steps), none))
     width, places = max(ngram_indexes) + 1, ops.constant(ngram_indexes, I64)
-    result = ops.scatter(
-        ops.full((rows.shape[0], width), 0, F32), ops.concat(counts, 1), lambda r, _: (r, places), "add"
-    )
+    zeros = ops.full((rows.shape[0], width), 0, F32)
+    result = ops.scatter(zeros, ops.concat(counts, 1), lambda r, _: (r, places), "add")
     result = ops.minimum(result, 1) if mode == "IDF" else result
     if weights and mode != "TF":
         result *= ops.narrow(ops.pad(ops.constant(weights, F32), [(0, max(width - len(weights), 0))]), 0, 0, width)

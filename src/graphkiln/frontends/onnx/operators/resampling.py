@@ -100,7 +100,7 @@ def resize(
 def upsample(
     x: Value, scales: Value, *, mode: Literal["nearest", "linear", "bilinear"] = "nearest", scope: ops.Scope
 ) -> Value:
-    how = Interpolation(_MODES[mode], "asymmetric", "floor")
+    how = Interpolation(_MODES[mode], "asymmetric", None)
     return resizing.resize(x, dict(enumerate(_by_scales(x.shape, scales, scope))), how, scope)
 
 
@@ -161,20 +161,10 @@ def roi_align(
     scope: ops.Scope,
 ) -> Value:
     bins, half_pixel = (output_height, output_width), opset >= 16 and coordinate_transformation_mode == "half_pixel"
-    return boxes.roi_align(
-        x,
-        rois,
-        batch_indices,
-        bins,
-        scope,
-        mode=mode,
-        scale=spatial_scale,
-        samples=sampling_ratio,
-        half_pixel=half_pixel,
-    )
+    return boxes.roi_align(x, rois, batch_indices, bins, spatial_scale, sampling_ratio, mode, half_pixel, scope)
 
 
 @onnx_op("MaxRoiPool")
 def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0, scope: ops.Scope) -> Value:
     images, corners = ops.split(rois, 1, [1, 4])
-    return boxes.roi_pool(x, corners, ops.cast(images, I64), pooled_shape, scope, scale=spatial_scale)
+    return boxes.roi_pool(x, corners, ops.cast(images, I64), pooled_shape, spatial_scale, scope)
