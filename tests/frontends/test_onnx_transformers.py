@@ -70,6 +70,11 @@ def test_a_nan_is_not_taken_for_a_masked_row():
     assert not y[0, 0, 0].any() and np.isfinite(y[0, 0, 1]).all() and np.isnan(y[0, 0, 2]).all()
 
 
+def test_a_mask_small_enough_to_fold_keeps_its_orientation():
+    (q, k, v), kept = noise(3, 1, 1, 5, 4), np.triu(np.tri(5, 5, 2, bool), -1)
+    close(compiled(*model_of("Attention", [Fed(q), Fed(k), Fed(v), kept])), [attend(q, k, v, hiding(kept))[None]])
+
+
 @pytest.mark.parametrize("label", [-1, 3])
 def test_a_label_outside_the_classes_is_an_error_unless_ignored(label):
     operands = [Fed(noise(2, 3), "n"), Fed(np.int64([1, label]), "n")]

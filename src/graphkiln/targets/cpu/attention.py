@@ -74,7 +74,7 @@ class _Panel:
 
 @dataclass(frozen=True)
 class TiledAttention(Tuned):
-    """Queries must be contiguous along their last axis, and masks contiguous or constant along the queries.
+    """Queries must be contiguous along their last axis. Masks come as [*batch, t, s], contiguous or constant along s.
 
     With `heads_inside` the result is [*batch, s, heads, e], as the projection after it wants.
     """
@@ -181,8 +181,8 @@ class _Tiles:
                 for i, totals in enumerate(sums):
                     score = totals[j].value
                     for mask, fill in masks:
-                        at = mask.at(panel.first + column, key + first + i)
-                        entry = at[0] if mask.down == 0 else at.load(0, lanes, live)
+                        at = mask.at(key + first + i, panel.first + column)
+                        entry = at[0] if mask.across == 0 else at.load(0, lanes, live)
                         score = score + entry if fill is None else select(entry, score, fill)
                     self.scores.store((first + i) * self.width + column, score)
                     # This passes over NaN, which reaches the total through its own weight.

@@ -141,9 +141,10 @@ def _attention(op: ops.Attention, q: Value, k: Value, v: Value, *masks: Value) -
         return x if _is_direct(x) and matrix_strides(ops.as_view(x)[1]) else _with_contiguous_rows(x)
 
     def by_key(mask: Value) -> Value:
-        if unbroadcast(mask).shape[-2] == 1:
+        mask = ops.move_axis(mask, -1, -2)
+        if unbroadcast(mask).shape[-1] == 1:
             return ops.broadcast_to(readable(unbroadcast(mask)), mask.shape)
-        return ops.move_axis(_with_contiguous_rows(ops.move_axis(mask, -1, -2)), -1, -2)
+        return _with_contiguous_rows(mask)
 
     order = memory_order(q)
     heads_inside = q.rank > 2 and order is not None and order.index(q.rank - 2) < order.index(q.rank - 3)
