@@ -49,6 +49,7 @@ def test_division_rounds_down():
 
 def test_elementwise_functions():
     unary = "exp expm1 log log2 log10 log1p sqrt square sign floor ceil trunc rint tan sinh cosh tanh arctanh exp2"
+    unary += " arcsin arccos arctan arcsinh arccosh"
     unary += " reciprocal isnan isinf isfinite logical_not nan_to_num round"
     binary = "maximum minimum fmax fmin hypot logaddexp copysign logical_xor"
 
@@ -214,7 +215,7 @@ def assign(x):
         (lambda x: x[4], "index 4 is out of range"),
         (lambda x: x[0, 0, 0], "too many indices"),
         (lambda x: np.linalg.inv(x), "linalg.inv is not supported"),
-        (lambda x: np.arcsin(x), "arcsin is not supported"),
+        (lambda x: np.spacing(x), "spacing is not supported"),
         (lambda x: x.tobytes(), "tobytes is not supported"),
         (lambda x: x.sum(where=x > 0), "where="),
         (lambda x: np.add(x, 1, out=X), "out="),

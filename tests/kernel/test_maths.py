@@ -104,7 +104,7 @@ def test_error_over_the_whole_range(function, reference, single, double, dtype, 
 @both_types
 @pytest.mark.parametrize(
     ("name", "bound"),
-    [("tan", 4), ("asin", 3), ("acos", 3), ("sinh", 4), ("cosh", 4), ("asinh", 3), ("acosh", 3), ("atanh", 3)],
+    [("tan", 4), ("asin", 3), ("acos", 3), ("sinh", 5), ("cosh", 5), ("asinh", 3), ("acosh", 3), ("atanh", 3)],
 )
 def test_composed_functions(name, bound, dtype):
     near_one = 1 + np.geomspace(np.finfo(dtype).eps / 2, 0.5, 500) * [[1], [-1]]

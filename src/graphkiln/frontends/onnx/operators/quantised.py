@@ -78,8 +78,7 @@ def dequantize_linear(
 def dynamic_quantize_linear(x: Value) -> tuple[Value, Value, Value]:
     low = ops.minimum(ops.reduce("min", x, keepdims=False), 0)
     high = ops.maximum(ops.reduce("max", x, keepdims=False), 0)
-    # The standard's formula divides by zero for a tensor of zeros. Any scale will do for those.
-    scale = ops.where(ops.equal(high, low), 1, high - low) / 255
+    scale = ops.where(ops.equal(high, low), 1, (high - low) / 255)
     zero = quantise(-low / scale, None, U8)
     return quantise(x / scale, zero, U8), scale, zero
 
