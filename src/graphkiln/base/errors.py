@@ -15,6 +15,11 @@ class ModelError(KilnError):
 class UnsupportedError(ModelError):
     """The source model is valid, but uses something that graphkiln does not implement."""
 
+    # The inputs whose values, if `constants=` fixed them, would let the compiler go on.
+    inputs: tuple[str, ...] = ()
+    # Whether fixed shapes would.
+    needs_shapes: bool = False
+
 
 class OptionError(KilnError):
     """An option or argument makes no sense for this model."""

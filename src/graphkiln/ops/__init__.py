@@ -59,6 +59,8 @@ from graphkiln.ops.elementwise import (
     where,
 )
 from graphkiln.ops.evaluator import evaluate
+from graphkiln.ops.flow import choose, repeat, scan
+from graphkiln.ops.items import Closure
 from graphkiln.ops.movement import Concat, Gather, concat, gather, pad, partial_sizes_of, take
 from graphkiln.ops.randomness import normal, uniform
 from graphkiln.ops.reductions import Reduce, identity, mean, reduce, widen
@@ -98,6 +100,7 @@ __all__ = [
     "Bitcast",
     "Branch",
     "Cast",
+    "Closure",
     "Composite",
     "Concat",
     "Constant",
@@ -144,6 +147,7 @@ __all__ = [
     "broadcast_to",
     "cast",
     "ceil",
+    "choose",
     "clip",
     "concat",
     "constant",
@@ -193,10 +197,12 @@ __all__ = [
     "reduce",
     "reindex",
     "remainder",
+    "repeat",
     "require",
     "reshape",
     "rint",
     "scalar_of",
+    "scan",
     "scatter",
     "shift_left",
     "shift_right",

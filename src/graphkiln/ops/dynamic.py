@@ -5,14 +5,14 @@ leave the region in which its symbols were measured, so it travels through a cel
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64, TOKEN, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Op, Type, Value
-from graphkiln.ops.core import apply, sizes_of
+from graphkiln.ops.core import apply, sizes, sizes_of
 from graphkiln.ops.elementwise import cast, clip, lift
 from graphkiln.ops.movement import partial_sizes_of
 from graphkiln.ops.views import reshape
@@ -24,6 +24,14 @@ LARGEST = 1 << 40
 END = -1
 # The cell that holds the tensors of all lists. It is only appended to, so a position is all the order that it needs.
 HEAP = 0
+
+
+class NotKnownError(UnsupportedError):
+    """Something must be known at compile time, and hangs on `values`. Each region traces them to its operands."""
+
+    def __init__(self, problem: str, values: Iterable[Value] = ()) -> None:
+        super().__init__(problem)
+        self.values = list(values)
 
 
 @dataclass(frozen=True)
@@ -105,7 +113,7 @@ class Scope:
         if (known := () if x.size == 0 else sizes_of(x)) is not None:
             return known
         if not isinstance(count := x.size, int):
-            raise UnsupportedError(f"the rank of a result would depend on {count}. Fix that with shapes= or dims=.")
+            raise NotKnownError(f"the rank of a result, {count}, must be known at compile time", [sizes([count])])
         if (x, signed) not in self._known:
             symbols = tuple(Symbol(f"?{next(self._numbers)}", None if signed else 0) for _ in range(count))
             self.measures.append(apply(Measure(symbols), clip(cast(reshape(x, [count]), I64), -LARGEST, LARGEST)))

@@ -1,19 +1,20 @@
 """The translation of a graph's nodes, in order: the main graph's, a subgraph's, or a function body's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from onnx import GraphProto, NodeProto
+from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from graphkiln import ops
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.functions import Functions, expand
 from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes, within
 from graphkiln.frontends.onnx.registry import Subgraph, canonical_domain, translate
-from graphkiln.frontends.onnx.tensors import Storage, read_tensor
-from graphkiln.graph import label_new_nodes
-from graphkiln.ops.items import Item, tensors_in
+from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, Storage, read_tensor
+from graphkiln.graph import Value, walk
+from graphkiln.ops.dynamic import LARGEST
+from graphkiln.ops.items import Item, Pattern, tensors_in
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,13 @@ def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context)
         if name in used:
             with within(f"initializer {name!r}"):
                 values[name] = constant = ops.constant(read_tensor(tensor, context.storage))
-            label_new_nodes([constant], name)
+            _label([constant], name)
     for index in order:
         node, measured = graph.node[index], len(context.scope.measures)
         origin = context.path + label(node, index)
         with within(describe(node, index)):
             results = _import_node(node, values, replace(context, path=f"{origin}/"))
-        label_new_nodes([*tensors_in(results), *context.scope.measures[measured:]], origin)
+        _label([*tensors_in(results), *context.scope.measures[measured:]], origin)
         values.update(zip(filter(None, node.output), results))
     return [values[x.name] for x in graph.output]
 
@@ -69,4 +70,20 @@ def _enclose(graph: GraphProto, values: Mapping[str, Item], context: Context) ->
             raise ModelError(f"its subgraph takes {len(names)} inputs, but is given {count}")
         return import_graph(graph, dict(zip([*names[:count], *free], items)), replace(context, scope=scope))
 
-    return Subgraph(body, [values[name] for name in free], len(graph.output))
+    return Subgraph(body, [values[name] for name in free], tuple(map(_declared, graph.output)))
+
+
+def _declared(x: ValueInfoProto) -> Pattern | None:
+    tensor = x.type.tensor_type
+    if tensor.elem_type not in ELEMENT_TYPES:
+        return None
+    shape = tuple(n.dim_value if 0 < n.dim_value < LARGEST else None for n in tensor.shape.dim)
+    return Pattern(ELEMENT_TYPES[tensor.elem_type], shape if tensor.HasField("shape") else None)
+
+
+def _label(values: Iterable[Value], origin: str) -> None:
+    """Give an origin to new nodes, and to what they have added to their regions."""
+    for node in list(walk(values, stop=lambda node: node.origin is not None)):
+        node.origin = origin
+        for region in node.op.regions:
+            _label([*region.measures, *region.outputs], origin)

@@ -1,21 +1,29 @@
 """From a ModelProto to a graph: its inputs and outputs."""
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeGuard
 
-from onnx import ModelProto, ValueInfoProto
+from onnx import ModelProto, TypeProto, ValueInfoProto
 
 import graphkiln.frontends.onnx.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
+from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.onnx.functions import read_functions, read_opsets, refuse_unsupported
 from graphkiln.frontends.onnx.graphs import Context, import_graph
+from graphkiln.frontends.onnx.known import with_advice
 from graphkiln.frontends.onnx.names import initializers, refuse_repeats, within
 from graphkiln.frontends.onnx.reader import check_whole, read_model
-from graphkiln.frontends.onnx.tensors import Storage, element_type
+from graphkiln.frontends.onnx.tensors import Storage, element_type, read_tensor
 from graphkiln.frontends.signature import Declared, Signature, bind_inputs
 from graphkiln.graph import Graph, Parameter, Value, label_new_nodes
+from graphkiln.ops.dynamic import NotKnownError
+from graphkiln.ops.items import Item, tensors_in
+
+_ONLY_TENSORS = "is not supported here: a compiled model takes and gives tensors. graphkiln.onnx_backend can run it."
 
 
 def is_model_proto(source: object) -> TypeGuard[ModelProto]:
@@ -31,32 +39,82 @@ def import_model(source: str | os.PathLike[str] | ModelProto, signature: Signatu
 
 
 def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
-    check_whole(model)
-    graph, context = model.graph, Context(read_opsets(model.opset_import), read_functions(model), storage, ops.Scope())
-    refuse_unsupported(graph.node, context.opsets, context.functions)
-    if not graph.output:
-        raise ModelError("the graph has no outputs")
-    refuse_repeats("inputs", [x.name for x in graph.input])
-    stored = initializers(graph)
-    inputs = bind_inputs([_declare(x) for x in graph.input if x.name not in stored], signature)
-    for name, value in inputs.items():
-        label_new_nodes([value], name)
-    outputs = {x.name: _check_output(x, y) for x, y in zip(graph.output, import_graph(graph, inputs, context))}
+    context, stored = open_model(model, storage), initializers(model.graph)
+    declared = [declare(x.name, x.type) for x in model.graph.input if x.name not in stored]
+    defaults = {}
+    for x in optional_inputs(model):
+        with within(f"initializer {x.name!r}"):
+            defaults[x.name] = read_tensor(stored[x.name], storage)
+        declared.append(_declare_optional(x, defaults[x.name]))
+    inputs = bind_inputs(declared, signature)
+    defaults = {name: array for name, array in defaults.items() if name not in signature.constants}
+    if not signature.overridable:
+        inputs |= {name: ops.constant(array) for name, array in defaults.items()}
+    for x in model.graph.output:
+        if x.type.WhichOneof("value") in ("sequence_type", "optional_type"):
+            raise UnsupportedError(f"output {x.name!r}: the {_kind(x.type)} {_ONLY_TENSORS}")
+    outputs = {}
+    for name, y in import_outputs(model, inputs, context).items():
+        if not isinstance(y, Value):
+            raise UnsupportedError(f"output {name!r}: a sequence or an optional {_ONLY_TENSORS}")
+        outputs[name] = y
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
-    return Graph(parameters, tuple(outputs.values()), tuple(outputs), measures=tuple(context.scope.measures))
+    measures = tuple(context.scope.measures)
+    return Graph(parameters, tuple(outputs.values()), tuple(outputs), measures=measures, defaults=defaults)
 
 
-def _declare(x: ValueInfoProto) -> Declared:
-    with within(f"input {x.name!r}"):
-        if not x.name or not isinstance(x.name, str):  # protobuf gives bytes for what is not UTF-8
+def open_model(model: ModelProto, storage: Storage) -> Context:
+    """Refuse what is wrong whatever the inputs are, and give the context of the main graph."""
+    check_whole(model)
+    context = Context(read_opsets(model.opset_import), read_functions(model), storage, ops.Scope())
+    refuse_unsupported(model.graph.node, context.opsets, context.functions)
+    if not model.graph.output:
+        raise ModelError("the graph has no outputs")
+    refuse_repeats("inputs", [x.name for x in model.graph.input])
+    return context
+
+
+def optional_inputs(model: ModelProto) -> list[ValueInfoProto]:
+    """The inputs that have a default. Before IR version 4 every initializer had to be listed, and was a constant."""
+    stored = initializers(model.graph)
+    return [x for x in model.graph.input if x.name in stored and model.ir_version >= 4]
+
+
+def import_outputs(model: ModelProto, inputs: Mapping[str, Item], context: Context) -> dict[str, Item]:
+    for name, x in inputs.items():
+        label_new_nodes(tensors_in([x]), name)
+    try:
+        results = import_graph(model.graph, inputs, context)
+    except NotKnownError as error:
+        raise with_advice(error, context.scope) from None
+    return {x.name: _check_output(x, y) for x, y in zip(model.graph.output, results)}
+
+
+def declare(name: str, type_: TypeProto) -> Declared:
+    with within(f"input {name!r}"):
+        if not name or not isinstance(name, str):  # protobuf gives bytes for what is not UTF-8
             raise ModelError("that is not a valid name")
-        if (kind := x.type.WhichOneof("value")) is None:
+        if (kind := type_.WhichOneof("value")) is None:
             raise ModelError("it has no type")
         if kind != "tensor_type":
-            raise UnsupportedError(f"the {kind.replace('_', ' ')} is not supported")
-        tensor = x.type.tensor_type
+            verdict = _ONLY_TENSORS if kind in ("sequence_type", "optional_type") else "is not supported"
+            raise UnsupportedError(f"the {_kind(type_)} {verdict}")
+        tensor = type_.tensor_type
         sizes = (_declared_size(n.dim_value if n.HasField("dim_value") else str(n.dim_param)) for n in tensor.shape.dim)
-        return Declared(x.name, element_type(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)
+        return Declared(name, element_type(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)
+
+
+def _kind(type_: TypeProto) -> str:
+    return str(type_.WhichOneof("value")).replace("_", " ")
+
+
+def _declare_optional(x: ValueInfoProto, default: Array) -> Declared:
+    """The default has the last word where the declaration is missing or stale."""
+    exact = Declared(x.name, dtype_of(default.dtype), default.shape)
+    if not x.type.tensor_type.elem_type or (shape := declare(x.name, x.type).shape) is None:
+        return exact
+    fits = len(shape) == default.ndim and all(a == b for a, b in zip(shape, default.shape) if isinstance(a, int))
+    return replace(exact, shape=shape) if fits else exact
 
 
 def _declared_size(size: int | str) -> int | str | None:
@@ -65,11 +123,11 @@ def _declared_size(size: int | str) -> int | str | None:
     return None if unknown else size
 
 
-def _check_output(x: ValueInfoProto, value: Value) -> Value:
+def _check_output(x: ValueInfoProto, y: Item) -> Item:
     """Declared shapes are not checked: they go stale when a model's inputs are edited, and nothing relies on them."""
     with within(f"output {x.name!r}"):
         if not isinstance(x.name, str):
             raise ModelError("that is not a valid name")
-        if (code := x.type.tensor_type.elem_type) and element_type(code) is not value.dtype:
-            raise ModelError(f"it is declared as {element_type(code)}, but the graph computes {value.dtype}")
-    return value
+        if (code := x.type.tensor_type.elem_type) and isinstance(y, Value) and element_type(code) is not y.dtype:
+            raise ModelError(f"it is declared as {element_type(code)}, but the graph computes {y.dtype}")
+    return y

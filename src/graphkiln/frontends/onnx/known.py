@@ -6,17 +6,27 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.graph import Parameter, Value, walk
+from graphkiln.graph import Parameter, Value
+from graphkiln.ops.dynamic import NotKnownError
+from graphkiln.ops.regions import parameters_behind
 from graphkiln.symbolic import Dim, Shape
+
+_FIX_SIZES = "symbolic sizes. Fix them with shapes= or dims=."
 
 
 def not_known(x: Value, what: str) -> UnsupportedError:
-    """The error for an operand that arrives too late, with the option that would fix it."""
-    problem = f"`{what}` must be known at compile time"
-    if inputs := [node.op.name for node in walk([x]) if isinstance(node.op, Parameter)]:
-        entries = ", ".join(f"{name!r}: ..." for name in inputs)
-        return UnsupportedError(f"{problem}, but depends on run-time data. Fix that with constants={{{entries}}}.")
-    return UnsupportedError(f"{problem}, but depends on symbolic sizes. Fix them with shapes= or dims=.")
+    """The error for an operand that arrives too late."""
+    return NotKnownError(f"`{what}` must be known at compile time", [x])
+
+
+def with_advice(error: NotKnownError, scope: ops.Scope) -> UnsupportedError:
+    """An error that has reached the main graph, with the option that would fix it."""
+    inputs = tuple(x.op.name for x in parameters_behind(error.values, scope)[0] if isinstance(x.op, Parameter))
+    wanted = ", ".join(f"{name!r}: ..." for name in inputs)
+    advice = f"run-time data. Fix that with constants={{{wanted}}}."
+    advised = UnsupportedError(f"{error}, but depends on {advice if inputs else _FIX_SIZES}")
+    advised.inputs, advised.needs_shapes = inputs, not inputs
+    return advised
 
 
 def known_sizes(x: Value, what: str) -> Shape:
@@ -38,7 +48,7 @@ def known_ints(x: Value, what: str) -> tuple[int, ...]:
 def entries(x: Value, what: str) -> list[Dim | Value]:
     """The elements of a short integer tensor: sizes where they are known, and else int64 scalars."""
     if not isinstance(count := x.size, int):
-        raise UnsupportedError(f"the length of `{what}` must be known, but is {count}. Fix that with shapes= or dims=.")
+        raise NotKnownError(f"the length of `{what}` must be known at compile time", [ops.sizes([count])])
     flat, known = ops.cast(ops.reshape(x, [count]), I64), ops.partial_sizes_of(x)
     return [ops.take(flat, ops.lift(i), 0) if n is None else n for i, n in enumerate(known)]
 

@@ -29,7 +29,7 @@ from graphkiln.frontends.onnx.known import known_ints
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, Storage, read_tensor
 from graphkiln.graph import Value
 from graphkiln.ops import Scope
-from graphkiln.ops.items import Closure, Item, List
+from graphkiln.ops.items import Closure, Item, List, Pattern
 from graphkiln.symbolic import Shape
 
 # The newest version of the standard that the translations have been checked against.
@@ -45,9 +45,9 @@ T = TypeVar("T", bound=Translation)
 
 @dataclass(frozen=True)
 class Subgraph(Closure):
-    """A graph attribute, with the values that it captures."""
+    """A graph attribute, with the values that it captures, and what it declares of its outputs."""
 
-    output_count: int = 0
+    outputs: tuple[Pattern | None, ...] = ()
 
 
 _ATTRIBUTE_TYPES: dict[object, tuple[int, ...]] = {
@@ -141,7 +141,9 @@ def _bind_inputs(operator: Operator, inputs: list[Item], attributes: dict[str, A
     while inputs and inputs[-1] is None and not (parameters and _kind(parameters[-1]) == Item):
         inputs.pop()
     if parameters and parameters[-1].kind is inspect.Parameter.VAR_POSITIONAL:
-        parameters += parameters[-1:] * (len(inputs) - len(parameters))
+        # Tensors come one or more at a time, and items may be none.
+        variadic = parameters.pop()
+        parameters += [variadic] * max(len(inputs) - len(parameters), _kind(variadic) != Item)
     if len(inputs) > len(parameters):
         raise ModelError(f"it has {len(inputs)} inputs, but the operator takes at most {len(parameters)}")
     arguments: list[Any] = []

@@ -10,6 +10,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.known import entries, measure_entries
 from graphkiln.frontends.onnx.registry import Ints, Offsets, onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops.dynamic import NotKnownError
 from graphkiln.symbolic import Dim, Shape
 
 PadMode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
@@ -124,7 +125,7 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     if not 0 <= batch_dims < min(x.rank, indices.rank):
         raise ModelError(problem)
     if not isinstance(depth := indices.shape[-1], int):
-        raise ModelError(f"the rank depends on {depth}, the last size of the indices. Fix it with shapes= or dims=.")
+        raise NotKnownError(f"the last size of the indices, {depth}, must be known", [ops.sizes([depth])])
     if not 1 <= depth <= x.rank - batch_dims:
         raise ModelError(problem)
     for count, size in zip(indices.shape[:batch_dims], x.shape):

@@ -6,9 +6,10 @@ from typing import Literal, TypeAlias
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F64, I64, U64
-from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops.dynamic import NotKnownError
 from graphkiln.symbolic import Dim, Shape
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -29,9 +30,7 @@ def scatter_elements(
 @onnx_op("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
     if not isinstance(depth := indices.shape[-1] if indices.rank else -1, int):
-        raise UnsupportedError(
-            f"the last size of the indices must be known, not {depth}. Fix it with shapes= or dims=."
-        )
+        raise NotKnownError(f"the last size of the indices, {depth}, must be known", [ops.sizes([depth])])
     if not 0 <= depth <= x.rank:
         raise ModelError(f"indices {list(indices.shape)} do not fit {list(x.shape)}")
     outer, row = indices.shape[:-1], x.shape[depth:]

@@ -7,12 +7,12 @@ from typing import Literal
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, F64, I64, Array
-from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.known import entries, measure_entries, require_flag
 from graphkiln.frontends.onnx.registry import Floats, Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops.dynamic import LARGEST, is_measured
+from graphkiln.ops.dynamic import LARGEST, NotKnownError, is_measured
 from graphkiln.symbolic import Dim, Expr, Shape
 
 
@@ -77,11 +77,6 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     return ops.cast(ops.equal(diagonal, k), x.dtype if dtype is None else element_type(dtype))
 
 
-@onnx_op("Identity")
-def identity(x: Value) -> Value:
-    return x
-
-
 @onnx_op("Shape")
 def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
     return ops.sizes(x.shape[start:end])
@@ -131,9 +126,7 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 def squeeze(x: Value, axes: Ints | None = None) -> Value:
     if axes is None:
         if unsure := [n for n in x.shape if isinstance(n, Expr) and not sym.equal(n, 1).refuted]:
-            raise UnsupportedError(
-                f"without axes, the rank depends on whether {unsure[0]} is 1. Settle that with shapes= or dims=."
-            )
+            raise NotKnownError(f"without axes, whether {unsure[0]} is 1 must be known", [ops.sizes(unsure)])
         axes = tuple(axis for axis, n in enumerate(x.shape) if n == 1)
     return ops.squeeze(x, axes)
 

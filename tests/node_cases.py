@@ -1,0 +1,51 @@
+"""The standard's node cases: running one, and the list of those that do not pass."""
+
+import warnings
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+from graphkiln import onnx_backend
+
+FAILURES = Path(__file__).parent / "frontends" / "node_failures.txt"
+# A reason starts with one of these.
+REFUSED, UNMET = "refused:", "expected values cannot be met:"
+
+
+@cache
+def load_cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+
+
+def read_failures():
+    lines = FAILURES.read_text().splitlines()
+    return dict(line.split(maxsplit=1) for line in lines if line and not line.startswith("#"))
+
+
+def run_case(case):
+    """Compare as the standard's runner does. That stops at the shorter of two sequences, so lengths are checked too."""
+    prepared = onnx_backend.prepare(case.model)
+    for inputs, outputs in case.data_sets:
+        results, expected = prepared.run([_plain(x) for x in inputs]), [_plain(x) for x in outputs]
+        assert len(results) == len(expected)
+        for got, want in zip(results, expected):
+            assert type(got) is type(want)
+            if want is not None:
+                got, want = (x if isinstance(x, list) else [x] for x in (got, want))
+                Runner.assert_similar_outputs(want, got, case.rtol, case.atol)
+
+
+def summary(error):
+    return " ".join(str(error).split())
+
+
+def _plain(x):
+    if isinstance(x, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(x)
+    return np.asarray(x) if isinstance(x, np.generic) else x
