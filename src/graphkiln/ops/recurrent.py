@@ -9,12 +9,11 @@ from collections.abc import Callable, Sequence
 
 from graphkiln.graph import Value
 from graphkiln.ops.contractions import matmul
-from graphkiln.ops.control import loop
-from graphkiln.ops.core import is_constant
-from graphkiln.ops.dynamic import Scope, get, put
-from graphkiln.ops.elementwise import lift, where
-from graphkiln.ops.movement import take
-from graphkiln.ops.views import narrow, split, unsqueeze
+from graphkiln.ops.dynamic import Scope
+from graphkiln.ops.elementwise import where
+from graphkiln.ops.flow import scan
+from graphkiln.ops.items import Closure
+from graphkiln.ops.views import iota, narrow, split, unsqueeze
 
 Activation = Callable[[Value], Value]
 Cell = Callable[[Value, Sequence[Value], Sequence[Value]], Sequence[Value]]
@@ -74,20 +73,19 @@ def recur(
 
     Past its int64 length, a sequence keeps its state and gives zeros.
     """
-    steps, outputs = inputs.shape[0], scope.cell()
-    # Constants stay out of the operands, so that the body's matmul sees them and packs them at compile time.
-    passed = [x for x in (inputs, lengths, *weights) if x is not None and not is_constant(x)]
+    steps = inputs.shape[0]
 
-    def body(count: Value, position: Value, *rest: Value) -> list[Value]:
-        old, inside = rest[: len(state)], dict(zip(passed, rest[len(state) :]))
-        time = lift(steps - 1) - count if reverse else count
-        new = cell(take(inside.get(inputs, inputs), time, 0), old, [inside.get(x, x) for x in weights])
-        y = new[0]
-        if lengths is not None:
-            live = time < unsqueeze(inside.get(lengths, lengths), [1])
-            y, new = where(live, y, 0), [where(live, a, b) for a, b in zip(new, old, strict=True)]
-        written = put(outputs, time * lift(y.size * y.dtype.numpy.itemsize), y, [position])
-        return [count + 1 < lift(steps), count + 1, written, *new]
+    def ordered(x: Value) -> Value:
+        return narrow(x, 0, steps - 1, steps, -1) if reverse else x
 
-    _, written, *last = loop(lift(steps) > 0, body, [lift(0), lift(0), *state], passed)
-    return [get(outputs, 0, state[0].dtype, (steps, *state[0].shape), [written]), *last]
+    def step(_: Scope, *operands: Value) -> list[Value]:
+        old, (x, *rest) = operands[: len(state)], operands[len(state) :]
+        if lengths is None:
+            new = cell(x, old, rest)
+            return [*new, new[0]]
+        live, new = rest[0], cell(x, old, rest[1:])
+        return [*(where(live, a, b) for a, b in zip(new, old, strict=True)), where(live, new[0], 0)]
+
+    scanned = [inputs] if lengths is None else [inputs, iota((steps, 1, 1), lambda t, *_: t) < unsqueeze(lengths, [1])]
+    last, (outputs,) = scan(scope, Closure(step, weights), state, [ordered(x) for x in scanned])
+    return [ordered(outputs), *last]
