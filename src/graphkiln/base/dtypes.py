@@ -64,9 +64,8 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self.is_coded:
-            return np.dtype(getattr(_ml_dtypes(), self.name))
-        return np.dtype(bool if self.kind == "token" else self.name)
+        scalar: type | str = getattr(_ml_dtypes(), self.name) if self.is_coded else self.name
+        return np.dtype(bool if self.kind == "token" else scalar)
 
     def __repr__(self) -> str:
         return self.name
