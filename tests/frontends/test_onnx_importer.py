@@ -67,10 +67,22 @@ def test_unknown_sizes_are_distinct_symbols():
     assert str(load(model).inputs[0].type) == "float32[x.0, x.1, n]"
 
 
-def test_an_initializer_that_is_an_input_is_a_constant():
+@pytest.mark.parametrize(
+    ("ir_version", "options", "inputs", "defaults"),
+    [
+        (3, {"overridable": True}, ["x"], []),
+        (4, {}, ["x"], ["w"]),
+        (4, {"overridable": True}, ["x", "w"], ["w"]),
+        (4, {"overridable": True, "constants": {"w": WEIGHTS}}, ["x"], []),
+    ],
+)
+def test_an_initializer_that_is_an_input_is_a_default(ir_version, options, inputs, defaults):
     model = with_weights()
-    model.graph.input.append(helper.make_tensor_value_info("w", TensorProto.FLOAT, [4]))
-    assert [x.op.name for x in load(model).inputs] == ["x"]
+    model.ir_version = ir_version
+    model.graph.input.insert(0, helper.make_tensor_value_info("w", TensorProto.FLOAT, [4]))
+    graph = load(model, **options)
+    assert [x.op.name for x in graph.inputs] == inputs
+    assert list(graph.defaults) == defaults
 
 
 def test_the_model_is_neither_changed_nor_kept():

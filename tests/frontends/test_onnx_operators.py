@@ -6,11 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
-from graphkiln import ops
-from graphkiln.base.errors import RunError
-from graphkiln.frontends.onnx import import_model
-from graphkiln.frontends.signature import Signature
-from graphkiln.graph import verify
+import graphkiln as gk
 
 
 def model_of(opset, body, shape, **weights):
@@ -27,9 +23,7 @@ def model_of(opset, body, shape, **weights):
 
 
 def run(model, x):
-    graph = import_model(model, Signature())
-    verify(graph)
-    return ops.evaluate(graph, [x])[0]
+    return gk.compile(model, checked=True).run({"x": x})["y"]
 
 
 def noise(*shape):
@@ -135,5 +129,5 @@ def test_log_sum_exp_keeps_infinities():
 def test_what_cannot_be_proved_is_checked():
     model = model_of(13, "y = Squeeze(x, a)", ("n", 2), a=[0])
     assert run(model, noise(1, 2)).shape == (2,)
-    with pytest.raises(RunError, match="n == 1"):
+    with pytest.raises(gk.InputError, match="n == 1"):
         run(model, noise(3, 2))

@@ -38,8 +38,8 @@ def prepare(model: ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedMo
     if not isinstance(model, ModelProto):
         raise ModelError(f"cannot prepare a {type(model).__name__}. Give an onnx.ModelProto.")
     options = {name: x for name, x in kwargs.items() if name in inspect.signature(compiler.compile).parameters}
-    signature = Signature(**{name: options.pop(name, None) or {} for name in ("shapes", "dims", "constants")})
-    return PreparedModel(model, signature, options)
+    shapes, dims, constants = (options.pop(name, None) or {} for name in ("shapes", "dims", "constants"))
+    return PreparedModel(model, Signature(shapes, dims, constants), options)
 
 
 def run_model(model: ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto, TypeProto, numpy_helper
 
 from graphkiln.base.dtypes import Array
-from graphkiln.base.errors import InputError
+from graphkiln.base.errors import InputError, UnsupportedError
 from graphkiln.frontends.onnx.importer import declare
 from graphkiln.frontends.signature import Declared
 from graphkiln.graph import Value
@@ -28,7 +28,10 @@ def _unwrapped(type_: TypeProto) -> TypeProto:
 def element_of(name: str, type_: TypeProto) -> Declared:
     """What an input declares of its tensors."""
     type_ = _unwrapped(type_)
-    return declare(name, type_.sequence_type.elem_type if type_.HasField("sequence_type") else type_)
+    element = type_.sequence_type.elem_type if type_.HasField("sequence_type") else type_
+    if element.WhichOneof("value") in ("sequence_type", "optional_type"):
+        raise UnsupportedError(f"input {name!r}: nested sequences and optionals are not supported")
+    return declare(name, element)
 
 
 def read_argument(name: str, type_: TypeProto, given: Any) -> Argument:

@@ -1,7 +1,7 @@
 """A model that is ready to run, and the variants of it that particular inputs call for."""
 
 import threading
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from graphkiln.frontends.onnx.importer import declare, import_outputs, open_mode
 from graphkiln.frontends.onnx.names import initializers
 from graphkiln.frontends.onnx.tensors import Storage
 from graphkiln.frontends.signature import Declared, Signature, bind_inputs
-from graphkiln.graph import Graph, Parameter, label_new_nodes
+from graphkiln.graph import Graph, Parameter, Value, label_new_nodes
 from graphkiln.onnx_backend import flat
 from graphkiln.ops.forms import Form, form_of
 from graphkiln.ops.items import Item
@@ -42,7 +42,7 @@ class PreparedModel(BackendRep):
         optional = {x.name for x in optional_inputs(model)}
         self._types = {x.name: x.type for x in inputs if x.name not in stored or x.name in optional}
         self._required = [name for name in self._types if name not in stored and name not in signature.constants]
-        self._outputs = namedtupledict("Outputs", [x.name for x in model.graph.output])
+        self._outputs: Callable[..., tuple[Any, ...]] = namedtupledict("Outputs", [x.name for x in model.graph.output])
         self._variants: dict[Hashable, _Variant] = {}
         self._lock = threading.Lock()
         # What the compiler has asked for so far: the values of some arrays, and perhaps all shapes.
@@ -138,7 +138,7 @@ class PreparedModel(BackendRep):
         inputs: dict[str, Item] = {name: flat.item_of(name, self._types[name], x, bound) for name, x in feed.items()}
         context = open_model(self._model, Storage(None))
         results = import_outputs(self._model, inputs | {name: bound[name] for name in fixed}, context)
-        outputs = {}
+        outputs: dict[str, Value] = {}
         for name, y in results.items():
             tensors = flat.tensors_of(y, context.scope)
             label_new_nodes([*tensors, *context.scope.measures], name)

@@ -80,10 +80,12 @@ def insert(xs: List, x: Value, position: Value | None = None) -> List:
     return Table(table.pattern, take(table.rows, where(i < index, i, where(i > index, i - 1, lift(count))), 0))
 
 
-def erase(xs: List, position: Value | Dim) -> List:
+def erase(scope: Scope, xs: List, position: Value | Dim) -> List:
     index = _position(position, length(xs))
     if isinstance(xs, Listed) and isinstance(known := known_scalar(index), int):
         return Listed(xs.dtype, xs.tensors[:known] + xs.tensors[known + 1 :])
+    if not sym.nonnegative(length(xs) - 2):  # With no row left to pick, nothing else would check the position.
+        scope.measure(index)
     table, i = _table(xs), iota([sym.maximum(length(xs) - 1, 0)])
     return Table(table.pattern, take(table.rows, where(i < index, i, i + 1), 0))
 

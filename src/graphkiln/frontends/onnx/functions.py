@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs, helper
 
@@ -14,6 +14,10 @@ from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES
 from graphkiln.graph import Value
 from graphkiln.ops.items import Item
 
+# Each level of calls takes a few frames of Python's stack.
+_DEPTH_LIMIT = 100
+# A defs.OpSchema, whose type stubs leave out function bodies.
+_Schema: TypeAlias = Any
 # By (domain, name, overload).
 Functions: TypeAlias = Mapping[tuple[str, str, str], FunctionProto]
 
@@ -67,9 +71,11 @@ def refuse_unsupported(nodes: Iterable[NodeProto], opsets: Mapping[str, int], fu
                 schema, version = standard
                 if version in schema.context_dependent_function_opset_versions:
                     continue
-                function = FunctionProto.FromString(schema.get_function_with_opset_version(version))
+                function = _parse(schema.get_function_with_opset_version(version))
             if name in callers:
                 raise ModelError(f"the function {name!r} is recursive: {' calls '.join([*callers, name])}")
+            if len(callers) == _DEPTH_LIMIT:
+                raise UnsupportedError(f"functions are nested more than {_DEPTH_LIMIT} deep, from {callers[0]!r} on")
             if (name, opset) not in seen:
                 seen.add((name, opset))
                 defaults = (x for attribute in function.attribute_proto for g in subgraphs([attribute]) for x in g.node)
@@ -100,7 +106,7 @@ def expand(node: NodeProto, inputs: Sequence[Item], opsets: Mapping[str, int], f
     return call
 
 
-def has_body(schema: defs.OpSchema) -> bool:
+def has_body(schema: _Schema) -> bool:
     return bool(_body_versions(schema))
 
 
@@ -125,11 +131,11 @@ def _local_function(node: NodeProto, opsets: Mapping[str, int], functions: Funct
     return None if not key[0] and not node.overload and find_operator(node, opsets.get("", 0)) else functions.get(key)
 
 
-def _body_versions(schema: defs.OpSchema) -> list[int]:
+def _body_versions(schema: _Schema) -> list[int]:
     return sorted([*schema.function_opset_versions, *schema.context_dependent_function_opset_versions])
 
 
-def _standard_function(node: NodeProto, opset: int) -> tuple[defs.OpSchema, int] | None:
+def _standard_function(node: NodeProto, opset: int) -> tuple[_Schema, int] | None:
     """An operator's schema and the opset of its body. A body brings its own imports, so a later one serves too."""
     try:
         schema = defs.get_schema(node.op_type, opset, canonical_domain(node.domain))
@@ -147,7 +153,7 @@ def _check_attributes(node: NodeProto, known: Sequence[str]) -> None:
         raise UnsupportedError(f"a graph that is passed to a function cannot capture a value, such as {captured[0]!r}")
 
 
-def _check_schema(node: NodeProto, inputs: Sequence[Item], schema: defs.OpSchema) -> None:
+def _check_schema(node: NodeProto, inputs: Sequence[Item], schema: _Schema) -> None:
     """The standard builds its bodies in C++, on the assumption that the node is valid."""
     given = {x.name: x.type for x in node.attribute}
     for name, formal in schema.attributes.items():
@@ -162,9 +168,9 @@ def _check_schema(node: NodeProto, inputs: Sequence[Item], schema: defs.OpSchema
             raise ModelError(f"input {number} (`{operand.name}`) must be a tensor")
 
 
-def _standard_body(schema: defs.OpSchema, version: int, node: NodeProto, inputs: Sequence[Item]) -> FunctionProto:
+def _standard_body(schema: _Schema, version: int, node: NodeProto, inputs: Sequence[Item]) -> FunctionProto:
     if version not in schema.context_dependent_function_opset_versions:
-        return FunctionProto.FromString(schema.get_function_with_opset_version(version))
+        return _parse(schema.get_function_with_opset_version(version))
     codes, types = {dtype: code for code, dtype in ELEMENT_TYPES.items()}, [b""] * len(inputs)
     for number, x in enumerate(inputs):
         if isinstance(x, Value):
@@ -175,8 +181,14 @@ def _standard_body(schema: defs.OpSchema, version: int, node: NodeProto, inputs:
         data = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)
     except Exception as error:  # the bindings turn C++ exceptions into several unrelated classes
         raise ModelError(f"{problem}: {error}") from None
-    if not (function := FunctionProto.FromString(data)).node:
+    if not (function := _parse(data)).node:
         raise ModelError(problem)
+    return function
+
+
+def _parse(data: bytes) -> FunctionProto:
+    function = FunctionProto()
+    function.ParseFromString(data)
     return function
 
 

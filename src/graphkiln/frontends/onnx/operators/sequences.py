@@ -47,8 +47,8 @@ def sequence_insert(sequence: List, tensor: Value, position: Value | None = None
 
 
 @onnx_op("SequenceErase")
-def sequence_erase(sequence: List, position: Value | None = None) -> List:
-    return lists.erase(sequence, -1 if position is None else position)
+def sequence_erase(sequence: List, position: Value | None = None, *, scope: ops.Scope) -> List:
+    return lists.erase(scope, sequence, -1 if position is None else position)
 
 
 @onnx_op("ConcatFromSequence")

@@ -1,0 +1,67 @@
+"""Write docs/operators.md from the registry of translations and the standard's function bodies."""
+
+from itertools import groupby
+from pathlib import Path
+
+from onnx import NodeProto, defs
+
+from graphkiln.frontends.onnx.functions import has_body
+from graphkiln.frontends.onnx.registry import NEWEST_OPSET, OPERATORS, find_operator
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+OLDEST_OPSET = 7
+
+INTRODUCTION = f"""\
+# ONNX operators
+
+`python scripts/list_operators.py` writes this page from the registry. It covers opsets {OLDEST_OPSET} to \
+{NEWEST_OPSET} of the default domain.
+
+An operator is imported by a translation onto graphkiln's primitives or, where it has none, through the function body
+that the standard gives it. A model's own functions are inlined. Any other operator is refused by name, as is an
+attribute or element type that a translation does not implement. The standard's test cases that do not pass are listed,
+with reasons, in `tests/frontends/node_failures.txt`.
+"""
+
+
+def support(domain: str, name: str, opset: int) -> str | None:
+    """How one version of a standard operator is imported. None if there is no such version."""
+    if not defs.has(name, opset, domain):
+        return None
+    if find_operator(NodeProto(domain=domain, op_type=name), opset):
+        return "translation"
+    schema = defs.get_schema(name, opset, domain)
+    return None if schema.deprecated else "function body" if has_body(schema) else "refused"
+
+
+def describe(domain: str, name: str, opsets: range) -> str:
+    spans = []
+    for how, run in groupby(opsets, lambda opset: support(domain, name, opset)):
+        first, *rest = run
+        if how:
+            spans.append(f"{first}{f'-{rest[-1]}' if rest else ''}: {how}")
+    return "; ".join(spans)
+
+
+def page() -> str:
+    newest: dict[str, int] = {}
+    standard = set()
+    for schema in defs.get_all_schemas_with_history():
+        newest[schema.domain] = max(newest.get(schema.domain, 1), schema.since_version)
+        standard.add((schema.domain, schema.name))
+    lines = [INTRODUCTION]
+    for domain, members in groupby(sorted(standard | set(OPERATORS)), lambda key: key[0]):
+        opsets = range(1, newest.get(domain, 1) + 1) if domain else range(OLDEST_OPSET, NEWEST_OPSET + 1)
+        rows = {key[1]: describe(*key, opsets) if key in standard else "any: translation" for key in members}
+        refused = [name for name, text in rows.items() if "translation" not in text and "body" not in text]
+        lines += [f"## {domain or 'ai.onnx'}", ""]
+        if len(refused) < len(rows):
+            table = [f"| {name} | {text} |" for name, text in rows.items() if name not in refused]
+            lines += ["| Operator | Opsets |", "|---|---|", *table, ""]
+        if refused:
+            lines += [f"Refused: {', '.join(refused)}.", ""]
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
