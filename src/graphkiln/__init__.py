@@ -3,10 +3,22 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from graphkiln.base.errors import FileError, InputError, KilnError, ModelError, OptionError, RunError, UnsupportedError
+from graphkiln.base.errors import (
+    FileError,
+    InputError,
+    KilnError,
+    ModelError,
+    OptionError,
+    RunError,
+    RunTimeoutError,
+    UnsupportedError,
+)
 from graphkiln.format.schedule import Schedule
+from graphkiln.runtime.allocators import Allocator, CachingAllocator
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.model import Model, TensorSpec, load
+from graphkiln.runtime.session import Session
+from graphkiln.runtime.streams import Event, Stream, StreamPool
 
 if TYPE_CHECKING:
     from graphkiln.compiler import compile
@@ -15,6 +27,9 @@ if TYPE_CHECKING:
     from graphkiln.tools.buffers import plan_buffers
 
 __all__ = [
+    "Allocator",
+    "CachingAllocator",
+    "Event",
     "Executor",
     "FileError",
     "Graph",
@@ -24,7 +39,11 @@ __all__ = [
     "ModelError",
     "OptionError",
     "RunError",
+    "RunTimeoutError",
     "Schedule",
+    "Session",
+    "Stream",
+    "StreamPool",
     "TensorSpec",
     "UnsupportedError",
     "compile",

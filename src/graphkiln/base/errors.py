@@ -37,6 +37,10 @@ class RunError(KilnError):
     """A run failed part of the way through. The executor is still usable."""
 
 
+class RunTimeoutError(RunError, TimeoutError):
+    """A run was stopped because it passed its time-out."""
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
     names = list(known)

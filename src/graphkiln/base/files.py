@@ -1,7 +1,6 @@
 """Writing a file so that a failure leaves the old one as it was."""
 
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +13,7 @@ from graphkiln.base.errors import FileError
 def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only once it is whole and on disk."""
     destination = Path(os.path.realpath(path))  # write through a link, not over it
-    partial = destination.parent / f".graphkiln-{secrets.token_hex(8)}.partial"
+    partial = destination.parent / f".graphkiln-{os.urandom(8).hex()}.partial"
     try:
         if destination.exists() and not destination.is_file():
             raise FileError(f"cannot write {path}: it exists and is not a regular file")

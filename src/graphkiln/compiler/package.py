@@ -1,6 +1,6 @@
 """Describing a compiled model for the runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from graphkiln import symbolic as sym
@@ -14,7 +14,9 @@ from graphkiln.plan.report import list_buffers, summarise_memory
 from graphkiln.targets.cpu import Lowered, Target, Weights
 
 
-def describe(graph: Graph, weights: Weights, donate: Sequence[str] = ()) -> Description:
+def describe(
+    graph: Graph, weights: Weights, donate: Sequence[str] = (), in_place: Mapping[str, str] | None = None
+) -> Description:
     """All that the variants of a model have in common."""
     inputs = tuple(Port(x.op.name, x.dtype, x.shape, x.op.layout) for x in graph.inputs if isinstance(x.op, Parameter))
     plain = [port.name for port in inputs if port.layout == "contiguous"]
@@ -27,6 +29,7 @@ def describe(graph: Graph, weights: Weights, donate: Sequence[str] = ()) -> Desc
     stored = {name: Default(weights.add(array), array.shape) for name, array in defaults.items()}
     inputs = tuple(replace(port, donated=port.name in donate, default=stored.get(port.name)) for port in inputs)
     outputs = tuple(Port(name, x.dtype, x.shape) for name, x in zip(graph.output_names, graph.outputs, strict=True))
+    outputs = _pair(inputs, outputs, in_place or {})
     variables = tuple(
         Variable(Port(name, dtype_of(array.dtype), array.shape), weights.add(array))
         for name, array in graph.variables.items()
@@ -36,6 +39,26 @@ def describe(graph: Graph, weights: Weights, donate: Sequence[str] = ()) -> Desc
         span, origin, strides = abi.stride_symbols(port.name, len(port.shape))
         symbols += [span, origin, *strides]
     return Description(inputs, outputs, variables, tuple(symbols), ())
+
+
+def _pair(inputs: tuple[Port, ...], outputs: tuple[Port, ...], in_place: Mapping[str, str]) -> tuple[Port, ...]:
+    if not isinstance(in_place, Mapping) or len(set(map(str, in_place.values()))) < len(in_place):
+        raise OptionError(f"in_place= maps each of some inputs to an output of its own, and cannot be {in_place!r}")
+    usable = {p.name: n for n, p in enumerate(inputs) if p.layout == "contiguous" and not p.donated and not p.default}
+    paired = {port.name: port for port in outputs}
+    for source, result in in_place.items():
+        if source not in usable:
+            raise OptionError(f"in_place= names {source!r}, which is not a plain input. {suggest(source, usable)}")
+        if not isinstance(result, str) or result not in paired:
+            raise OptionError(f"in_place= names {result!r}, which is not an output. {suggest(result, paired)}")
+        old, new = inputs[usable[source]], paired[result]
+        if old.dtype is not new.dtype or sym.product(old.shape) != sym.product(new.shape):
+            raise OptionError(
+                f"output {result!r} ({new.dtype}{list(new.shape)}) cannot take the place of "
+                f"input {source!r} ({old.dtype}{list(old.shape)})"
+            )
+        paired[result] = replace(new, updates=usable[source])
+    return tuple(paired.values())
 
 
 def describe_variant(graph: Graph, lowered: Lowered, plan: Plan, target: Target) -> Variant:

@@ -30,6 +30,7 @@ def compile(
     streams: int = 1,
     priority: str = "speed",
     memory_limit: int | None = None,
+    in_place: Mapping[str, str] | None = None,
     donate: Sequence[str] = (),
     borrow_outputs: bool = False,
     no_reuse: Sequence[str] = (),
@@ -57,7 +58,7 @@ def compile(
     forms = read_forms(source, Signature(shapes or {}, dims or {}, constants or {}), gears or ())
     graphs = [passes.set_input_layouts(form.graph, strided or (), mapped or ()) for form in forms]
     weights, variants, images = cpu.Weights(), list[Variant](), []
-    description = describe(graphs[-1 if forms[-1].overridable else 0], weights, donate)
+    description = describe(graphs[-1 if forms[-1].overridable else 0], weights, donate, in_place)
     wishes = replace(wishes, donated=[number for number, port in enumerate(description.inputs) if port.donated])
     for form, graph in zip(forms, graphs):
         stage("optimise")

@@ -11,10 +11,22 @@ from graphkiln.format.description import Description
 from graphkiln.symbolic import Symbol
 
 ALIGNMENT = 64
+# The pool whose arena starts as zeros, and holds its contents from run to run.
+KEPT_POOL = "kept"
 # Words in two cache lines: processors fetch lines in pairs.
 LINE = 16
-# The C library's functions that generated code may call, in the order of the pool's table.
-IMPORTS = ("sem_wait", "sem_post", "sched_yield", "clock_gettime", "usleep")
+# The functions of the C library and of Python that generated code may call, in the order of the pool's table.
+IMPORTS = (
+    "sem_wait",
+    "sem_post",
+    "sched_yield",
+    "clock_gettime",
+    "usleep",
+    "PyGILState_Ensure",
+    "PyGILState_Release",
+    "PyErr_CheckSignals",
+    "PyErr_Fetch",
+)
 
 
 class Frame(IntEnum):
@@ -37,7 +49,12 @@ class Frame(IntEnum):
     SEED = 14  # fresh random bits for each run
     FINISHED = LINE
     SEATED = 2 * LINE  # how many workers have joined
-    SLOTS = 3 * LINE
+    DEADLINE = 3 * LINE  # nanoseconds on the monotonic clock, or 0 for none
+    SIGNALS = 3 * LINE + 1  # whether the caller is Python's main thread, which must see to signals now and then
+    NEXT_LOOK = 3 * LINE + 2  # when it will
+    RAISED = 3 * LINE + 3  # three words: the exception from a signal's handler
+    GUESTS = 3 * LINE + 6  # seats kept for the caller's own threads. If there are any, the caller has reset the frame.
+    SLOTS = 4 * LINE
 
 
 class Team(IntEnum):
@@ -82,8 +99,8 @@ class Cell(IntEnum):
 
 
 IDLE, ASLEEP = 0, 1
-# A status is STOPPED, or (step << FAILURE_BITS | the kernel's own status).
-STOPPED = -1
+# A status is STOPPED, TIMED_OUT, or (step << FAILURE_BITS | the kernel's own status).
+STOPPED, TIMED_OUT = -1, -2
 FAILURE_BITS = 16
 
 

@@ -29,6 +29,8 @@ class Port:
     # Whether a run may write over this input.
     donated: bool = False
     default: Default | None = None
+    # The number of the input whose address this output may be given.
+    updates: int | None = None
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from graphkiln.format.description import Step
 from graphkiln.kernel import Function
 from graphkiln.symbolic import Dim
 
-MAIN_POOL, KEPT_POOL = "main", "kept"
+MAIN_POOL, KEPT_POOL = "main", abi.KEPT_POOL
 
 
 @dataclass(frozen=True, eq=False)

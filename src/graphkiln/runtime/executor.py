@@ -3,108 +3,154 @@
 from __future__ import annotations
 
 import ctypes
-import math
+import os
 import threading
+import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from graphkiln.base.dtypes import Array
-from graphkiln.base.errors import OptionError, RunError
+from graphkiln.base.errors import OptionError, RunError, RunTimeoutError
 from graphkiln.format import abi
 from graphkiln.format.abi import Frame
-from graphkiln.format.description import Variant
-from graphkiln.runtime.feed import Feed, accept, arrange, own_alone
-from graphkiln.runtime.geometry import Geometry, find_geometry, shape_of
+from graphkiln.runtime.allocators import Allocator, CachingAllocator
+from graphkiln.runtime.feed import Feed, Intake
+from graphkiln.runtime.geometry import Geometry, find_geometry
 from graphkiln.runtime.host import Host
 from graphkiln.runtime.native import address_of
-from graphkiln.runtime.results import Recycler, cut, destinations
+from graphkiln.runtime.results import Destinations, Outlet
+from graphkiln.runtime.session import Session
+from graphkiln.runtime.streams import Event, Stream, StreamPool
+from graphkiln.runtime.submission import Results, Submission, deadline_of
 from graphkiln.runtime.workers import MAX_THREADS, default_threads, pool
 from graphkiln.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
-    from graphkiln.runtime.model import Model
+    from graphkiln.runtime.model import Model, ModelDescription
 
+Out = Mapping[str, Array] | Sequence[Array | None] | None
 _Hook = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 _GEOMETRIES_KEPT = 256
+_DEADLINE, _SIGNALS = int(Frame.DEADLINE), int(Frame.SIGNALS)
 
 
 class Executor:
-    """Owns the arena and the variables for runs of one model. Calls from several threads take turns."""
+    """Owns the memory for runs of one model. Calls from several threads take turns."""
 
-    def __init__(self, model: Model, threads: int | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        threads: int | None = None,
+        *,
+        session: Session | None = None,
+        stream: Stream | None = None,
+        stream_pool: StreamPool | None = None,
+        allocator: Allocator | None = None,
+    ) -> None:
         threads = default_threads() if threads is None else threads
-        if not isinstance(threads, int | np.integer) or not 1 <= threads <= MAX_THREADS:
-            raise OptionError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-        if not hasattr(model, "_loaded"):
-            raise OptionError(f"an Executor needs a Model from compile or load, not {type(model).__name__}")
+        _check_arguments(model, threads, session, stream, stream_pool, allocator)
         self._threads, self._loaded, weights = int(threads), model._loaded, model._package.weights
         self._description = description = model._package.description
-        self._workspace = workspace = Workspace(description, self._loaded, self._threads)
+        self._public, self._stream_pool = model.description, stream_pool
+        self._stream, self._joins_stream = stream or Stream(), stream is not None
+        self._cache = CachingAllocator(2 * len(description.outputs) + 2)
+        allocator = self._cache if allocator is None else allocator
+        self._intake, self._outlet = (
+            Intake(description, weights),
+            Outlet(description, allocator, allocator is self._cache),
+        )
+        self._workspace = workspace = Workspace(description, self._loaded, self._threads, allocator)
         self._host = Host(workspace) if any(v.phases or v.cells for v in description.variants) else None
-        self._lock = threading.Lock()
-        self._closed = False
-        self._donated = [number for number, port in enumerate(description.inputs) if port.donated]
-        self._defaults = {
-            port.name: weights[port.default.weight].view(port.dtype.numpy).reshape(port.default.shape)
-            for port in description.inputs
-            if port.default
-        }
         self._geometries: dict[object, Geometry] = {}
-        self._recyclers = [Recycler() for _ in description.outputs]
-        self._variables: dict[str, Array] = {}
-        for slot, variable in enumerate(description.variables, workspace.slots.variables):
-            port, initial = variable.port, weights[variable.initial]
-            state = initial.copy().view(port.dtype.numpy).reshape(shape_of(port.shape, {}))
-            self._variables[port.name], workspace.frame[slot] = state, address_of(state)
+        self._session, self._owns_session = session or Session(), session is None
+        self._variables = self._session._init(description.variables, weights)
+        for slot, state in enumerate(self._variables, workspace.slots.variables):
+            workspace.frame[slot] = address_of(state)
+        self._runs, self._closing, self._closed = 0, False, False
+        self._renew()
+        _EXECUTORS.add(self)
+
+    def _renew(self) -> None:
+        """Forget other threads and what they had begun, as the child of a fork must."""
+        self._lock, self._busy = threading.RLock(), False
+        self._in_flight: dict[Event, Stream] = {}
+        self._main_thread = threading.main_thread().ident
+        self._workspace.reset()
 
     @property
     def threads(self) -> int:
         return self._threads
 
     @property
-    def variables(self) -> dict[str, Array]:
-        """A copy of each variable's current value, by name."""
-        with self._lock:
-            return {name: state.copy() for name, state in self._variables.items()}
+    def description(self) -> ModelDescription:
+        return self._public
 
-    def run(self, feed: Feed, out: Mapping[str, Array] | Sequence[Array | None] | None = None) -> dict[str, Array]:
+    @property
+    def runs(self) -> int:
+        """How many runs have given a result."""
+        return self._runs
+
+    @property
+    def stream(self) -> Stream:
+        """The stream that `submit` uses unless it is given another."""
+        return self._stream
+
+    @property
+    def variables(self) -> dict[str, Array]:
+        """A copy of the current value of each of the model's variables, by name."""
+        with self._lock, self._session._lock:
+            self._check_open()
+            return {v.port.name: state.copy() for v, state in zip(self._description.variables, self._variables)}
+
+    def run(self, feed: Feed, out: Out = None, timeout: float | None = None) -> Results:
         """Run once. The results belong to the caller: no later run changes them, unless it is given them as `out`."""
-        description, workspace, host = self._description, self._workspace, self._host
-        items, overridden = arrange(feed, description.inputs, self._defaults)
-        inputs = [accept(item, port) for item, port in zip(items, description.inputs)]
-        for number in self._donated:
-            inputs[number] = own_alone(inputs, number)
-        given = None if out is None else destinations(out, description.outputs, inputs)
-        with self._lock:
-            if self._closed:
-                raise RunError("this executor is closed. Make a new one to run the model again.")
-            geometry = self._prepare(inputs, overridden)
-            for slot, (array, origin) in enumerate(zip(inputs, geometry.input_origins), workspace.slots.inputs):
-                workspace.frame[slot] = address_of(array) - origin
-            results: dict[int, Array] = {}
-            for number, shape in enumerate(geometry.output_shapes):
-                if shape is not None:
-                    self._give_output(results, given, number, shape)
-            if pool.workers < self._threads - 1:
-                pool.grow(self._threads - 1, geometry.loaded.code.image)
-            if host:
-                host.begin(geometry.sizes, partial(self._give_output, results, given))
-            status = geometry.loaded.main(workspace.address)
-            if host:
-                host.end()
-            if status:
-                raise (host and host.error) or _failure(status, geometry.loaded.variant)
-            return {port.name: results[number] for number, port in enumerate(description.outputs)}
+        if self._joins_stream and not self._stream._is_current():
+            return _wait_for(self.submit(feed, out, timeout), timeout)
+        inputs, overridden = self._intake.take(feed)
+        given = None if out is None else self._outlet.destinations(out, inputs)
+        return self._run(inputs, overridden, given, 0 if timeout is None else deadline_of(timeout), None)
+
+    def submit(
+        self, feed: Feed, out: Out = None, timeout: float | None = None, *, stream: Stream | None = None
+    ) -> Future[Results]:
+        """Queue a run on a stream. It reads the arrays where they lie, so leave them unchanged until it is done."""
+        if not isinstance(stream := self._stream if stream is None else stream, Stream):
+            raise OptionError(f"stream= takes a gk.Stream, not {type(stream).__name__}")
+        if self._closing:
+            raise RunError(_CLOSED)
+        inputs, overridden = self._intake.take(feed)
+        given, deadline = None if out is None else self._outlet.destinations(out, inputs), deadline_of(timeout)
+        future, finished = Submission(), Event()
+
+        def work() -> None:
+            future.carry_out(partial(self._run, inputs, overridden, given, deadline, future))
+            self._in_flight.pop(finished, None)
+            finished.set()
+
+        self._in_flight[finished] = stream
+        stream._enqueue(work)
+        return future
 
     def close(self) -> None:
-        """Wait for a run in progress, and give the memory back."""
+        """Wait for the work in flight, then deinit: give back the memory, and the variables unless a session has them."""
+        self._closing = True
+        for finished, stream in list(self._in_flight.items()):
+            if not stream._is_current():
+                finished.wait()
         with self._lock:
-            self._closed, self._host = True, None
-            self._workspace.release()
-            self._recyclers.clear()
+            self._closed = True
+            # From inside a run, as in a signal handler, the memory must stay until the executor itself goes.
+            if not self._busy:
+                self._host, self._variables, self._geometries = None, [], {}
+                self._workspace.release()
+                self._cache.clear()
+                if self._owns_session:
+                    self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -122,30 +168,128 @@ class Executor:
             self._hook = hook and _Hook(lambda step, after: (hook(step, after), 0)[1])
             self._workspace.frame[Frame.HOOK] = (self._hook and ctypes.cast(self._hook, ctypes.c_void_p).value) or 0
 
-    def _prepare(self, inputs: list[Array], overridden: bool) -> Geometry:
-        key = overridden, *[(array.shape, array.strides) for array in inputs]
+    def _check_open(self) -> None:
+        if self._closed:
+            raise RunError(_CLOSED)
+        self._session._check_open()
+
+    def _run(
+        self, inputs: list[Array], overridden: bool, given: Destinations, deadline: int, future: Submission | None
+    ) -> Results:
+        with self._lock:
+            if self._busy:
+                raise RunError("an executor cannot be run from inside its own run")
+            try:
+                self._busy = True
+                if self._variables:
+                    with self._session._lock:
+                        return self._call(inputs, overridden, given, deadline, future)
+                return self._call(inputs, overridden, given, deadline, future)
+            finally:
+                self._busy = False
+
+    def _call(
+        self, inputs: list[Array], overridden: bool, given: Destinations, deadline: int, future: Submission | None
+    ) -> Results:
+        self._check_open()
+        workspace, host, frame = self._workspace, self._host, self._workspace.frame
+        key = overridden, self._intake.key(inputs)
         if (geometry := self._geometries.get(key)) is None:
             if len(self._geometries) >= _GEOMETRIES_KEPT:
                 self._geometries.clear()
             geometry = self._geometries[key] = find_geometry(inputs, overridden, self._description, self._loaded)
-        if geometry is not self._workspace.geometry:
-            self._workspace.adopt(geometry)
-        return geometry
-
-    def _give_output(
-        self, results: dict[int, Array], given: list[Array | None] | None, number: int, shape: tuple[int, ...]
-    ) -> None:
-        port = self._description.outputs[number]
-        if given and (buffer := given[number]) is not None:
-            results[number], address = cut(buffer, port, shape), address_of(buffer)
+        if geometry is not workspace.geometry:
+            workspace.adopt(geometry)
+        slot = workspace.slots.inputs
+        for array, origin in zip(inputs, geometry.input_origins):
+            frame[slot] = address_of(array) - origin
+            slot += 1
+        results: list[Any] = [None] * len(geometry.output_shapes)
+        for number, shape in enumerate(geometry.output_shapes):
+            if shape is not None:
+                self._give_output(results, given, number, shape)
+        if pool.workers < self._threads - 1:
+            pool.grow(self._threads - 1, geometry.loaded.code.image)
+        frame[_DEADLINE], frame[_SIGNALS] = deadline, threading.get_ident() == self._main_thread
+        if host or future or deadline or self._stream_pool:
+            status = self._call_attended(geometry, partial(self._give_output, results, given), deadline, future)
         else:
-            size = math.prod(shape) * port.dtype.itemsize
-            results[number], address = self._recyclers[number].take(shape, port.dtype.numpy, size)
-        self._workspace.frame[self._workspace.slots.outputs + number] = address
+            status = geometry.loaded.main(workspace.address)
+        if status:
+            raise self._failure(status, geometry)
+        self._runs += 1
+        return dict(zip(self._outlet.names, results))
+
+    def _call_attended(
+        self, geometry: Geometry, give: Callable[[int, tuple[int, ...]], None], deadline: int, future: Submission | None
+    ) -> int:
+        """The native call, for a run that Python has a part in."""
+        workspace, loaded = self._workspace, geometry.loaded
+        if deadline and time.monotonic_ns() >= deadline:
+            return abi.TIMED_OUT
+        try:
+            if self._host:
+                self._host.begin(geometry.sizes, give)
+            if future:
+                future.stop_with(workspace.stop)
+            if not self._stream_pool or not (guests := min(loaded.variant.streams, self._threads) - 1):
+                return loaded.main(workspace.address)
+            workspace.reset(guests, keep_status=True)
+            with self._stream_pool._lend(guests, partial(loaded.code.function("assist", 1), workspace.address)):
+                return loaded.main(workspace.address)
+        finally:
+            if future:
+                future.stop_with(None)
+            if self._host:
+                self._host.end()
+            workspace.frame[Frame.STATUS] = workspace.frame[Frame.GUESTS] = 0
+
+    def _give_output(self, results: list[Any], given: Destinations, number: int, shape: tuple[int, ...]) -> None:
+        results[number] = result = self._outlet.result(given, number, shape)
+        self._workspace.frame[self._workspace.slots.outputs + number] = address_of(result)
+
+    def _failure(self, status: int, geometry: Geometry) -> BaseException:
+        self._workspace.raise_signal()
+        if self._host and (error := self._host.take_error()):
+            return error
+        if status == abi.TIMED_OUT:
+            return RunTimeoutError("the run passed its time-out, and was stopped")
+        if status == abi.STOPPED:
+            return RunError("the run was stopped")
+        number, code = divmod(status, 1 << abi.FAILURE_BITS)
+        return RunError(geometry.loaded.variant.steps[number].failures[code - 1])
 
 
-def _failure(status: int, variant: Variant) -> RunError:
-    if status == abi.STOPPED:
-        return RunError("the run was stopped")
-    number, code = divmod(status, 1 << abi.FAILURE_BITS)
-    return RunError(variant.steps[number].failures[code - 1])
+_CLOSED = "this executor is closed. Make a new one to run the model again."
+
+
+def _wait_for(future: Future[Results], timeout: float | None) -> Results:
+    """The result of a run on a stream, which ends if the wait does."""
+    try:
+        return future.result(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+    except TimeoutError:
+        raise RunTimeoutError("the run passed its time-out, and was stopped") from None
+    finally:
+        future.cancel()
+
+
+def _check_arguments(model: Any, threads: Any, session: Any, stream: Any, stream_pool: Any, allocator: Any) -> None:
+    if not isinstance(threads, int | np.integer) or not 1 <= threads <= MAX_THREADS:
+        raise OptionError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    if not hasattr(model, "_loaded"):
+        raise OptionError(f"an Executor needs a Model from compile or load, not {type(model).__name__}")
+    given = {"session": (session, Session), "stream": (stream, Stream), "stream_pool": (stream_pool, StreamPool)}
+    for name, (value, kind) in given.items():
+        if value is not None and not isinstance(value, kind):
+            raise OptionError(f"{name}= takes a gk.{kind.__name__}, not {type(value).__name__}")
+    if allocator is not None and not all(callable(getattr(allocator, name, None)) for name in ("allocate", "free")):
+        raise OptionError("allocator= takes an object with the methods allocate(size, alignment) and free(block)")
+
+
+def _renew_all() -> None:
+    for executor in _EXECUTORS:
+        executor._renew()
+
+
+_EXECUTORS: weakref.WeakSet[Executor] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_renew_all)

@@ -1,8 +1,8 @@
 """Checking the arrays of a run against the model, and finding the values of its symbols."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from numbers import Integral, Real
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,48 @@ from graphkiln.format import abi
 from graphkiln.format.description import Description, Port
 
 Feed = Mapping[str, Any] | Sequence[Any]
+_shape, _shape_and_strides = attrgetter("shape"), attrgetter("shape", "strides")
+
+
+class Intake:
+    """Turns feeds into the arrays that one model reads. A feed that is right already takes a short way."""
+
+    def __init__(self, description: Description, weights: Sequence[Array]) -> None:
+        self._ports = ports = description.inputs
+        self._usual = [(port.name, port.dtype.numpy) for port in ports]
+        self._donated = [number for number, port in enumerate(ports) if port.donated]
+        self._strided = any(port.layout == "strided" for port in ports)
+        self._defaults = {
+            p.name: weights[p.default.weight].view(p.dtype.numpy).reshape(p.default.shape) for p in ports if p.default
+        }
+
+    def take(self, feed: Feed) -> tuple[list[Array], bool]:
+        """The arrays in the order of the inputs, and whether any takes the place of a default."""
+        if type(feed) is dict and len(feed) == len(self._usual) and not self._donated:
+            arrays = []
+            for name, dtype in self._usual:
+                if (
+                    type(array := feed.get(name)) is not np.ndarray
+                    or array.dtype is not dtype
+                    or not array.flags.c_contiguous
+                ):
+                    break
+                arrays.append(array)
+            else:
+                return arrays, bool(self._defaults)
+        items, overridden = arrange(feed, self._ports, self._defaults)
+        arrays = [accept(item, port) for item, port in zip(items, self._ports)]
+        for number in self._donated:
+            arrays[number] = _own_alone(arrays, number)
+        return arrays, overridden
+
+    def key(self, arrays: Sequence[Array]) -> object:
+        """All that the sizes of a run depend on."""
+        return tuple(map(_shape_and_strides if self._strided else _shape, arrays))
 
 
 def arrange(feed: Feed, ports: Sequence[Port], defaults: Mapping[str, Array]) -> tuple[list[Any], bool]:
     """The items of a feed in the order of the model's inputs, and whether any takes the place of a default."""
-    if isinstance(feed, dict) and len(feed) == len(ports) and not defaults:
-        with suppress(KeyError):
-            return [feed[port.name] for port in ports], False
     names = [port.name for port in ports]
     required = names[: len(names) - len(defaults)]
     if isinstance(feed, Mapping):
@@ -62,8 +97,15 @@ def accept(item: Any, port: Port) -> Array:
 
 def _convert(item: Any, port: Port) -> Array:
     try:
-        array = np.asarray(item)
-    except (TypeError, ValueError, RuntimeError) as error:
+        if isinstance(item, bytes):
+            return np.frombuffer(item, np.uint8)
+        # DLPack first, and then whatever NumPy reads, the buffer protocol included. Neither copies.
+        array = (
+            np.from_dlpack(item)
+            if hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray)
+            else np.asarray(item)
+        )
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
         raise InputError(f"input {port.name!r} cannot be read as an array: {error}") from error
     if isinstance(item, np.generic) or not isinstance(item, int | float | list | tuple):
         return array
@@ -95,7 +137,7 @@ def convert_numbers(array: Array, item: Any, port: Port) -> Array:
     raise InputError(f"input {port.name!r} has a value outside the range of {dtype}")
 
 
-def own_alone(arrays: Sequence[Array], number: int) -> Array:
+def _own_alone(arrays: Sequence[Array], number: int) -> Array:
     """A donated input, or a copy if writing to it is not allowed or would change another input."""
     array = arrays[number]
     shared = any(n != number and np.may_share_memory(array, other) for n, other in enumerate(arrays))

@@ -1,7 +1,7 @@
 """Answering generated code when it needs memory whose size came from data."""
 
 import ctypes
-import secrets
+import os
 import weakref
 from collections.abc import Callable
 
@@ -11,6 +11,7 @@ from graphkiln.base.errors import RunError
 from graphkiln.format import abi
 from graphkiln.format.abi import Cell, Frame, Request
 from graphkiln.format.description import Phase
+from graphkiln.runtime.allocators import lease
 from graphkiln.runtime.geometry import broken, shape_of, stack
 from graphkiln.runtime.native import address_of, allocate, allocate_words
 from graphkiln.runtime.workspace import Workspace
@@ -19,7 +20,7 @@ _Callback = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
 
 
 class Host:
-    """Holds the measured sizes and the cells. An error that it meets stops the run, and waits in `error`."""
+    """Holds the measured sizes and the cells. An error that it meets stops the run, and waits to be taken."""
 
     def __init__(self, workspace: Workspace) -> None:
         variants, frame = workspace.description.variants, workspace.frame
@@ -29,7 +30,7 @@ class Host:
         self._cells = allocate_words(len(self._blocks) * len(Cell)).reshape(-1, len(Cell))
         self._sizes: dict[str, int] = {}
         self._give_output: Callable[[int, tuple[int, ...]], None] | None = None
-        self.error: BaseException | None = None
+        self._error: BaseException | None = None
         # Weakly, so that the memory goes as soon as its executor does.
         answer = weakref.WeakMethod(self._answer)
         self._callback = _Callback(lambda *arguments: answer()(*arguments))  # type: ignore[misc]
@@ -37,12 +38,16 @@ class Host:
         frame[Frame.MEASURED], frame[Frame.CELLS] = address_of(self._measured), address_of(self._cells)
 
     def begin(self, sizes: dict[str, int], give_output: Callable[[int, tuple[int, ...]], None]) -> None:
-        self._sizes, self._give_output, self.error = dict(sizes), give_output, None
+        self._sizes, self._give_output, self._error = dict(sizes), give_output, None
         self._cells[:, Cell.USED] = 0
-        self._workspace.frame[Frame.SEED] = secrets.randbits(62)
+        self._workspace.frame[Frame.SEED] = int.from_bytes(os.urandom(8)) >> 2
 
     def end(self) -> None:
         self._give_output = None
+
+    def take_error(self) -> BaseException | None:
+        error, self._error = self._error, None
+        return error
 
     def _answer(self, request: int, number: int, size: int) -> int:
         try:
@@ -52,13 +57,13 @@ class Host:
                 assert self._workspace.geometry
                 self._lay_out(self._workspace.geometry.loaded.variant.phases[number])
         except BaseException as error:  # Ctrl-C too: nothing may unwind through native code.
-            self.error, self._workspace.frame[Frame.STATUS] = error, abi.STOPPED
+            self._error, self._workspace.frame[Frame.STATUS] = error, abi.STOPPED
             return 1
         return 0
 
     def _grow(self, number: int, size: int) -> None:
         old: Array = self._blocks[number]
-        self._blocks[number] = new = allocate(max(size, 2 * old.size))
+        self._blocks[number] = new = lease(self._workspace.allocator, max(size, 2 * old.size), abi.ALIGNMENT)
         new[: old.size] = old
         self._cells[number, Cell.ADDRESS], self._cells[number, Cell.CAPACITY] = address_of(new), new.size
 

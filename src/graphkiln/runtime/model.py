@@ -26,6 +26,18 @@ class TensorSpec:
     shape: tuple[int | str, ...]
 
 
+@dataclass(frozen=True)
+class ModelDescription:
+    """What a model takes, gives, keeps and needs."""
+
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    variables: tuple[TensorSpec, ...]
+    targets: tuple[str, ...]
+    streams: int
+    memory: Memory
+
+
 class Model:
     """The result of `compile` or `load`. It never changes, so threads may share it."""
 
@@ -47,6 +59,13 @@ class Model:
         memories = [variant.memory for variant in self._package.description.variants]
         largest = max(memories, key=lambda memory: math.inf if memory.arena_bytes is None else memory.arena_bytes)
         return replace(largest, weight_bytes=sum(weight.nbytes for weight in self._package.weights))
+
+    @cached_property
+    def description(self) -> ModelDescription:
+        own = self._package.description
+        variables = tuple(_spec(variable.port) for variable in own.variables)
+        targets, streams = tuple(dict.fromkeys(v.target for v in own.variants)), max(v.streams for v in own.variants)
+        return ModelDescription(self.inputs, self.outputs, variables, targets, streams, self.memory)
 
     @property
     def schedules(self) -> tuple[Schedule, ...]:

@@ -23,6 +23,7 @@ libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 _HUGE_PAGE = 2 << 20
+_OBJECT_HEAD, _word_at = object.__basicsize__, ctypes.c_ssize_t.from_address
 
 
 def map_pages(size: int) -> int:
@@ -57,7 +58,8 @@ class Code:
 
 
 def address_of(array: Array) -> int:
-    return array.ctypes.data
+    # The data pointer is the first field of an array, in NumPy's stable ABI. `array.ctypes` takes ten times as long.
+    return _word_at(id(array) + _OBJECT_HEAD).value
 
 
 def allocate(size: int, alignment: int = 1) -> Array:

@@ -1,68 +1,63 @@
-"""Memory for a run's outputs: the caller's own, or blocks that come back once the caller has dropped them."""
+"""Memory for a run's outputs: the caller's own, or the allocator's."""
 
 import math
-import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, RunError, suggest
-from graphkiln.format.description import Port
-from graphkiln.runtime.native import address_of, allocate
+from graphkiln.format import abi
+from graphkiln.format.description import Description, Port
+from graphkiln.runtime.allocators import Allocator, lease
+from graphkiln.runtime.native import address_of
 
-# Below this, malloc recycles memory by itself. Above it, fresh pages cost more than most kernels do.
-_RECYCLE_FROM = 1 << 16
-# One for the result that the caller still holds, one for the run that replaces it.
-_BLOCKS_KEPT = 2
-
-
-class Recycler:
-    """The recent blocks of one output. Every view of a block refers to its base, so the count of those tells."""
-
-    def __init__(self) -> None:
-        self._blocks: list[tuple[Array, int, int]] = []
-
-    def take(self, shape: tuple[int, ...], dtype: np.dtype[Any], size: int) -> tuple[Array, int]:
-        """An array that nothing else refers to, and its address."""
-        if size < _RECYCLE_FROM:
-            try:
-                return (array := np.empty(shape, dtype)), address_of(array)
-            except ValueError as error:
-                raise RunError(f"cannot make a result of shape {shape}: {error}") from None
-        for block, unused, address in self._blocks:  # noqa: B007
-            if size <= block.size <= 4 * size and sys.getrefcount(block.base) == unused:
-                break
-        else:
-            block = allocate(size)
-            address = address_of(block)
-            self._blocks = [(block, sys.getrefcount(block.base), address), *self._blocks[: _BLOCKS_KEPT - 1]]
-        return block[:size].view(dtype).reshape(shape), address
+# The caller's buffers in output order, with None for those that it leaves to the executor.
+Destinations = list[Array | None] | None
+# Below this, malloc recycles memory faster than the default allocator could.
+_SMALL_BYTES = 1 << 17
 
 
-def destinations(
-    out: Mapping[str, Array] | Sequence[Array | None],
-    ports: Sequence[Port],
-    inputs: Sequence[Array],
-) -> list[Array | None]:
-    """The caller's buffers in output order, with None where it gave none."""
-    names = [port.name for port in ports]
-    if not isinstance(out, Mapping):
-        if not isinstance(out, Sequence) or len(out) != len(names):
-            raise InputError(f"out= is a mapping by name or a list in the order {names}")
-        return destinations({n: b for n, b in zip(names, out) if b is not None}, ports, inputs)
-    for name in out:
-        if name not in names:
-            raise InputError(f"the model has no output {name!r}. {suggest(name, names)}")
-    chosen: list[Array | None] = []
-    for port in ports:
-        buffer = _usable(out[port.name], port) if port.name in out else None
-        others = (*inputs, *(b for b in chosen if b is not None))
-        if buffer is not None and any(np.may_share_memory(buffer, other) for other in others):
-            raise InputError(f"the buffer for output {port.name!r} overlaps an input or another output")
-        chosen.append(buffer)
-    return chosen
+class Outlet:
+    def __init__(self, description: Description, allocator: Allocator, is_default: bool) -> None:
+        self._ports, self._allocator, self._small = description.outputs, allocator, _SMALL_BYTES * is_default
+        self._dtypes = [port.dtype.numpy for port in self._ports]
+        self.names = [port.name for port in self._ports]
+
+    def result(self, given: Destinations, number: int, shape: tuple[int, ...]) -> Array:
+        if given and (buffer := given[number]) is not None:
+            return _cut(buffer, self._ports[number], shape)
+        dtype = self._dtypes[number]
+        size = math.prod(shape) * dtype.itemsize
+        try:
+            if size < self._small:
+                return np.empty(shape, dtype)
+            return np.ndarray(shape, dtype, lease(self._allocator, size, abi.ALIGNMENT))
+        except ValueError as error:
+            if size:
+                raise
+            raise RunError(f"cannot make a result of shape {shape}: {error}") from None
+
+    def destinations(self, out: Mapping[str, Array] | Sequence[Array | None], inputs: Sequence[Array]) -> Destinations:
+        if not isinstance(out, Mapping):
+            if not isinstance(out, Sequence) or len(out) != len(self.names):
+                raise InputError(f"out= is a mapping by name or a list in the order {self.names}")
+            out = {name: buffer for name, buffer in zip(self.names, out) if buffer is not None}
+        for name in out:
+            if name not in self.names:
+                raise InputError(f"the model has no output {name!r}. {suggest(name, self.names)}")
+        chosen: list[Array | None] = []
+        for port in self._ports:
+            buffer = _usable(out[port.name], port) if port.name in out else None
+            if buffer is not None:
+                others = [x for n, x in enumerate(inputs) if n != port.updates or address_of(x) != address_of(buffer)]
+                if any(np.may_share_memory(buffer, other) for other in (*others, *chosen) if other is not None):
+                    raise InputError(
+                        f"the buffer for output {port.name!r} overlaps an input or another output. "
+                        "Only a pair that was compiled with in_place= may have the same address."
+                    )
+            chosen.append(buffer)
+        return chosen
 
 
 def _usable(buffer: Array, port: Port) -> Array:
@@ -74,7 +69,7 @@ def _usable(buffer: Array, port: Port) -> Array:
     return buffer
 
 
-def cut(buffer: Array, port: Port, shape: tuple[int, ...]) -> Array:
+def _cut(buffer: Array, port: Port, shape: tuple[int, ...]) -> Array:
     """The start of a caller's buffer, in the shape of its result."""
     if buffer.size < (size := math.prod(shape)):
         raise InputError(

@@ -28,7 +28,8 @@ class _Pool:
         self._words = (ctypes.c_int64 * words).from_address(self.address)
         self._entry = 0
         for number, name in enumerate(abi.IMPORTS):
-            self._words[abi.Pool.IMPORTS + number] = ctypes.cast(getattr(libc, name), ctypes.c_void_p).value or 0
+            library = ctypes.pythonapi if name.startswith("Py") else libc
+            self._words[abi.Pool.IMPORTS + number] = ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
         self._forget_workers()
         os.register_at_fork(after_in_child=self._forget_workers)
 

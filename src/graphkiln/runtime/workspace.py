@@ -1,11 +1,13 @@
 """An executor's frame, and the memory that it points to. Memory only grows, so steady runs allocate nothing."""
 
+import ctypes
 from collections.abc import Sequence
 
 from graphkiln.base.dtypes import Array
 from graphkiln.format import abi
 from graphkiln.format.abi import Frame
 from graphkiln.format.description import Description, Pool
+from graphkiln.runtime.allocators import Allocator, lease
 from graphkiln.runtime.geometry import Geometry
 from graphkiln.runtime.loaded import Loaded
 from graphkiln.runtime.native import address_of, allocate, allocate_words
@@ -15,7 +17,10 @@ from graphkiln.runtime.workers import pool as workers
 class Workspace:
     """The variants of a model take turns in it, so they share one arena for each pool."""
 
-    def __init__(self, description: Description, variants: Sequence[Loaded], threads: int) -> None:
+    def __init__(
+        self, description: Description, variants: Sequence[Loaded], threads: int, allocator: Allocator
+    ) -> None:
+        self.allocator = allocator
         self.description, self.threads, self.slots = description, threads, abi.slots(description)
         every = [loaded.variant for loaded in variants]
         self._names = list(dict.fromkeys(pool.name for variant in every for pool in variant.memory.pools))
@@ -53,7 +58,9 @@ class Workspace:
         own = self._names.index(pool.name)
         if self.arenas[own].size < size:
             self.arenas[own] = allocate(0)  # so that the old and the new are never held together
-            self.arenas[own] = allocate(size, pool.alignment)
+            self.arenas[own] = lease(self.allocator, size, pool.alignment)
+            if pool.name == abi.KEPT_POOL:
+                self.arenas[own].fill(0)
         self._arena_table[number] = address_of(self.arenas[own])
 
     def fit_scratch(self, size: int) -> None:
@@ -62,5 +69,23 @@ class Workspace:
             self._scratch, self._scratch_bytes = allocate(self.threads * size), size
             self.frame[Frame.SCRATCH], self.frame[Frame.SCRATCH_BYTES] = address_of(self._scratch), size
 
+    def stop(self) -> None:
+        """Make the run in progress end at its next step. Any thread may."""
+        self.frame[Frame.STATUS] = abi.STOPPED
+
+    def reset(self, guests: int = 0, keep_status: bool = False) -> None:
+        """Make ready for a run that threads of the caller's may join before it starts, or clear up after a fork."""
+        self._teams.fill(0)
+        self.frame[Frame.SEATED], self.frame[Frame.GUESTS] = 0, guests
+        if not keep_status:
+            self.frame[Frame.STATUS], self.geometry = 0, None
+
+    def raise_signal(self) -> None:
+        """Raise the exception, if any, that a signal's handler raised during the last run."""
+        if self.frame[Frame.RAISED]:
+            parts = [ctypes.c_void_p(word) for word in self.frame[Frame.RAISED : Frame.RAISED + 3]]
+            self._words[Frame.RAISED : Frame.RAISED + 3] = 0
+            ctypes.pythonapi.PyErr_Restore(*parts)
+
     def release(self) -> None:
-        self.arenas, self._scratch = [], allocate(0)
+        self.arenas, self._scratch, self.geometry = [], allocate(0), None

@@ -25,15 +25,22 @@ def build_entries(
     driver = _Driver(plan, description, measured, target.checked)
     k = Builder("main")
     frame = k.pointer(I64)
+    entries = [threads.worker()]
     if plan.streams.count == 1:
         threads.begin_run(k, frame, threads.assist())
         k.call(driver.function(plan.program.tasks), frame, threads.team_of(frame, 0), 0)
     else:
         streams = range(plan.streams.count)
-        threads.run_streams(k, frame, [(driver.advance(s), plan.streams.stream.count(s)) for s in streams])
+        entries.append(
+            threads.run_streams(k, frame, [(driver.advance(s), plan.streams.stream.count(s)) for s in streams])
+        )
     threads.end_run(k, frame)
-    k.leave(frame.atomic_load(Frame.STATUS))
-    return [k.finish(), threads.worker()]
+    status = frame.atomic_load(Frame.STATUS)
+    # The caller's own threads may still be watching it.
+    with k.when(frame[Frame.GUESTS] == 0):
+        frame[Frame.STATUS] = 0
+    k.leave(status)
+    return [k.finish(), *entries]
 
 
 def _proceed(status: Reg) -> None:
@@ -122,6 +129,8 @@ class _Driver:
 
     def poison(self, frame: Pointer, launch: Launch) -> None:
         """Fill the buffers that start here with NaN, so that an element left unwritten, or a clash, shows."""
+        if any(buffer.home == "input" for buffer in launch.writes):
+            return
         places = self.plan.places
         spared = {*launch.reads, *(new for new, old in launch.in_place if places.get(new) == places.get(old))}
         spared |= set(launch.shares if self.plan.streams.count > 1 else ())

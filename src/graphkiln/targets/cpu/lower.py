@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from graphkiln import ops
 from graphkiln.base.dtypes import TOKEN
@@ -15,6 +16,7 @@ from graphkiln.graph import Graph, Node, Parameter, Value
 from graphkiln.ops.dynamic import is_measured
 from graphkiln.plan import Buffer, Kernel, Launch, Program, Switch, Task, While
 from graphkiln.plan.contiguous import Groups, clear_together
+from graphkiln.plan.updates import write_over
 from graphkiln.symbolic import Dim, Symbol
 from graphkiln.targets.cpu import host
 from graphkiln.targets.cpu.kernels import Kernels
@@ -54,11 +56,16 @@ def lower(
         Buffer(name, x.nbytes, "output", n) for n, (name, x) in enumerate(zip(graph.output_names, graph.outputs))
     ]
     checks = lowering.phases.declare(graph)
-    tasks = lowering.region(graph, inputs, outputs)
+    updates = {n: port.updates for n, port in enumerate(description.outputs) if port.updates is not None}
+    results = [Buffer(output.name, output.size) if n in updates else output for n, output in enumerate(outputs)]
+    tasks = lowering.region(graph, inputs, results)
     for name in schedules:
         if name not in lowering.names:
             raise OptionError(f"schedules= names {name!r}, which is not a group. {suggest(name, lowering.names)}")
     program = Program(tasks, tuple(weights.arrays), tuple(lowering.groups.accepted))
+    for number, source in updates.items():
+        copy = partial(lowering.copy, graph.outputs[number].node)
+        program = write_over(program, inputs[source], results[number], outputs[number], copy)
     program = clear_together(program, lambda buffer: clear_launch(lowering.kernels, buffer))
     program, phases = lowering.phases.apply(program, [x.shape for x in graph.outputs])
     scratch = lowering.phases.scratch_bytes(program, -1)
@@ -133,6 +140,9 @@ class _Lowering:
     def plain(self, kernel: Kernel, kind: str, node: Node, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> Launch:
         return plain_launch(kernel, self.name(node), kind, node.origin or node.op.label, reads, writes)
 
+    def copy(self, node: Node, source: Buffer, destination: Buffer) -> Launch:
+        return self.plain(self.kernels.copy(source.size), "copy", node, [source], [destination])
+
     def launch(self, group: Group, pieces: Mapping[Value, tuple[Join, int]]) -> Iterator[Launch]:
         nest, arguments, shares = group.nest, [self.buffer(x) for x in group.inputs], []
         assert nest is not None
@@ -163,10 +173,7 @@ class _Lowering:
         """The tasks of a node that is no loop nest."""
         inputs, outputs = ([self.buffer(x) for x in xs if x.dtype is not TOKEN] for xs in (node.inputs, node.outputs))
         context, label = self.kernels.context, node.op.label
-
-        def copy(source: Buffer, destination: Buffer) -> Launch:
-            return self.plain(self.kernels.copy(source.size), "copy", node, [source], [destination])
-
+        copy = partial(self.copy, node)
         match node.op:
             case ops.Routine() as op:
                 types = (tuple(x.type for x in values) for values in (node.inputs, node.outputs))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
-from graphkiln.base.dtypes import I64
+from graphkiln.base.dtypes import I32, I64
 from graphkiln.format import abi
 from graphkiln.format.abi import LINE, Frame, Mailbox, Pool, Team
 from graphkiln.kernel import ADDRESS, Builder, Function, Index, Operand, Pointer, Reg, select
@@ -18,6 +18,8 @@ _LOW_HALF = (1 << 32) - 1
 # A waiting thread spins this often, then offers its core to others, and after that many offers naps.
 _SPINS, _YIELDS, _NAP_MICROSECONDS = 1 << 10, 1 << 12, 50
 _CLOCK_MONOTONIC = 1
+# Looking for signals takes the GIL, so a run shorter than this never does.
+_SIGNAL_NANOSECONDS = 100_000_000
 
 
 def follow(word: Reg) -> Pointer:
@@ -28,8 +30,35 @@ def team_of(frame: Pointer, stream: int) -> Pointer:
     return follow(frame[Frame.TEAMS]) + (frame[Frame.THREADS] * LINE + Team.SEATS) * stream
 
 
-def _call_import(pool: Pointer, name: str, *arguments: Operand | Pointer) -> None:
-    pool.address.k.call(pool[Pool.IMPORTS + abi.IMPORTS.index(name)], *arguments)
+def _call_import(pool: Pointer, name: str, *arguments: Operand | Pointer) -> Reg:
+    return pool.address.k.call(pool[Pool.IMPORTS + abi.IMPORTS.index(name)], *arguments)
+
+
+def _now(pool: Pointer) -> Reg:
+    clock = pool.address.k.local(I64, 2)
+    _call_import(pool, "clock_gettime", _CLOCK_MONOTONIC, clock)
+    return clock[0] * 1_000_000_000 + clock[1]
+
+
+def _watch(k: Builder, frame: Pointer, seat: Reg) -> None:
+    """Stop the run if its time is up, or if a signal's handler, such as that of Ctrl-C, raises an exception."""
+    pool, deadline, signals = (
+        follow(frame[Frame.POOL]),
+        frame[Frame.DEADLINE],
+        (frame[Frame.SIGNALS] != 0) & (seat == 0),
+    )
+    with k.when((deadline != 0) | signals):
+        now, due = _now(pool), frame[Frame.NEXT_LOOK]
+        with k.when((deadline != 0) & (now >= deadline)):
+            frame.compare_exchange(Frame.STATUS, 0, abi.TIMED_OUT)
+        with k.when(signals & (now >= due) & (frame[Frame.RAISED] == 0)):
+            frame[Frame.NEXT_LOOK] = now + _SIGNAL_NANOSECONDS
+            with k.when(due != 0):
+                state = _call_import(pool, "PyGILState_Ensure")
+                with k.when(_call_import(pool, "PyErr_CheckSignals").to(I32) != 0):
+                    _call_import(pool, "PyErr_Fetch", *(frame + (Frame.RAISED + n) for n in range(3)))
+                    frame.atomic_store(Frame.STATUS, abi.STOPPED)
+                _call_import(pool, "PyGILState_Release", state)
 
 
 @contextmanager
@@ -102,20 +131,25 @@ def _mailboxes(k: Builder, pool: Pointer) -> Iterator[Pointer]:
 
 def _recruit(k: Builder, frame: Pointer) -> None:
     """Invite idle workers. Those that are busy with another run stay there."""
-    pool, wanted, me = follow(frame[Frame.POOL]), k.variable(frame[Frame.THREADS] - 1), frame.address.bitcast(I64)
+    pool, wanted, me = (
+        follow(frame[Frame.POOL]),
+        k.variable(frame[Frame.THREADS] - 1 - frame[Frame.GUESTS]),
+        frame.address.bitcast(I64),
+    )
     frame[Frame.RECRUITED] = 1
     for mailbox in _mailboxes(k, pool):
+        k.break_if(wanted.value <= 0)
         with k.when(mailbox.compare_exchange(Mailbox.STATE, abi.IDLE, me)):
             wanted.value -= 1
         with k.otherwise(), k.when(mailbox.compare_exchange(Mailbox.STATE, abi.ASLEEP, me)):
             wanted.value -= 1
             _call_import(pool, "sem_post", mailbox + Mailbox.SEMAPHORE)
-        k.break_if(wanted.value == 0)
 
 
 def begin_run(k: Builder, frame: Pointer, helper: Function) -> None:
-    for field in (Frame.STATUS, Frame.RECRUITED, Frame.FINISHED, Frame.SEATED):
-        frame[field] = 0
+    frame[Frame.RECRUITED] = frame[Frame.NEXT_LOOK] = frame[Frame.FINISHED] = 0
+    with k.when(frame[Frame.GUESTS] == 0):
+        frame[Frame.SEATED] = 0
     frame[Frame.ASSIST] = k.address_of(helper).bitcast(I64)
 
 
@@ -136,6 +170,7 @@ def _roam(streams: Sequence[tuple[Function, int]]) -> Function:
                     k.call(advance, frame, team, seat)
                     team.atomic_store(Team.DRIVEN, 0)
                     moved.value |= team.atomic_load(Team.PROGRESS) != before
+        _watch(k, frame, seat)
         with k.when(~left.value | (frame.atomic_load(Frame.STATUS) != 0)):
             k.leave()
         k.break_if(moved.value)
@@ -147,17 +182,21 @@ def _roam(streams: Sequence[tuple[Function, int]]) -> Function:
     return k.finish()
 
 
-def run_streams(k: Builder, frame: Pointer, streams: Sequence[tuple[Function, int]]) -> None:
-    """Begin a run, and see it through. Each stream is its `advance` function and its number of tasks."""
+def run_streams(k: Builder, frame: Pointer, streams: Sequence[tuple[Function, int]]) -> Function:
+    """See a run through, and give the function by which others join it.
+
+    Each stream is its `advance` function and its number of tasks.
+    """
     roam, helper = _roam(streams), Builder("assist")
     theirs = helper.pointer(I64)
     helper.call(roam, theirs, theirs.atomic_add(Frame.SEATED, 1) + 1)
-    begin_run(k, frame, helper.finish())
-    for number in range(len(streams)):
-        team_of(frame, number)[Team.PROGRESS] = 0
-    with k.when(frame[Frame.THREADS] > 1):
-        _recruit(k, frame)
+    begin_run(k, frame, entry := helper.finish())
+    with k.when(frame[Frame.GUESTS] == 0):
+        for number in range(len(streams)):
+            team_of(frame, number)[Team.PROGRESS] = 0
+    _recruit(k, frame)
     k.call(roam, frame, 0)
+    return entry
 
 
 def end_run(k: Builder, frame: Pointer) -> None:
@@ -196,6 +235,7 @@ def launch() -> Function:
             k.break_if(team.atomic_load(Team.PENDING) == 0)
     with k.when(hook != 0):
         k.call(hook, step, 1)
+    _watch(k, frame, seat)
     k.leave(frame.atomic_load(Frame.STATUS))
     return k.finish()
 
@@ -205,24 +245,19 @@ def worker() -> Function:
     """worker(mailbox): the life of a thread. It joins the runs that invite it, and between them spins, then sleeps."""
     k = Builder("worker")
     mailbox = k.pointer(I64)
-    pool, clock = follow(mailbox[Mailbox.POOL]), k.local(I64, 2)
-
-    def now() -> Reg:
-        _call_import(pool, "clock_gettime", _CLOCK_MONOTONIC, clock)
-        return clock[0] * 1_000_000_000 + clock[1]
-
+    pool = follow(mailbox[Mailbox.POOL])
     deadline = k.variable(0)
     with k.loop():
         state = mailbox.atomic_load(Mailbox.STATE)
         with k.when(state == abi.ASLEEP):
             _call_import(pool, "sem_wait", mailbox + Mailbox.SEMAPHORE)
-            deadline.value = now() + pool[Pool.SPIN_NANOSECONDS]
+            deadline.value = _now(pool) + pool[Pool.SPIN_NANOSECONDS]
         with k.when(state == abi.IDLE):
             k.pause()
-            with k.when(now() > deadline.value):
+            with k.when(_now(pool) > deadline.value):
                 mailbox.compare_exchange(Mailbox.STATE, abi.IDLE, abi.ASLEEP)
         with k.when(state > abi.ASLEEP), k.when(mailbox.compare_exchange(Mailbox.STATE, state, state + 1)):
             k.call(follow(state)[Frame.ASSIST], state)
             mailbox.atomic_store(Mailbox.STATE, abi.IDLE)
-            deadline.value = now() + pool[Pool.SPIN_NANOSECONDS]
+            deadline.value = _now(pool) + pool[Pool.SPIN_NANOSECONDS]
     return k.finish()

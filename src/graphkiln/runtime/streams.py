@@ -1,0 +1,133 @@
+"""Streams, which run work in order, and events, which order work across them."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from graphkiln.base.errors import OptionError, RunError
+
+# A stream with nothing to do keeps its thread for this many seconds.
+_LINGER = 0.2
+
+
+class Event:
+    """A point in a stream's work, from `Stream.record`. One made directly is reached when `set` is called."""
+
+    def __init__(self) -> None:
+        self._reached = threading.Event()
+
+    def set(self) -> None:
+        self._reached.set()
+
+    def done(self) -> bool:
+        return self._reached.is_set()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Block until it is reached, or for this many seconds, and say whether it was."""
+        return self._reached.wait(timeout)
+
+
+class Stream:
+    """A queue of work that runs in order, on a thread that exists only while there is some."""
+
+    def __init__(self) -> None:
+        self._reset()
+        _STREAMS.add(self)
+
+    def _reset(self) -> None:
+        self._work: deque[Callable[[], object]] = deque()
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+
+    def record(self) -> Event:
+        """An event that is reached when all the work so far is done."""
+        event = Event()
+        self._enqueue(event.set)
+        return event
+
+    def wait(self, event: Event) -> None:
+        """Hold later work back until the event is reached. The caller goes on at once."""
+        if not isinstance(event, Event):
+            raise OptionError(f"a stream waits for a gk.Event, not {type(event).__name__}")
+        self._enqueue(event.wait)
+
+    def synchronize(self, timeout: float | None = None) -> bool:
+        """Block until all the work so far is done, or for this many seconds, and say whether it was."""
+        if self._is_current():
+            raise RunError("a stream cannot wait for itself")
+        return self.record().wait(timeout)
+
+    def _is_current(self) -> bool:
+        return self._thread is threading.current_thread()
+
+    def _enqueue(self, work: Callable[[], object]) -> None:
+        with self._changed:
+            if self._thread is None:
+                # A daemon, so that work in flight never holds up the interpreter's exit.
+                thread = threading.Thread(target=self._serve, name="graphkiln stream", daemon=True)
+                thread.start()
+                self._thread = thread
+            self._work.append(work)
+            self._changed.notify()
+
+    def _serve(self) -> None:
+        while True:
+            with self._changed:
+                if not self._changed.wait_for(lambda: self._work, _LINGER):
+                    self._thread = None
+                    return
+            self._work.popleft()()
+
+
+class StreamPool:
+    """Streams that models compiled with `streams=N` borrow for their further ones, a run at a time.
+
+    A run takes those that are free, and finishes with any number, so a small pool limits it but never blocks it.
+    """
+
+    def __init__(self, streams: int | list[Stream]) -> None:
+        given = [Stream() for _ in range(streams)] if isinstance(streams, int) else streams
+        if not isinstance(given, list | tuple) or not all(isinstance(stream, Stream) for stream in given):
+            raise OptionError(f"a StreamPool takes a number or a list of gk.Stream, not {streams!r}")
+        self._free = deque(given)
+
+    @contextmanager
+    def _lend(self, most: int, work: Callable[[], object]) -> Iterator[None]:
+        """Start `work` on up to this many streams. On leaving, withdraw it or wait for its event."""
+        lent: list[tuple[Stream, threading.Lock, Event]] = []
+        try:
+            while len(lent) < most:
+                try:
+                    stream = self._free.popleft()
+                except IndexError:
+                    break
+                lent.append((stream, claim := threading.Lock(), finished := Event()))
+                stream._enqueue(partial(_guest, work, claim, finished))
+            yield
+        finally:
+            for stream, claim, finished in lent:
+                if not claim.acquire(blocking=False):
+                    finished.wait()
+                self._free.append(stream)
+
+
+def _guest(work: Callable[[], object], claim: threading.Lock, finished: Event) -> None:
+    if claim.acquire(blocking=False):
+        work()
+        finished.set()
+
+
+def _forget_threads() -> None:
+    for stream in _STREAMS:
+        stream._reset()
+
+
+# A child process has none of its parent's threads, and the work that they had queued stays the parent's.
+_STREAMS: weakref.WeakSet[Stream] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_forget_threads)
