@@ -78,7 +78,14 @@ def summarise(model: Model) -> Summary:
 def list_temporaries(model: Model) -> tuple[Temporary, ...]:
     return tuple(
         Temporary(
-            **vars(row) | {"offset": None if row.offset is None else _plain(row.offset), "size": _plain(row.size)}
+            row.name,
+            row.memory,
+            None if row.offset is None else _plain(row.offset),
+            _plain(row.size),
+            row.first_step,
+            row.last_step,
+            row.streams,
+            row.note,
         )
         for row in model._package.description.variants[0].buffers
     )
@@ -93,6 +100,16 @@ def _tensor(port: Port) -> Tensor:
 
 
 def _kernel(step: Step) -> Kernel:
-    figures = _plain(step.flops), _plain(step.bytes_moved)
-    fusion = step.schedule, step.loops, step.refusals
-    return Kernel(step.group, step.kind, step.strategy, step.nodes, *figures, *fusion, step.stream)
+    flops, moved = _plain(step.flops), _plain(step.bytes_moved)
+    return Kernel(
+        step.group,
+        step.kind,
+        step.strategy,
+        step.nodes,
+        flops,
+        moved,
+        step.schedule,
+        step.loops,
+        step.refusals,
+        step.stream,
+    )

@@ -45,10 +45,11 @@ def _select(op: ops.MatMul | ops.Conv | ops.Pool | ops.Attention, inputs: list[V
 
 def _is_direct(x: Value) -> bool:
     """Whether a tuned kernel, which reads elements many times and in any order, may read `x` where it lies."""
-    source = ops.as_view(x)[0]
-    return not isinstance(source.op, ops.View) and not (
-        isinstance(source.op, Parameter) and source.op.layout == "mapped"
-    )
+    return not isinstance(ops.as_view(x)[0].op, ops.View) and _layout(x) != "mapped"
+
+
+def _layout(x: Value) -> str:
+    return op.layout if isinstance(op := ops.as_view(x)[0].op, Parameter) else "contiguous"
 
 
 def _with_contiguous_rows(x: Value) -> Value:
@@ -75,7 +76,9 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
     rank = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
     panels = pack_panels(ops.squeeze(b, range(rank, b.rank - 2)), target)
     panels = ops.broadcast_to(panels, a.shape[:rank] + panels.shape[rank:])
-    return ops.apply(Gemm(shape, b.shape[-1]), _with_contiguous_rows(a), panels)
+    # Rows are read an element at a time, so an input that is not to be copied can keep whatever strides it has.
+    in_place = _layout(a) == "strided" and matrix_strides(ops.as_view(a)[1])
+    return ops.apply(Gemm(shape, b.shape[-1]), a if in_place else _with_contiguous_rows(a), panels)
 
 
 def _channels_last(x: Value) -> Value:
