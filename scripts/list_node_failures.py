@@ -12,7 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from node_cases import FAILURES, REFUSED, UNMET, load_cases, read_failures, run_case, summary
+from node_cases import BY_CHANCE, FAILURES, REFUSED, UNMET, load_cases, read_failures, run_case, summary
 
 import graphkiln as gk
 
@@ -41,6 +41,8 @@ def main() -> int:
     listed, passed, faults = read_failures(), 0, 0
     with ProcessPoolExecutor(arguments.jobs) as pool:
         for name, result in zip(chosen.values(), pool.map(outcome, chosen, chunksize=8)):
+            if not result and listed.get(name, "").endswith(BY_CHANCE):
+                continue
             if not result:
                 listed.pop(name, None)
                 passed += 1

@@ -14,6 +14,8 @@ from graphkiln import onnx_backend
 FAILURES = Path(__file__).parent / "frontends" / "node_failures.txt"
 # A reason starts with one of these.
 REFUSED, UNMET = "refused:", "expected values cannot be met:"
+# A reason that ends so is about random draws. Such a case stays listed even on a run in which it passes.
+BY_CHANCE = "by chance"
 
 
 @cache

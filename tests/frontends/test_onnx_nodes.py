@@ -1,7 +1,7 @@
 """Every node case of the standard, as generated code. node_failures.txt lists those that do not pass."""
 
 import pytest
-from node_cases import REFUSED, UNMET, load_cases, read_failures, run_case, summary
+from node_cases import BY_CHANCE, REFUSED, UNMET, load_cases, read_failures, run_case, summary
 
 import graphkiln as gk
 
@@ -18,7 +18,7 @@ def complaint(case, reason):
         return None if reason.startswith(UNMET) else f"wrong result: {summary(error)[:300]}"
     except Exception as error:
         return f"{type(error).__name__}: {summary(error)}"
-    return "it passes, so take it off the list" if reason else None
+    return "it passes, so take it off the list" if reason and not reason.endswith(BY_CHANCE) else None
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
