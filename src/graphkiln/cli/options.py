@@ -8,7 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
-from graphkiln.cli.syntax import parse_constants, parse_dims, parse_gears, parse_pins, parse_pools, parse_shapes
+from graphkiln.cli.syntax import (
+    parse_constants,
+    parse_dims,
+    parse_gears,
+    parse_pairs,
+    parse_pins,
+    parse_pools,
+    parse_shapes,
+)
 from graphkiln.tools.models import Options
 
 AnyModel = Annotated[Path, typer.Argument(metavar="MODEL", help="A .kiln file, or a source model to compile first.")]
@@ -50,6 +58,9 @@ def _compile_options(
         str | None, _option("--priority", "What to order kernels for: speed (the default) or memory.", "NAME")
     ] = None,
     memory_limit: Annotated[int | None, _option("--memory-limit", "Fail if the arena needs more.", "BYTES")] = None,
+    in_place: Annotated[
+        list[str] | None, _option("--in-place", "Let an output be given an input's address.", "INPUT=OUTPUT")
+    ] = None,
     donate: Annotated[list[str] | None, _option("--donate", "Let runs write over an input.", "NAME")] = None,
     borrow_outputs: Annotated[bool, _option("--borrow-outputs", "Keep temporaries in unwritten outputs.")] = False,
     no_reuse: Annotated[list[str] | None, _option("--no-reuse", "Give a node's result its own memory.", "NODE")] = None,
@@ -72,6 +83,7 @@ def _compile_options(
         "streams": streams,
         "priority": priority,
         "memory_limit": memory_limit,
+        "in_place": parse_pairs(in_place) if in_place else None,
         "donate": donate or None,
         "borrow_outputs": True if borrow_outputs else None,
         "no_reuse": no_reuse or None,

@@ -47,6 +47,10 @@ def parse_pins(items: Iterable[str]) -> dict[str, int]:
     return _assignments("--pin", items, _size, "NODE=OFFSET, such as conv1=4096")
 
 
+def parse_pairs(items: Iterable[str]) -> dict[str, str]:
+    return _assignments("--in-place", items, str, "INPUT=OUTPUT, such as cache=new_cache")
+
+
 def parse_inputs(items: Iterable[str]) -> list[tuple[str | None, Path]]:
     """Each file, with the name of its input if it has one. A path may itself hold an equals sign."""
     files: list[tuple[str | None, Path]] = []

@@ -1,6 +1,5 @@
 """Where arenas and results get their memory."""
 
-import threading
 import weakref
 from typing import Any, Protocol
 
@@ -23,38 +22,38 @@ class Allocator(Protocol):
 
 
 class CachingAllocator:
-    """Keeps the last few blocks that it was given back, since fresh pages cost more than most kernels do."""
+    """Keeps the last few blocks that it was given back, since fresh pages cost more than most kernels do.
+
+    It has no lock, which a fork could copy while held, or a collection of garbage meet in the middle of `allocate`.
+    Instead a block belongs to whoever pops it from the dict.
+    """
 
     def __init__(self, blocks: int = 16) -> None:
-        self._most, self._cached = blocks, list[Array]()
-        # Reentrant, because a collection of garbage can free a block in the middle of `allocate`.
-        self._lock = threading.RLock()
+        self._most, self._cached = blocks, dict[int, Array]()
 
     def allocate(self, size: int, alignment: int) -> Array:
-        with self._lock:
-            best = None
-            for number, block in enumerate(self._cached):
-                if size <= block.size <= _SLACK * size and native.address_of(block) % alignment == 0:
-                    best = number if best is None or block.size < self._cached[best].size else best
-            if best is not None:
-                return self._cached.pop(best)
-            # Sizes have grown past these, so they would only wait.
-            self._cached = [block for block in self._cached if block.size > size]
+        blocks = sorted(self._cached.copy().values(), key=len)
+        for block in blocks:
+            fits = size <= block.size <= _SLACK * size and native.address_of(block) % alignment == 0
+            if fits and self._cached.pop(id(block), None) is not None:
+                return block
+        # Sizes have grown past these, so they would only wait. They go before the new one comes.
+        while blocks and blocks[0].size <= size:
+            self._cached.pop(id(blocks.pop(0)), None)
         return native.allocate(size, alignment)
 
     def free(self, block: Array) -> None:
-        with self._lock:
-            self._cached.append(block)
-            if len(self._cached) > self._most:
-                del self._cached[0]
+        self._cached[id(block)] = block
+        if len(self._cached) > self._most:
+            self._cached.pop(next(iter(self._cached.copy()), 0), None)
 
     @property
     def cached_bytes(self) -> int:
-        return sum(block.size for block in self._cached)
+        return sum(block.size for block in self._cached.copy().values())
 
     def clear(self) -> None:
         """Give every cached block back to the system."""
-        self._cached = []
+        self._cached.clear()
 
 
 def lease(allocator: Allocator, size: int, alignment: int) -> Array:
@@ -66,11 +65,14 @@ def lease(allocator: Allocator, size: int, alignment: int) -> Array:
     try:
         # Through a memoryview, so that every view of the result has it, and not the block, as its base.
         array = np.frombuffer(memoryview(block), np.uint8, size)
-        if not array.flags.writeable or (size and native.address_of(array) % alignment):
-            raise ValueError("it is read-only or misaligned")
+        if array.flags.writeable and not (size and native.address_of(array) % alignment):
+            # The memoryview lets go of the block before this is called, so `free` may close it.
+            # Not at exit, when a daemon thread may still be running in it.
+            weakref.finalize(array.base, allocator.free, block).atexit = False
+            return array
+        del array
+        problem = "it is read-only or misaligned"
     except (TypeError, ValueError, BufferError) as error:
-        allocator.free(block)
-        raise RunError(f"the allocator's block does not hold {size:,} bytes aligned to {alignment}: {error}") from None
-    # Not at exit, when a daemon thread may still be running in it.
-    weakref.finalize(array, allocator.free, block).atexit = False
-    return array
+        problem = str(error)
+    allocator.free(block)
+    raise RunError(f"the allocator's block does not hold {size:,} bytes aligned to {alignment}: {problem}")

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from graphkiln.base.dtypes import Array
-from graphkiln.base.errors import OptionError, RunError, RunTimeoutError
+from graphkiln.base.errors import OptionError, RunError
 from graphkiln.format import abi
 from graphkiln.format.abi import Frame
 from graphkiln.runtime.allocators import Allocator, CachingAllocator
@@ -25,8 +25,8 @@ from graphkiln.runtime.host import Host
 from graphkiln.runtime.native import address_of
 from graphkiln.runtime.results import Destinations, Outlet
 from graphkiln.runtime.session import Session
-from graphkiln.runtime.streams import Event, Stream, StreamPool
-from graphkiln.runtime.submission import Results, Submission, deadline_of
+from graphkiln.runtime.streams import Stream, StreamPool
+from graphkiln.runtime.submission import Results, Submission, deadline_of, held_by, timed_out
 from graphkiln.runtime.workers import MAX_THREADS, default_threads, pool
 from graphkiln.runtime.workspace import Workspace
 
@@ -71,6 +71,8 @@ class Executor:
         self._variables = self._session._init(description.variables, weights)
         for slot, state in enumerate(self._variables, workspace.slots.variables):
             workspace.frame[slot] = address_of(state)
+        # The frame has only their addresses, and the model may go first.
+        self._weights = weights
         self._runs, self._closing, self._closed = 0, False, False
         self._renew()
         _EXECUTORS.add(self)
@@ -78,7 +80,7 @@ class Executor:
     def _renew(self) -> None:
         """Forget other threads and what they had begun, as the child of a fork must."""
         self._lock, self._busy = threading.RLock(), False
-        self._in_flight: dict[Event, Stream] = {}
+        self._in_flight: dict[Submission, Stream] = {}
         self._main_thread = threading.main_thread().ident
         self._workspace.reset()
 
@@ -110,7 +112,7 @@ class Executor:
     def run(self, feed: Feed, out: Out = None, timeout: float | None = None) -> Results:
         """Run once. The results belong to the caller: no later run changes them, unless it is given them as `out`."""
         if self._joins_stream and not self._stream._is_current():
-            return _wait_for(self.submit(feed, out, timeout), timeout)
+            return self._submit(feed, out, timeout, self._stream).await_or_stop(timeout)
         inputs, overridden = self._intake.take(feed)
         given = None if out is None else self._outlet.destinations(out, inputs)
         return self._run(inputs, overridden, given, 0 if timeout is None else deadline_of(timeout), None)
@@ -121,32 +123,30 @@ class Executor:
         """Queue a run on a stream. It reads the arrays where they lie, so leave them unchanged until it is done."""
         if not isinstance(stream := self._stream if stream is None else stream, Stream):
             raise OptionError(f"stream= takes a gk.Stream, not {type(stream).__name__}")
+        return self._submit(feed, out, timeout, stream)
+
+    def _submit(self, feed: Feed, out: Out, timeout: float | None, stream: Stream) -> Submission:
         if self._closing:
             raise RunError(_CLOSED)
         inputs, overridden = self._intake.take(feed)
         given, deadline = None if out is None else self._outlet.destinations(out, inputs), deadline_of(timeout)
-        future, finished = Submission(), Event()
-
-        def work() -> None:
-            future.carry_out(partial(self._run, inputs, overridden, given, deadline, future))
-            self._in_flight.pop(finished, None)
-            finished.set()
-
-        self._in_flight[finished] = stream
-        stream._enqueue(work)
+        future = Submission()
+        self._in_flight[future] = stream
+        future.add_done_callback(partial(_forget, self._in_flight))
+        stream._enqueue(partial(future.carry_out, partial(self._run, inputs, overridden, given, deadline, future)))
         return future
 
     def close(self) -> None:
         """Wait for the work in flight, then deinit: give back the memory, and the variables unless a session has them."""
         self._closing = True
-        for finished, stream in list(self._in_flight.items()):
+        for future, stream in self._in_flight.copy().items():
             if not stream._is_current():
-                finished.wait()
+                future.settle()
         with self._lock:
             self._closed = True
             # From inside a run, as in a signal handler, the memory must stay until the executor itself goes.
             if not self._busy:
-                self._host, self._variables, self._geometries = None, [], {}
+                self._host, self._variables, self._geometries, self._weights = None, [], {}, ()
                 self._workspace.release()
                 self._cache.clear()
                 if self._owns_session:
@@ -155,7 +155,10 @@ class Executor:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, *details: object) -> None:
+        if kind is KeyboardInterrupt:
+            for future in reversed(self._in_flight.copy()):
+                future.cancel()
         self.close()
 
     @property
@@ -176,13 +179,13 @@ class Executor:
     def _run(
         self, inputs: list[Array], overridden: bool, given: Destinations, deadline: int, future: Submission | None
     ) -> Results:
-        with self._lock:
+        with held_by(self._lock, deadline) if deadline else self._lock:
             if self._busy:
                 raise RunError("an executor cannot be run from inside its own run")
             try:
                 self._busy = True
                 if self._variables:
-                    with self._session._lock:
+                    with held_by(self._session._lock, deadline) if deadline else self._session._lock:
                         return self._call(inputs, overridden, given, deadline, future)
                 return self._call(inputs, overridden, given, deadline, future)
             finally:
@@ -230,16 +233,17 @@ class Executor:
         try:
             if self._host:
                 self._host.begin(geometry.sizes, give)
-            if future:
-                future.stop_with(workspace.stop)
+            if future and not future.begin_call(workspace.stop):
+                return abi.STOPPED
             if not self._stream_pool or not (guests := min(loaded.variant.streams, self._threads) - 1):
                 return loaded.main(workspace.address)
             workspace.reset(guests, keep_status=True)
-            with self._stream_pool._lend(guests, partial(loaded.code.function("assist", 1), workspace.address)):
+            assist = partial(loaded.code.function("assist", 1), workspace.address)
+            with self._stream_pool._lend(guests, assist, workspace.stop):
                 return loaded.main(workspace.address)
         finally:
             if future:
-                future.stop_with(None)
+                future.end_call()
             if self._host:
                 self._host.end()
             workspace.frame[Frame.STATUS] = workspace.frame[Frame.GUESTS] = 0
@@ -253,7 +257,7 @@ class Executor:
         if self._host and (error := self._host.take_error()):
             return error
         if status == abi.TIMED_OUT:
-            return RunTimeoutError("the run passed its time-out, and was stopped")
+            return timed_out()
         if status == abi.STOPPED:
             return RunError("the run was stopped")
         number, code = divmod(status, 1 << abi.FAILURE_BITS)
@@ -263,14 +267,8 @@ class Executor:
 _CLOSED = "this executor is closed. Make a new one to run the model again."
 
 
-def _wait_for(future: Future[Results], timeout: float | None) -> Results:
-    """The result of a run on a stream, which ends if the wait does."""
-    try:
-        return future.result(None if timeout is None else min(timeout, threading.TIMEOUT_MAX))
-    except TimeoutError:
-        raise RunTimeoutError("the run passed its time-out, and was stopped") from None
-    finally:
-        future.cancel()
+def _forget(in_flight: dict[Any, Stream], future: Future[Results]) -> None:
+    in_flight.pop(future, None)
 
 
 def _check_arguments(model: Any, threads: Any, session: Any, stream: Any, stream_pool: Any, allocator: Any) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import weakref
 from collections import deque
@@ -82,7 +83,10 @@ class Stream:
                 if not self._changed.wait_for(lambda: self._work, _LINGER):
                     self._thread = None
                     return
-            self._work.popleft()()
+            try:
+                self._work.popleft()()
+            except BaseException:  # such as SystemExit from a future's callback: later work must still run
+                sys.excepthook(*sys.exc_info())
 
 
 class StreamPool:
@@ -92,13 +96,13 @@ class StreamPool:
     """
 
     def __init__(self, streams: int | list[Stream]) -> None:
-        given = [Stream() for _ in range(streams)] if isinstance(streams, int) else streams
+        given = [Stream() for _ in range(streams)] if isinstance(streams, int) and streams >= 0 else streams
         if not isinstance(given, list | tuple) or not all(isinstance(stream, Stream) for stream in given):
             raise OptionError(f"a StreamPool takes a number or a list of gk.Stream, not {streams!r}")
         self._free = deque(given)
 
     @contextmanager
-    def _lend(self, most: int, work: Callable[[], object]) -> Iterator[None]:
+    def _lend(self, most: int, work: Callable[[], object], stop: Callable[[], None]) -> Iterator[None]:
         """Start `work` on up to this many streams. On leaving, withdraw it or wait for its event."""
         lent: list[tuple[Stream, threading.Lock, Event]] = []
         try:
@@ -110,6 +114,9 @@ class StreamPool:
                 lent.append((stream, claim := threading.Lock(), finished := Event()))
                 stream._enqueue(partial(_guest, work, claim, finished))
             yield
+        except BaseException:
+            stop()  # or the guests would see the whole run through by themselves
+            raise
         finally:
             for stream, claim, finished in lent:
                 if not claim.acquire(blocking=False):

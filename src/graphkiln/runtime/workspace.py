@@ -77,6 +77,8 @@ class Workspace:
         """Make ready for a run that threads of the caller's may join before it starts, or clear up after a fork."""
         self._teams.fill(0)
         self.frame[Frame.SEATED], self.frame[Frame.GUESTS] = 0, guests
+        # An early guest must not invite workers: `main` has yet to say what they call, and will invite them itself.
+        self.frame[Frame.RECRUITED] = 1
         if not keep_status:
             self.frame[Frame.STATUS], self.geometry = 0, None
 

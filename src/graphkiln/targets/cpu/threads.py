@@ -147,9 +147,9 @@ def _recruit(k: Builder, frame: Pointer) -> None:
 
 
 def begin_run(k: Builder, frame: Pointer, helper: Function) -> None:
-    frame[Frame.RECRUITED] = frame[Frame.NEXT_LOOK] = frame[Frame.FINISHED] = 0
+    frame[Frame.NEXT_LOOK] = frame[Frame.FINISHED] = 0
     with k.when(frame[Frame.GUESTS] == 0):
-        frame[Frame.SEATED] = 0
+        frame[Frame.RECRUITED] = frame[Frame.SEATED] = 0
     frame[Frame.ASSIST] = k.address_of(helper).bitcast(I64)
 
 
