@@ -61,6 +61,9 @@ def compile(
     source: Annotated[Path, typer.Argument(metavar="MODEL", help="The source model.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.kiln", help="The file to write.")],
     options: Options,
+    weight_folder: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Put large weights in this folder, which models may share.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Compile a model to a .kiln file."""
@@ -68,7 +71,7 @@ def compile(
     began = time.perf_counter()
     with compile_progress() as progress:
         model = compile_source(source, options, progress)
-    model.save(output)
+    model.save(output, weight_folder)
     seconds, size, summary = time.perf_counter() - began, output.stat().st_size, summarise(model)
     if as_json:
         print_json({"output": str(output), "file_bytes": size, "compile_seconds": seconds, "model": summary})
@@ -116,13 +119,24 @@ def bench(
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each engine for.")] = 2.0,
     against: Annotated[str | None, typer.Option(metavar="ENGINE", help="Also time onnxruntime, in turns.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel.")] = False,
+    trace: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Also write a Chrome trace.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure latency, throughput and memory, on given or made-up inputs."""
+    if trace:
+        check_destination(trace, [path, *(file for _, file in parse_inputs(inputs or []))])
     feed = read_feed(parse_inputs(inputs)) if inputs else None
     with compile_progress() as progress:
         found = benchmark(
-            path, feed, options, threads=threads, seconds=seconds, against=against, by_kernel=profile, progress=progress
+            path,
+            feed,
+            options,
+            threads=threads,
+            seconds=seconds,
+            against=against,
+            by_kernel=profile,
+            trace=trace,
+            progress=progress,
         )
     (print_json if as_json else reports.print_benchmark)(found)
 

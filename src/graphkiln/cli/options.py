@@ -46,7 +46,8 @@ def _compile_options(
         list[str] | None, _option("--constant", "Fix an input's value, as JSON or an .npy file.", "NAME=VALUE")
     ] = None,
     target: Annotated[
-        str | None, _option("--target", "The processor: native (the default), x86-64-v3 or x86-64-v4.", "NAME")
+        list[str] | None,
+        _option("--target", "native (the default), x86-64-v3, x86-64-v4 or aarch64. May be repeated.", "NAME"),
     ] = None,
     strided: Annotated[
         list[str] | None, _option("--strided", "Read an input in place, through its strides.", "NAME")
@@ -76,7 +77,7 @@ def _compile_options(
         "dims": parse_dims(dim) if dim else None,
         "gears": parse_gears(gear) if gear else None,
         "constants": parse_constants(constant) if constant else None,
-        "target": target,
+        "target": target or None,
         "strided": strided or None,
         "mapped": mapped or None,
         "schedules": schedules,

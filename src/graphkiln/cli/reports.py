@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from graphkiln.cli.terminal import print_line, print_table
+from graphkiln.runtime.subscribers.profiler import KernelTime
 from graphkiln.tools.bench import Benchmark
-from graphkiln.tools.profile import KernelTime
 from graphkiln.tools.summary import Summary, Temporary, Tensor
 from graphkiln.tools.timing import Latency
 
@@ -22,7 +22,7 @@ def print_tensors(title: str, tensors: Iterable[Tensor]) -> None:
 def print_compiled(path: str, summary: Summary, file_bytes: int, seconds: float) -> None:
     arena = "sized at each run" if summary.memory.arena_bytes is None else _bytes(summary.memory.arena_bytes)
     print_line(
-        f"Wrote {path} ({_bytes(file_bytes)}) for {summary.target} in {seconds:.1f} s: "
+        f"Wrote {path} ({_bytes(file_bytes)}) for {', '.join(summary.targets)} in {seconds:.1f} s: "
         f"{_count(len(summary.kernels), 'kernel')}, arena {arena}."
     )
 

@@ -77,4 +77,6 @@ def describe_variant(graph: Graph, lowered: Lowered, plan: Plan, target: Target)
         measured=lowered.measured,
         phases=lowered.phases,
         cells=lowered.cells,
+        architecture=target.machine.architecture,
+        weights=tuple(sorted({b.number for launch, _ in placed for b in launch.arguments if b.home == "weight"})),
     )

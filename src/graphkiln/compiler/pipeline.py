@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any
 
 from graphkiln import passes
@@ -26,7 +27,7 @@ def compile(
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     gears: Sequence[Mapping[str, int]] = (),
     constants: Mapping[str, Any] | None = None,
-    target: str = "native",
+    target: str | Sequence[str] = "native",
     streams: int = 1,
     priority: str = "speed",
     memory_limit: int | None = None,
@@ -50,7 +51,8 @@ def compile(
         if progress:
             progress(name, _STAGES.index(name), len(_STAGES))
 
-    processor, chosen = replace(cpu.find_target(target), checked=checked), read_schedules(schedules or ())
+    processors = [replace(processor, checked=checked) for processor in cpu.find_targets(target)]
+    chosen = read_schedules(schedules or ())
     wishes = Options(
         streams, priority, memory_limit, reuse_memory, no_reuse, pools or {}, pins or {}, (), borrow_outputs
     )
@@ -60,11 +62,11 @@ def compile(
     weights, variants, images = cpu.Weights(), list[Variant](), []
     description = describe(graphs[-1 if forms[-1].overridable else 0], weights, donate, in_place)
     wishes = replace(wishes, donated=[number for number, port in enumerate(description.inputs) if port.donated])
-    for form, graph in zip(forms, graphs):
+    for processor, (form, graph) in product(processors, zip(forms, graphs)):
         stage("optimise")
         graph = optimise(graph, processor)
         stage("build kernels")
-        lowered = cpu.lower(graph, description, processor, weights, fuse, {} if variants else chosen)
+        lowered = cpu.lower(graph, description, processor, weights, fuse, chosen if form is forms[0] else {})
         stage("plan memory")
         plan = make_plan(lowered.program, wishes)
         stage("generate code")

@@ -59,6 +59,27 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class Part:
+    """A range along one axis: the piece of a concatenation that a kernel writes."""
+
+    axis: int
+    start: Dim
+    stop: Dim
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that a step reads or writes, for subscribers. `argument` is its place among the kernel's buffers."""
+
+    name: str
+    argument: int
+    dtype: DType
+    shape: Shape
+    is_input: bool = False
+    part: Part | None = None
+
+
+@dataclass(frozen=True)
 class Step:
     """One launch of a kernel. A status code n from it means `failures[n - 1]`.
 
@@ -76,6 +97,8 @@ class Step:
     loops: tuple[str, ...] = ()
     refusals: tuple[Refusal, ...] = ()
     stream: int = 0
+    inputs: tuple[Operand, ...] = ()
+    outputs: tuple[Operand, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -164,6 +187,10 @@ class Variant:
     cells: int
     gears: tuple[Gear, ...] = ()
     overridable: bool = False
+    # As `uname -m` spells it. Features mean something only within their architecture.
+    architecture: str = "x86_64"
+    # The numbers of the weights that its code reads.
+    weights: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -190,3 +217,5 @@ class Package:
     description: Description
     images: tuple[Image, ...]
     weights: tuple[Array, ...]
+    # The key of each weight, if a file has told them.
+    keys: tuple[str, ...] = ()

@@ -3,27 +3,37 @@
     header | index (JSON) | the code of each image | padding to a page | weights
 
 The header's CRC-32 covers the header's own fields, the index and the code. Each weight has a CRC-32 in the
-index, which loading skips: it maps the weights without reading them.
+index, which loading skips: it maps the weights without reading them. A weight with no offset is in the weight folder,
+whose path the index gives relative to the file.
 """
 
+import io
 import json
 import mmap
 import os
 import struct
 import zlib
-from typing import BinaryIO
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO
 
 import numpy as np
 
-from graphkiln.base.errors import FileError
+from graphkiln.base.dtypes import Array
+from graphkiln.base.errors import FileError, OptionError
 from graphkiln.base.files import write_atomically
 from graphkiln.format import abi
 from graphkiln.format.description import Description, Image, Package
 from graphkiln.format.encoding import decode, encode
+from graphkiln.format.weights import borrow_weight, key_of, map_weight, store_weight
+
+FilePath = str | os.PathLike[str]
 
 MAGIC = b"\x89KILN\r\n\x1a"
 VERSION = 1
+# The file is mapped whole, so this need not be the system's page size.
 PAGE = 4096
+# Smaller weights are not worth a file and a mapping of their own.
+_LARGE = 64 << 10
 # Magic, version, then the bytes of the index, the code and the whole file. The checksum follows.
 _HEADER = struct.Struct("<8sIQQQ")
 _PREAMBLE = _HEADER.size + 4
@@ -33,36 +43,95 @@ def _align(offset: int, alignment: int) -> int:
     return offset + -offset % alignment
 
 
-def write_package(package: Package, path: str | os.PathLike[str]) -> None:
-    places, end = [], 0
+def write_package(package: Package, path: FilePath, weight_folder: FilePath | None = None) -> None:
+    """The weights of the folder go first, so that a file never names one that is not there yet."""
+    keys, relative = [key_of(weight) for weight in package.weights], None
+    with write_atomically(path) as file:
+        if weight_folder is not None:
+            folder = os.path.realpath(weight_folder)
+            relative = os.path.relpath(folder, _folder_of(path))
+            try:
+                os.makedirs(folder, exist_ok=True)
+            except OSError as error:
+                raise FileError(f"cannot make the weight folder {weight_folder}: {error.strerror}") from error
+            for key, weight in zip(keys, package.weights):
+                if weight.size >= _LARGE:
+                    store_weight(folder, key, weight)
+        _write(package, keys, relative, file)
+
+
+def package_to_bytes(package: Package) -> bytes:
+    file = io.BytesIO()
+    _write(package, package.keys or [key_of(weight) for weight in package.weights], None, file)
+    return file.getvalue()
+
+
+def _write(package: Package, keys: Sequence[str], folder: str | None, file: BinaryIO) -> None:
+    places, end = list[tuple[int | None, int, int]](), 0
     for weight in package.weights:
-        start = _align(end, PAGE if weight.size >= PAGE else abi.ALIGNMENT)
-        places.append([start, weight.size, zlib.crc32(weight.data)])
-        end = start + weight.size
+        start = None
+        if folder is None or weight.size < _LARGE:
+            start = _align(end, PAGE if weight.size >= PAGE else abi.ALIGNMENT)
+            end = start + weight.size
+        places.append((start, weight.size, zlib.crc32(weight.data)))
     images = [{"bytes": len(image.code), "entries": image.entries} for image in package.images]
     contents = {"description": encode(package.description), "images": images, "weights": places}
-    index = json.dumps(contents, separators=(",", ":")).encode()
+    index = json.dumps(contents | {"keys": keys, "weight_folder": folder}, separators=(",", ":")).encode()
     code = b"".join(image.code for image in package.images)
     base = _align(_PREAMBLE + len(index) + len(code), PAGE)
     header = _HEADER.pack(MAGIC, VERSION, len(index), len(code), base + end)
-    with write_atomically(path) as file:
-        file.write(header + struct.pack("<I", zlib.crc32(header + index + code)) + index + code)
-        for (start, _, _), weight in zip(places, package.weights):
+    file.write(header + struct.pack("<I", zlib.crc32(header + index + code)) + index + code)
+    for (start, _, _), weight in zip(places, package.weights):
+        if start is not None:
             file.write(bytes(base + start - file.tell()))
             file.write(weight.data)
-        file.write(bytes(base + end - file.tell()))
+    file.write(bytes(base + end - file.tell()))
 
 
-def read_package(path: str | os.PathLike[str]) -> Package:
+def read_package(
+    source: FilePath | bytes, weight_folder: FilePath | None = None, given: Mapping[str, Any] | None = None
+) -> Package:
+    """Map a file, or copy the contents of one. The weights in `given`, by key, take the place of its own."""
+    name, given = name_of(source), given or {}
     try:
-        with open(path, "rb") as file:
-            return _read(file, os.fspath(path))
+        if isinstance(source, bytes):
+            index, images, base = _read_head(io.BytesIO(source), len(source), name)
+            mapping = mmap.mmap(-1, len(source), mmap.MAP_PRIVATE)  # bytes are not aligned
+            mapping.write(source)
+        else:
+            with open(source, "rb") as file:
+                index, images, base = _read_head(file, os.fstat(file.fileno()).st_size, name)
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            if weight_folder is None and index["weight_folder"] is not None:
+                weight_folder = os.path.normpath(os.path.join(_folder_of(source), index["weight_folder"]))
     except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+        raise FileError(f"cannot read {name}: {error.strerror or error}") from error
+    data, keys, weights = np.frombuffer(mapping, np.uint8)[base:], tuple(index["keys"]), list[Array]()
+    if unknown := given.keys() - keys:
+        raise OptionError(f"{name} has no weight with the key {unknown.pop()!r}. Model.weights lists its keys.")
+    for key, (start, size, _) in zip(keys, index["weights"]):
+        if key in given:
+            weights.append(borrow_weight(given[key], key, size))
+        elif start is not None:
+            weights.append(data[start : start + size])
+        elif weight_folder is not None:
+            weights.append(map_weight(os.fspath(weight_folder), key, size))
+        else:
+            raise FileError(f"{name} has its large weights in a folder. Name it with weight_folder=.")
+    return Package(decode(Description, index["description"]), images, tuple(weights), keys)
 
 
-def _read(file: BinaryIO, name: str) -> Package:
-    preamble, actual = file.read(_PREAMBLE), os.fstat(file.fileno()).st_size
+def name_of(source: FilePath | bytes) -> str:
+    return "the model in memory" if isinstance(source, bytes) else os.fspath(source)
+
+
+def _folder_of(path: FilePath) -> str:
+    return os.path.dirname(os.path.realpath(path))
+
+
+def _read_head(file: BinaryIO, actual: int, name: str) -> tuple[dict[str, Any], tuple[Image, ...], int]:
+    """The index, the images, and where the weights start, of a file of `actual` bytes."""
+    preamble = file.read(_PREAMBLE)
     if not preamble:
         raise FileError(f"{name} is empty")
     if not MAGIC.startswith(preamble[: len(MAGIC)]):
@@ -86,7 +155,4 @@ def _read(file: BinaryIO, name: str) -> Package:
     for image in index["images"]:
         images.append(Image(body[at : at + image["bytes"]], image["entries"]))
         at += image["bytes"]
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    data = np.frombuffer(mapping, np.uint8)[_align(_PREAMBLE + len(body), PAGE) :]
-    weights = tuple(data[start : start + size] for start, size, _ in index["weights"])
-    return Package(decode(Description, index["description"]), tuple(images), weights)
+    return index, tuple(images), _align(_PREAMBLE + len(body), PAGE)

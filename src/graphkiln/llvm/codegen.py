@@ -20,6 +20,17 @@ class Machine:
     features: tuple[str, ...]
     vector_bits: int
 
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
+
+# What every processor of an architecture can run.
+BASELINES = {
+    "x86_64": Machine("x86_64-unknown-linux-gnu", "x86-64", (), 128),
+    "aarch64": Machine("aarch64-unknown-linux-gnu", "generic", ("neon",), 128),
+}
+
 
 def host_features() -> frozenset[str]:
     return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)

@@ -11,7 +11,14 @@ _Symbol = namedtuple("_Symbol", "name info other section value size")
 _PROGBITS, _SYMTAB, _RELA = 1, 2, 4
 _ALLOC = 2
 _FUNCTION, _GLOBAL = 2, 1
-_X86_64_PC32, _X86_64_PLT32 = 2, 4
+# Relocations. The two architectures' numbers do not overlap.
+_RELATIVE_WORDS = (2, 4, 261)  # X86_64_PC32, X86_64_PLT32, AARCH64_PREL32
+_BRANCHES = (282, 283)  # AARCH64_JUMP26, AARCH64_CALL26
+_PAGE_DISTANCE = 275  # AARCH64_ADR_PREL_PG_HI21
+# AARCH64_ADD_ABS_LO12_NC and AARCH64_LDST{8,16,32,64,128}_ABS_LO12_NC, with the bytes that each counts in.
+_PAGE_OFFSETS = {277: 1, 278: 1, 284: 2, 285: 4, 286: 8, 299: 16}
+# Of `adrp`, whatever the system's page size. An image must be loaded at a multiple of it.
+_PAGE = 4096
 
 
 def link(elf: bytes) -> Image:
@@ -45,9 +52,33 @@ def link(elf: bytes) -> Image:
             symbol, place = symbols[number], starts[section.info] + offset
             if symbol.section not in starts:
                 raise AssertionError(f"generated code needs the outside symbol {name(symbol)}")
-            if kind not in (_X86_64_PC32, _X86_64_PLT32):
-                raise AssertionError(f"generated code has a relocation of the unknown type {kind}")
-            struct.pack_into("<i", image, place, starts[symbol.section] + symbol.value + addend - place)
+            _relocate(image, place, kind, starts[symbol.section] + symbol.value + addend)
 
     entries = {name(s): starts[s.section] + s.value for s in symbols if s.info == _GLOBAL << 4 | _FUNCTION}
     return Image(bytes(image), entries)
+
+
+def _relocate(image: bytearray, place: int, kind: int, destination: int) -> None:
+    if kind in _RELATIVE_WORDS:
+        struct.pack_into("<i", image, place, destination - place)
+        return
+    if kind in _BRANCHES:
+        bits = _signed((destination - place) // 4, 26)
+    elif kind == _PAGE_DISTANCE:
+        pages = _signed(destination // _PAGE - place // _PAGE, 21)
+        bits = (pages & 3) << 29 | pages >> 2 << 5
+    elif kind in _PAGE_OFFSETS:
+        offset, rest = divmod(destination % _PAGE, _PAGE_OFFSETS[kind])
+        if rest:
+            raise AssertionError("generated code has a misaligned constant")
+        bits = offset << 10
+    else:
+        raise AssertionError(f"generated code has a relocation of the unknown type {kind}")
+    struct.pack_into("<I", image, place, struct.unpack_from("<I", image, place)[0] | bits)
+
+
+def _signed(value: int, width: int) -> int:
+    """The bits of an instruction's field."""
+    if not -(1 << width - 1) <= value < 1 << width - 1:
+        raise AssertionError("generated code is too large for a reference across it")
+    return value % (1 << width)

@@ -164,6 +164,8 @@ class _FunctionPrinter:
             case "prefetch":
                 hints = (("i32", str(hint)) for hint in (0, 4 - instruction.detail, 1))
                 text = self.intrinsic("void", "prefetch.p0", ("ptr", self.operand(instruction.operands[0])), *hints)
+            case "pause" if self.triple.startswith("aarch64"):
+                text = self.intrinsic("void", "aarch64.hint", ("i32", "1"))  # yield
             case "pause":
                 text = self.intrinsic("void", "x86.sse2.pause")
             case op:

@@ -1,6 +1,6 @@
 """The variants of a model that suit this processor, ready to call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,20 +19,30 @@ class Loaded:
     weight_table: Array
 
 
+def choose_variants(variants: Sequence[Variant]) -> list[int]:
+    """The numbers of those for the most demanding target that this machine can run, or else for the first target."""
+    usable = [variant for variant in variants if native.can_run(variant.architecture, variant.features)]
+    target = max(usable, key=lambda variant: len(variant.features), default=variants[0]).target
+    return [number for number, variant in enumerate(variants) if variant.target == target]
+
+
+def _refuse(variants: Sequence[Variant], origin: str) -> FileError:
+    problem = f"is {native.ARCHITECTURE}"
+    if kin := [variant.features for variant in variants if variant.architecture == native.ARCHITECTURE]:
+        problem = "lacks " + ", ".join(flag for flag in min(kin, key=len) if flag not in native.processor_flags())
+    return FileError(
+        f"{origin} was compiled for {', '.join(dict.fromkeys(variant.target for variant in variants))}, and this "
+        f"processor {problem}. Compile it again on this machine, or for a target that this processor supports."
+    )
+
+
 def load_variants(package: Package, origin: str) -> tuple[Loaded, ...]:
-    """Map those of the most demanding target that this machine can run, the most specialised first."""
-    flags, variants = native.processor_flags(), package.description.variants
-    if not (usable := [variant for variant in variants if flags.issuperset(variant.features)]):
-        easiest = min(variants, key=lambda variant: len(variant.features))
-        raise FileError(
-            f"{origin} was compiled for {easiest.target}, and this processor lacks "
-            f"{', '.join(feature for feature in easiest.features if feature not in flags)}. "
-            "Compile it again on this machine, or for a target that this processor supports."
-        )
-    target = max(usable, key=lambda variant: len(variant.features)).target
+    """Map the chosen variants, the most specialised first."""
+    variants = package.description.variants
+    chosen = choose_variants(variants)
+    if not native.can_run(variants[chosen[0]].architecture, variants[chosen[0]].features):
+        raise _refuse(variants, origin)
     table = np.array([native.address_of(weight) for weight in package.weights], np.int64)
-    codes = [
-        (variant, native.Code(image)) for variant, image in zip(variants, package.images) if variant.target == target
-    ]
+    codes = [(variants[number], native.Code(package.images[number])) for number in chosen]
     codes.sort(key=lambda pair: (-len(pair[0].gears), pair[0].overridable))
     return tuple(Loaded(variant, code, code.function("main", 1), table) for variant, code in codes)

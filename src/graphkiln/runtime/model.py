@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,12 +10,14 @@ from typing import Any
 import numpy as np
 
 from graphkiln.base.dtypes import Array
-from graphkiln.format.description import Memory, Package, Port
-from graphkiln.format.file import read_package, write_package
+from graphkiln.base.errors import OptionError
+from graphkiln.format.description import Memory, Package, Port, Variant
+from graphkiln.format.file import FilePath, name_of, package_to_bytes, read_package, write_package
 from graphkiln.format.schedule import Schedule
+from graphkiln.format.weights import key_of
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.feed import Feed
-from graphkiln.runtime.loaded import Loaded, load_variants
+from graphkiln.runtime.loaded import Loaded, choose_variants, load_variants
 
 
 @dataclass(frozen=True)
@@ -55,10 +58,18 @@ class Model:
 
     @property
     def memory(self) -> Memory:
-        """The figures of the variant that needs the most, since all take turns in one arena."""
-        memories = [variant.memory for variant in self._package.description.variants]
+        """For this machine's target, the figures of the variant that needs the most: all take turns in one arena."""
+        memories = [variant.memory for variant in self._variants]
         largest = max(memories, key=lambda memory: math.inf if memory.arena_bytes is None else memory.arena_bytes)
-        return replace(largest, weight_bytes=sum(weight.nbytes for weight in self._package.weights))
+        unread = {number for variant in self._package.description.variants for number in variant.weights}
+        unread -= {number for variant in self._variants for number in variant.weights}
+        weights = (weight for number, weight in enumerate(self._package.weights) if number not in unread)
+        return replace(largest, weight_bytes=sum(weight.nbytes for weight in weights))
+
+    @property
+    def weights(self) -> dict[str, Array]:
+        """The bytes of each weight as compiled, read-only, by a key that depends on those bytes alone."""
+        return {key: np.asarray(weight.data.toreadonly()) for key, weight in zip(self._keys, self._package.weights)}
 
     @cached_property
     def description(self) -> ModelDescription:
@@ -70,19 +81,36 @@ class Model:
     @property
     def schedules(self) -> tuple[Schedule, ...]:
         """The schedule that each fused group follows. `compile` takes changed ones back."""
-        return tuple(step.schedule for step in self._package.description.variants[0].steps if step.schedule)
+        return tuple(step.schedule for step in self._variants[0].steps if step.schedule)
 
     def run(self, feed: Feed) -> dict[str, Array]:
         """Run on a default executor, which the first call makes."""
         return self._executor.run(feed)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a .kiln file. If that fails, a file already at `path` stays as it was."""
-        write_package(self._package, path)
+    def save(self, path: FilePath, weight_folder: FilePath | None = None) -> None:
+        """Write a .kiln file. If that fails, a file already at `path` stays as it was.
+
+        With a `weight_folder`, which models may share, each large weight is a file there.
+        """
+        _check_folder(weight_folder)
+        write_package(self._package, path, weight_folder)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickle, (package_to_bytes(self._package), self._origin)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(spec.name for spec in specs) for specs in (self.inputs, self.outputs))
         return f"<graphkiln.Model ({inputs}) -> ({outputs})>"
+
+    @cached_property
+    def _keys(self) -> tuple[str, ...]:
+        return self._package.keys or tuple(map(key_of, self._package.weights))
+
+    @cached_property
+    def _variants(self) -> tuple[Variant, ...]:
+        """Those that this machine would run, or else those of the first target."""
+        variants = self._package.description.variants
+        return tuple(variants[number] for number in choose_variants(variants))
 
     @cached_property
     def _loaded(self) -> tuple[Loaded, ...]:
@@ -93,11 +121,32 @@ class Model:
         return Executor(self)
 
 
-def load(path: str | os.PathLike[str]) -> Model:
-    """Open a .kiln file. It holds machine code, so open only files that you trust."""
-    model = Model(read_package(path), os.fspath(path))
+def load(
+    path: FilePath | bytes, *, weight_folder: FilePath | None = None, weights: Mapping[str, Any] | None = None
+) -> Model:
+    """Open a .kiln file, or the bytes of one. It holds machine code, so open only files that you trust.
+
+    `weight_folder` overrides the one that it was saved with. `weights` gives buffers, by key, to read in place.
+    """
+    source = bytes(path) if isinstance(path, bytearray | memoryview) else path
+    if not isinstance(source, str | os.PathLike | bytes):
+        raise OptionError(f"load takes the path or the bytes of a .kiln file, not {type(path).__name__}")
+    if not isinstance(weights, Mapping | None):
+        raise OptionError(f"weights= maps keys of Model.weights to buffers, and cannot be {type(weights).__name__}")
+    _check_folder(weight_folder)
+    model = Model(read_package(source, weight_folder, weights), name_of(source))
     _ = model._loaded  # refuse a file for another processor now, not at the first run
     return model
+
+
+def _unpickle(contents: bytes, origin: str) -> Model:
+    # The processor is checked at the first run: a worker that fails to unpickle its task may hang its pool.
+    return Model(read_package(contents), origin)
+
+
+def _check_folder(folder: object) -> None:
+    if not isinstance(folder, str | os.PathLike | None):
+        raise OptionError(f"weight_folder= takes the path of a folder, not {type(folder).__name__}")
 
 
 def _spec(port: Port) -> TensorSpec:

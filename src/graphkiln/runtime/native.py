@@ -22,6 +22,7 @@ libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_i
 libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
+ARCHITECTURE = os.uname().machine
 _HUGE_PAGE = 2 << 20
 _OBJECT_HEAD, _word_at = object.__basicsize__, ctypes.c_ssize_t.from_address
 
@@ -38,6 +39,11 @@ def map_code(code: bytes) -> int:
     """Copy code into pages that are first writable and then executable, never both."""
     address = map_pages(len(code))
     ctypes.memmove(address, code, len(code))
+    if ARCHITECTURE == "aarch64":
+        # Arm's instruction cache does not see stores. Without libgcc this is left to Linux, which also cleans a
+        # fresh page when it first becomes executable.
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL("libgcc_s.so.1")["__clear_cache"](*map(ctypes.c_void_p, (address, address + len(code))))
     if libc.mprotect(address, len(code), mmap.PROT_READ | mmap.PROT_EXEC):
         raise RunError(f"this system forbids generated code: mprotect says {os.strerror(ctypes.get_errno())}")
     return address
@@ -82,6 +88,11 @@ def allocate(size: int, alignment: int = 1) -> Array:
 
 def allocate_words(count: int) -> Array:
     return allocate(8 * count).view(np.int64)
+
+
+def can_run(architecture: str, features: tuple[str, ...]) -> bool:
+    # Under an emulator the flags may be those of the real processor, so they alone prove nothing.
+    return architecture == ARCHITECTURE and processor_flags().issuperset(features)
 
 
 @cache

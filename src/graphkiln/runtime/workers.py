@@ -11,14 +11,16 @@ import threading
 from graphkiln.format import abi
 from graphkiln.format.description import Image
 from graphkiln.runtime.native import libc, map_code, map_pages
+from graphkiln.runtime.quota import cpu_quota
 
 MAX_THREADS = 1024
 # After a run each worker spins this long for the next, and all of them together no longer than the budget.
 _SPIN_NANOSECONDS, _SPIN_BUDGET = 300_000, 1_000_000
 
 
-def default_threads() -> int:
-    return min(len(os.sched_getaffinity(0)), MAX_THREADS)
+def default_threads(root: str = "/") -> int:
+    """The cores that the process may use. Part of a core gets no thread, which would have all of them throttled."""
+    return max(int(min(len(os.sched_getaffinity(0)), cpu_quota(root), MAX_THREADS)), 1)
 
 
 class _Pool:

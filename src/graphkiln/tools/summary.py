@@ -48,6 +48,7 @@ class Temporary:
 @dataclass(frozen=True)
 class Summary:
     target: str
+    targets: tuple[str, ...]
     features: tuple[str, ...]
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -59,11 +60,12 @@ class Summary:
 
 
 def summarise(model: Model) -> Summary:
-    """Describe the model's first variant, whether or not this processor can run it."""
+    """Describe the first variant that this processor would run, or the first of all if it can run none."""
     description = model._package.description
-    variant = description.variants[0]
+    variant = model._variants[0]
     return Summary(
         target=variant.target,
+        targets=model.description.targets,
         features=variant.features,
         inputs=tuple(map(_tensor, description.inputs)),
         outputs=tuple(map(_tensor, description.outputs)),
@@ -71,7 +73,7 @@ def summarise(model: Model) -> Summary:
         bounds={s.name: (s.low or 0, _plain(s.high)) for s in description.symbols if s.high is not None},
         kernels=tuple(map(_kernel, variant.steps)),
         memory=model.memory,
-        code_bytes=len(model._package.images[0].code),
+        code_bytes=len(model._package.images[description.variants.index(variant)].code),
     )
 
 
@@ -87,7 +89,7 @@ def list_temporaries(model: Model) -> tuple[Temporary, ...]:
             row.streams,
             row.note,
         )
-        for row in model._package.description.variants[0].buffers
+        for row in model._variants[0].buffers
     )
 
 

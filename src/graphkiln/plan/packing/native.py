@@ -6,16 +6,13 @@ import numpy as np
 
 from graphkiln.base.dtypes import Array
 from graphkiln.kernel import Builder, Function, Index, Pointer, Reg
-from graphkiln.llvm import Machine, build_image
-from graphkiln.runtime.native import Code, address_of
-
-# The loops are scalar, so the oldest instructions serve, and they run on any host.
-_MACHINE = Machine("x86_64-unknown-linux-gnu", "x86-64", (), 128)
+from graphkiln.llvm import BASELINES, build_image
+from graphkiln.runtime.native import ARCHITECTURE, Code, address_of
 
 
 def load(function: Function) -> Callable[..., int]:
-    """Compile a kernel whose parameters are all int64."""
-    code, arity = Code(build_image([function], _MACHINE)), len(function.parameters)
+    """Compile a kernel whose parameters are all int64. The loops are scalar, so the oldest instructions serve."""
+    code, arity = Code(build_image([function], BASELINES[ARCHITECTURE])), len(function.parameters)
     entry = code.function(function.name, arity)
     entry.code = code  # type: ignore[attr-defined]  # The pages must live as long as the function.
     return entry

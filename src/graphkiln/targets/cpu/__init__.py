@@ -3,7 +3,7 @@
 from graphkiln.targets.cpu.driver import build_entries
 from graphkiln.targets.cpu.lower import Lowered, lower
 from graphkiln.targets.cpu.select import select_kernels
-from graphkiln.targets.cpu.target import Target, find_target
+from graphkiln.targets.cpu.target import Target, find_target, find_targets
 from graphkiln.targets.cpu.weights import Weights
 
-__all__ = ["Lowered", "Target", "Weights", "build_entries", "find_target", "lower", "select_kernels"]
+__all__ = ["Lowered", "Target", "Weights", "build_entries", "find_target", "find_targets", "lower", "select_kernels"]

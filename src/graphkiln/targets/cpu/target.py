@@ -1,13 +1,15 @@
 """What the back end knows about a processor."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 from graphkiln.base.errors import OptionError, UnsupportedError, suggest
-from graphkiln.llvm import Machine
-from graphkiln.runtime.native import processor_flags
+from graphkiln.llvm import BASELINES, Machine
+from graphkiln.runtime.native import can_run
 
 _TRIPLE = "x86_64-unknown-linux-gnu"
 _V3_FLAGS = ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe")
@@ -37,7 +39,19 @@ class Target:
 TARGETS = {
     "x86-64-v3": Target("x86-64-v3", Machine(_TRIPLE, "x86-64-v3", (), 256), _V3_FLAGS, 16, 32 << 10, 512 << 10),
     "x86-64-v4": Target("x86-64-v4", Machine(_TRIPLE, "x86-64-v4", (), 512), _V4_FLAGS, 32, 32 << 10, 1 << 20),
+    # Linux on this architecture always has NEON.
+    "aarch64": Target("aarch64", BASELINES["aarch64"], (), 32, 64 << 10, 512 << 10),
 }
+
+
+def find_targets(names: str | Target | Sequence[str | Target]) -> list[Target]:
+    """One target or a list of them, without repeats."""
+    found: dict[str, Target] = {}
+    for target in map(find_target, names if isinstance(names, list | tuple) else [cast(str, names)]):
+        found.setdefault(target.name, target)
+    if not found:
+        raise OptionError(f"target= needs at least one of native, {', '.join(TARGETS)}")
+    return list(found.values())
 
 
 def find_target(name: str | Target) -> Target:
@@ -52,9 +66,9 @@ def find_target(name: str | Target) -> Target:
 
 def _native() -> Target:
     """The best level that this processor reaches, with its own caches."""
-    usable = [target for target in TARGETS.values() if processor_flags() >= set(target.flags)]
+    usable = [target for target in TARGETS.values() if can_run(target.machine.architecture, target.flags)]
     if not usable:
-        raise UnsupportedError("this processor lacks AVX2 or FMA, which graphkiln needs. Name a target= for another.")
+        raise UnsupportedError("graphkiln needs AVX2 and FMA, or AArch64. Name a target= for another processor.")
     target, caches = usable[-1], {}
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with suppress(OSError, ValueError):
