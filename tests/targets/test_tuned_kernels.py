@@ -174,3 +174,12 @@ def test_the_wide_target_assembles_on_any_host():
     model = gk.compile(graph_of(network, [normal(1, 14, 14, 64)]), target="x86-64-v4")
     assert "avx512f" in model._package.description.variants[0].features
     assert any("x 64 register tiles" in step.strategy for step in steps(model))
+
+
+@pytest.mark.parametrize("window", [Window(1280, 1280, 1, 0, 1273), Window(41, 2, 3, 60, 70), Window(9, 1, 1, 20, 0)])
+def test_a_pool_far_larger_than_its_input(window):
+    x = normal(2, 7, 3)
+    model = check(lambda x: ops.pool("add", x, [window]), x)
+    expected = ops.Pool("add", (window,)).evaluate({}, x)
+    np.testing.assert_allclose(model.run([x])["y0"], expected, atol=1e-6)
+    assert kinds(model) == ["pool"]

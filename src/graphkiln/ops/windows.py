@@ -125,4 +125,15 @@ def pool(combiner: Literal["add", "max"], x: Value, windows: Sequence[Window]) -
     x = _check_windows(x, windows)
     if 0 in x.shape:
         return full(slid(x.shape, windows, x.shape[-1]), identity(combiner, x.dtype), x.dtype)
-    return apply(Pool(combiner, tuple(windows)), x)
+    return apply(Pool(combiner, tuple(map(_trimmed, windows, x.shape[1:]))), x)
+
+
+def _trimmed(window: Window, length: Dim) -> Window:
+    """Without the taps at either end that see only padding, wherever the window stands."""
+    size, before, after, step = window.size, window.before, window.after, window.dilation
+    if not (isinstance(size, int) and isinstance(before, int) and isinstance(after, int) and isinstance(length, int)):
+        return window
+    travel = (sym.nominal(window.positions(length)) - 1) * window.stride
+    back = min(max(size - 1 - (length + before - 1) // step, 0), after // step, size - 1)
+    front = min(max(before - travel, 0) // step, size - back - 1)
+    return Window(size - front - back, window.stride, step, before - front * step, after - back * step)

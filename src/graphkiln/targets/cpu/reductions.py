@@ -23,6 +23,7 @@ from graphkiln.targets.cpu.target import Target
 
 # Rows that are added as a tree before they join a column's total.
 _ROWS_AT_ONCE = 8
+_NARROWEST_STRIP = 64
 # Up to this many instructions, a term costs less to compute again in a later pass than to keep.
 _CHEAP = 2
 
@@ -90,7 +91,8 @@ def column_block(nest: Nest, target: Target) -> int:
     columns = target.l1_bytes // (16 * max(reductions, 1))
     if len(_passes(nest)[0]) > 1:
         height = sym.nominal(sym.product(map(sym.extent, nest.reduced)))
-        columns = min(columns, target.l2_bytes // (16 * max(height, 1)))
+        # Narrower strips than this waste more on each trip through memory than staying in the cache saves.
+        columns = min(columns, max(target.l2_bytes // (16 * max(height, 1)), _NARROWEST_STRIP))
     return (
         max(min(columns, sym.nominal(sym.extent(nest.axes[-1])) + target.lanes - 1) // target.lanes, 1) * target.lanes
     )
