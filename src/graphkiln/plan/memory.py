@@ -16,7 +16,7 @@ from graphkiln.plan.aliases import Storage, find_storage
 from graphkiln.plan.lifetimes import Lifetimes, find_lifetimes
 from graphkiln.plan.options import Options
 from graphkiln.plan.packing import Block, Piece, Problem
-from graphkiln.plan.program import KEPT_POOL, MAIN_POOL, Buffer, Program
+from graphkiln.plan.program import KEPT_POOL, MAIN_POOL, Buffer, Program, launches
 from graphkiln.plan.streams import Streams
 from graphkiln.symbolic import Dim
 
@@ -200,6 +200,10 @@ def _lend(storage: list[Storage], program: Program, lifetimes: Lifetimes, stream
     if options.borrow_outputs:
         hosts |= {b: users for b, users in lifetimes.users.items() if b.home == "output" and not is_measured(b.size)}
         hosts |= {s.host: _users(s, lifetimes) for s in storage if s.host}
+        # An output of in_place= may lie on an input, so it is in use from the start. Its writer names that input too.
+        for launch in launches(program.tasks):
+            if any(b.home == "input" for b in launch.writes):
+                hosts = {b: users for b, users in hosts.items() if b not in launch.writes}
     for s in storage:
         if s.host and s.is_private(program):
             hosts.pop(s.host, None)
