@@ -13,9 +13,11 @@ from graphkiln.base.errors import (
     RunTimeoutError,
     UnsupportedError,
 )
+from graphkiln.format.images import ImageInput
 from graphkiln.format.schedule import Schedule
 from graphkiln.runtime.allocators import Allocator, CachingAllocator
 from graphkiln.runtime.executor import Executor
+from graphkiln.runtime.frames import Frame
 from graphkiln.runtime.model import Model, TensorSpec, load
 from graphkiln.runtime.session import Session
 from graphkiln.runtime.streams import Event, Stream, StreamPool
@@ -24,6 +26,11 @@ if TYPE_CHECKING:
     from graphkiln.compiler import compile
     from graphkiln.compiler.jit import jit
     from graphkiln.frontends.jit import Graph
+    from graphkiln.runtime.subscribers.detector import NanDetector
+    from graphkiln.runtime.subscribers.dumper import TensorDumper
+    from graphkiln.runtime.subscribers.events import Subscriber
+    from graphkiln.runtime.subscribers.profiler import Profiler
+    from graphkiln.runtime.subscribers.tracer import Tracer
     from graphkiln.tools.buffers import plan_buffers
 
 __all__ = [
@@ -32,19 +39,26 @@ __all__ = [
     "Event",
     "Executor",
     "FileError",
+    "Frame",
     "Graph",
+    "ImageInput",
     "InputError",
     "KilnError",
     "Model",
     "ModelError",
+    "NanDetector",
     "OptionError",
+    "Profiler",
     "RunError",
     "RunTimeoutError",
     "Schedule",
     "Session",
     "Stream",
     "StreamPool",
+    "Subscriber",
+    "TensorDumper",
     "TensorSpec",
+    "Tracer",
     "UnsupportedError",
     "compile",
     "jit",
@@ -52,12 +66,17 @@ __all__ = [
     "plan_buffers",
 ]
 
-# These bring in the compiler, which a program that only runs models should not pay for.
+# These bring in the compiler or the subscribers, which a program that only runs models should not pay for.
 _ON_FIRST_USE = {
     "compile": "graphkiln.compiler",
     "jit": "graphkiln.compiler.jit",
     "Graph": "graphkiln.frontends.jit",
     "plan_buffers": "graphkiln.tools.buffers",
+    "NanDetector": "graphkiln.runtime.subscribers.detector",
+    "TensorDumper": "graphkiln.runtime.subscribers.dumper",
+    "Subscriber": "graphkiln.runtime.subscribers.events",
+    "Profiler": "graphkiln.runtime.subscribers.profiler",
+    "Tracer": "graphkiln.runtime.subscribers.tracer",
 }
 
 

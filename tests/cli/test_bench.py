@@ -1,3 +1,4 @@
+import json
 import os
 from importlib.util import find_spec
 
@@ -78,3 +79,10 @@ def test_against_an_engine_that_is_not_installed(cli, monkeypatch):
 )
 def test_a_bad_request_is_refused(cli, arguments, message):
     assert message in cli(f"bench {arguments}").error()
+
+
+def test_bench_writes_a_trace(cli):
+    cli(f"bench dense.kiln --trace trace.json {BRIEFLY}")
+    with open("trace.json") as file:
+        traced = {event["args"]["step"] for event in json.load(file)["traceEvents"] if event.get("cat") == "kernel"}
+    assert traced == set(range(len(cli("inspect dense.kiln --json").json()["kernels"])))

@@ -79,11 +79,18 @@ def branching(rng, x, count, length, tuned, depth=0):
     return known
 
 
+class AroundKernels(gk.Subscriber):
+    def __init__(self, function):
+        self.on_kernel_start = self.on_kernel_end = function
+
+
 def assert_same_bits(model, feeds, expected, seed=0):
     delays = random.Random(seed)
     for threads in (1, 2, 5):
         with gk.Executor(model, threads) as executor:
-            executor._observe(lambda step, after: delays.random() < 0.2 and time.sleep(delays.random() / 2000))
+            executor.subscribe(
+                AroundKernels(lambda event: delays.random() < 0.2 and time.sleep(delays.random() / 2000))
+            )
             for feed, wanted in 2 * list(zip(feeds, expected)):
                 for actual, bits in zip(executor.run([x.copy() for x in feed]).values(), wanted, strict=True):
                     assert actual.shape == bits.shape and actual.tobytes() == bits.tobytes()
@@ -120,14 +127,14 @@ def test_towers_run_at_the_same_time():
     assert sorted(step.stream for step in steps(model)) == [0, 0, 1, 1]
     begun, met, deadline = set(), [], time.monotonic() + 10
 
-    def wait_for_the_other(step, after):
-        begun.add(steps(model)[step].stream)
+    def wait_for_the_other(event):
+        begun.add(event.stream)
         while len(begun) < 2 and time.monotonic() < deadline:
             time.sleep(0.001)
         met.append(len(begun) == 2)
 
     with gk.Executor(model, 2) as executor:
-        executor._observe(wait_for_the_other)
+        executor.subscribe(AroundKernels(wait_for_the_other))
         executor.run([x])
     assert met == [True] * 8
 

@@ -26,6 +26,9 @@ IMPORTS = (
     "PyGILState_Release",
     "PyErr_CheckSignals",
     "PyErr_Fetch",
+    "PyErr_Clear",
+    "PyObject_CallFunction",
+    "Py_DecRef",
 )
 
 
@@ -33,7 +36,7 @@ class Frame(IntEnum):
     """The state of one run. The slots follow it."""
 
     STATUS = 0  # 0 while all is well. Any thread may set it, and the run ends at the next step.
-    HOOK = 1  # null, or hook(step, 0) before and hook(step, 1) after each step
+    HOOK = 1  # null, or a Python function, called as hook(step, ended, arguments) before and after each step
     WEIGHTS = 2  # a table with the address of each weight
     POOL = 3
     THREADS = 4
@@ -47,12 +50,13 @@ class Frame(IntEnum):
     MEASURED = 12  # a table with the value of each symbol that comes from data
     CELLS = 13
     SEED = 14  # fresh random bits for each run
+    TIMES = 15  # null, or [step][seat][2]: when a seat began and ended its part. The reader clears them.
     FINISHED = LINE
     SEATED = 2 * LINE  # how many workers have joined
     DEADLINE = 3 * LINE  # nanoseconds on the monotonic clock, or 0 for none
     SIGNALS = 3 * LINE + 1  # whether the caller is Python's main thread, which must see to signals now and then
     NEXT_LOOK = 3 * LINE + 2  # when it will
-    RAISED = 3 * LINE + 3  # three words: the exception from a signal's handler
+    RAISED = 3 * LINE + 3  # three words: the exception from a signal's handler or the hook
     GUESTS = 3 * LINE + 6  # seats kept for the caller's own threads. If there are any, the caller has reset the frame.
     SLOTS = 4 * LINE
 

@@ -61,7 +61,7 @@ class Groups:
 
 
 def _stand_in(buffer: Buffer) -> Buffer:
-    return Buffer(f"{buffer.name} (copy)", buffer.size)
+    return Buffer(f"{buffer.name} (copy)", buffer.size, dtype=buffer.dtype, shape=buffer.shape)
 
 
 def _is_sound(layout: Layout, wholes: set[Buffer]) -> bool:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from graphkiln.base.dtypes import Array
+from graphkiln.base.dtypes import U8, Array, DType
 from graphkiln.format import abi
 from graphkiln.format.description import Step
 from graphkiln.kernel import Function
-from graphkiln.symbolic import Dim
+from graphkiln.symbolic import Dim, Shape
 
 MAIN_POOL, KEPT_POOL = "main", abi.KEPT_POOL
 
@@ -24,6 +24,9 @@ class Buffer:
     size: Dim
     home: Literal["arena", "input", "output", "weight", "variable", "cell"] = "arena"
     number: int = 0
+    # What it holds. Without a shape it is just bytes.
+    dtype: DType = U8
+    shape: Shape | None = None
 
 
 @dataclass(frozen=True)

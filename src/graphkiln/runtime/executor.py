@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -32,9 +31,9 @@ from graphkiln.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
     from graphkiln.runtime.model import Model, ModelDescription
+    from graphkiln.runtime.subscribers.events import Subscriber
 
 Out = Mapping[str, Array] | Sequence[Array | None] | None
-_Hook = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 _GEOMETRIES_KEPT = 256
 _DEADLINE, _SIGNALS = int(Frame.DEADLINE), int(Frame.SIGNALS)
 
@@ -51,9 +50,15 @@ class Executor:
         stream: Stream | None = None,
         stream_pool: StreamPool | None = None,
         allocator: Allocator | None = None,
+        subscribers: Iterable[Subscriber] = (),
     ) -> None:
         threads = default_threads() if threads is None else threads
         _check_arguments(model, threads, session, stream, stream_pool, allocator)
+        if not isinstance(subscribers, Iterable):
+            raise OptionError(f"subscribers= takes a list of gk.Subscriber, not {type(subscribers).__name__}")
+        self._subscribers: dict[int, Subscriber] = {}
+        for subscriber in subscribers:
+            self.subscribe(subscriber)
         self._threads, self._loaded, weights = int(threads), model._loaded, model._package.weights
         self._description = description = model._package.description
         self._public, self._stream_pool = model.description, stream_pool
@@ -136,8 +141,21 @@ class Executor:
         stream._enqueue(partial(future.carry_out, partial(self._run, inputs, overridden, given, deadline, future)))
         return future
 
+    def subscribe(self, subscriber: Subscriber) -> None:
+        """Tell it about every run that starts from now on. Subscribers are called in the order in which they came."""
+        from graphkiln.runtime.subscribers.events import Subscriber
+
+        if not isinstance(subscriber, Subscriber):
+            raise OptionError(f"a subscriber must be an instance of gk.Subscriber, not {subscriber!r}")
+        self._subscribers[id(subscriber)] = subscriber
+
+    def unsubscribe(self, subscriber: Subscriber) -> None:
+        """A run that is under way still tells it the rest."""
+        if self._subscribers.pop(id(subscriber), None) is None:
+            raise OptionError(f"{subscriber!r} is not subscribed to this executor")
+
     def close(self) -> None:
-        """Wait for the work in flight, then deinit: give back the memory, and the variables unless a session has them."""
+        """Wait for the work in flight, then deinit: give back the memory, and variables that no session shares."""
         self._closing = True
         for future, stream in self._in_flight.copy().items():
             if not stream._is_current():
@@ -164,12 +182,6 @@ class Executor:
     @property
     def _arenas(self) -> list[Array]:
         return self._workspace.arenas
-
-    def _observe(self, hook: Callable[[int, int], object] | None) -> None:
-        """Call hook(step, 0) before each step and hook(step, 1) after it, or stop doing so."""
-        with self._lock:
-            self._hook = hook and _Hook(lambda step, after: (hook(step, after), 0)[1])
-            self._workspace.frame[Frame.HOOK] = (self._hook and ctypes.cast(self._hook, ctypes.c_void_p).value) or 0
 
     def _check_open(self) -> None:
         if self._closed:
@@ -214,7 +226,10 @@ class Executor:
         if pool.workers < self._threads - 1:
             pool.grow(self._threads - 1, geometry.loaded.code.image)
         frame[_DEADLINE], frame[_SIGNALS] = deadline, threading.get_ident() == self._main_thread
-        if host or future or deadline or self._stream_pool:
+        if self._subscribers:
+            self._call_watched(geometry, inputs, results, given, deadline, future)
+            status = 0
+        elif host or future or deadline or self._stream_pool:
             status = self._call_attended(geometry, partial(self._give_output, results, given), deadline, future)
         else:
             status = geometry.loaded.main(workspace.address)
@@ -222,6 +237,26 @@ class Executor:
             raise self._failure(status, geometry)
         self._runs += 1
         return dict(zip(self._outlet.names, results))
+
+    def _call_watched(
+        self,
+        geometry: Geometry,
+        inputs: list[Array],
+        results: list[Any],
+        given: Destinations,
+        deadline: int,
+        future: Submission | None,
+    ) -> None:
+        from graphkiln.runtime.subscribers.memory import RunMemory
+        from graphkiln.runtime.subscribers.watch import watch
+
+        def run() -> None:
+            if status := self._call_attended(geometry, partial(self._give_output, results, given), deadline, future):
+                raise self._failure(status, geometry)
+
+        named = {port.name: array for port, array in zip(self._description.inputs, inputs)}
+        memory = RunMemory(named, results, self._arenas, (*self._variables, *self._weights))
+        watch(run, list(self._subscribers.values()), self._workspace, self._host, memory)
 
     def _call_attended(
         self, geometry: Geometry, give: Callable[[int, tuple[int, ...]], None], deadline: int, future: Submission | None

@@ -42,6 +42,11 @@ class Host:
         self._cells[:, Cell.USED] = 0
         self._workspace.frame[Frame.SEED] = int.from_bytes(os.urandom(8)) >> 2
 
+    @property
+    def sizes(self) -> dict[str, int]:
+        """Those known so far in this run."""
+        return self._sizes
+
     def end(self) -> None:
         self._give_output = None
 

@@ -83,7 +83,7 @@ class Workspace:
             self.frame[Frame.STATUS], self.geometry = 0, None
 
     def raise_signal(self) -> None:
-        """Raise the exception, if any, that a signal's handler raised during the last run."""
+        """Raise the exception, if any, that a signal's handler or a subscriber raised during the last run."""
         if self.frame[Frame.RAISED]:
             parts = [ctypes.c_void_p(word) for word in self.frame[Frame.RAISED : Frame.RAISED + 3]]
             self._words[Frame.RAISED : Frame.RAISED + 3] = 0

@@ -1,6 +1,7 @@
 """The latency, throughput and memory of a model, alone or beside another engine."""
 
 import math
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,15 +10,15 @@ from graphkiln.base.errors import OptionError
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.feed import Feed, accept, arrange
 from graphkiln.runtime.model import Model
+from graphkiln.runtime.subscribers.profiler import KernelTime, Profiler
 from graphkiln.tools.accuracy import relative_error
 from graphkiln.tools.models import Options, Progress, is_compiled, open_model
 from graphkiln.tools.peers import check_peer, open_onnxruntime
-from graphkiln.tools.profile import KernelTime, profile
 from graphkiln.tools.samples import sample_feed
 from graphkiln.tools.summary import Tensor
 from graphkiln.tools.timing import Latency, latency, speed_up, time_rounds
 
-_PROFILE_SECONDS = 1.0
+_PROFILE_SECONDS, _FEWEST_PROFILED, _MOST_PROFILED = 1.0, 3, 100
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def benchmark(
     seconds: float = 2.0,
     against: str | None = None,
     by_kernel: bool = False,
+    trace: Path | None = None,
     progress: Progress | None = None,
 ) -> Benchmark:
     """Time a .kiln file or a source model, on made-up inputs if `feed` is None."""
@@ -85,6 +87,12 @@ def benchmark(
             error = max(map(relative_error, outputs.values(), peer.run()), default=0.0)
             ours, theirs = time_rounds([lambda: executor.run(arrays), peer.run], seconds)
             comparison = Comparison(peer.name, peer.version, latency(theirs), speed_up(ours, theirs), error)
+        profiler = Profiler(_MOST_PROFILED)
+        if by_kernel or trace:
+            executor.subscribe(profiler)
+            _repeat(executor, arrays, min(seconds, _PROFILE_SECONDS))
+        if trace:
+            profiler.save_trace(trace)
         return Benchmark(
             target=model._loaded[0].variant.target,
             threads=executor.threads,
@@ -92,8 +100,16 @@ def benchmark(
             latency=latency(ours),
             memory=memory,
             against=comparison,
-            profile=profile(executor, arrays, min(seconds, _PROFILE_SECONDS)) if by_kernel else None,
+            profile=profiler.kernels() if by_kernel else None,
         )
+
+
+def _repeat(executor: Executor, feed: Feed, seconds: float) -> None:
+    deadline = time.perf_counter() + seconds
+    for done in range(_MOST_PROFILED):
+        if done >= _FEWEST_PROFILED and time.perf_counter() >= deadline:
+            break
+        executor.run(feed)
 
 
 def _open(path: Path, feed: Feed | None, options: Options, progress: Progress | None) -> tuple[Model, Feed]:

@@ -1,14 +1,15 @@
 """A group's kernels as launches: what each reads and writes, and how it is described."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import OptionError
-from graphkiln.format.description import Refusal, Step
+from graphkiln.format.description import Operand, Part, Refusal, Step
 from graphkiln.format.schedule import Schedule
 from graphkiln.fusion import Group, Nest
+from graphkiln.fusion.concat import Join
 from graphkiln.ops.elementwise import DIVISION_BY_ZERO
 from graphkiln.ops.movement import OUT_OF_RANGE
 from graphkiln.plan import Buffer, Kernel, Launch
@@ -26,8 +27,9 @@ def group_launches(
     name: str,
     schedule: Schedule | None,
     buffers: Sequence[Buffer],
-    shares: Sequence[Buffer],
+    pieces: Mapping[int, tuple[Join, int]],
 ) -> Iterator[Launch]:
+    """`pieces` has the arguments that are the whole of a concatenation, and the piece that is written into each."""
     assert group.nest is not None
     flops = group.nest.iterations * sum(term.kind in ("apply", "reduce") for term in group.nest.terms)
     own = len(group.anchor.inputs) if group.anchor else 0
@@ -39,13 +41,19 @@ def group_launches(
     else:
         built = kernels.loops(group.nest, schedule)
     workspaces = built.parts[-1][1].operands[len(buffers) :]
-    arguments = (*buffers, *(Buffer(f"{name} (workspace)", x.size * x.dtype.itemsize) for x in workspaces))
+    spare = (
+        Buffer(f"{name} (workspace)", x.size * x.dtype.itemsize, dtype=x.dtype, shape=(x.size,)) for x in workspaces
+    )
+    arguments, shares = (*buffers, *spare), [buffers[n] for n in pieces]
     nodes = tuple(dict.fromkeys(node.origin or node.op.label for node in group.nodes))
     kind = " ".join(dict.fromkeys(node.op.label for node in group.nodes))
     for kernel, nest in built.parts:
         loaded = sorted({*range(own), *(term.detail for term in nest.terms if term.kind == "load")})
         failures = tuple(f"{_culprits(group, failure)}: {failure}" for failure in kernel.function.failures)
         step = Step(name, kind, kernel.strategy, nodes, 0, _traffic(nest, loaded), failures)
+        stored = dict.fromkeys(store.operand for store in nest.stores)
+        outputs = tuple(_piece(n, *pieces[n]) if n in pieces else _operand(n, arguments[n]) for n in stored)
+        step = replace(step, inputs=_operands(loaded, arguments), outputs=outputs)
         if nest is built.parts[-1][1]:
             followed = None if built.order is None else Schedule(name, built.order, built.tile)
             refusals = tuple(dict.fromkeys(Refusal(n.origin or n.op.label, why) for n, why in group.refusals))
@@ -63,11 +71,31 @@ def plain_launch(
     arguments = tuple(buffer for buffer in (*reads, *writes) if buffer.home != "cell")
     failures = tuple(text if kind == "check" else f"node {node!r}: {text}" for text in kernel.function.failures)
     step = Step(name, kind, kernel.strategy, (node,), 0, sum(buffer.size for buffer in arguments), failures)
+    numbers, read = range(len(arguments)), sum(buffer.home != "cell" for buffer in reads)
+    step = replace(step, inputs=_operands(numbers[:read], arguments), outputs=_operands(numbers[read:], arguments))
     return Launch(kernel, arguments, tuple(reads), tuple(writes), step)
 
 
 def clear_launch(kernels: Kernels, buffer: Buffer) -> Launch:
     return plain_launch(kernels.clear(buffer.size), buffer.name, "clear", buffer.name, (), (buffer,))
+
+
+def _operand(number: int, buffer: Buffer) -> Operand:
+    shape = (buffer.size,) if buffer.shape is None else buffer.shape
+    return Operand(buffer.name, number, buffer.dtype, shape, buffer.home == "input")
+
+
+def _operands(numbers: Iterable[int], arguments: Sequence[Buffer]) -> tuple[Operand, ...]:
+    """A buffer that is handed over twice is listed once."""
+    return tuple({arguments[n]: _operand(n, arguments[n]) for n in numbers}.values())
+
+
+def _piece(number: int, join: Join, piece: int) -> Operand:
+    assert isinstance(join.node.op, ops.Concat)
+    axis, x, whole = join.node.op.axis, join.node.inputs[piece], join.node.outputs[0]
+    start, source = sum(y.shape[axis] for y in join.node.inputs[:piece]), ops.source_of(x)
+    part = Part(axis, start, start + x.shape[axis])
+    return Operand(source.node.origin or source.op.label, number, whole.dtype, whole.shape, part=part)
 
 
 def _in_place(nest: Nest, own: int) -> Iterator[tuple[int, int]]:

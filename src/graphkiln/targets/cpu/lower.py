@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from graphkiln import ops
-from graphkiln.base.dtypes import TOKEN
+from graphkiln.base.dtypes import BOOL, TOKEN, dtype_of
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.format.description import Check, Description, Phase
 from graphkiln.format.schedule import Schedule
@@ -51,13 +51,16 @@ def lower(
     lowering = _Lowering(graph, Kernels(context), weights, fusion, schedules)
     names = [x.op.name for x in graph.inputs if isinstance(x.op, Parameter)]
     ports = [port.name for port in description.inputs]
-    inputs = [Buffer(name, x.nbytes, "input", ports.index(name)) for name, x in zip(names, graph.inputs)]
+    inputs = [
+        replace(_holding(name, x), home="input", number=ports.index(name)) for name, x in zip(names, graph.inputs)
+    ]
     outputs = [
-        Buffer(name, x.nbytes, "output", n) for n, (name, x) in enumerate(zip(graph.output_names, graph.outputs))
+        replace(_holding(name, x), home="output", number=n)
+        for n, (name, x) in enumerate(zip(graph.output_names, graph.outputs))
     ]
     checks = lowering.phases.declare(graph)
     updates = {n: port.updates for n, port in enumerate(description.outputs) if port.updates is not None}
-    results = [Buffer(output.name, output.size) if n in updates else output for n, output in enumerate(outputs)]
+    results = [replace(output, home="arena", number=0) if n in updates else output for n, output in enumerate(outputs)]
     tasks = lowering.region(graph, inputs, results)
     for name in schedules:
         if name not in lowering.names:
@@ -72,6 +75,10 @@ def lower(
     return Lowered(program, tuple(checks), scratch, context.measured, phases, len(lowering.cells))
 
 
+def _holding(name: str, x: Value) -> Buffer:
+    return Buffer(name, x.nbytes, dtype=x.dtype, shape=x.shape)
+
+
 class _Lowering:
     def __init__(
         self, graph: Graph, kernels: Kernels, weights: Weights, fusion: bool, schedules: Mapping[str, Schedule]
@@ -83,16 +90,17 @@ class _Lowering:
         self.cells: dict[int, Buffer] = {}
         self.groups, self.phases = Groups(), Phases(kernels.context.measured)
         self.variables = {
-            name: Buffer(name, array.nbytes, "variable", n) for n, (name, array) in enumerate(graph.variables.items())
+            name: Buffer(name, array.nbytes, "variable", n, dtype_of(array.dtype), array.shape)
+            for n, (name, array) in enumerate(graph.variables.items())
         }
 
     def buffer(self, x: Value) -> Buffer:
         x = ops.source_of(x)
         name = x.node.origin or x.op.label
         if not isinstance(x.op, ops.Constant):
-            return self.buffers.get(x) or self.buffers.setdefault(x, Buffer(name, x.nbytes))
+            return self.buffers.get(x) or self.buffers.setdefault(x, _holding(name, x))
         if x not in self.constants:
-            self.constants[x] = Buffer(name, x.nbytes, "weight", self.weights.add(x.op.array))
+            self.constants[x] = replace(_holding(name, x), home="weight", number=self.weights.add(x.op.array))
         return self.constants[x]
 
     def cell(self, key: int) -> Buffer:
@@ -144,16 +152,18 @@ class _Lowering:
         return self.plain(self.kernels.copy(source.size), "copy", node, [source], [destination])
 
     def launch(self, group: Group, pieces: Mapping[Value, tuple[Join, int]]) -> Iterator[Launch]:
-        nest, arguments, shares = group.nest, [self.buffer(x) for x in group.inputs], []
+        nest, arguments, shares = group.nest, [self.buffer(x) for x in group.inputs], {}
         assert nest is not None
         for x in group.outputs:
             if x in pieces:
+                shares[len(arguments)] = pieces[x]
                 nest, x = redirect(nest, len(arguments), *pieces[x]), pieces[x][0].node.outputs[0]
-                shares.append(self.buffer(x))
             arguments.append(self.buffer(x))
         yield from self.launches(replace(group, nest=nest), arguments, shares)
 
-    def launches(self, group: Group, arguments: Sequence[Buffer], shares: Sequence[Buffer]) -> Iterator[Launch]:
+    def launches(
+        self, group: Group, arguments: Sequence[Buffer], shares: Mapping[int, tuple[Join, int]]
+    ) -> Iterator[Launch]:
         if any(x.size != 0 for x in group.outputs):
             name = self.name(group.nodes[-1])
             yield from group_launches(self.kernels, group, name, self.schedules.get(name), arguments, shares)
@@ -161,13 +171,15 @@ class _Lowering:
     def join(self, group: Group, join: Join) -> Iterator[Launch]:
         """Copy just the pieces of a concatenation that were not written in place."""
         whole, pieces = self.buffer(group.outputs[0]), join.node.inputs
-        wanted = [self.buffer(x) if x else Buffer(whole.name, piece.nbytes) for x, piece in zip(join.sources, pieces)]
+        wanted = [self.buffer(x) if x else _holding(whole.name, piece) for x, piece in zip(join.sources, pieces)]
         members = self.groups.join(whole, wanted) if join.contiguous else wanted
         for number, (x, source, member) in enumerate(zip(pieces, join.sources, members)):
             if source is None or member is not wanted[number]:
                 nest = copying(x, operand_of(ops.source_of(x)))
-                nest, shares = (nest, []) if join.contiguous else (redirect(nest, 1, join, number), [whole])
-                yield from self.launches(replace(group, nest=nest), [self.buffer(x), *(shares or [member])], shares)
+                nest, shares = (nest, {}) if join.contiguous else (redirect(nest, 1, join, number), {1: (join, number)})
+                yield from self.launches(
+                    replace(group, nest=nest), [self.buffer(x), whole if shares else member], shares
+                )
 
     def single(self, node: Node) -> Iterator[Task]:
         """The tasks of a node that is no loop nest."""
@@ -197,8 +209,8 @@ class _Lowering:
             case ops.Branch(arms):
                 yield Switch(inputs[0], tuple(self.nested(node, arm, inputs[1:], outputs) for arm in arms))
             case ops.Loop(body):
-                state = [Buffer(f"{node.origin} (go)", 1), *outputs]
-                following = [Buffer(f"{buffer.name} (next)", buffer.size) for buffer in state]
+                state = [Buffer(f"{node.origin} (go)", 1, dtype=BOOL, shape=()), *outputs]
+                following = [replace(buffer, name=f"{buffer.name} (next)", home="arena", number=0) for buffer in state]
                 yield from map(copy, inputs, state)
                 tasks = self.nested(node, body, [*outputs, *inputs[len(state) :]], following)
                 yield While(state[0], (*tasks, *map(copy, following, state)))

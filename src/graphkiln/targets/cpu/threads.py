@@ -56,9 +56,37 @@ def _watch(k: Builder, frame: Pointer, seat: Reg) -> None:
             with k.when(due != 0):
                 state = _call_import(pool, "PyGILState_Ensure")
                 with k.when(_call_import(pool, "PyErr_CheckSignals").to(I32) != 0):
-                    _call_import(pool, "PyErr_Fetch", *(frame + (Frame.RAISED + n) for n in range(3)))
-                    frame.atomic_store(Frame.STATUS, abi.STOPPED)
+                    _stop_for_exception(k, frame)
                 _call_import(pool, "PyGILState_Release", state)
+
+
+def _stop_for_exception(k: Builder, frame: Pointer) -> None:
+    """Keep this thread's exception for the caller, unless another came first. The thread must hold the GIL."""
+    pool = follow(frame[Frame.POOL])
+    with k.when(frame[Frame.RAISED] == 0):
+        _call_import(pool, "PyErr_Fetch", *(frame + (Frame.RAISED + n) for n in range(3)))
+    _call_import(pool, "PyErr_Clear")
+    frame.atomic_store(Frame.STATUS, abi.STOPPED)
+
+
+def _call_hook(k: Builder, frame: Pointer, step: Reg, ended: int, arguments: Reg) -> None:
+    """Not through a ctypes callback, which would swallow a Ctrl-C that arrived before its first line."""
+    pool, three_integers = follow(frame[Frame.POOL]), k.local(I64, 1)
+    three_integers[0] = int.from_bytes(b"LLL", "little")
+    state = _call_import(pool, "PyGILState_Ensure")
+    result = _call_import(pool, "PyObject_CallFunction", frame[Frame.HOOK], three_integers, step, ended, arguments)
+    with k.when(result == 0):
+        _stop_for_exception(k, frame)
+    _call_import(pool, "Py_DecRef", result)
+    _call_import(pool, "PyGILState_Release", state)
+
+
+def _note_time(k: Builder, frame: Pointer, step: Reg, seat: Reg, ended: int) -> None:
+    """A seat may come back to a step, so its first start and its last end count."""
+    with k.when((times := frame[Frame.TIMES]) != 0):
+        own = follow(times) + (step * frame[Frame.THREADS] + seat) * 2
+        with k.when((own[0] == 0) | bool(ended)):
+            own[ended] = _now(follow(frame[Frame.POOL]))
 
 
 @contextmanager
@@ -97,9 +125,12 @@ def _work() -> Function:
             with k.when(word.compare_exchange(0, claim, select(own, claim + (1 << 32), claim - 1))):
                 # The step cannot change now, until this thread has reported the chunk.
                 chunk = select(own, first, end - 1)
+                with k.when(done.value == 0):
+                    _note_time(k, frame, team[Team.STEP], seat, 0)
                 _run_chunk(k, frame, seat, team[Team.KERNEL], team[Team.ARGUMENTS], team[Team.STEP], chunk)
                 done.value += 1
     with k.when(done.value > 0):
+        _note_time(k, frame, team[Team.STEP], seat, 1)
         team.atomic_add(Team.PENDING, -done.value)
     return k.finish()
 
@@ -218,10 +249,14 @@ def launch() -> Function:
     seat, kernel, arguments, chunks, step = (k.parameter(I64) for _ in range(5))
     threads, hook = frame[Frame.THREADS], frame[Frame.HOOK]
     with k.when(hook != 0):
-        k.call(hook, step, 0)
+        _call_hook(k, frame, step, 0, arguments)
+        with k.when((status := frame.atomic_load(Frame.STATUS)) != 0):
+            k.leave(status)
     with k.when((chunks <= 1) | (threads == 1)):
+        _note_time(k, frame, step, seat, 0)
         for chunk in k.range(chunks):
             _run_chunk(k, frame, seat, kernel, arguments, step, chunk)
+        _note_time(k, frame, step, seat, 1)
     with k.otherwise():
         team[Team.KERNEL], team[Team.ARGUMENTS], team[Team.STEP], team[Team.PENDING] = kernel, arguments, step, chunks
         for other in k.range(threads):
@@ -234,7 +269,7 @@ def launch() -> Function:
         with _waiting(k, follow(frame[Frame.POOL])):
             k.break_if(team.atomic_load(Team.PENDING) == 0)
     with k.when(hook != 0):
-        k.call(hook, step, 1)
+        _call_hook(k, frame, step, 1, arguments)
     _watch(k, frame, seat)
     k.leave(frame.atomic_load(Frame.STATUS))
     return k.finish()

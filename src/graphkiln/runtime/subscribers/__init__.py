@@ -1,0 +1,1 @@
+"""Watching runs. Nothing here is imported until it is asked for."""

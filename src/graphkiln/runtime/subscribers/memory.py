@@ -1,0 +1,65 @@
+"""Finding the tensors of a run in its memory."""
+
+import ctypes
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import Array
+from graphkiln.format.description import Operand, Step
+from graphkiln.runtime.geometry import shape_of
+from graphkiln.runtime.native import address_of
+from graphkiln.runtime.subscribers.events import Tensor, Tensors
+
+
+@dataclass(frozen=True)
+class RunMemory:
+    """The lists of results and arenas fill up during a run whose sizes come from data."""
+
+    inputs: Mapping[str, Array]
+    results: Sequence[Array | None]
+    arenas: Sequence[Array]
+    lasting: Sequence[Array]
+
+    def tensors(self, step: Step, arguments: int, sizes: Mapping[str, int], ended: bool) -> tuple[Tensors, Tensors]:
+        """The inputs and outputs of a step, given the address of its kernel's arguments."""
+        inputs, outputs = (
+            read_only((x.name, self._find(x, arguments, sizes)) for x in operands)
+            for operands in (step.inputs, step.outputs if ended else ())
+        )
+        return tuple(x for x in inputs if not any(np.may_share_memory(x.array, y.array) for y in outputs)), outputs
+
+    def _find(self, operand: Operand, arguments: int, sizes: Mapping[str, int]) -> Array | None:
+        if operand.is_input:
+            return self.inputs[operand.name]  # with its own strides
+        # The first word is the address of the symbols.
+        address = ctypes.c_int64.from_address(arguments + 8 * (1 + operand.argument)).value
+        shape = shape_of(operand.shape, sizes)
+        if (block := self._bytes(address, math.prod(shape) * operand.dtype.itemsize)) is None:
+            return None
+        array = block.view(operand.dtype.numpy).reshape(shape)
+        if part := operand.part:
+            rows = slice(sym.evaluate(part.start, sizes), sym.evaluate(part.stop, sizes))
+            return array[(*[slice(None)] * part.axis, rows)]
+        return array
+
+    def _bytes(self, address: int, size: int) -> Array | None:
+        """A slice of the array that owns these bytes, so that a view which outlives its event never dangles."""
+        if not size:
+            return np.empty(0, np.uint8)
+        for owner in chain(self.arenas, self.results, self.inputs.values(), self.lasting):
+            if owner is not None and 0 <= (at := address - address_of(owner)) <= owner.nbytes - size:
+                if owner.flags.c_contiguous:
+                    return owner.reshape(-1).view(np.uint8)[at : at + size]
+        return None
+
+
+def read_only(arrays: Iterable[tuple[str, Array | None]]) -> Tensors:
+    tensors = tuple(Tensor(name, array.view()) for name, array in arrays if array is not None)
+    for tensor in tensors:
+        tensor.array.flags.writeable = False
+    return tensors
