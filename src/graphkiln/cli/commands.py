@@ -18,6 +18,7 @@ from graphkiln.runtime.executor import Executor
 from graphkiln.tools.arrays import read_feed, write_arrays
 from graphkiln.tools.bench import benchmark
 from graphkiln.tools.models import Options, check_destination, compile_source, open_model
+from graphkiln.tools.pictures import add_pictures, is_picture
 from graphkiln.tools.summary import Tensor, list_temporaries, summarise
 
 app = typer.Typer(
@@ -91,13 +92,15 @@ def run(
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a model once, on arrays from files."""
+    """Run a model once, on arrays or pictures from files."""
     files = parse_inputs(inputs or [])
     if output:
         check_destination(output, [path, *(file for _, file in files)])
-    feed = read_feed(files)
+    pictures = [(name, file) for name, file in files if is_picture(file)]
+    feed = read_feed(file for file in files if file not in pictures)
     with compile_progress() as progress:
         model = open_model(path, options, progress)
+    feed = add_pictures(feed, pictures, model.image_inputs)
     with Executor(model, threads) as executor:
         results = executor.run(feed)
     if output:

@@ -22,7 +22,7 @@ from graphkiln.tools.models import Options
 AnyModel = Annotated[Path, typer.Argument(metavar="MODEL", help="A .kiln file, or a source model to compile first.")]
 Inputs = Annotated[
     list[str] | None,
-    typer.Option("--input", "-i", metavar="[NAME=]FILE", help="An .npz file, or NAME=FILE.npy. May be repeated."),
+    typer.Option("--input", "-i", metavar="[NAME=]FILE", help="An .npz, .npy or picture file. May be repeated."),
 ]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="Threads to run on. The default is one for each core.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
@@ -54,6 +54,7 @@ def _compile_options(
     ] = None,
     mapped: Annotated[list[str] | None, _option("--mapped", "An input lies in slow mapped memory.", "NAME")] = None,
     schedules: Annotated[Path | None, _option("--schedules", "Loop orders for fused groups, as JSON.", "FILE")] = None,
+    aipp: Annotated[Path | None, _option("--aipp", "Take raw frames, as an AIPP file describes.", "FILE")] = None,
     streams: Annotated[int | None, _option("--streams", "How many streams independent branches may use.", "N")] = None,
     priority: Annotated[
         str | None, _option("--priority", "What to order kernels for: speed (the default) or memory.", "NAME")
@@ -81,6 +82,7 @@ def _compile_options(
         "strided": strided or None,
         "mapped": mapped or None,
         "schedules": schedules,
+        "image_inputs": aipp,
         "streams": streams,
         "priority": priority,
         "memory_limit": memory_limit,

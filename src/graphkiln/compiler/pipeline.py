@@ -7,6 +7,7 @@ from typing import Any
 
 from graphkiln import passes
 from graphkiln.compiler.forms import read_forms
+from graphkiln.compiler.images import choose_images, take_frames
 from graphkiln.compiler.package import describe, describe_variant
 from graphkiln.format.description import Package, Variant
 from graphkiln.format.schedule import read_schedules
@@ -40,6 +41,7 @@ def compile(
     strided: Sequence[str] = (),
     mapped: Sequence[str] = (),
     schedules: Any = None,
+    image_inputs: Any = None,
     fuse: bool = True,
     reuse_memory: bool = True,
     checked: bool = False,
@@ -58,9 +60,11 @@ def compile(
     )
     stage("read")
     forms = read_forms(source, Signature(shapes or {}, dims or {}, constants or {}), gears or ())
-    graphs = [passes.set_input_layouts(form.graph, strided or (), mapped or ()) for form in forms]
+    framed = choose_images(image_inputs or {}, forms[0].graph, (strided, mapped))
+    graphs = [take_frames(passes.set_input_layouts(form.graph, strided or (), mapped or ()), framed) for form in forms]
     weights, variants, images = cpu.Weights(), list[Variant](), []
     description = describe(graphs[-1 if forms[-1].overridable else 0], weights, donate, in_place)
+    description = replace(description, images=framed)
     wishes = replace(wishes, donated=[number for number, port in enumerate(description.inputs) if port.donated])
     for processor, (form, graph) in product(processors, zip(forms, graphs)):
         stage("optimise")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from graphkiln.base.dtypes import Array, DType
+from graphkiln.format.images import ImageInput
 from graphkiln.format.schedule import Schedule
 from graphkiln.symbolic import Condition, Dim, Shape, Symbol
 
@@ -31,6 +32,17 @@ class Port:
     default: Default | None = None
     # The number of the input whose address this output may be given.
     updates: int | None = None
+
+
+@dataclass(frozen=True)
+class ImagePort:
+    """An input that takes frames. `layout`, `size` as (width, height) and `channels` describe the original."""
+
+    original: Port
+    settings: ImageInput
+    layout: str
+    size: tuple[int, int]
+    channels: int
 
 
 @dataclass(frozen=True)
@@ -200,6 +212,7 @@ class Description:
     variables: tuple[Variable, ...]
     symbols: tuple[Symbol, ...]
     variants: tuple[Variant, ...]
+    images: tuple[ImagePort, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, suggest
 from graphkiln.format import abi
 from graphkiln.format.description import Description, Port
+from graphkiln.runtime.frames import public_inputs, unpack
 
 Feed = Mapping[str, Any] | Sequence[Any]
 _shape, _shape_and_strides = attrgetter("shape"), attrgetter("shape", "strides")
@@ -22,6 +23,7 @@ class Intake:
 
     def __init__(self, description: Description, weights: Sequence[Array]) -> None:
         self._ports = ports = description.inputs
+        self._images, self._public = description.images, public_inputs(description)
         self._usual = [(port.name, port.dtype.numpy) for port in ports]
         self._donated = [number for number, port in enumerate(ports) if port.donated]
         self._strided = any(port.layout == "strided" for port in ports)
@@ -31,6 +33,8 @@ class Intake:
 
     def take(self, feed: Feed) -> tuple[list[Array], bool]:
         """The arrays in the order of the inputs, and whether any takes the place of a default."""
+        if self._images:
+            feed = self._unpack_frames(feed)
         if type(feed) is dict and len(feed) == len(self._usual) and not self._donated:
             arrays = []
             for name, dtype in self._usual:
@@ -48,6 +52,12 @@ class Intake:
         for number in self._donated:
             arrays[number] = _own_alone(arrays, number)
         return arrays, overridden
+
+    def _unpack_frames(self, feed: Feed) -> dict[str, Any]:
+        items = dict(zip((port.name for port in self._public), arrange(feed, self._public, self._defaults)[0]))
+        for port in self._images:
+            items |= unpack(items[port.original.name], port, accept)
+        return {name: item for name, item in items.items() if item is not self._defaults.get(name, self)}
 
     def key(self, arrays: Sequence[Array]) -> object:
         """All that the sizes of a run depend on."""

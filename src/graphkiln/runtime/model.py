@@ -17,6 +17,7 @@ from graphkiln.format.schedule import Schedule
 from graphkiln.format.weights import key_of
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.feed import Feed
+from graphkiln.runtime.frames import ImageSpec, image_spec, public_inputs
 from graphkiln.runtime.loaded import Loaded, choose_variants, load_variants
 
 
@@ -50,7 +51,12 @@ class Model:
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """Those that a feed must give. It may also give, by name, the ones that have a default."""
-        return tuple(_spec(port) for port in self._package.description.inputs if not port.default)
+        return tuple(_spec(port) for port in public_inputs(self._package.description) if not port.default)
+
+    @property
+    def image_inputs(self) -> dict[str, ImageSpec]:
+        """The inputs that take raw frames, by name."""
+        return {port.original.name: image_spec(port) for port in self._package.description.images}
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:

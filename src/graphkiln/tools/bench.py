@@ -5,10 +5,12 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from graphkiln.base.errors import OptionError
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.feed import Feed, accept, arrange
+from graphkiln.runtime.frames import Frame, public_inputs
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.subscribers.profiler import KernelTime, Profiler
 from graphkiln.tools.accuracy import relative_error
@@ -71,8 +73,11 @@ def benchmark(
         check_peer(against, path)
     model, feed = _open(path, feed, options, progress)
     # Converted once here, and not in every timed run.
-    ports = [port for port in model._package.description.inputs if not port.default or port.name in feed]
-    arrays = {port.name: accept(item, port) for item, port in zip(arrange(feed, ports, {})[0], ports)}
+    ports = [port for port in public_inputs(model._package.description) if not port.default or port.name in feed]
+    items = zip(arrange(feed, ports, {})[0], ports)
+    arrays: dict[str, Any] = {port.name: x if isinstance(x, Frame) else accept(x, port) for x, port in items}
+    if against is not None and model.image_inputs:
+        raise OptionError(f"{against} cannot take raw frames. Leave out --aipp or --against.")
 
     with Executor(model, threads) as executor:
         outputs = executor.run(arrays)

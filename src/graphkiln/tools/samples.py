@@ -1,12 +1,15 @@
 """Made-up inputs, for timing a model when none are given."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, suggest
+from graphkiln.format.description import ImagePort
+from graphkiln.format.images import fixed_size, frame_shape
+from graphkiln.runtime.frames import Frame, public_inputs
 from graphkiln.runtime.model import Model
 
 
@@ -14,12 +17,14 @@ def sample_feed(
     model: Model,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,
-) -> dict[str, Array]:
+) -> dict[str, Any]:
     """Random floats, and ones for the rest: 1 is a valid index, a valid divisor and an open mask.
 
     A symbol that neither `shapes` nor `dims` fixes takes its upper bound, or else 1.
     """
-    ports = {port.name: port for port in model._package.description.inputs if not port.default}
+    ports = {port.name: port for port in public_inputs(model._package.description) if not port.default}
+    images = {port.original.name: port for port in model._package.description.images}
+    ports |= {name: port.original for name, port in images.items()}
     symbols = sym.symbols(*(size for port in ports.values() for size in port.shape))
     sizes = {s.name: s.high if isinstance(s.high, int) else max(s.low or 0, 1) for s in symbols}
     for name, size in (dims or {}).items():
@@ -34,12 +39,24 @@ def sample_feed(
             raise OptionError(f"input {name!r} has the shape {list(declared)}, so it cannot be {list(shape)}")
         sizes |= {s.name: n for size, n in zip(declared, shape) if isinstance(n, int) for s in sym.symbols(size)}
 
-    random, feed = np.random.default_rng(0), {}
+    random, feed = np.random.default_rng(0), dict[str, Any]()
     for name, port in ports.items():
         extents = [sym.evaluate(size, sizes) for size in port.shape]
         try:
+            if name in images:
+                feed[name] = _frames(images[name], extents[0], random)
+                continue
             values = random.standard_normal(extents, np.float32) if port.dtype.is_float else np.ones(extents, bool)
             feed[name] = np.asarray(values, port.dtype.numpy)
         except (MemoryError, ValueError) as error:
             raise OptionError(f"input {name!r} does not fit in memory with the shape {extents}") from error
     return feed
+
+
+def _frames(port: ImagePort, batch: int, random: np.random.Generator) -> Any:
+    """Noise. Where any size will do, it has the model's, or as much more as the crop needs."""
+    settings, (width, height) = port.settings, port.size
+    left, top, w, h = settings.crop or (0, 0, 0, 0)
+    size = fixed_size(settings, port.size) or [n + n % 2 for n in (left + (w or width), top + (h or height))]
+    data = random.integers(0, 256, (batch, *frame_shape(settings.format, *size)), np.uint8)  # type: ignore[arg-type]
+    return Frame(data, settings) if settings.max_src_image_size else data

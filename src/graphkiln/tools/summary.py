@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from graphkiln.format.description import Memory, Port, Refusal, Step
 from graphkiln.format.schedule import Schedule
+from graphkiln.runtime.frames import public_inputs
 from graphkiln.runtime.model import Model
 from graphkiln.symbolic import Dim
 
@@ -67,7 +68,7 @@ def summarise(model: Model) -> Summary:
         target=variant.target,
         targets=model.description.targets,
         features=variant.features,
-        inputs=tuple(map(_tensor, description.inputs)),
+        inputs=tuple(map(_tensor, public_inputs(description))),
         outputs=tuple(map(_tensor, description.outputs)),
         variables=tuple(_tensor(variable.port) for variable in description.variables),
         bounds={s.name: (s.low or 0, _plain(s.high)) for s in description.symbols if s.high is not None},
