@@ -81,11 +81,11 @@ class KernelEvent:
 
     @property
     def flops(self) -> int:
-        return sym.evaluate(self._described.flops, self._sizes)
+        return int(sym.evaluate(self._described.flops, self._sizes))
 
     @property
     def bytes_moved(self) -> int:
-        return sym.evaluate(self._described.bytes_moved, self._sizes)
+        return int(sym.evaluate(self._described.bytes_moved, self._sizes))
 
     def __str__(self) -> str:
         return f"step {self.step} ({self.kind}; from {', '.join(map(repr, self.nodes))})"
