@@ -105,7 +105,7 @@ class Recipe(NamedTuple):
     fill: tuple[Any, ...]
 
     def flat(self) -> list[Any]:
-        return [self.step, self.planar, *(number for part in self[2:] for number in part)]  # type: ignore[union-attr]
+        return [self.step, self.planar, *(number for part in self[2:] for number in part)]
 
 
 # The lengths of a recipe's tuples, and of the whole when flat.
@@ -135,7 +135,7 @@ def frame_size(format: str, shape: Shape) -> tuple[Dim, Dim]:
 
 def validate(settings: ImageInput) -> None:
     """Refuse what is wrong whatever the model."""
-    choices = {
+    choices: dict[str, list[str | None]] = {
         "format": [*FORMATS],
         "channels": [None, "rgb", "bgr", "yuv", "grey"],
         "standard": [*STANDARDS],

@@ -112,7 +112,7 @@ def _settings(block: Any, where: str) -> ImageInput:
         crop=tuple(getattr(block, key) for key in _CROP) if block.crop else None,
         mean=mean[0] if single else mean,
         scale=scale[0] if single else scale,
-        padding=tuple(getattr(block, key) if block.padding else 0 for key in _PADDING),
+        padding=tuple(getattr(block, key) for key in _PADDING) if block.padding else (0, 0, 0, 0),
         padding_value=block.padding_value,
         **colour,
     )
