@@ -77,7 +77,11 @@ def compile(
         images.append(build_image(cpu.build_entries(plan, description, processor, lowered.measured), processor.machine))
         variant = describe_variant(graph, lowered, plan, processor)
         variants.append(replace(variant, gears=form.gears, overridable=form.overridable))
-    return Model(Package(replace(description, variants=tuple(variants)), tuple(images), tuple(weights.arrays)))
+    return Model(
+        Package(
+            replace(description, variants=tuple(variants), tables=weights.tables), tuple(images), tuple(weights.arrays)
+        )
+    )
 
 
 def optimise(graph: Graph, target: cpu.Target) -> Graph:

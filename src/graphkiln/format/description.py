@@ -212,6 +212,8 @@ class Description:
     variables: tuple[Variable, ...]
     symbols: tuple[Symbol, ...]
     variants: tuple[Variant, ...]
+    # The numbers of the weights that only gathers read, such as embeddings: a run touches few of their pages.
+    tables: tuple[int, ...] = ()
     images: tuple[ImagePort, ...] = ()
 
 

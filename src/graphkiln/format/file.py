@@ -14,6 +14,7 @@ import os
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -34,6 +35,9 @@ VERSION = 1
 PAGE = 4096
 # Smaller weights are not worth a file and a mapping of their own.
 _LARGE = 64 << 10
+# Linux caches a file in pieces as large as the writes that made it, and maps a whole piece at the first touch. With
+# small ones, looking up a few rows of a table does not make all of it resident.
+_TABLE_PIECE = 32 << 10
 # Magic, version, then the bytes of the index, the code and the whole file. The checksum follows.
 _HEADER = struct.Struct("<8sIQQQ")
 _PREAMBLE = _HEADER.size + 4
@@ -81,10 +85,12 @@ def _write(package: Package, keys: Sequence[str], folder: str | None, file: Bina
     base = _align(_PREAMBLE + len(index) + len(code), PAGE)
     header = _HEADER.pack(MAGIC, VERSION, len(index), len(code), base + end)
     file.write(header + struct.pack("<I", zlib.crc32(header + index + code)) + index + code)
-    for (start, _, _), weight in zip(places, package.weights):
+    for number, ((start, _, _), weight) in enumerate(zip(places, package.weights)):
         if start is not None:
             file.write(bytes(base + start - file.tell()))
-            file.write(weight.data)
+            piece = _TABLE_PIECE if number in package.description.tables else max(weight.size, 1)
+            for at in range(0, weight.size, piece):
+                file.write(weight[at : at + piece].data)
     file.write(bytes(base + end - file.tell()))
 
 
@@ -118,7 +124,13 @@ def read_package(
             weights.append(map_weight(os.fspath(weight_folder), key, size))
         else:
             raise FileError(f"{name} has its large weights in a folder. Name it with weight_folder=.")
-    return Package(decode(Description, index["description"]), images, tuple(weights), keys)
+    description = decode(Description, index["description"])
+    for start, size, _ in (index["weights"][number] for number in description.tables):
+        if start is not None and size >= _LARGE:
+            # Reading ahead would cache the table in large pieces.
+            with suppress(OSError):
+                mapping.madvise(mmap.MADV_RANDOM, base + start - (base + start) % mmap.PAGESIZE, size)
+    return Package(description, images, tuple(weights), keys)
 
 
 def name_of(source: FilePath | bytes) -> str:

@@ -12,7 +12,7 @@ from graphkiln.format.schedule import Schedule
 from graphkiln.fusion import Group, fuse
 from graphkiln.fusion.access import operand_of
 from graphkiln.fusion.concat import Join, copying, find_joins, redirect
-from graphkiln.graph import Graph, Node, Parameter, Value
+from graphkiln.graph import Graph, Node, Parameter, Value, readers
 from graphkiln.ops.dynamic import is_measured
 from graphkiln.plan import Buffer, Kernel, Launch, Program, Switch, Task, While
 from graphkiln.plan.contiguous import Groups, clear_together
@@ -84,6 +84,7 @@ class _Lowering:
         self, graph: Graph, kernels: Kernels, weights: Weights, fusion: bool, schedules: Mapping[str, Schedule]
     ) -> None:
         self.kernels, self.weights, self.fusion, self.schedules = kernels, weights, fusion, schedules
+        self.users = readers(graph, nested=True)
         self.names: dict[str, int] = {}
         self.constants: dict[Value, Buffer] = {}
         self.buffers: dict[Value, Buffer] = {}
@@ -100,8 +101,13 @@ class _Lowering:
         if not isinstance(x.op, ops.Constant):
             return self.buffers.get(x) or self.buffers.setdefault(x, _holding(name, x))
         if x not in self.constants:
-            self.constants[x] = replace(_holding(name, x), home="weight", number=self.weights.add(x.op.array))
+            self.constants[x] = replace(
+                _holding(name, x), home="weight", number=self.weights.add(x.op.array, self.is_table(x))
+            )
         return self.constants[x]
+
+    def is_table(self, x: Value) -> bool:
+        return all(user and isinstance(user.op, ops.Gather) and user.inputs[0] is x for user in self.users[x])
 
     def cell(self, key: int) -> Buffer:
         return self.cells.setdefault(key, Buffer(f"cell {key}", 8, "cell", len(self.cells)))
