@@ -14,6 +14,7 @@ import graphkiln as gk
 from graphkiln import ImageInput, ops
 from graphkiln.cli.commands import app
 from graphkiln.compiler.images import choose_images, take_frames
+from graphkiln.runtime.feed import Intake
 
 BT601 = np.array([[298, 0, 409], [298, -100, -208], [298, 516, 0]])
 NORMAL = {"mean": (120, 110.5, 100), "scale": (0.02, 0.03, 0.04)}
@@ -126,7 +127,7 @@ def test_the_evaluator_agrees(most):
     graph = graph_of(lambda x: x, [np.zeros((1, 3, 7, 11), np.float32)])
     ports = choose_images({"x0": replace(settings, max_src_image_size=most)}, graph, ())
     model = gk.compile(graph, image_inputs={"x0": ports[0].settings})
-    arrays, _ = model._executor._intake.take([gk.Frame(data, settings) if most else data])
+    arrays, _ = Intake(model._package.description, ()).take([gk.Frame(data, settings) if most else data])
     assert_right(ops.evaluate(take_frames(graph, ports), arrays)[0], data, settings)
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from graphkiln.base.errors import OptionError
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.feed import Feed, accept, arrange
@@ -76,6 +78,7 @@ def benchmark(
     ports = [port for port in public_inputs(model._package.description) if not port.default or port.name in feed]
     items = zip(arrange(feed, ports, {})[0], ports)
     arrays: dict[str, Any] = {port.name: x if isinstance(x, Frame) else accept(x, port) for x, port in items}
+    shown = {name: np.asarray(x.data) if isinstance(x, Frame) else x for name, x in arrays.items()}
     if against is not None and model.image_inputs:
         raise OptionError(f"{against} cannot take raw frames. Leave out --aipp or --against.")
 
@@ -101,7 +104,7 @@ def benchmark(
         return Benchmark(
             target=model._loaded[0].variant.target,
             threads=executor.threads,
-            inputs=tuple(Tensor(name, array.dtype.name, array.shape) for name, array in arrays.items()),
+            inputs=tuple(Tensor(name, array.dtype.name, array.shape) for name, array in shown.items()),
             latency=latency(ours),
             memory=memory,
             against=comparison,
