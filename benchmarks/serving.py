@@ -100,15 +100,22 @@ def cycles(share: float) -> str:
     return growth(cycle, 50, int(1000 * share))
 
 
+def processor_seconds(threads: list[int]) -> float:
+    """By Linux's clock for each thread. The process's own lags by up to a tick for the threads that are running."""
+    return sum(time.clock_gettime(~thread << 3 | 6) for thread in threads)
+
+
 def idle(share: float) -> str:
     feed, figures = sentences(1, 32), []
     for engine in (ours, theirs):
         run, used = engine("minilm"), []
         for _ in range(max(int(ROUNDS * share), 3)):
             run(feed)
-            began = time.process_time()
+            threads = [int(name) for name in os.listdir("/proc/self/task")]
+            run(feed)
+            began = processor_seconds(threads)
             time.sleep(IDLE_SECONDS)
-            used.append(time.process_time() - began)
+            used.append(processor_seconds(threads) - began)
         figures.append(1e3 * statistics.median(used))
     return "{:.2f} ms of processor time in the 200 ms after a call; ONNX Runtime {:.2f} ms".format(*figures)
 

@@ -11,4 +11,4 @@ def test_in_place_declares_a_pair(cli):
     expected = a + b
     gk.Executor(gk.load("paired.kiln")).run([a, b], out={"total": a})
     assert (a == expected).all()
-    assert "INPUT=OUTPUT" in cli("compile pair.onnx -o paired.kiln --in-place a").error
+    assert "INPUT=OUTPUT" in cli("compile pair.onnx -o paired.kiln --in-place a").error()

@@ -117,7 +117,7 @@ def test_gears_share_weights_and_an_arena_and_are_chosen_at_entry(tmp_path):
         np.testing.assert_allclose(
             executor.run([x])["y"], weights / weights.sum(-1, keepdims=True) @ WEIGHTS, atol=1e-4
         )
-        assert len(executor._workspace.geometry.loaded.variant.gears) == gears
+        assert len(executor._runner.workspace.geometry.loaded.variant.gears) == gears
     assert len(executor._arenas) == 1
     with pytest.raises(gk.InputError, match="n is 65 in input 'x'"):
         executor.run([normal(1, 65, 40)])
