@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.feed import Feed
 from graphkiln.runtime.frames import ImageSpec, image_spec, public_inputs
 from graphkiln.runtime.loaded import Loaded, choose_variants, load_variants
+from graphkiln.runtime.once import once
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Model:
         """The bytes of each weight as compiled, read-only, by a key that depends on those bytes alone."""
         return {key: np.asarray(weight.data.toreadonly()) for key, weight in zip(self._keys, self._package.weights)}
 
-    @cached_property
+    @once
     def description(self) -> ModelDescription:
         own = self._package.description
         variables = tuple(_spec(variable.port) for variable in own.variables)
@@ -108,21 +108,21 @@ class Model:
         inputs, outputs = (", ".join(spec.name for spec in specs) for specs in (self.inputs, self.outputs))
         return f"<graphkiln.Model ({inputs}) -> ({outputs})>"
 
-    @cached_property
+    @once
     def _keys(self) -> tuple[str, ...]:
         return self._package.keys or tuple(map(key_of, self._package.weights))
 
-    @cached_property
+    @once
     def _variants(self) -> tuple[Variant, ...]:
         """Those that this machine would run, or else those of the first target."""
         variants = self._package.description.variants
         return tuple(variants[number] for number in choose_variants(variants))
 
-    @cached_property
+    @once
     def _loaded(self) -> tuple[Loaded, ...]:
         return load_variants(self._package, self._origin)
 
-    @cached_property
+    @once
     def _executor(self) -> Executor:
         return Executor(self)
 
