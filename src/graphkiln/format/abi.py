@@ -46,7 +46,7 @@ class Frame(IntEnum):
     ARENAS = 8  # a table with the address of each pool's arena
     ASSIST = 9  # assist(frame): what a worker calls to join this run
     RECRUITED = 10
-    HOST = 11  # host(request, number, size), which gives 0, or else has stopped the run
+    HOST = 11  # a Python object: host(request, number, size)
     MEASURED = 12  # a table with the value of each symbol that comes from data
     CELLS = 13
     SEED = 14  # fresh random bits for each run

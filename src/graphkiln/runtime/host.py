@@ -1,6 +1,5 @@
 """Answering generated code when it needs memory whose size came from data."""
 
-import ctypes
 import os
 import weakref
 from collections.abc import Callable
@@ -16,11 +15,9 @@ from graphkiln.runtime.geometry import broken, shape_of, stack
 from graphkiln.runtime.native import address_of, allocate, allocate_words
 from graphkiln.runtime.workspace import Workspace
 
-_Callback = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
-
 
 class Host:
-    """Holds the measured sizes and the cells. An error that it meets stops the run, and waits to be taken."""
+    """Holds the measured sizes and the cells. An error that it meets stops the run, and reaches its caller."""
 
     def __init__(self, workspace: Workspace) -> None:
         variants, frame = workspace.description.variants, workspace.frame
@@ -30,15 +27,14 @@ class Host:
         self._cells = allocate_words(len(self._blocks) * len(Cell)).reshape(-1, len(Cell))
         self._sizes: dict[str, int] = {}
         self._give_output: Callable[[int, tuple[int, ...]], None] | None = None
-        self._error: BaseException | None = None
         # Weakly, so that the memory goes as soon as its executor does.
         answer = weakref.WeakMethod(self._answer)
-        self._callback = _Callback(lambda *arguments: answer()(*arguments))  # type: ignore[misc]
-        frame[Frame.HOST] = ctypes.cast(self._callback, ctypes.c_void_p).value or 0
+        self._callback = lambda *arguments: answer()(*arguments)  # type: ignore[misc]
+        frame[Frame.HOST] = id(self._callback)
         frame[Frame.MEASURED], frame[Frame.CELLS] = address_of(self._measured), address_of(self._cells)
 
     def begin(self, sizes: dict[str, int], give_output: Callable[[int, tuple[int, ...]], None]) -> None:
-        self._sizes, self._give_output, self._error = dict(sizes), give_output, None
+        self._sizes, self._give_output = dict(sizes), give_output
         self._cells[:, Cell.USED] = 0
         self._workspace.frame[Frame.SEED] = int.from_bytes(os.urandom(8)) >> 2
 
@@ -50,21 +46,12 @@ class Host:
     def end(self) -> None:
         self._give_output = None
 
-    def take_error(self) -> BaseException | None:
-        error, self._error = self._error, None
-        return error
-
-    def _answer(self, request: int, number: int, size: int) -> int:
-        try:
-            if request == Request.GROW:
-                self._grow(number, size)
-            else:
-                assert self._workspace.geometry
-                self._lay_out(self._workspace.geometry.loaded.variant.phases[number])
-        except BaseException as error:  # Ctrl-C too: nothing may unwind through native code.
-            self._error, self._workspace.frame[Frame.STATUS] = error, abi.STOPPED
-            return 1
-        return 0
+    def _answer(self, request: int, number: int, size: int) -> None:
+        if request == Request.GROW:
+            self._grow(number, size)
+        else:
+            assert self._workspace.geometry
+            self._lay_out(self._workspace.geometry.loaded.variant.phases[number])
 
     def _grow(self, number: int, size: int) -> None:
         old: Array = self._blocks[number]

@@ -151,8 +151,6 @@ class Runner:
 
     def _failure(self, status: int, geometry: Geometry) -> BaseException:
         self.workspace.raise_signal()
-        if self._host and (error := self._host.take_error()):
-            return error
         if status == abi.TIMED_OUT:
             return timed_out()
         if status == abi.STOPPED:

@@ -12,8 +12,8 @@ from graphkiln.kernel import Builder, Function, Pointer, Reg
 from graphkiln.plan import Buffer, Launch, Plan, Switch, Task, launches
 from graphkiln.symbolic import Symbol
 from graphkiln.targets.cpu import threads
+from graphkiln.targets.cpu.imports import follow
 from graphkiln.targets.cpu.target import Target
-from graphkiln.targets.cpu.threads import follow
 
 # LLVM's time grows faster than a function does, so a long plan is cut into functions of this many tasks.
 _SEGMENT = 64

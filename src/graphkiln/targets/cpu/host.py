@@ -12,15 +12,14 @@ from graphkiln.kernel import Operand as Number
 from graphkiln.kernel import Pointer, maximum, select
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Symbol
+from graphkiln.targets.cpu.imports import call_python, follow
 from graphkiln.targets.cpu.shell import Context, Shell
-from graphkiln.targets.cpu.threads import follow
 
 _POSITION = Operand(I64, 1)
 
 
 def _ask_host(shell: Shell, request: Request, number: int, size: Number = 0) -> None:
-    """The host keeps its own account of what went wrong, and stops the run."""
-    with shell.k.when(shell.k.call(shell.frame[Frame.HOST], int(request), number, size) != 0):
+    with shell.k.when(call_python(shell.k, shell.frame, Frame.HOST, int(request), number, size)):
         shell.k.leave()
 
 

@@ -11,8 +11,8 @@ from graphkiln.kernel import ADDRESS, Builder, Pointer, Reg
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Symbol
 from graphkiln.targets.cpu.functions import compute
+from graphkiln.targets.cpu.imports import follow
 from graphkiln.targets.cpu.target import Target
-from graphkiln.targets.cpu.threads import follow
 
 # A chunk should be this many instructions on single elements: a few microseconds, far more than claiming it takes.
 CHUNK_WORK = 1 << 15

@@ -9,76 +9,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
-from graphkiln.base.dtypes import I32, I64
+from graphkiln.base.dtypes import I64
 from graphkiln.format import abi
 from graphkiln.format.abi import LINE, Frame, Mailbox, Pool, Team
-from graphkiln.kernel import ADDRESS, Builder, Function, Index, Operand, Pointer, Reg, select
+from graphkiln.kernel import Builder, Function, Index, Pointer, Reg, select
+from graphkiln.targets.cpu.imports import call_import, call_python, clock, follow, watch
 
 _LOW_HALF = (1 << 32) - 1
 # A waiting thread spins this often, then offers its core to others, and after that many offers naps.
 _SPINS, _YIELDS, _NAP_MICROSECONDS = 1 << 10, 1 << 12, 50
-_CLOCK_MONOTONIC = 1
-# Looking for signals takes the GIL, so a run shorter than this never does.
-_SIGNAL_NANOSECONDS = 100_000_000
-
-
-def follow(word: Reg) -> Pointer:
-    return Pointer(word.bitcast(ADDRESS), I64)
 
 
 def team_of(frame: Pointer, stream: int) -> Pointer:
     return follow(frame[Frame.TEAMS]) + (frame[Frame.THREADS] * LINE + Team.SEATS) * stream
-
-
-def _call_import(pool: Pointer, name: str, *arguments: Operand | Pointer) -> Reg:
-    return pool.address.k.call(pool[Pool.IMPORTS + abi.IMPORTS.index(name)], *arguments)
-
-
-def _now(pool: Pointer) -> Reg:
-    clock = pool.address.k.local(I64, 2)
-    _call_import(pool, "clock_gettime", _CLOCK_MONOTONIC, clock)
-    return clock[0] * 1_000_000_000 + clock[1]
-
-
-def _watch(k: Builder, frame: Pointer, seat: Reg) -> None:
-    """Stop the run if its time is up, or if a signal's handler, such as that of Ctrl-C, raises an exception."""
-    pool, deadline, signals = (
-        follow(frame[Frame.POOL]),
-        frame[Frame.DEADLINE],
-        (frame[Frame.SIGNALS] != 0) & (seat == 0),
-    )
-    with k.when((deadline != 0) | signals):
-        now, due = _now(pool), frame[Frame.NEXT_LOOK]
-        with k.when((deadline != 0) & (now >= deadline)):
-            frame.compare_exchange(Frame.STATUS, 0, abi.TIMED_OUT)
-        with k.when(signals & (now >= due) & (frame[Frame.RAISED] == 0)):
-            frame[Frame.NEXT_LOOK] = now + _SIGNAL_NANOSECONDS
-            with k.when(due != 0):
-                state = _call_import(pool, "PyGILState_Ensure")
-                with k.when(_call_import(pool, "PyErr_CheckSignals").to(I32) != 0):
-                    _stop_for_exception(k, frame)
-                _call_import(pool, "PyGILState_Release", state)
-
-
-def _stop_for_exception(k: Builder, frame: Pointer) -> None:
-    """Keep this thread's exception for the caller, unless another came first. The thread must hold the GIL."""
-    pool = follow(frame[Frame.POOL])
-    with k.when(frame[Frame.RAISED] == 0):
-        _call_import(pool, "PyErr_Fetch", *(frame + (Frame.RAISED + n) for n in range(3)))
-    _call_import(pool, "PyErr_Clear")
-    frame.atomic_store(Frame.STATUS, abi.STOPPED)
-
-
-def _call_hook(k: Builder, frame: Pointer, step: Reg, ended: int, arguments: Reg) -> None:
-    """Not through a ctypes callback, which would swallow a Ctrl-C that arrived before its first line."""
-    pool, three_integers = follow(frame[Frame.POOL]), k.local(I64, 1)
-    three_integers[0] = int.from_bytes(b"LLL", "little")
-    state = _call_import(pool, "PyGILState_Ensure")
-    result = _call_import(pool, "PyObject_CallFunction", frame[Frame.HOOK], three_integers, step, ended, arguments)
-    with k.when(result == 0):
-        _stop_for_exception(k, frame)
-    _call_import(pool, "Py_DecRef", result)
-    _call_import(pool, "PyGILState_Release", state)
 
 
 def _note_time(k: Builder, frame: Pointer, step: Reg, seat: Reg, ended: int) -> None:
@@ -86,7 +29,7 @@ def _note_time(k: Builder, frame: Pointer, step: Reg, seat: Reg, ended: int) -> 
     with k.when((times := frame[Frame.TIMES]) != 0):
         own = follow(times) + (step * frame[Frame.THREADS] + seat) * 2
         with k.when((own[0] == 0) | bool(ended)):
-            own[ended] = _now(follow(frame[Frame.POOL]))
+            own[ended] = clock(follow(frame[Frame.POOL]))
 
 
 @contextmanager
@@ -98,9 +41,9 @@ def _waiting(k: Builder, pool: Pointer) -> Iterator[None]:
         rounds.value += 1
         k.pause()
         with k.when(rounds.value > _SPINS + _YIELDS):
-            _call_import(pool, "usleep", _NAP_MICROSECONDS)
+            call_import(pool, "usleep", _NAP_MICROSECONDS)
         with k.otherwise(), k.when(rounds.value > _SPINS):
-            _call_import(pool, "sched_yield")
+            call_import(pool, "sched_yield")
 
 
 def _run_chunk(k: Builder, frame: Pointer, seat: Index, kernel: Reg, arguments: Reg, step: Reg, chunk: Index) -> None:
@@ -174,7 +117,7 @@ def _recruit(k: Builder, frame: Pointer) -> None:
             wanted.value -= 1
         with k.otherwise(), k.when(mailbox.compare_exchange(Mailbox.STATE, abi.ASLEEP, me)):
             wanted.value -= 1
-            _call_import(pool, "sem_post", mailbox + Mailbox.SEMAPHORE)
+            call_import(pool, "sem_post", mailbox + Mailbox.SEMAPHORE)
 
 
 def begin_run(k: Builder, frame: Pointer, helper: Function) -> None:
@@ -201,7 +144,7 @@ def _roam(streams: Sequence[tuple[Function, int]]) -> Function:
                     k.call(advance, frame, team, seat)
                     team.atomic_store(Team.DRIVEN, 0)
                     moved.value |= team.atomic_load(Team.PROGRESS) != before
-        _watch(k, frame, seat)
+        watch(k, frame, seat)
         with k.when(~left.value | (frame.atomic_load(Frame.STATUS) != 0)):
             k.leave()
         k.break_if(moved.value)
@@ -249,7 +192,7 @@ def launch() -> Function:
     seat, kernel, arguments, chunks, step = (k.parameter(I64) for _ in range(5))
     threads, hook = frame[Frame.THREADS], frame[Frame.HOOK]
     with k.when(hook != 0):
-        _call_hook(k, frame, step, 0, arguments)
+        call_python(k, frame, Frame.HOOK, step, 0, arguments)
         with k.when((status := frame.atomic_load(Frame.STATUS)) != 0):
             k.leave(status)
     with k.when((chunks <= 1) | (threads == 1)):
@@ -269,8 +212,8 @@ def launch() -> Function:
         with _waiting(k, follow(frame[Frame.POOL])):
             k.break_if(team.atomic_load(Team.PENDING) == 0)
     with k.when(hook != 0):
-        _call_hook(k, frame, step, 1, arguments)
-    _watch(k, frame, seat)
+        call_python(k, frame, Frame.HOOK, step, 1, arguments)
+    watch(k, frame, seat)
     k.leave(frame.atomic_load(Frame.STATUS))
     return k.finish()
 
@@ -285,14 +228,14 @@ def worker() -> Function:
     with k.loop():
         state = mailbox.atomic_load(Mailbox.STATE)
         with k.when(state == abi.ASLEEP):
-            _call_import(pool, "sem_wait", mailbox + Mailbox.SEMAPHORE)
-            deadline.value = _now(pool) + pool[Pool.SPIN_NANOSECONDS]
+            call_import(pool, "sem_wait", mailbox + Mailbox.SEMAPHORE)
+            deadline.value = clock(pool) + pool[Pool.SPIN_NANOSECONDS]
         with k.when(state == abi.IDLE):
             k.pause()
-            with k.when(_now(pool) > deadline.value):
+            with k.when(clock(pool) > deadline.value):
                 mailbox.compare_exchange(Mailbox.STATE, abi.IDLE, abi.ASLEEP)
         with k.when(state > abi.ASLEEP), k.when(mailbox.compare_exchange(Mailbox.STATE, state, state + 1)):
             k.call(follow(state)[Frame.ASSIST], state)
             mailbox.atomic_store(Mailbox.STATE, abi.IDLE)
-            deadline.value = _now(pool) + pool[Pool.SPIN_NANOSECONDS]
+            deadline.value = clock(pool) + pool[Pool.SPIN_NANOSECONDS]
     return k.finish()
