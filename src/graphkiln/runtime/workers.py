@@ -1,6 +1,6 @@
 """The native worker threads of the process, which all executors share.
 
-They never enter Python, and they last as long as the process, so the memory and the code that they use are
+They last as long as the process, so the memory and the code that they use are
 never given back.
 """
 
