@@ -97,8 +97,8 @@ WEIGHTS = normal(40, 40)
 
 
 def layers():
-    text = '<ir_version:8,opset_import:["":17]>g(float[b,n,40] x)=>(float[b,n,40] y){t=MatMul(x,w) s=Softmax(t) y=MatMul(s,w)}'
-    model = onnx.parser.parse_model(text)
+    graph = "g(float[b,n,40] x)=>(float[b,n,40] y){t=MatMul(x,w) s=Softmax(t) y=MatMul(s,w)}"
+    model = onnx.parser.parse_model('<ir_version:8,opset_import:["":17]>' + graph)
     model.graph.initializer.append(onnx.numpy_helper.from_array(WEIGHTS, "w"))
     return model
 
