@@ -3,14 +3,16 @@
 import importlib
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
-import numpy.typing as npt
 
 from graphkiln.base.errors import UnsupportedError
 
-Array: TypeAlias = npt.NDArray[Any]
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+Array: TypeAlias = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +99,7 @@ TOKEN = DType("token", "token", 0)
 _BY_NAME = {t.name: t for t in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, *CODED, TOKEN)}
 
 
-def dtype_of(source: DType | npt.DTypeLike) -> DType:
+def dtype_of(source: "DType | DTypeLike") -> DType:
     """The element type for a name or a NumPy dtype."""
     if isinstance(source, DType):
         return source

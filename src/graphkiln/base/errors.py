@@ -1,6 +1,5 @@
 """The errors that a user can cause. Each says what is wrong, where, and what to do."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -43,6 +42,8 @@ class RunTimeoutError(RunError, TimeoutError):
 
 def suggest(name: object, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known name, or else lists them."""
+    import difflib  # here, since a program that makes no mistake should not wait for it
+
     names = list(known)
     if near := difflib.get_close_matches(str(name), names, n=1):
         return f"Did you mean {near[0]!r}?"

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import BinaryIO
 
 from graphkiln.base.errors import FileError
@@ -12,6 +11,8 @@ from graphkiln.base.errors import FileError
 @contextmanager
 def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only once it is whole and on disk."""
+    from pathlib import Path  # slow to import, and loading a model never writes
+
     destination = Path(os.path.realpath(path))  # write through a link, not over it
     partial = destination.parent / f".graphkiln-{os.urandom(8).hex()}.partial"
     try:

@@ -4,9 +4,9 @@ A run is one call of an image's `main(frame)`. A kernel is `kernel(arguments, ch
 Words that different threads write lie on different cache lines.
 """
 
-from dataclasses import dataclass
 from enum import IntEnum
 
+from graphkiln.base.records import record
 from graphkiln.format.description import Description
 from graphkiln.symbolic import Symbol
 
@@ -112,7 +112,7 @@ def team_words(threads: int) -> int:
     return Team.SEATS + threads * LINE
 
 
-@dataclass(frozen=True)
+@record
 class Slots:
     """Where each run of slots starts in a frame: values of symbols, then addresses, then arena offsets."""
 

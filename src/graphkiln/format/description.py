@@ -1,9 +1,10 @@
 """What a compiled model consists of."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Literal
 
 from graphkiln.base.dtypes import Array, DType
+from graphkiln.base.records import record
 from graphkiln.format.images import ImageInput
 from graphkiln.format.schedule import Schedule
 from graphkiln.symbolic import Condition, Dim, Shape, Symbol
@@ -11,7 +12,7 @@ from graphkiln.symbolic import Condition, Dim, Shape, Symbol
 Layout = Literal["contiguous", "strided", "mapped"]
 
 
-@dataclass(frozen=True)
+@record
 class Default:
     """The weight that stands in for an input that a feed leaves out."""
 
@@ -19,7 +20,7 @@ class Default:
     shape: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Port:
     """An input, an output or a variable. `layout` says how generated code reads an input."""
 
@@ -34,7 +35,7 @@ class Port:
     updates: int | None = None
 
 
-@dataclass(frozen=True)
+@record
 class ImagePort:
     """An input that takes frames. `layout`, `size` as (width, height) and `channels` describe the original."""
 
@@ -45,7 +46,7 @@ class ImagePort:
     channels: int
 
 
-@dataclass(frozen=True)
+@record
 class Variable:
     """State that outlives a run. `initial` is the number of the weight that it starts from."""
 
@@ -53,7 +54,7 @@ class Variable:
     initial: int
 
 
-@dataclass(frozen=True)
+@record
 class Check:
     """A condition on the sizes, the node that needs it, and what it means if it fails."""
 
@@ -62,7 +63,7 @@ class Check:
     problem: str = ""
 
 
-@dataclass(frozen=True)
+@record
 class Refusal:
     """A neighbour that stayed out of a group."""
 
@@ -70,7 +71,7 @@ class Refusal:
     reason: str
 
 
-@dataclass(frozen=True)
+@record
 class Part:
     """A range along one axis: the piece of a concatenation that a kernel writes."""
 
@@ -79,7 +80,7 @@ class Part:
     stop: Dim
 
 
-@dataclass(frozen=True)
+@record
 class Operand:
     """A tensor that a step reads or writes, for subscribers. `argument` is its place among the kernel's buffers."""
 
@@ -91,7 +92,7 @@ class Operand:
     part: Part | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Step:
     """One launch of a kernel. A status code n from it means `failures[n - 1]`.
 
@@ -113,7 +114,7 @@ class Step:
     outputs: tuple[Operand, ...] = ()
 
 
-@dataclass(frozen=True)
+@record
 class Placement:
     """A buffer of an arena that is laid out at entry: it starts where the highest of `rests_on` ends."""
 
@@ -123,7 +124,7 @@ class Placement:
     rests_on: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Pool:
     """One type of memory, with an arena of its own."""
 
@@ -133,7 +134,7 @@ class Pool:
     alignment: int
 
 
-@dataclass(frozen=True)
+@record
 class Memory:
     """Bytes, over all pools. The arena's figures are None when they depend on a symbol that has no upper bound."""
 
@@ -144,7 +145,7 @@ class Memory:
     pools: tuple[Pool, ...]
 
 
-@dataclass(frozen=True)
+@record
 class BufferReport:
     """Where a temporary lies, and when. Its offset is None if the arena is laid out at entry."""
 
@@ -158,7 +159,7 @@ class BufferReport:
     note: str
 
 
-@dataclass(frozen=True)
+@record
 class Phase:
     """What the host does when a node has measured some of the variant's symbols: check them, and find memory."""
 
@@ -170,13 +171,13 @@ class Phase:
     scratch_bytes: Dim
 
 
-@dataclass(frozen=True)
+@record
 class Gear:
     symbol: str
     size: int
 
 
-@dataclass(frozen=True)
+@record
 class Variant:
     """The model as compiled for one target, and for the sizes in `gears`.
 
@@ -186,12 +187,13 @@ class Variant:
 
     target: str
     features: tuple[str, ...]
-    steps: tuple[Step, ...]
+    # A run that goes well reads neither the steps nor the buffers, so loading leaves them undecoded.
+    steps: Sequence[Step]
     memory: Memory
     placements: tuple[Placement, ...]
     scratch_bytes: Dim
     streams: int
-    buffers: tuple[BufferReport, ...]
+    buffers: Sequence[BufferReport]
     output_shapes: tuple[Shape, ...]
     checks: tuple[Check, ...]
     measured: tuple[Symbol, ...]
@@ -205,7 +207,7 @@ class Variant:
     weights: tuple[int, ...] = ()
 
 
-@dataclass(frozen=True)
+@record
 class Description:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -217,7 +219,7 @@ class Description:
     images: tuple[ImagePort, ...] = ()
 
 
-@dataclass(frozen=True)
+@record
 class Image:
     """Position-independent machine code, and the offset of each entry in it."""
 
@@ -225,7 +227,7 @@ class Image:
     entries: dict[str, int]
 
 
-@dataclass(frozen=True)
+@record
 class Package:
     """A whole compiled model: an image for each variant, and the weights, as bytes, that they share."""
 

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from graphkiln.base.errors import FileError, OptionError, suggest
@@ -53,7 +52,8 @@ def read_schedules(source: Any) -> dict[str, Schedule]:
     """By group, from a path, a list of schedules or of their JSON objects, or a mapping from group to order."""
     if isinstance(source, str | os.PathLike):
         try:
-            source = _parse(Path(source).read_bytes(), os.fspath(source))
+            with open(source, "rb") as file:
+                source = _parse(file.read(), os.fspath(source))
         except OSError as error:
             raise FileError(f"cannot read {source}: {error.strerror}") from error
     if isinstance(source, Mapping) and "schedules" in source:

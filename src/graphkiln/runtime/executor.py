@@ -6,7 +6,6 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,16 +14,19 @@ import numpy as np
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
 from graphkiln.runtime.allocators import Allocator
+from graphkiln.runtime.deadlines import deadline_of, held_by
 from graphkiln.runtime.feed import Feed
-from graphkiln.runtime.results import Destinations
+from graphkiln.runtime.results import Destinations, Results
 from graphkiln.runtime.runner import Runner
 from graphkiln.runtime.session import Session
 from graphkiln.runtime.streams import Stream, StreamPool
-from graphkiln.runtime.submission import Results, Submission, deadline_of, held_by
 from graphkiln.runtime.workers import MAX_THREADS, default_threads
 
 if TYPE_CHECKING:
+    from concurrent.futures import Future
+
     from graphkiln.runtime.model import Model, ModelDescription
+    from graphkiln.runtime.submission import Submission
     from graphkiln.runtime.subscribers.events import Subscriber
 
 Out = Mapping[str, Array] | Sequence[Array | None] | None
@@ -108,6 +110,8 @@ class Executor:
         return self._submit(feed, out, timeout, stream)
 
     def _submit(self, feed: Feed, out: Out, timeout: float | None, stream: Stream) -> Submission:
+        from graphkiln.runtime.submission import Submission  # it brings in logging, which would slow every start
+
         if self._closing:
             raise RunError(_CLOSED)
         inputs, overridden = self._runner.intake.take(feed)

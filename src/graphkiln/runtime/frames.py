@@ -9,6 +9,7 @@ import numpy as np
 
 from graphkiln.base.dtypes import U8, Array
 from graphkiln.base.errors import InputError
+from graphkiln.base.records import record
 from graphkiln.format import images
 from graphkiln.format.description import Description, ImagePort, Port
 from graphkiln.format.images import ImageInput
@@ -22,7 +23,7 @@ class Frame:
     settings: ImageInput | Sequence[ImageInput]
 
 
-@dataclass(frozen=True)
+@record
 class ImageSpec:
     """An image input. Sizes are (width, height). What each call decides is None."""
 

@@ -1,18 +1,18 @@
 """All that follows from the sizes of a run: the variant to call, where its buffers lie, the shapes of its outputs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError
+from graphkiln.base.records import record
 from graphkiln.format import abi
 from graphkiln.format.description import Check, Description, Variant
 from graphkiln.runtime.feed import measure
 from graphkiln.runtime.loaded import Loaded
 
 
-@dataclass(frozen=True)
+@record
 class Geometry:
     """An output whose shape depends on data has None for it, and so does its pool's arena."""
 

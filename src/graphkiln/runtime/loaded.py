@@ -1,17 +1,17 @@
 """The variants of a model that suit this processor, ready to call."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError
+from graphkiln.base.records import record
 from graphkiln.format.description import Package, Variant
 from graphkiln.runtime import native
 
 
-@dataclass(frozen=True)
+@record
 class Loaded:
     variant: Variant
     code: native.Code

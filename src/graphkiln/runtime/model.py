@@ -3,13 +3,14 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError
+from graphkiln.base.records import record
 from graphkiln.format.description import Memory, Package, Port, Variant
 from graphkiln.format.file import FilePath, name_of, package_to_bytes, read_package, write_package
 from graphkiln.format.schedule import Schedule
@@ -21,7 +22,7 @@ from graphkiln.runtime.loaded import Loaded, choose_variants, load_variants
 from graphkiln.runtime.once import once
 
 
-@dataclass(frozen=True)
+@record
 class TensorSpec:
     """An input or output. A size that is known only at run time is the name of its symbol, or a formula in them."""
 
@@ -30,7 +31,7 @@ class TensorSpec:
     shape: tuple[int | str, ...]
 
 
-@dataclass(frozen=True)
+@record
 class ModelDescription:
     """What a model takes, gives, keeps and needs."""
 

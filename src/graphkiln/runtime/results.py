@@ -12,6 +12,7 @@ from graphkiln.format.description import Description, Port
 from graphkiln.runtime.allocators import Allocator, lease
 from graphkiln.runtime.native import address_of
 
+Results = dict[str, Array]
 # The caller's buffers in output order, with None for those that it leaves to the executor.
 Destinations = list[Array | None] | None
 # Below this, malloc recycles memory faster than the default allocator could.

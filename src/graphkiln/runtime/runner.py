@@ -13,18 +13,19 @@ from graphkiln.base.errors import RunError
 from graphkiln.format import abi
 from graphkiln.format.abi import Frame
 from graphkiln.runtime.allocators import Allocator, CachingAllocator
+from graphkiln.runtime.deadlines import timed_out
 from graphkiln.runtime.feed import Intake
 from graphkiln.runtime.geometry import Geometry, find_geometry
 from graphkiln.runtime.host import Host
 from graphkiln.runtime.native import address_of
-from graphkiln.runtime.results import Destinations, Outlet
+from graphkiln.runtime.results import Destinations, Outlet, Results
 from graphkiln.runtime.streams import StreamPool
-from graphkiln.runtime.submission import Results, Submission, timed_out
 from graphkiln.runtime.workers import pool
 from graphkiln.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
     from graphkiln.runtime.model import Model
+    from graphkiln.runtime.submission import Submission
     from graphkiln.runtime.subscribers.events import Subscriber
 
 _GEOMETRIES_KEPT = 256

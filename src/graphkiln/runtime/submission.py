@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import threading
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
-from contextlib import contextmanager, suppress
-from numbers import Real
+from contextlib import suppress
 
-from graphkiln.base.dtypes import Array
-from graphkiln.base.errors import OptionError, RunTimeoutError
-
-Results = dict[str, Array]
+from graphkiln.runtime.deadlines import timed_out
+from graphkiln.runtime.results import Results
 
 
 class Submission(Future[Results]):
@@ -76,27 +72,3 @@ class Submission(Future[Results]):
                 self.set_result(results)
         if self.cancelled():
             self.set_running_or_notify_cancel()
-
-
-def timed_out() -> RunTimeoutError:
-    return RunTimeoutError("the run passed its time-out, and was stopped")
-
-
-@contextmanager
-def held_by(lock: threading.RLock, deadline: int) -> Iterator[None]:
-    """Hold a lock, unless the deadline comes first."""
-    if not lock.acquire(timeout=max(deadline - time.monotonic_ns(), 0) / 1e9):
-        raise timed_out()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def deadline_of(timeout: float | None) -> int:
-    """A time-out in seconds as a time on the monotonic clock in nanoseconds, or 0 for none."""
-    if timeout is None:
-        return 0
-    if not isinstance(timeout, Real) or not float(timeout) >= 0:
-        raise OptionError(f"timeout= is a number of seconds, not {timeout!r}")
-    return time.monotonic_ns() + int(min(timeout, 1e9) * 1e9)

@@ -1,13 +1,13 @@
 """Facts about sizes that cannot be proved at compile time, and are checked when a run starts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
+from graphkiln.base.records import record
 from graphkiln.symbolic.expr import Dim, nonnegative
 from graphkiln.symbolic.indexing import evaluate
 
 
-@dataclass(frozen=True)
+@record
 class Condition:
     """Holds when every expression of some alternative is zero or more. `text` states it for people."""
 
