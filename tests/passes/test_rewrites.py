@@ -75,3 +75,12 @@ def test_heads_are_split_and_merged_in_the_addressing_of_attention():
         return ops.matmul(ops.reshape(ops.move_axis(mixed, 1, 2), [2, 7, 24]), ops.constant(normal(24, 24)))
 
     assert kinds(check(layer, normal(2, 7, 24))) == ["matmul", "attention", "matmul"]
+
+
+def test_a_chain_of_scales_longer_than_pythons_stack():
+    def function(x):
+        for _ in range(1200):
+            x = x * 1.0001
+        return x
+
+    check(function, normal(5), checked=False)

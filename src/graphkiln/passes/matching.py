@@ -19,14 +19,16 @@ def either_way(x: Value, function: str) -> Iterator[tuple[Value, Value]]:
         yield pair[1], pair[0]
 
 
-def unscaled(x: Value) -> tuple[Value, float]:
-    """(y, factor) such that x is y multiplied or divided by constants that come to `factor`."""
+def unscaled(x: Value, depth: int = 4) -> tuple[Value, float]:
+    """(y, factor) such that x is y multiplied or divided by up to `depth` constants that come to `factor`."""
+    if not depth:
+        return x, 1.0
     for y, other in either_way(x, "mul"):
         if (factor := ops.scalar_of(other)) is not None:
-            y, inner = unscaled(y)
+            y, inner = unscaled(y, depth - 1)
             return y, inner * factor
     if (pair := operands(x, "div")) and (divisor := ops.scalar_of(pair[1])):
-        y, inner = unscaled(pair[0])
+        y, inner = unscaled(pair[0], depth - 1)
         return y, inner / divisor
     return x, 1.0
 
