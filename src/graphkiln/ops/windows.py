@@ -40,7 +40,7 @@ def slid(shape: Shape, windows: Sequence[Window], channels: Dim) -> Shape:
     return (shape[0], *(w.positions(n) for w, n in zip(windows, shape[1:-1], strict=True)), channels)
 
 
-def _taps(
+def taps_of(
     x: Array, windows: Sequence[Window], fill: float, sizes: Mapping[str, int]
 ) -> Iterator[tuple[tuple[int, ...], Array]]:
     """Each cell of the window, with what it sees at every position."""
@@ -71,7 +71,7 @@ class Conv(Op):
         x, weights = map(precise, arrays)
         grouped = weights.reshape(self.groups, -1, *weights.shape[1:])
         total = np.zeros(concrete(slid(x.shape, self.windows, len(weights)), sizes), x.dtype)
-        for tap, seen in _taps(x, self.windows, 0, sizes):
+        for tap, seen in taps_of(x, self.windows, 0, sizes):
             rows = seen.reshape(-1, self.groups, weights.shape[-1]).swapaxes(0, 1)
             total += (rows @ np.moveaxis(grouped, (0, 1), (-3, -1))[tap]).swapaxes(0, 1).reshape(total.shape)
         return total.astype(arrays[0].dtype)
@@ -91,12 +91,12 @@ class Pool(Op):
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
         x, fill = precise(arrays[0]), identity(self.combiner, dtype_of(arrays[0].dtype))
         total = np.full(concrete(slid(x.shape, self.windows, x.shape[-1]), sizes), fill, x.dtype)
-        for _, seen in _taps(x, self.windows, fill, sizes):
+        for _, seen in taps_of(x, self.windows, fill, sizes):
             total = UFUNCS[self.combiner](total, seen)
         return total.astype(arrays[0].dtype)
 
 
-def _check_windows(x: Value, windows: Sequence[Window]) -> Value:
+def check_windows(x: Value, windows: Sequence[Window]) -> Value:
     if not windows or x.rank != len(windows) + 2:
         raise ModelError(f"a window of {len(windows)} axes cannot slide over a tensor of rank {x.rank}")
     for window, length in zip(windows, x.shape[1:]):
@@ -113,7 +113,7 @@ def conv(x: Value, weights: Value, windows: Sequence[Window], groups: int = 1, e
     problem = f"cannot convolve {x.shape[-1]} {x.dtype} channels in {groups} groups with the filters {weights.type}"
     if groups < 1 or weights.dtype is not x.dtype or tuple(w.size for w in windows) != weights.shape[1:-1]:
         raise ModelError(problem)
-    x, channels = _check_windows(x, windows), weights.shape[-1] * groups
+    x, channels = check_windows(x, windows), weights.shape[-1] * groups
     x = require(x, sym.equal(weights.shape[0] % groups, 0), problem)
     x = reindex(require(x, sym.equal(x.shape[-1], channels), problem), (*x.shape[:-1], channels), lambda *i: i)
     if 0 in (*x.shape, *weights.shape):
@@ -122,7 +122,7 @@ def conv(x: Value, weights: Value, windows: Sequence[Window], groups: int = 1, e
 
 
 def pool(combiner: Literal["add", "max"], x: Value, windows: Sequence[Window]) -> Value:
-    x = _check_windows(x, windows)
+    x = check_windows(x, windows)
     if 0 in x.shape:
         return full(slid(x.shape, windows, x.shape[-1]), identity(combiner, x.dtype), x.dtype)
     return apply(Pool(combiner, tuple(map(_trimmed, windows, x.shape[1:]))), x)

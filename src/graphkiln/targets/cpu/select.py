@@ -6,6 +6,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32
 from graphkiln.graph import Graph, Node, Parameter, Value
+from graphkiln.ops.gradients import WeightGradient
 from graphkiln.passes import rewrite
 from graphkiln.passes.layout import memory_order
 from graphkiln.passes.matching import unbroadcast
@@ -18,18 +19,19 @@ from graphkiln.targets.cpu.target import Target
 
 # With no more channels than this, as in a picture, a convolution reads them as planes if that is how they lie.
 _FEW_CHANNELS = 4
+_Heavy = ops.MatMul | ops.Conv | ops.Pool | ops.Attention | WeightGradient
 
 
 def select_kernels(graph: Graph, target: Target) -> Graph:
     def rule(node: Node, old: Node) -> Value | None:
-        if not isinstance(node.op, ops.MatMul | ops.Conv | ops.Pool | ops.Attention):
+        if not isinstance(node.op, _Heavy):
             return None
         return ops.cast(_select(node.op, [ops.widen(x) for x in node.inputs], target), node.outputs[0].dtype)
 
     return rewrite(graph, rule)
 
 
-def _select(op: ops.MatMul | ops.Conv | ops.Pool | ops.Attention, inputs: list[Value], target: Target) -> Value:
+def _select(op: _Heavy, inputs: list[Value], target: Target) -> Value:
     x = inputs[0]
     if isinstance(op, ops.Attention):
         return _attention(op, *inputs)
@@ -37,6 +39,8 @@ def _select(op: ops.MatMul | ops.Conv | ops.Pool | ops.Attention, inputs: list[V
         return _matmul(x, inputs[1], target)
     if isinstance(op, ops.Conv):
         return _conv(op, x, inputs[1], target)
+    if isinstance(op, WeightGradient):
+        return _weight_gradient(op, x, inputs[1], target)
     if _can_slide(x, op.windows):
         return ops.apply(Sliding(op.combiner, op.windows, "pool"), _channels_last(x))
     cells = _unfold(_pad(x, op.windows, ops.identity(op.combiner, x.dtype)), op.windows)
@@ -137,6 +141,15 @@ def _conv(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
         return ops.reshape(ops.move_axis(total, 0, -2), shape)
     panels = pack_panels(ops.reshape(filters, (groups, sym.product(weights.shape[1:]), outputs)), target)
     return ops.apply(Gemm(shape, outputs, rank + 1, side_by_side=True, name="conv"), rows, panels)
+
+
+def _weight_gradient(op: WeightGradient, x: Value, dy: Value, target: Target) -> Value:
+    shape, groups = op.infer(x, dy).shape, op.groups
+    cells = _unfold(_pad(_channels_last(x), op.windows), op.windows)
+    depth, taps = sym.product(dy.shape[:-1]), sym.product(shape[1:-1])
+    rows = ops.transpose(ops.reshape(dy, (depth, groups, shape[0] // groups)), (1, 2, 0))
+    columns = ops.transpose(ops.reshape(cells, (depth, taps, groups, shape[-1])), (2, 0, 1, 3))
+    return ops.reshape(_matmul(rows, ops.reshape(columns, (groups, depth, taps * shape[-1])), target), shape)
 
 
 def _attention(op: ops.Attention, q: Value, k: Value, v: Value, *masks: Value) -> Value:

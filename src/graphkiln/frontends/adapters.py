@@ -1,0 +1,48 @@
+"""A front end's table of adapters: short functions that spell one of its operators with `ops`."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from graphkiln.base.errors import UnsupportedError
+
+Adapter: TypeAlias = Callable[..., Any]
+Mode: TypeAlias = Literal["inference", "training"]
+A = TypeVar("A", bound=Adapter)
+
+# How many of the nodes that use an unsupported operator an error names.
+_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Registry:
+    """A decorator, as in `@mindir_op("ReLU")`. An adapter with a `mode` serves only the nodes that are in that mode."""
+
+    adapters: dict[tuple[str, Mode | None], Adapter] = field(default_factory=dict)
+
+    def __call__(self, *names: str, mode: Mode | None = None) -> Callable[[A], A]:
+        def register(adapter: A) -> A:
+            self.adapters.update({(name, mode): adapter for name in names})
+            return adapter
+
+        return register
+
+    def find(self, name: str, mode: Mode = "inference") -> Adapter | None:
+        return self.adapters.get((name, mode)) or self.adapters.get((name, None))
+
+    @property
+    def names(self) -> set[str]:
+        return {name for name, _ in self.adapters}
+
+
+def refuse_operators(missing: Iterable[tuple[str, str]]) -> None:
+    """Raise one error for all these pairs of (operator, node), if there are any."""
+    pairs = list(missing)
+    lines = []
+    for operator, count in Counter(operator for operator, _ in pairs).most_common():
+        nodes = ", ".join([repr(node) for name, node in pairs if name == operator][:_NAMED])
+        lines.append(f"  {operator}: {count} node{'s' * (count > 1)} ({nodes}{', ...' * (count > _NAMED)})")
+    if lines:
+        advice = "graphkiln.register_op can supply them."
+        raise UnsupportedError("\n".join(["the model uses operators that are not supported:", *lines, advice]))
