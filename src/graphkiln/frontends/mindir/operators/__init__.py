@@ -1,0 +1,1 @@
+"""Adapters for MindSpore's primitives. Importing this package registers them."""
