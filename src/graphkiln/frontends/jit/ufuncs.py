@@ -13,27 +13,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.jit.operands import Like, element_type, implements, promote, tensor, weak_type
 from graphkiln.frontends.jit.products import matmul
 from graphkiln.graph import Value
-
-
-def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    """The quotient rounds down, and the remainder has the sign of the divisor. Integers divided by zero give zero."""
-    rest = _fmod(a, b)
-    wraps = ops.not_equal(rest, 0) & ((rest < 0) ^ (b < 0))
-    if a.dtype.is_float:
-        quotient, exact = ops.rint((a - rest) / b), ops.where(b < 0, tensor(-0.0, a.dtype), 0)
-        by_zero, rest = a / b, ops.where(ops.equal(rest, 0), exact, rest)
-    else:
-        quotient, by_zero = a / _nonzero(b), tensor(0, a.dtype)
-    quotient = ops.where(ops.equal(b, 0), by_zero, quotient - ops.cast(wraps, a.dtype))
-    return quotient, ops.where(wraps, rest + b, rest)
-
-
-def _nonzero(b: Value) -> Value:
-    return ops.where(ops.equal(b, 0), 1, b)
-
-
-def _fmod(a: Value, b: Value) -> Value:
-    return ops.remainder(a, b if a.dtype.is_float else _nonzero(b))
+from graphkiln.ops.arithmetic import floor_divmod, fmod, hypot, is_inf, logaddexp, logarithm, sign, signbit
 
 
 def _power(x: Value, exponent: Value) -> Value:
@@ -42,39 +22,6 @@ def _power(x: Value, exponent: Value) -> Value:
         raise ModelError("integers cannot be raised to a negative power. Convert them with astype.")
     n = ops.scalar_of(exponent) if exponent.rank == 0 else None
     return ops.sqrt(x) if n == 0.5 else 1 / x if n == -1 else x**exponent
-
-
-def _sign(x: Value) -> Value:
-    return ops.where(x > 0, 1, x if x.dtype.kind == "uint" else ops.where(x < 0, -1, abs(x)))
-
-
-def _signbit(x: Value) -> Value:
-    return (x < 0) | (1 / x < 0)
-
-
-def _logarithm(base: int) -> Callable[[Value], Value]:
-    """Exact at the powers of the base, since a floor or a ceiling often follows."""
-
-    def rule(x: Value) -> Value:
-        near = ops.log(ops.cast(x, F64)) / math.log(base)
-        return ops.where(ops.equal(base ** ops.rint(near), x), ops.rint(near), near) if x.dtype is F64 else near
-
-    return rule
-
-
-def _hypot(a: Value, b: Value) -> Value:
-    large, small = ops.maximum(abs(a), abs(b)), ops.minimum(abs(a), abs(b))
-    length = large * ops.sqrt(1 + (small / _nonzero(large)) ** 2)
-    return ops.where(_is_inf(a) | _is_inf(b), math.inf, length)
-
-
-def _logaddexp(a: Value, b: Value) -> Value:
-    # Equal infinities have no difference.
-    return ops.maximum(a, b) + ops.log1p(ops.exp(ops.where(ops.equal(a, b), 0, -abs(a - b))))
-
-
-def _is_inf(x: Value) -> Value:
-    return ops.equal(abs(x), math.inf) if x.dtype.is_float else ops.full(x.shape, False, BOOL)
 
 
 def _of_floats(rule: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -100,10 +47,10 @@ UFUNCS: dict[str, Callable[..., Any]] = COMPARISONS | {
     "subtract": operator.sub,
     "multiply": lambda a, b: a & b if a.dtype is BOOL else a * b,
     "divide": operator.truediv,
-    "floor_divide": lambda a, b: _divmod(a, b)[0],
-    "remainder": lambda a, b: _divmod(a, b)[1],
-    "divmod": _divmod,
-    "fmod": _fmod,
+    "floor_divide": lambda a, b: floor_divmod(a, b)[0],
+    "remainder": lambda a, b: floor_divmod(a, b)[1],
+    "divmod": floor_divmod,
+    "fmod": fmod,
     "power": _power,
     "float_power": _power,
     "matmul": matmul,
@@ -111,12 +58,12 @@ UFUNCS: dict[str, Callable[..., Any]] = COMPARISONS | {
     "positive": lambda x: x,
     "absolute": lambda x: x if x.dtype.kind in ("bool", "uint") else abs(x),
     "fabs": abs,
-    "sign": _sign,
-    "copysign": lambda a, b: ops.where(_signbit(b), -abs(a), abs(a)),
+    "sign": sign,
+    "copysign": lambda a, b: ops.where(signbit(b), -abs(a), abs(a)),
     "square": lambda x: x * x,
     "sqrt": ops.sqrt,
     "reciprocal": lambda x: 1 / x,
-    "hypot": _hypot,
+    "hypot": hypot,
     "maximum": ops.maximum,
     "minimum": ops.minimum,
     "fmax": lambda a, b: ops.where((a >= b) | ops.is_nan(b), a, b),
@@ -129,10 +76,10 @@ UFUNCS: dict[str, Callable[..., Any]] = COMPARISONS | {
     "exp2": lambda x: 2**x,
     "expm1": ops.expm1,
     "log": ops.log,
-    "log2": _logarithm(2),
-    "log10": _logarithm(10),
+    "log2": logarithm(2),
+    "log10": logarithm(10),
     "log1p": ops.log1p,
-    "logaddexp": _logaddexp,
+    "logaddexp": logaddexp,
     "sin": ops.sin,
     "cos": ops.cos,
     "tan": ops.tan,
@@ -150,8 +97,8 @@ UFUNCS: dict[str, Callable[..., Any]] = COMPARISONS | {
     "erf": ops.erf,
     "expit": ops.sigmoid,
     "isnan": ops.is_nan,
-    "isinf": _is_inf,
-    "isfinite": lambda x: ~(_is_inf(x) | ops.is_nan(x)),
+    "isinf": is_inf,
+    "isfinite": lambda x: ~(is_inf(x) | ops.is_nan(x)),
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,

@@ -8,6 +8,7 @@ from graphkiln.frontends.onnx.operators.arithmetic import as_float
 from graphkiln.frontends.onnx.operators.shapes import flatten
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops import arithmetic
 
 
 @onnx_op("Relu")
@@ -68,7 +69,7 @@ def swish(x: Value, *, alpha: float = 1.0) -> Value:
 
 @onnx_op("Softplus")
 def softplus(x: Value) -> Value:
-    return ops.maximum(x, 0) + ops.log1p(ops.exp(-abs(x)))
+    return arithmetic.softplus(x)
 
 
 @onnx_op("Softsign")

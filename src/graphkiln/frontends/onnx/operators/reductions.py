@@ -1,9 +1,8 @@
 """Reductions, running totals, and the positions of extremes."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
@@ -11,6 +10,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.operators.arithmetic import as_float
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops.extremes import log_sum_exp, position_of
 
 # A reduction that keeps its axes, and may give a wider type than it takes.
 Reduction: TypeAlias = Callable[[Value, Sequence[int]], Value]
@@ -20,18 +20,11 @@ def _sum(x: Value, axes: Sequence[int]) -> Value:
     return ops.reduce("add", ops.widen(x), axes)
 
 
-def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
-    x = as_float(x)
-    top = ops.reduce("max", x, axes)
-    top = ops.where(abs(top) < math.inf, top, 0)  # inf - inf would be NaN
-    return ops.log(_sum(ops.exp(x - top), axes)) + top
-
-
 _REDUCTIONS: dict[str, Reduction] = {
     "ReduceL1": lambda x, axes: _sum(abs(x), axes),
     "ReduceL2": lambda x, axes: ops.sqrt(_sum(as_float(x) ** 2, axes)),
     "ReduceLogSum": lambda x, axes: ops.log(_sum(as_float(x), axes)),
-    "ReduceLogSumExp": _log_sum_exp,
+    "ReduceLogSumExp": lambda x, axes: log_sum_exp(as_float(x), axes),
     "ReduceMax": partial(ops.reduce, "max"),
     "ReduceMean": ops.mean,
     "ReduceMin": partial(ops.reduce, "min"),
@@ -85,32 +78,20 @@ def hardmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
     axis = ops.normalize_axis((-1 if opset >= 13 else 1) if axis is None else axis, x.rank)
     # Before opset 13 a row is all the axes from `axis` on.
     rows = x if opset >= 13 else ops.reshape(x, (*x.shape[:axis], sym.product(x.shape[axis:])))
-    chosen = ops.equal(ops.iota(rows.shape, lambda *i: i[axis]), _position("max", rows, axis, True, False))
+    chosen = ops.equal(ops.iota(rows.shape, lambda *i: i[axis]), position_of("max", rows, axis, True, False))
     return ops.reshape(ops.cast(chosen, x.dtype), x.shape)
 
 
 @onnx_op("ArgMax")
 def arg_max(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    return _position("max", _filled(x, axis), axis, bool(keepdims), bool(select_last_index))
+    return position_of("max", _filled(x, axis), axis, bool(keepdims), bool(select_last_index))
 
 
 @onnx_op("ArgMin")
 def arg_min(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    return _position("min", _filled(x, axis), axis, bool(keepdims), bool(select_last_index))
+    return position_of("min", _filled(x, axis), axis, bool(keepdims), bool(select_last_index))
 
 
 def _filled(x: Value, axis: int) -> Value:
     size = x.shape[ops.normalize_axis(axis, x.rank)]
     return ops.require(x, sym.at_most(1, size), f"axis {axis} of {list(x.shape)} is empty")
-
-
-def attains(x: Value, extreme: Value) -> Value:
-    """Where `x` is its own maximum or minimum. A NaN is both, as in NumPy."""
-    return ops.equal(x, extreme) | ops.is_nan(x) if x.dtype.is_float else ops.equal(x, extreme)
-
-
-def _position(extreme: Literal["max", "min"], x: Value, axis: int, keepdims: bool, last: bool) -> Value:
-    axis = ops.normalize_axis(axis, x.rank)
-    positions = ops.iota(x.shape, lambda *i: i[axis])
-    candidates = ops.where(attains(x, ops.reduce(extreme, x, [axis])), positions, -1 if last else x.shape[axis])
-    return ops.reduce("max" if last else "min", candidates, [axis], keepdims)

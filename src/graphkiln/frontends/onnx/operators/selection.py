@@ -4,10 +4,11 @@ from typing import Literal
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import F32, I64
+from graphkiln.base.dtypes import F32
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops import selection
 from graphkiln.symbolic import Shape
 
 
@@ -25,17 +26,7 @@ def top_k(x: Value, k: Shape, *, axis: int = -1, largest: int = 1, sorted: int =
 
 @onnx_op("NonZero")
 def non_zero(x: Value, *, scope: ops.Scope) -> Value:
-    return _coordinates(ops.nonzero(x, scope), x.shape)
-
-
-def _coordinates(positions: Value, shape: Shape) -> Value:
-    """A row for each axis, from row-major positions."""
-    rows = []
-    positions = ops.unsqueeze(positions, [0])
-    for size in reversed(shape[1:]):
-        rows.append(ops.remainder(positions, divisor := sym.maximum(size, 1)))
-        positions = positions / divisor
-    return ops.concat([positions, *reversed(rows)], 0) if shape else ops.narrow(positions, 0, 0, 0)
+    return selection.coordinates(ops.nonzero(x, scope), x.shape)
 
 
 @onnx_op("Compress")
@@ -47,31 +38,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None, scope: ops.
 
 @onnx_op("Unique")
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1, scope: ops.Scope) -> list[Value]:
-    """All NaNs count as one value, as in NumPy."""
-    x, axis = (ops.reshape(x, [x.size]), 0) if axis is None else (x, axis)
-    slices = ops.move_axis(ops.widen(x), axis, 0)
-    size = slices.shape[0]
-    rows = ops.reshape(slices, (size, sym.product(slices.shape[1:])))
-    order = ops.sort_rows(rows)
-    this, previous = (
-        ops.take(rows, at, 0) for at in (order, ops.along(order, 0, size, lambda i: sym.maximum(i - 1, 0)))
-    )
-    differs = ops.not_equal(this, previous) & ~(ops.is_nan(this) & ops.is_nan(previous))
-    opens = ops.reduce("max", differs, [1], keepdims=False) | ops.equal(ops.iota([size]), 0)
-    starts = ops.nonzero(opens, scope)
-    firsts = ops.take(order, starts, 0)
-    counts = ops.narrow(ops.concat([starts, ops.sizes([size])], 0), 0, 1, starts.shape[0]) - starts
-    groups = ops.cumulate("add", ops.cast(opens, I64), 0) - 1
-    if not sorted:
-        firsts, appearance = ops.sort(firsts, 0)
-        counts = ops.take(counts, appearance, 0)
-        groups = ops.take(_place(ops.iota(firsts.shape), appearance), groups, 0)
-    return [ops.take(x, firsts, axis), firsts, _place(groups, order), counts]
-
-
-def _place(x: Value, permutation: Value) -> Value:
-    """The vector y with y[permutation] == x."""
-    return ops.scatter(x, x, lambda i: [permutation])
+    return selection.unique(x, axis, bool(sorted), scope)
 
 
 @onnx_op("NonMaxSuppression")
@@ -99,4 +66,6 @@ def non_max_suppression(
     kept = ops.apply(ops.Suppress(sym.minimum(count, size)), corners, scores, *(ops.reshape(x, ()) for x in settings))
     slots = ops.nonzero(kept >= 0, scope)
     numbers = ops.unsqueeze(ops.take(ops.reshape(kept, [kept.size]), slots, 0), [0])
-    return ops.transpose(ops.concat([ops.narrow(_coordinates(slots, kept.shape), 0, 0, 2), numbers], 0), (1, 0))
+    return ops.transpose(
+        ops.concat([ops.narrow(selection.coordinates(slots, kept.shape), 0, 0, 2), numbers], 0), (1, 0)
+    )

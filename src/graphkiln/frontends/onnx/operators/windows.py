@@ -6,14 +6,13 @@ from typing import Literal, TypeAlias
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import I64, DType
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.operators.nn import per_channel
-from graphkiln.frontends.onnx.operators.reductions import attains
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
 from graphkiln.ops import Window, overlaps, sampling
-from graphkiln.symbolic import Dim, Shape
+from graphkiln.ops.pooling import cell_counts, offsets_of_maxima, overhang, round_up
+from graphkiln.symbolic import Shape
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
 
@@ -35,21 +34,9 @@ def _windows(x: Value, kernel: Shape, strides: Ints, dilations: Ints, pads: Ints
     windows = list(map(Window, kernel, strides, dilations, pads[:rank], pads[rank:]))
     if not auto_pad.startswith("SAME"):
         return windows
-    totals = [_overhang(w, n, sym.ceildiv(n, w.stride)) for w, n in zip(windows, x.shape[2:])]
+    totals = [overhang(w, n, sym.ceildiv(n, w.stride)) for w, n in zip(windows, x.shape[2:])]
     befores = [total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
     return [replace(w, before=before, after=total - before) for w, before, total in zip(windows, befores, totals)]
-
-
-def _overhang(window: Window, length: Dim, positions: Dim) -> Dim:
-    """The padding after the end that gives a window this many positions."""
-    return sym.maximum((positions - 1) * window.stride + window.reach - window.before - length, 0)
-
-
-def _round_up(window: Window, length: Dim) -> Window:
-    """For ceil_mode: keep a last position that hangs over the end, unless it starts in the padding."""
-    slack = length + window.before + window.after - window.reach
-    positions = sym.minimum(sym.ceildiv(slack, window.stride) + 1, sym.ceildiv(length + window.before, window.stride))
-    return replace(window, after=_overhang(window, length, positions))
 
 
 def _pool(combiner: Literal["add", "max"], x: Value, windows: Sequence[Window]) -> Value:
@@ -177,31 +164,15 @@ def max_pool(
     output_count: int,
 ) -> list[Value]:
     windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
-    windows = list(map(_round_up, windows, x.shape[2:])) if ceil_mode else windows
+    windows = list(map(round_up, windows, x.shape[2:])) if ceil_mode else windows
     result = _pool("max", x, windows)
     if output_count == 1:
         return [result]
-    offsets = _offsets_of_maxima(x, result, windows)
+    offsets = offsets_of_maxima(x, result, windows)
     if storage_order:
         by_column = ops.iota(x.shape, lambda n, c, *i: sym.flatten((n, c, *i[::-1]), x.shape[:2] + x.shape[:1:-1]))
         offsets = ops.take(ops.reshape(by_column, [x.size]), offsets, 0)
     return [result, offsets]
-
-
-def _offsets_of_maxima(x: Value, maxima: Value, windows: Sequence[Window]) -> Value:
-    """The row-major offset in `x` of each window's first maximum."""
-    widths = [(0, 0), (0, 0), *((w.before, w.after) for w in windows)]
-
-    def cell(n: Dim, c: Dim, *i: Dim) -> Shape:
-        return (n, c, *(at * w.stride + tap * w.dilation for w, at, tap in zip(windows, i, i[len(windows) :])))
-
-    def unfold(tensor: Value, fill: float) -> Value:
-        return ops.reindex(ops.pad(tensor, widths, fill=fill), (*maxima.shape, *(w.size for w in windows)), cell)
-
-    taps = range(x.rank, x.rank + len(windows))
-    offsets = unfold(ops.iota(x.shape, lambda *i: sym.flatten(i, x.shape)), I64.highest)
-    found = attains(unfold(x, x.dtype.lowest), ops.unsqueeze(maxima, taps))
-    return ops.reduce("min", ops.where(found, offsets, I64.highest), taps, keepdims=False)
 
 
 @onnx_op("MaxUnpool")
@@ -232,21 +203,10 @@ def average_pool(
     strides: Ints = (),
 ) -> Value:
     stated, space = _windows(x, kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
-    windows = list(map(_round_up, stated, space)) if ceil_mode else stated
-    total = _pool("add", ops.widen(x), windows)
-    if count_include_pad:
-        # The stated padding counts as cells, but what ceil_mode adds never does.
-        afters = [sym.minimum(old.after, new.after) for old, new in zip(stated, windows)]
-        space = tuple(w.before + n + after for w, n, after in zip(windows, space, afters))
-        windows = [replace(w, before=0, after=w.after - after) for w, after in zip(windows, afters)]
-    return ops.cast(total / _cell_counts(space, windows, total.dtype), x.dtype)
-
-
-def _cell_counts(space: Shape, windows: Sequence[Window], dtype: DType) -> Value:
-    """How many cells that are not padding each window covers."""
-    if all(w.before == 0 and w.after == 0 for w in windows):
-        return ops.lift(sym.product(w.size for w in windows), dtype)
-    return _pool("add", ops.full((1, 1, *space), 1, dtype), windows)
+    windows = list(map(round_up, stated, space)) if ceil_mode else stated
+    total = ops.pool("add", ops.move_axis(ops.widen(x), 1, -1), windows)
+    counts = cell_counts(space, windows, total.dtype, stated if count_include_pad else ())
+    return ops.move_axis(ops.cast(total / counts, x.dtype), -1, 1)
 
 
 @onnx_op("GlobalAveragePool")
@@ -279,7 +239,7 @@ def lp_pool(
     strides: Ints = (),
 ) -> Value:
     windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
-    windows = list(map(_round_up, windows, x.shape[2:])) if ceil_mode else windows
+    windows = list(map(round_up, windows, x.shape[2:])) if ceil_mode else windows
     return _lp_norm(x, p, lambda powers: _pool("add", powers, windows))
 
 

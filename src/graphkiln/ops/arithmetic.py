@@ -1,0 +1,81 @@
+"""Elementwise functions that are spelt with the primitive ones, as NumPy defines them."""
+
+import math
+from collections.abc import Callable
+
+from graphkiln.base.dtypes import BOOL, F64
+from graphkiln.graph import Value
+from graphkiln.ops.elementwise import (
+    cast,
+    equal,
+    exp,
+    lift,
+    log,
+    log1p,
+    maximum,
+    minimum,
+    not_equal,
+    remainder,
+    rint,
+    sqrt,
+    where,
+)
+from graphkiln.ops.views import full
+
+
+def floor_divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """The quotient rounds down, and the remainder has the sign of the divisor. Integers divided by zero give zero."""
+    rest = fmod(a, b)
+    wraps = not_equal(rest, 0) & ((rest < 0) ^ (b < 0))
+    if a.dtype.is_float:
+        quotient, exact = rint((a - rest) / b), where(b < 0, lift(-0.0, a.dtype), 0)
+        by_zero, rest = a / b, where(equal(rest, 0), exact, rest)
+    else:
+        quotient, by_zero = a / _nonzero(b), lift(0, a.dtype)
+    quotient = where(equal(b, 0), by_zero, quotient - cast(wraps, a.dtype))
+    return quotient, where(wraps, rest + b, rest)
+
+
+def _nonzero(b: Value) -> Value:
+    return where(equal(b, 0), 1, b)
+
+
+def fmod(a: Value, b: Value) -> Value:
+    return remainder(a, b if a.dtype.is_float else _nonzero(b))
+
+
+def sign(x: Value) -> Value:
+    return where(x > 0, 1, x if x.dtype.kind == "uint" else where(x < 0, -1, abs(x)))
+
+
+def signbit(x: Value) -> Value:
+    return (x < 0) | (1 / x < 0)
+
+
+def logarithm(base: int) -> Callable[[Value], Value]:
+    """Exact at the powers of the base, since a floor or a ceiling often follows."""
+
+    def rule(x: Value) -> Value:
+        near = log(cast(x, F64)) / math.log(base)
+        return where(equal(base ** rint(near), x), rint(near), near) if x.dtype is F64 else near
+
+    return rule
+
+
+def hypot(a: Value, b: Value) -> Value:
+    large, small = maximum(abs(a), abs(b)), minimum(abs(a), abs(b))
+    length = large * sqrt(1 + (small / _nonzero(large)) ** 2)
+    return where(is_inf(a) | is_inf(b), math.inf, length)
+
+
+def logaddexp(a: Value, b: Value) -> Value:
+    # Equal infinities have no difference.
+    return maximum(a, b) + log1p(exp(where(equal(a, b), 0, -abs(a - b))))
+
+
+def is_inf(x: Value) -> Value:
+    return equal(abs(x), math.inf) if x.dtype.is_float else full(x.shape, False, BOOL)
+
+
+def softplus(x: Value) -> Value:
+    return maximum(x, 0) + log1p(exp(-abs(x)))

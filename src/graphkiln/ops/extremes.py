@@ -1,0 +1,30 @@
+"""Reductions that start from the maximum or the minimum."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from graphkiln.graph import Value
+from graphkiln.ops.core import normalize_axis
+from graphkiln.ops.elementwise import equal, exp, is_nan, log, where
+from graphkiln.ops.reductions import reduce
+from graphkiln.ops.views import iota
+
+
+def attains(x: Value, extreme: Value) -> Value:
+    """Where `x` is its own maximum or minimum. A NaN is both, as in NumPy."""
+    return equal(x, extreme) | is_nan(x) if x.dtype.is_float else equal(x, extreme)
+
+
+def position_of(extreme: Literal["max", "min"], x: Value, axis: int, keepdims: bool, last: bool = False) -> Value:
+    """Of the first maximum or minimum along an axis, or of the last."""
+    axis = normalize_axis(axis, x.rank)
+    positions = iota(x.shape, lambda *i: i[axis])
+    candidates = where(attains(x, reduce(extreme, x, [axis])), positions, -1 if last else x.shape[axis])
+    return reduce("max" if last else "min", candidates, [axis], keepdims)
+
+
+def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    top = reduce("max", x, axes)
+    top = where(abs(top) < math.inf, top, 0)  # inf - inf would be NaN
+    return log(reduce("add", exp(x - top), axes)) + top

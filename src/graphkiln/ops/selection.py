@@ -1,0 +1,54 @@
+"""Choosing elements by their values."""
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import I64
+from graphkiln.graph import Value
+from graphkiln.ops.core import sizes
+from graphkiln.ops.dynamic import Scope
+from graphkiln.ops.elementwise import cast, equal, is_nan, not_equal, remainder
+from graphkiln.ops.movement import concat, take
+from graphkiln.ops.reductions import reduce, widen
+from graphkiln.ops.running import cumulate, nonzero
+from graphkiln.ops.scattering import scatter
+from graphkiln.ops.sorting import sort, sort_rows
+from graphkiln.ops.views import along, iota, move_axis, narrow, reshape, unsqueeze
+from graphkiln.symbolic import Shape
+
+
+def coordinates(positions: Value, shape: Shape) -> Value:
+    """A row for each axis, from row-major positions."""
+    rows = []
+    positions = unsqueeze(positions, [0])
+    for size in reversed(shape[1:]):
+        rows.append(remainder(positions, divisor := sym.maximum(size, 1)))
+        positions = positions / divisor
+    return concat([positions, *reversed(rows)], 0) if shape else narrow(positions, 0, 0, 0)
+
+
+def unique(x: Value, axis: int | None, ordered: bool, scope: Scope) -> list[Value]:
+    """The distinct slices, where each first appears, which of them each slice is, and how often each occurs.
+
+    All NaNs count as one value, as in NumPy.
+    """
+    x, axis = (reshape(x, [x.size]), 0) if axis is None else (x, axis)
+    slices = move_axis(widen(x), axis, 0)
+    size = slices.shape[0]
+    rows = reshape(slices, (size, sym.product(slices.shape[1:])))
+    order = sort_rows(rows)
+    this, previous = (take(rows, at, 0) for at in (order, along(order, 0, size, lambda i: sym.maximum(i - 1, 0))))
+    differs = not_equal(this, previous) & ~(is_nan(this) & is_nan(previous))
+    opens = reduce("max", differs, [1], keepdims=False) | equal(iota([size]), 0)
+    starts = nonzero(opens, scope)
+    firsts = take(order, starts, 0)
+    counts = narrow(concat([starts, sizes([size])], 0), 0, 1, starts.shape[0]) - starts
+    groups = cumulate("add", cast(opens, I64), 0) - 1
+    if not ordered:
+        firsts, appearance = sort(firsts, 0)
+        counts = take(counts, appearance, 0)
+        groups = take(_place(iota(firsts.shape), appearance), groups, 0)
+    return [take(x, firsts, axis), firsts, _place(groups, order), counts]
+
+
+def _place(x: Value, permutation: Value) -> Value:
+    """The vector y with y[permutation] == x."""
+    return scatter(x, x, lambda i: [permutation])
