@@ -1,6 +1,7 @@
 """The errors that a user can cause. Each says what is wrong, where, and what to do."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class KilnError(Exception):
@@ -38,6 +39,16 @@ class RunError(KilnError):
 
 class RunTimeoutError(RunError, TimeoutError):
     """A run was stopped because it passed its time-out."""
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Say where an error lies, keeping its class."""
+    try:
+        yield
+    except (ModelError, FileError) as error:
+        error.args = (f"{place}: {error}",)
+        raise
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -7,9 +7,9 @@ from functools import partial
 from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from graphkiln import ops
-from graphkiln.base.errors import ModelError
+from graphkiln.base.errors import ModelError, within
 from graphkiln.frontends.onnx.functions import Functions, expand
-from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes, within
+from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes
 from graphkiln.frontends.onnx.registry import Subgraph, canonical_domain, translate
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, Storage, read_tensor
 from graphkiln.graph import Value, walk

@@ -11,11 +11,11 @@ from onnx import ModelProto, TypeProto, ValueInfoProto
 import graphkiln.frontends.onnx.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
 from graphkiln.base.dtypes import Array, dtype_of
-from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.frontends.onnx.functions import read_functions, read_opsets, refuse_unsupported
 from graphkiln.frontends.onnx.graphs import Context, import_graph
 from graphkiln.frontends.onnx.known import with_advice
-from graphkiln.frontends.onnx.names import initializers, refuse_repeats, within
+from graphkiln.frontends.onnx.names import initializers, refuse_repeats
 from graphkiln.frontends.onnx.reader import check_whole, read_model
 from graphkiln.frontends.onnx.tensors import Storage, element_type, read_tensor
 from graphkiln.frontends.signature import Declared, Signature, bind_inputs

@@ -3,21 +3,10 @@
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
-from graphkiln.base.errors import FileError, ModelError
-
-
-@contextmanager
-def within(place: str) -> Iterator[None]:
-    """Say where an error lies, keeping its class."""
-    try:
-        yield
-    except (ModelError, FileError) as error:
-        error.args = (f"{place}: {error}",)
-        raise
+from graphkiln.base.errors import ModelError
 
 
 def label(node: NodeProto, index: int) -> str:

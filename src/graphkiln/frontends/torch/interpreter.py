@@ -1,0 +1,151 @@
+"""The translation of a functional FX graph's nodes, in order."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+import graphkiln.frontends.torch.operators  # noqa: F401 (fills the registry)
+from graphkiln import ops
+from graphkiln.base.errors import ModelError, within
+from graphkiln.frontends.adapters import Adapter, Mode, refuse_operators
+from graphkiln.frontends.torch.registry import aten_op, find_adapter
+from graphkiln.frontends.torch.tensors import element_type, to_array
+from graphkiln.graph import Value, walk
+from graphkiln.ops.state import State
+
+_STORAGE_ARGUMENTS = {"device", "layout", "pin_memory", "memory_format", "non_blocking"}
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where a graph lies. `path` names the nodes that it lies in, and starts the origin of each of its own."""
+
+    scope: ops.Scope
+    state: State
+    seed: int = 0
+    path: str = ""
+
+
+def interpret(module: fx.GraphModule, arguments: Sequence[Any], context: Context) -> list[Any]:
+    """The graph's results, given a `Value`, `Dim` or Python constant for each placeholder."""
+    values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    for node in module.graph.nodes:
+        if node.op in ("placeholder", "output"):
+            continue
+        origin, measured = context.path + node.name, len(context.scope.measures)
+        with within(f"node {node.name!r} ({name_of(node)})"):
+            if node.op == "get_attr":
+                found = operator.attrgetter(node.target)(module)
+                result = ops.constant(to_array(found).copy()) if isinstance(found, torch.Tensor) else found
+            else:
+                result = _call(node, values, replace(context, path=f"{origin}/"))
+            _check(node, result)
+        results = result if isinstance(result, list | tuple) else [result]
+        _label([*(x for x in results if isinstance(x, Value)), *context.scope.measures[measured:]], origin)
+        values[node] = result
+    outputs = fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
+    return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+
+
+def name_of(node: fx.Node) -> str:
+    """The registry's key for a node's operator."""
+    target = node.target
+    if isinstance(target, str | torch._ops.OpOverload):
+        return str(target)
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    return f"{str(getattr(target, '__module__', '')).lstrip('_')}.{getattr(target, '__name__', target)}"
+
+
+def _named_arguments(node: fx.Node) -> list[tuple[str, Any]]:
+    """The positional arguments, with their names in the schema if there is one."""
+    names = [x.name for x in node.target._schema.arguments] if isinstance(node.target, torch._ops.OpOverload) else []
+    return list(zip(names or [""] * len(node.args), node.args))
+
+
+def _adapter(node: fx.Node) -> Adapter | None:
+    if node.target is operator.getitem:
+        return operator.getitem
+    given = dict(_named_arguments(node)) | dict(node.kwargs)
+    mode: Mode = "training" if given.get("training") or given.get("train") else "inference"
+    return find_adapter(name_of(node), mode) if node.op == "call_function" else None
+
+
+def _call(node: fx.Node, values: dict[fx.Node, Any], context: Context) -> Any:
+    def convert(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return [convert(item) for item in x]
+        return values[x] if isinstance(x, fx.Node) else element_type(x) if isinstance(x, torch.dtype) else x
+
+    if (adapter := _adapter(node)) is None:
+        return refuse_operators([(name_of(node), node.name)])
+    args = [convert(x) for name, x in _named_arguments(node) if name not in _STORAGE_ARGUMENTS]
+    kwargs = {name: convert(x) for name, x in node.kwargs.items() if name not in _STORAGE_ARGUMENTS}
+    special: dict[str, Callable[[], Any]] = {
+        "scope": lambda: context.scope,
+        "draw": lambda: context.state.draw,
+        "seed": lambda: context.seed,
+        "result": lambda: _dtypes(node.meta.get("val")),
+        "context": lambda: context,
+    }
+    return adapter(*args, **kwargs, **{name: special[name]() for name in _keywords(adapter) if name in special})
+
+
+@functools.cache
+def _keywords(adapter: Adapter) -> list[str]:
+    return [x.name for x in inspect.signature(adapter).parameters.values() if x.kind is x.KEYWORD_ONLY]
+
+
+def _dtypes(example: Any) -> Any:
+    if isinstance(example, list | tuple):
+        return tuple(map(_dtypes, example))
+    return element_type(example.dtype) if isinstance(example, torch.Tensor) else None
+
+
+def _check(node: fx.Node, result: Any) -> None:
+    """One of several results is checked by the node that picks it out."""
+    example = node.meta.get("val")
+    if not node.users or not isinstance(example, torch.Tensor):
+        return
+    dtype = element_type(example.dtype)
+    if not isinstance(result, Value) or result.dtype is not dtype or result.rank != example.ndim:
+        given = result.type if isinstance(result, Value) else result
+        raise ModelError(f"its adapter gives {given}, but PyTorch gives {dtype}{list(example.shape)}")
+
+
+def _label(values: Sequence[Value], origin: str) -> None:
+    for node in list(walk(values, stop=lambda node: node.origin is not None)):
+        node.origin = origin
+        for region in node.op.regions:
+            _label([*region.measures, *region.outputs], origin)
+
+
+def nodes_in(module: fx.GraphModule) -> Iterator[fx.Node]:
+    """The calls in a graph and in those nested in it."""
+    for inner in module.modules():
+        if isinstance(inner, fx.GraphModule):
+            yield from (node for node in inner.graph.nodes if node.op.startswith("call"))
+
+
+def refuse_unsupported(module: fx.GraphModule) -> None:
+    """Raise one error for all the operators that have no adapter."""
+    refuse_operators((name_of(node), node.name) for node in nodes_in(module) if _adapter(node) is None)
+
+
+def decompositions() -> dict[Any, Callable[..., Any]]:
+    """PyTorch's own decompositions of the operators that have no adapter, so that those with one stay whole."""
+    wider = {
+        op: rule
+        for op, rule in torch._decomp.decomposition_table.items()
+        if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
+        if torch.Tag.core not in op.tags
+    }
+    names = aten_op.names
+    table = wider | torch.export.default_decompositions().materialize()
+    return {op: rule for op, rule in table.items() if not {str(op), str(op).rpartition(".")[0]} & names}

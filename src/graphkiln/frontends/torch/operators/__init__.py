@@ -1,0 +1,1 @@
+"""The adapters of ATen operators. Importing this fills the registry."""

@@ -1,0 +1,45 @@
+"""Element types and tensors, between torch and NumPy. Nothing here copies."""
+
+import warnings
+
+import torch
+
+from graphkiln.base.dtypes import Array, DType, dtype_of
+from graphkiln.base.errors import UnsupportedError
+
+
+def element_type(dtype: torch.dtype) -> DType:
+    return dtype_of(str(dtype).removeprefix("torch."))
+
+
+def torch_type(dtype: DType) -> torch.dtype:
+    if not isinstance(found := getattr(torch, dtype.name, None), torch.dtype):
+        raise UnsupportedError(f"PyTorch has no element type {dtype}")
+    return found
+
+
+def check_tensor(tensor: torch.Tensor) -> None:
+    if tensor.device.type != "cpu":
+        raise UnsupportedError(
+            f"it is on the device {str(tensor.device)!r}. Move the module and its inputs to the CPU."
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise UnsupportedError("sparse and nested tensors are not supported")
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """The same memory, with the same strides."""
+    check_tensor(tensor)
+    dtype, plain = element_type(tensor.dtype), tensor.detach().resolve_neg()
+    return plain.view(torch_type(dtype.storage)).numpy().view(dtype.numpy) if dtype.is_coded else plain.numpy()
+
+
+def to_tensor(array: Array) -> torch.Tensor:
+    """The same memory, which must not be written to if the array is read-only."""
+    dtype = dtype_of(array.dtype)
+    if dtype.is_coded:
+        return to_tensor(array.view(dtype.storage.numpy)).view(torch_type(dtype))
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with warnings.catch_warnings(action="ignore"):
+        return torch.from_numpy(array)
