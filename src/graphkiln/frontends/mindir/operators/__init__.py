@@ -1,1 +1,5 @@
-"""Adapters for MindSpore's primitives. Importing this package registers them."""
+"""The adapters of MindIR's operators, one family a file. Importing this package registers them."""
+
+from graphkiln.frontends.mindir.operators import basics, windows
+
+__all__ = ["basics", "windows"]
