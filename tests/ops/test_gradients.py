@@ -29,6 +29,8 @@ CONVOLUTIONS = {
     "3x3": ((2, 9, 8, 20), 28, [Window(3, 1, 1, 1, 1)] * 2, 1),
     "wide": ((6, 12, 12, 40), 72, [Window(3, 1, 1, 1, 1)] * 2, 1),
     "strided": ((2, 10, 9, 5), 17, [Window(3, 2, 1, 1, 1)] * 2, 1),
+    "strided and wide": ((2, 9, 10, 16), 5, [Window(3, 2, 1, 1, 1), Window(3, 2)], 1),
+    "deep": ((9, 14, 14, 8), 210, [Window(5, 1, 1, 2, 2)] * 2, 1),
     "strided pointwise": ((2, 8, 7, 16), 8, [Window(1, 2)] * 2, 1),
     "stem": ((3, 20, 20, 3), 16, [Window(7, 2, 1, 3, 3)] * 2, 1),
     "grouped and dilated": ((2, 11, 9, 6), 9, [Window(3, 1, 2, 2, 1), Window(2, 3, 2)], 3),

@@ -12,6 +12,8 @@ from graphkiln.symbolic import Dim, Expr
 if TYPE_CHECKING:
     from graphkiln.kernel.builder import Builder
 
+OUT_OF_BOUNDS = "memory access out of bounds"
+
 
 @dataclass(frozen=True, eq=False)
 class Reg:
@@ -290,7 +292,7 @@ class Pointer:
             used = 1 if self.address.lanes > 1 else lanes if count is None else minimum(k.value(count), lanes)
             first, (begin, end) = self.address.bitcast(I64), (x.bitcast(I64) for x in self.span)
             inside = (first >= begin) & (first + k.value(used) * self.dtype.itemsize <= end)
-            k.require(inside | ~mask[0] if mask else inside, "memory access out of bounds")
+            k.require(inside | ~mask[0] if mask else inside, OUT_OF_BOUNDS)
         if stored is None:
             return k.emit(op, ir.Type(self.dtype, lanes), self.address, *mask)
         k.effect(op, self.address, stored, *mask)

@@ -17,7 +17,7 @@ from graphkiln.ops.movement import pad
 from graphkiln.ops.overlaps import conv_transpose, spread_length
 from graphkiln.ops.reductions import widen
 from graphkiln.ops.routines import Routine, Tensor, Workshop
-from graphkiln.ops.views import full, reindex
+from graphkiln.ops.views import full, move_axis, reindex
 from graphkiln.ops.windows import Window, check_windows, slid, taps_of
 from graphkiln.symbolic import Dim, Shape
 
@@ -46,7 +46,7 @@ def conv_input_gradient(dy: Value, weights: Value, windows: Sequence[Window], gr
 
 @dataclass(frozen=True)
 class WeightGradient(Op):
-    """(x, dy) -> the gradient of the weights of a Conv."""
+    """(x, dy) -> the gradient of the weights of a Conv, as frameworks keep them: [outputs, channels, *window]."""
 
     windows: tuple[Window, ...]
     groups: int
@@ -57,7 +57,7 @@ class WeightGradient(Op):
 
     def infer(self, *inputs: Value) -> Type:
         x, dy = inputs
-        return Type(x.dtype, (dy.shape[-1], *(w.size for w in self.windows), x.shape[-1] // self.groups))
+        return Type(x.dtype, (dy.shape[-1], x.shape[-1] // self.groups, *(w.size for w in self.windows)))
 
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
         x, dy = map(precise, arrays)
@@ -66,7 +66,7 @@ class WeightGradient(Op):
         columns = dy.reshape(-1, self.groups, dy.shape[-1] // self.groups).transpose(1, 2, 0)
         for tap, seen in taps_of(x, self.windows, 0, sizes):
             total[tap] = (columns @ seen.reshape(-1, self.groups, inputs).swapaxes(0, 1)).reshape(-1, inputs)
-        return np.moveaxis(total, -2, 0).astype(arrays[0].dtype)
+        return np.moveaxis(total, (-2, -1), (0, 1)).astype(arrays[0].dtype)
 
 
 def conv_weight_gradient(x: Value, dy: Value, windows: Sequence[Window], groups: int = 1) -> Value:
@@ -77,7 +77,8 @@ def conv_weight_gradient(x: Value, dy: Value, windows: Sequence[Window], groups:
         raise ModelError(problem)
     x = require(x, sym.equal(x.shape[-1] % groups + dy.shape[-1] % groups, 0), problem)
     op = WeightGradient(tuple(windows), groups)
-    return full(op.infer(x, dy).shape, 0, x.dtype) if 0 in (*x.shape, *dy.shape) else apply(op, x, dy)
+    empty = 0 in (*x.shape, *dy.shape)
+    return move_axis(full(op.infer(x, dy).shape, 0, x.dtype) if empty else apply(op, x, dy), 1, -1)
 
 
 def sum_pool_gradient(dy: Value, windows: Sequence[Window], space: Shape) -> Value:

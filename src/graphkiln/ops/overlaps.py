@@ -3,18 +3,24 @@
 A Window here describes the forward operation, so its padding is cropped from the result. It may be negative.
 """
 
+import itertools
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
 from graphkiln.ops.core import require
 from graphkiln.ops.elementwise import cast, copy, equal, where
-from graphkiln.ops.movement import pad
+from graphkiln.ops.movement import concat, pad
 from graphkiln.ops.reductions import reduce, widen
-from graphkiln.ops.views import along, iota, reindex, reshape, unsqueeze
-from graphkiln.ops.windows import Window, conv
+from graphkiln.ops.views import along, full, iota, reindex, reshape, unsqueeze
+from graphkiln.ops.windows import Window, conv, slid
 from graphkiln.symbolic import Dim, Shape
+
+# Each phase may have a convolution of its own, if they are this few and each has this many channels.
+_MOST_PHASES, _FEW_OUTPUTS = 4, 16
 
 
 def spread_length(window: Window, positions: Dim) -> Dim:
@@ -28,7 +34,8 @@ def conv_transpose(
     """For x [batch, *space, channels] and weights [channels, *window, outputs / groups].
 
     The results at one phase of the stride are an ordinary convolution with every stride-th tap. So one convolution
-    computes all phases as further output channels, and a view interleaves them.
+    computes all phases as further output channels, and a view interleaves them. Where many of its taps would be
+    zeros, each phase has its own.
     """
     problem = f"cannot spread {x.shape[-1]} channels in {groups} groups with the filters {weights.type}"
     if groups < 1 or x.rank != len(windows) + 2 or weights.rank != x.rank:
@@ -49,14 +56,36 @@ def conv_transpose(
         before = sym.maximum(back - w.before // w.stride, 0)
         forward.append(Window(taps, 1, dilation, before, sym.maximum((w.reach - 1 - w.after) // w.stride, 0)))
         skips.append(w.before - (back - before) * w.stride)
-    channels, sizes = (groups, *(w.stride for w in windows), outputs), [w.size for w in forward]
+    strides, sizes = [w.stride for w in windows], [w.size for w in forward]
 
-    def tap(group: Dim, *i: Dim) -> Shape:
-        cells = ((size - 1 - t) * w.stride + phase for w, size, phase, t in zip(windows, sizes, i, i[rank + 1 :]))
-        return (group * inputs + i[-1], *cells, i[rank])
+    def filters(first: Shape, count: Shape, skipped: Shape) -> Value:
+        """For a block of phases, without the first taps."""
 
-    filters = reshape(reindex(weights, (*channels, *sizes, inputs), tap), (sym.product(channels), *sizes, inputs))
-    phases = conv(x, filters, forward, groups)
+        def tap(group: Dim, *i: Dim) -> Shape:
+            along_axes = zip(strides, sizes, skipped, first, i, i[rank + 1 :])
+            cells = ((size - 1 - skip - t) * stride + low + phase for stride, size, skip, low, phase, t in along_axes)
+            return (group * inputs + i[-1], *cells, i[rank])
+
+        window = [size - skip for size, skip in zip(sizes, skipped)]
+        return reshape(reindex(weights, (groups, *count, outputs, *window, inputs), tap), (-1, *window, inputs))
+
+    def one_phase(phase: Shape) -> Value:
+        idle = [n - sym.ceildiv(w.reach - p, w.stride) if w.stride > 1 else 0 for w, n, p in zip(windows, sizes, phase)]
+        if any(skip == size for skip, size in zip(idle, sizes)):
+            return full(slid(x.shape, forward, outputs), 0, x.dtype)
+        cropped, own = x, []
+        for axis, (w, skip) in enumerate(zip(forward, idle), 1):
+            cropped = pad(cropped, [(0, 0)] * axis + [(sym.minimum(w.before - skip, 0), 0)])
+            own.append(replace(w, size=w.size - skip, before=sym.maximum(w.before - skip, 0)))
+        return conv(cropped, filters(phase, (1,) * rank, tuple(idle)), own)
+
+    channels, taps_used = (groups, *strides, outputs), sym.product(w.size for w in windows)
+    known = not sym.symbols(*sizes, *(n for w in windows for n in (w.before, w.after)))
+    wasteful = known and 2 * sym.nominal(sym.product([*sizes, *strides])) >= 3 * sym.nominal(taps_used)
+    if wasteful and groups == 1 and math.prod(strides) <= _MOST_PHASES and sym.nominal(outputs) >= _FEW_OUTPUTS:
+        phases = concat([one_phase(phase) for phase in itertools.product(*map(range, strides))], -1)
+    else:
+        phases = conv(x, filters((0,) * rank, tuple(strides), (0,) * rank), forward, groups)
     if bias is not None:
         # Before the interleaving, where it is the convolution's epilogue.
         bias = reindex(reshape(bias, (groups, outputs)), channels, lambda *i: (i[0], i[-1]))

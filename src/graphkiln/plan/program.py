@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
@@ -148,3 +148,17 @@ def launches(tasks: Sequence[Task]) -> Iterator[Launch]:
         else:
             for block in task.blocks:
                 yield from launches(block)
+
+
+def renamed(task: Task, homes: Mapping[Buffer, Buffer]) -> Task:
+    """The task with some of its temporaries replaced by buffers outside the arena."""
+    if not isinstance(task, Launch):
+        control = homes.get(task.control, task.control)
+        blocks = tuple(tuple(renamed(inner, homes) for inner in block) for block in task.blocks)
+        return Switch(control, blocks) if isinstance(task, Switch) else While(control, *blocks)
+    arguments, reads, writes, shares = (
+        tuple(homes.get(buffer, buffer) for buffer in buffers)
+        for buffers in (task.arguments, task.reads, task.writes, task.shares)
+    )
+    in_place = tuple((new, old) for new, old in task.in_place if new not in homes and old not in homes)
+    return replace(task, arguments=arguments, reads=reads, writes=writes, shares=shares, in_place=in_place)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from graphkiln.plan.program import Buffer, Launch, Program
+from graphkiln.plan.program import Buffer, Launch, Program, renamed
 
 
 def write_over(
@@ -24,17 +24,5 @@ def write_over(
         harmless = source not in writer.reads or (result, source) in writer.in_place
         if harmless and not any(source in reads for reads, _ in uses[writers[0] + 1 :]):
             tasks[writers[0]] = replace(writer, writes=(*writer.writes, source))
-            renamed = (_renamed(task, result, output) if isinstance(task, Launch) else task for task in tasks)
-            return replace(program, tasks=tuple(renamed))
+            return replace(program, tasks=tuple(renamed(task, {result: output}) for task in tasks))
     return replace(program, tasks=(*tasks, replace(copy(result, output), writes=(output, source))))
-
-
-def _renamed(launch: Launch, old: Buffer, new: Buffer) -> Launch:
-    if old not in launch.arguments:
-        return launch
-    arguments, reads, writes, shares = (
-        tuple(new if buffer is old else buffer for buffer in buffers)
-        for buffers in (launch.arguments, launch.reads, launch.writes, launch.shares)
-    )
-    in_place = tuple(pair for pair in launch.in_place if old not in pair)
-    return replace(launch, arguments=arguments, reads=reads, writes=writes, shares=shares, in_place=in_place)

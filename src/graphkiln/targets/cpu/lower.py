@@ -13,10 +13,12 @@ from graphkiln.fusion import Group, fuse
 from graphkiln.fusion.access import operand_of
 from graphkiln.fusion.concat import Join, copying, find_joins, redirect
 from graphkiln.graph import Graph, Node, Parameter, Value, readers
+from graphkiln.kernel.values import OUT_OF_BOUNDS
 from graphkiln.ops.dynamic import is_measured
 from graphkiln.plan import Buffer, Kernel, Launch, Program, Switch, Task, While
 from graphkiln.plan.contiguous import Groups, clear_together
 from graphkiln.plan.updates import write_over
+from graphkiln.plan.variables import update_in_place
 from graphkiln.symbolic import Dim, Symbol
 from graphkiln.targets.cpu import host
 from graphkiln.targets.cpu.kernels import Kernels
@@ -25,6 +27,9 @@ from graphkiln.targets.cpu.phases import Phases, measured_symbols
 from graphkiln.targets.cpu.shell import Context
 from graphkiln.targets.cpu.target import Target
 from graphkiln.targets.cpu.weights import Weights
+
+# The key of a cell that every collective writes, so that no order or stream lets one pass another.
+_COLLECTIVES = -1 << 32
 
 
 @dataclass(frozen=True)
@@ -71,8 +76,13 @@ def lower(
         program = write_over(program, inputs[source], results[number], outputs[number], copy)
     program = clear_together(program, lambda buffer: clear_launch(lowering.kernels, buffer))
     program, phases = lowering.phases.apply(program, [x.shape for x in graph.outputs])
+    program = update_in_place(program, _can_fail)
     scratch = lowering.phases.scratch_bytes(program, -1)
     return Lowered(program, tuple(checks), scratch, context.measured, phases, len(lowering.cells))
+
+
+def _can_fail(launch: Launch) -> bool:
+    return any(failure != OUT_OF_BOUNDS for failure in launch.kernel.function.failures)
 
 
 def _holding(name: str, x: Value) -> Buffer:
@@ -212,6 +222,10 @@ class _Lowering:
             case ops.Entropy(key, seeded):
                 kernel = host.entropy_kernel(self.cell(key).number, seeded, context)
                 yield self.plain(kernel, label, node, [], [*outputs, self.cell(key)])
+            case ops.AllReduce():
+                kernel = host.all_reduce_kernel(node.outputs[0].dtype, node.outputs[0].size, context)
+                launch = self.plain(kernel, label, node, inputs[:1], [*outputs, self.cell(_COLLECTIVES)])
+                yield replace(launch, in_place=((outputs[0], inputs[0]),))
             case ops.Branch(arms):
                 yield Switch(inputs[0], tuple(self.nested(node, arm, inputs[1:], outputs) for arm in arms))
             case ops.Loop(body):

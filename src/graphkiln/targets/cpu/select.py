@@ -1,6 +1,7 @@
 """Choosing a kernel for each matmul, convolution, pool and attention, and putting its operands in the form it reads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
@@ -14,6 +15,7 @@ from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu import winograd
 from graphkiln.targets.cpu.attention import TiledAttention, matrix_strides
 from graphkiln.targets.cpu.gemm import Gemm, pack_panels
+from graphkiln.targets.cpu.outer import outer_products
 from graphkiln.targets.cpu.sliding import MAX_TAPS, Sliding
 from graphkiln.targets.cpu.target import Target
 
@@ -64,6 +66,12 @@ def _with_contiguous_rows(x: Value) -> Value:
     return ops.broadcast_to(ops.copy(_one_of_each(x, 1)), x.shape)
 
 
+def _is_lying(x: Value) -> bool:
+    """Whether `x` is contiguous down its columns, and not along its rows."""
+    strides = matrix_strides(ops.as_view(x)[1])
+    return _is_direct(x) and strides is not None and strides[0] == 1 and strides[1] != 1 and x.shape[-1] != 1
+
+
 def _one_of_each(x: Value, whole: int) -> Value:
     """`x` without the repeats of a broadcast, except along its last `whole` axes."""
     small = unbroadcast(x)
@@ -75,6 +83,8 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
     if a.dtype is not F32 or b.shape[-1] == 1:
         columns = ops.unsqueeze(ops.move_axis(b, -1, -2), [-3])
         return ops.reduce("add", ops.unsqueeze(a, [-2]) * columns, [-1], keepdims=False)
+    if _is_lying(a) and not ops.is_constant(b) and _one_of_each(b, 2).shape == b.shape:
+        return outer_products(ops.move_axis(a, -1, -2), _with_contiguous_rows(b), target)
     # Trailing batch axes along which b repeats are just more rows.
     b = _one_of_each(b, 2)
     rank = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
@@ -144,12 +154,28 @@ def _conv(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
 
 
 def _weight_gradient(op: WeightGradient, x: Value, dy: Value, target: Target) -> Value:
-    shape, groups = op.infer(x, dy).shape, op.groups
-    cells = _unfold(_pad(_channels_last(x), op.windows), op.windows)
-    depth, taps = sym.product(dy.shape[:-1]), sym.product(shape[1:-1])
-    rows = ops.transpose(ops.reshape(dy, (depth, groups, shape[0] // groups)), (1, 2, 0))
-    columns = ops.transpose(ops.reshape(cells, (depth, taps, groups, shape[-1])), (2, 0, 1, 3))
-    return ops.reshape(_matmul(rows, ops.reshape(columns, (groups, depth, taps * shape[-1])), target), shape)
+    windows, groups, rank = op.windows, op.groups, len(op.windows)
+    outputs, inputs, window = dy.shape[-1] // groups, x.shape[-1] // groups, [w.size for w in op.windows]
+
+    def by_group(y: Value, size: Dim) -> Value:
+        return ops.reindex(y, (groups, *y.shape[:-1], size), lambda g, *i: (*i[:-1], g * size + i[-1]))
+
+    if x.dtype is not F32 or sym.symbols(*window) or (groups > 1 and inputs == 1):
+        cells = _unfold(_pad(_channels_last(x), windows), windows)
+        shape = (*cells.shape[:-1], inputs, dy.shape[-1])
+        seen = ops.reindex(cells, shape, lambda *i: (*i[:-2], i[-1] // outputs * inputs + i[-2]))
+        total = ops.reduce("add", seen * ops.unsqueeze(dy, range(rank + 1, 2 * rank + 2)), range(rank + 1), False)
+        return ops.transpose(total, [rank + 1, rank, *range(rank)])
+    whole, last, dy = op.infer(x, dy).shape, windows[-1], by_group(_channels_last(dy), outputs)
+    if groups > 1 or sym.nominal(inputs) >= target.lanes or last.dilation > 1:
+        return ops.reshape(outer_products(dy, by_group(_channels_last(x), inputs), target, windows), whole)
+    # Too few channels to fill a vector: the cells along the window's last axis count as more of them.
+    padded, run = ops.copy(_pad(x, windows)), last.size * inputs
+    flat = ops.reshape(padded, (*padded.shape[:-2], -1))
+    shape = (1, *flat.shape[:-1], dy.shape[-2], run)
+    runs = ops.reindex(flat, shape, lambda _, *i: (*i[:-2], i[-2] * last.stride * inputs + i[-1]))
+    total = outer_products(dy, runs, target, [*(replace(w, before=0, after=0) for w in windows[:-1]), ops.Window(1)])
+    return ops.move_axis(ops.reshape(total, (outputs, last.size, inputs, *window[:-1])), 1, -1)
 
 
 def _attention(op: ops.Attention, q: Value, k: Value, v: Value, *masks: Value) -> Value:

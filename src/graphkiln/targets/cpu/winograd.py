@@ -35,7 +35,7 @@ def choose_tile(op: ops.Conv, x: Value, weights: Value) -> int | None:
     """The `m` at which Winograd is fastest, if it clearly beats direct convolution."""
     if op.groups != 1 or [(w.size, w.stride, w.dilation) for w in op.windows] != [(3, 1, 1)] * 2:
         return None
-    if x.dtype is not F32 or not ops.is_constant(weights):
+    if x.dtype is not F32 or sym.symbols(*weights.shape):
         return None
     batch, height, width, outputs = map(sym.nominal, op.infer(x, weights).shape)
     inputs = sym.nominal(x.shape[-1])
@@ -43,7 +43,9 @@ def choose_tile(op: ops.Conv, x: Value, weights: Value) -> int | None:
     def cost(m: int) -> float:
         tiles, points = batch * -(-height // m) * -(-width // m), (m + 2) ** 2
         transforms = _TRANSFORM_COST * tiles * (max(inputs, 16) + max(outputs, 16)) * (m > 1)
-        return points * (inputs * outputs * max(2 * tiles, 4 * _BYTE_COST) + transforms)
+        # Filters that come at run time are transformed on every run, and go through memory once more.
+        filters = max(2 * tiles, 4 * _BYTE_COST) + 8 * _BYTE_COST * (m > 1 and not ops.is_constant(weights))
+        return points * (inputs * outputs * filters + transforms)
 
     best = min(_PAIRS, key=cost)
     return best if cost(best) < _MARGIN * cost(1) else None
@@ -51,16 +53,26 @@ def choose_tile(op: ops.Conv, x: Value, weights: Value) -> int | None:
 
 def convolve(op: ops.Conv, x: Value, weights: Value, m: int, target: Target) -> Value:
     """`x` must be strided, with contiguous channels."""
-    shape, points, filters = op.infer(x, weights).shape, (m + 2) ** 2, ops.array_of(weights)
-    assert filters is not None
-    outputs, _, _, inputs = filters.shape
-    both_axes = np.kron(_filter_matrix(m), _filter_matrix(m))
-    evaluated = (both_axes @ filters.transpose(1, 2, 3, 0).reshape(9, -1)).astype(np.float32)
-    panels = pack_panels(ops.constant(evaluated.reshape(points, inputs, outputs)), target)
+    shape, points, outputs = op.infer(x, weights).shape, (m + 2) ** 2, weights.shape[0]
+    panels = _evaluate_filters(weights, m, target)
     grid = (shape[0], sym.ceildiv(shape[1], m), sym.ceildiv(shape[2], m))
     tiles = ops.apply(_Spread(m, grid, tuple(w.before for w in op.windows)), x)
     product = Gemm((tiles.shape[0], points * outputs), outputs, side_by_side=True, name="winograd_product")
     return ops.apply(_Collect(m, grid, shape), ops.apply(product, ops.move_axis(tiles, 1, 0), panels))
+
+
+def _evaluate_filters(weights: Value, m: int, target: Target) -> Value:
+    """The packed panels of each point."""
+    both_axes, (outputs, _, _, inputs) = np.kron(_filter_matrix(m), _filter_matrix(m)), weights.shape
+    if (filters := ops.array_of(weights)) is not None:
+        evaluated = (both_axes @ filters.transpose(1, 2, 3, 0).reshape(9, -1)).astype(np.float32)
+        return pack_panels(ops.constant(evaluated.reshape(len(both_axes), -1, filters.shape[0])), target)
+    # The taps of each row of a panel make a panel themselves, of a GEMM that leaves its results packed.
+    taps = pack_panels(ops.reshape(ops.transpose(weights, (3, 1, 2, 0)), (inputs * 9, outputs)), target)
+    panels, _, width = taps.shape
+    product = Gemm((len(both_axes), panels * inputs * width), panels * inputs * width, name="winograd_filters")
+    evaluated_now = ops.apply(product, ops.constant(both_axes, F32), ops.reshape(taps, (panels * inputs, 9, width)))
+    return ops.reshape(evaluated_now, (len(both_axes), panels, inputs, width))
 
 
 def _points(m: int) -> list[float]:

@@ -1,0 +1,116 @@
+"""Reading and updating variables where they lie.
+
+Lowering copies a variable out for each read, and in for each write. A copy goes if the tasks can be so ordered that
+every reader of the old value comes before the new one is written.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from graphkiln.plan.ordering import dependencies
+from graphkiln.plan.program import Buffer, Launch, Program, renamed
+
+
+class _Precedence:
+    """Which tasks, by number, must come after which."""
+
+    def __init__(self, program: Program) -> None:
+        self.after = [set[int]() for _ in program.tasks]
+        self.before = dependencies(program)
+        for later, earlier in enumerate(self.before):
+            for number in earlier:
+                self.after[number].add(later)
+
+    def put_after(self, task: int, others: set[int]) -> bool:
+        """Make a task wait for others, unless one of them waits for it."""
+        others = others - {task}
+        if not others.isdisjoint(_reach([task], self.after)):
+            return False
+        self.before[task] |= others
+        for number in others:
+            self.after[number].add(task)
+        return True
+
+    def order(self) -> Iterator[int]:
+        """As near to the given order as may be."""
+        waiting = [len(earlier) for earlier in self.before]
+        ready = [number for number, count in enumerate(waiting) if not count]
+        while ready:
+            yield (number := heapq.heappop(ready))
+            for later in self.after[number]:
+                waiting[later] -= 1
+                if not waiting[later]:
+                    heapq.heappush(ready, later)
+
+
+def _reach(starts: Iterable[int], edges: list[set[int]]) -> set[int]:
+    found = set(pending := list(starts))
+    while pending:
+        pending += (new := edges[pending.pop()] - found)
+        found |= new
+    return found
+
+
+def update_in_place(program: Program, can_fail: Callable[[Launch], bool]) -> Program:
+    """Writes also wait for whatever may fail on the way to the outputs, so that bad input changes no variable."""
+    tasks, readers, writers = (
+        list(program.tasks),
+        defaultdict[Buffer, set[int]](set),
+        defaultdict[Buffer, set[int]](set),
+    )
+    for number, (reads, writes) in enumerate(map(program.accesses, tasks)):
+        for users, buffers in ((readers, reads), (writers, writes)):
+            for buffer in buffers:
+                users[buffer].add(number)
+    variables = [buffer for buffer in {**readers, **writers} if buffer.home == "variable"]
+    if not variables:
+        return program
+    precedence, grouped = _Precedence(program), {b for group in program.groups for b in (group.whole, *group.members)}
+    needed = _reach((n for buffer, own in writers.items() if buffer.home == "output" for n in own), precedence.before)
+    guards = {n for n in needed if isinstance(task := tasks[n], Launch) and can_fail(task)}
+    homes, dropped, guarded = dict[Buffer, Buffer](), set[int](), set[int]()
+
+    def only(numbers: set[int]) -> tuple[int, Launch] | None:
+        task = tasks[min(numbers)] if len(numbers) == 1 else None
+        return (min(numbers), task) if isinstance(task, Launch) else None
+
+    def is_free(buffer: Buffer) -> bool:
+        return buffer.home == "arena" and buffer not in grouped and buffer not in homes
+
+    for variable in variables:
+        read, write = only(readers[variable]), only(writers[variable])
+        if (
+            (readers[variable] and not read)
+            or (writers[variable] and not write)
+            or (read and write and read[0] > write[0])
+        ):
+            continue
+        old_readers, old = set(readers[variable]), variable
+        if read and is_free(copy := read[1].writes[0]) and (not write or precedence.put_after(write[0], readers[copy])):
+            homes[copy], old_readers, old = variable, readers[copy], copy
+            dropped.add(read[0])
+        if not write:
+            continue
+        last, new = write[0], write[1].reads[0]
+        if (maker := only(writers[new])) and is_free(new) and maker[0] not in guards | readers[new]:
+            # A copy out of another variable may yet be dropped itself.
+            direct = not any(buffer.home == "variable" for buffer in maker[1].reads)
+            harmless = old not in maker[1].reads or (new, old) in maker[1].in_place
+            if direct and harmless and precedence.put_after(maker[0], old_readers | guards):
+                homes[new], last = variable, maker[0]
+                dropped.add(write[0])
+        if precedence.put_after(last, guards):
+            guarded.add(last)
+
+    # Later stages find the order of tasks from what they use, so each guard writes something that the writes read.
+    passed = {n: Buffer("no failure", 0, "cell") for n in sorted(guards)}
+    for number in sorted(guards | guarded):
+        task = tasks[number]
+        assert isinstance(task, Launch)
+        if number in guards:
+            tasks[number] = replace(task, writes=(*task.writes, passed[number]))
+        else:
+            tasks[number] = replace(task, reads=(*task.reads, *passed.values()))
+    return replace(program, tasks=tuple(renamed(tasks[n], homes) for n in precedence.order() if n not in dropped))
