@@ -11,6 +11,13 @@ from graphkiln.base.errors import FileError
 @contextmanager
 def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only once it is whole and on disk."""
+    with replace_atomically(path) as partial, open(partial, "wb") as file:
+        yield file
+
+
+@contextmanager
+def replace_atomically(path: str | os.PathLike[str]) -> Iterator[str]:
+    """Likewise, for a writer that takes a path. It may write into the file there, or replace it."""
     from pathlib import Path  # slow to import, and loading a model never writes
 
     destination = Path(os.path.realpath(path))  # write through a link, not over it
@@ -18,15 +25,25 @@ def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     try:
         if destination.exists() and not destination.is_file():
             raise FileError(f"cannot write {path}: it exists and is not a regular file")
-        with partial.open("xb") as file:
-            if destination.exists():
-                partial.chmod(destination.stat().st_mode & 0o777)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
+        partial.touch(exist_ok=False)
+        mode = (destination if destination.exists() else partial).stat().st_mode & 0o777
+        partial.chmod(mode | 0o600)
+        yield str(partial)
+        _sync(partial)
+        partial.chmod(mode)
         partial.replace(destination)
+        with suppress(OSError):  # not every file system can sync a folder
+            _sync(destination.parent)
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror or error}") from error
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _sync(path: os.PathLike[str]) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

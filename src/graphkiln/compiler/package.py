@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import dtype_of
+from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.format import abi
 from graphkiln.format.description import Default, Description, Port, Variable, Variant
@@ -31,7 +31,7 @@ def describe(
     outputs = tuple(Port(name, x.dtype, x.shape) for name, x in zip(graph.output_names, graph.outputs, strict=True))
     outputs = _pair(inputs, outputs, in_place or {})
     variables = tuple(
-        Variable(Port(name, dtype_of(array.dtype), array.shape), weights.add(array))
+        Variable(Port(name, dtype_of(array.dtype), array.shape), None if _is_zeros(array) else weights.add(array))
         for name, array in graph.variables.items()
     )
     symbols = sorted(sym.symbols(*(size for port in inputs for size in port.shape)))
@@ -39,6 +39,12 @@ def describe(
         span, origin, strides = abi.stride_symbols(port.name, len(port.shape))
         symbols += [span, origin, *strides]
     return Description(inputs, outputs, variables, tuple(symbols), ())
+
+
+def _is_zeros(array: Array) -> bool:
+    """In every bit, so -0.0 is not. Of a broadcast, one copy is read."""
+    stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    return not stored.view(f"u{array.itemsize}").any()
 
 
 def _pair(inputs: tuple[Port, ...], outputs: tuple[Port, ...], in_place: Mapping[str, str]) -> tuple[Port, ...]:
@@ -79,4 +85,5 @@ def describe_variant(graph: Graph, lowered: Lowered, plan: Plan, target: Target)
         cells=lowered.cells,
         architecture=target.machine.architecture,
         weights=tuple(sorted({b.number for launch, _ in placed for b in launch.arguments if b.home == "weight"})),
+        collectives=tuple(n for n, (launch, _) in enumerate(placed) if launch.step.kind == "allreduce"),
     )

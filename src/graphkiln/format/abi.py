@@ -11,6 +11,8 @@ from graphkiln.format.description import Description
 from graphkiln.symbolic import Symbol
 
 ALIGNMENT = 64
+# About how much the ranks of a job exchange in one call.
+BUCKET_BYTES = 25 << 20
 # The pool whose arena starts as zeros, and holds its contents from run to run.
 KEPT_POOL = "kept"
 # Words in two cache lines: processors fetch lines in pairs.
@@ -91,6 +93,17 @@ class Mailbox(IntEnum):
 class Request(IntEnum):
     LAY_OUT = 0  # the numbered phase has measured its symbols
     GROW = 1  # the numbered cell needs this size
+    ALL_REDUCE = 8  # sum over the ranks: the number is the address of a Sum
+
+
+class Sum(IntEnum):
+    """What to sum over the ranks. The source may be the destination."""
+
+    SOURCE = 0
+    DESTINATION = 1
+    ELEMENTS = 2
+    DTYPE = 3  # NumPy's character code
+    RANKS = 4  # the host's answer
 
 
 class Cell(IntEnum):
@@ -100,6 +113,25 @@ class Cell(IntEnum):
     CAPACITY = 1
     USED = 2  # bytes written in this run
     DRAWS = 3  # a cell that is a source of random numbers counts its uses, over all runs
+
+
+class Queue(IntEnum):
+    """The batches for `fit(frame, queue)`, the second entry of a model that has variables.
+
+    Each place holds a word that is 1 if the running call must leave it alone, and then the address of each input.
+    """
+
+    CAPACITY = 0
+    HEAD = 1  # batches used so far. The next is in place HEAD % CAPACITY.
+    UNTIL = 2  # the HEAD at which this call ends
+    STOP = 3  # any thread may set it, and the call ends after its current step
+    LOSSES = 4  # room for the first output of each step of this call
+    LOSS_BYTES = 5
+    BEGIN = 6  # null, or a Python function that makes the host ready for another step
+    TIMED_WAIT = 7  # the address of sem_timedwait
+    FILLED = LINE  # two semaphores
+    FREE = 2 * LINE
+    PLACES = 3 * LINE
 
 
 IDLE, ASLEEP = 0, 1

@@ -48,10 +48,10 @@ class ImagePort:
 
 @record
 class Variable:
-    """State that outlives a run. `initial` is the number of the weight that it starts from."""
+    """State that outlives a run. `initial` is the number of the weight that it starts from, or None for zeros."""
 
     port: Port
-    initial: int
+    initial: int | None
 
 
 @record
@@ -205,6 +205,8 @@ class Variant:
     architecture: str = "x86_64"
     # The numbers of the weights that its code reads.
     weights: tuple[int, ...] = ()
+    # The numbers of the steps that all ranks take together.
+    collectives: tuple[int, ...] = ()
 
 
 @record
@@ -236,3 +238,5 @@ class Package:
     weights: tuple[Array, ...]
     # The key of each weight, if a file has told them.
     keys: tuple[str, ...] = ()
+    # The numbers of the weights that are mapped from a file, whose pages can be dropped and read again.
+    mapped: frozenset[int] = frozenset()

@@ -130,7 +130,8 @@ def read_package(
             # Reading ahead would cache the table in large pieces.
             with suppress(OSError):
                 mapping.madvise(mmap.MADV_RANDOM, base + start - (base + start) % mmap.PAGESIZE, size)
-    return Package(description, images, tuple(weights), keys)
+    mapped = frozenset(() if isinstance(source, bytes) else (n for n, key in enumerate(keys) if key not in given))
+    return Package(description, images, tuple(weights), keys, mapped)
 
 
 def name_of(source: FilePath | bytes) -> str:

@@ -126,6 +126,8 @@ class _Grouping:
                     draft.absorb(node)
                 return
             reason = rules.illegal(first, node, stored) or rules.unprofitable(first, node, self.cache_bytes)
+            if self.is_bucket(first):
+                reason = "each piece of a sum over the ranks is written in place, by a kernel of its own"
             for later in users[1:]:
                 later.refusals.append((node, "an earlier kernel needs it too"))
             if not reason:
@@ -134,6 +136,10 @@ class _Grouping:
         draft = Draft(self.position[node])
         draft.wants[x] = {sym.flatten(draft.add_axes(list(x.shape)), x.shape): 1.0}
         self.join(draft, node, stored=True)
+
+    def is_bucket(self, draft: Draft) -> bool:
+        joined = (x for x in draft.stores if isinstance(x.op, ops.Concat))
+        return any(user and isinstance(user.op, ops.AllReduce) for x in joined for user in self.users[x])
 
     def join(self, draft: Draft, node: Node, stored: bool) -> None:
         (x,) = node.outputs

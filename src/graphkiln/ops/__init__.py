@@ -1,5 +1,6 @@
 """The primitives and composites, and the functions that build graphs from them."""
 
+from graphkiln.ops.collectives import AllReduce, all_reduce
 from graphkiln.ops.composites import Composite, LayerNorm, Softmax, batch_norm, layer_norm, log_softmax, softmax
 from graphkiln.ops.contractions import Attention, MatMul, matmul
 from graphkiln.ops.control import Branch, Loop, Read, Start, Write, branch, loop
@@ -96,6 +97,7 @@ from graphkiln.ops.windows import Conv, Pool, Window, conv, pool
 
 __all__ = [
     "FUNCTIONS",
+    "AllReduce",
     "Attention",
     "Bitcast",
     "Branch",
@@ -130,6 +132,7 @@ __all__ = [
     "Write",
     "acos",
     "acosh",
+    "all_reduce",
     "along",
     "apply",
     "apply_many",

@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,19 +15,22 @@ import numpy as np
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
+from graphkiln.format.file import FilePath
 from graphkiln.runtime.allocators import Allocator
 from graphkiln.runtime.deadlines import deadline_of, held_by
 from graphkiln.runtime.feed import Feed
 from graphkiln.runtime.results import Destinations, Results
-from graphkiln.runtime.runner import Runner
+from graphkiln.runtime.runner import Loop, Runner
 from graphkiln.runtime.session import Session
 from graphkiln.runtime.streams import Stream, StreamPool
+from graphkiln.runtime.variables import accept_values, initialise
 from graphkiln.runtime.workers import MAX_THREADS, default_threads
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
     from graphkiln.runtime.model import Model, ModelDescription
+    from graphkiln.runtime.progress import Progress
     from graphkiln.runtime.submission import Submission
     from graphkiln.runtime.subscribers.events import Subscriber
 
@@ -45,22 +50,33 @@ class Executor:
         stream_pool: StreamPool | None = None,
         allocator: Allocator | None = None,
         subscribers: Iterable[Subscriber] = (),
+        communicator: Any = None,
     ) -> None:
-        threads = default_threads() if threads is None else threads
-        _check_arguments(model, threads, session, stream, stream_pool, allocator)
+        _check_arguments(model, 1 if threads is None else threads, session, stream, stream_pool, allocator)
         if not isinstance(subscribers, Iterable):
             raise OptionError(f"subscribers= takes a list of gk.Subscriber, not {type(subscribers).__name__}")
         self._subscribers: dict[int, Subscriber] = {}
         for subscriber in subscribers:
             self.subscribe(subscriber)
+        self._package, self._ranks = model._package, None
+        is_parallel = any(variant.collectives for variant in self._package.description.variants)
+        if is_parallel or communicator is not None:
+            from graphkiln.runtime.ranks import join
+
+            self._ranks = join(self, communicator, model._package.description, model._variants[0])
+        if threads is None:
+            threads = self._ranks.cores if self._ranks else default_threads()
         self._threads, self._description = int(threads), model.description
         self._stream, self._joins_stream = stream or Stream(), stream is not None
         self._session, self._owns_session = session or Session(), session is None
-        variables = self._session._init(model._package.description.variables, model._package.weights)
-        self._runner = Runner(model, self._threads, variables, stream_pool, allocator, self._subscribers)
+        self._state = self._session._init(model._package)
+        variables = list(self._state.values())
+        self._runner = Runner(model, self._threads, variables, stream_pool, allocator, self._subscribers, self._ranks)
         self._runs, self._closing, self._closed = 0, False, False
         self._renew()
         _EXECUTORS.add(self)
+        if is_parallel:
+            self.broadcast()
 
     def _renew(self) -> None:
         """Forget other threads and what they had begun, as the child of a fork must."""
@@ -87,11 +103,66 @@ class Executor:
         return self._stream
 
     @property
-    def variables(self) -> dict[str, Array]:
-        """A copy of the current value of each of the model's variables, by name."""
+    def rank(self) -> int:
+        """This process's number among those of a data-parallel job."""
+        return self._ranks.rank if self._ranks else 0
+
+    @property
+    def ranks(self) -> int:
+        return self._ranks.size if self._ranks else 1
+
+    @property
+    def variables(self) -> Mapping[str, Array]:
+        """A copy of the current value of each of the model's variables, by name. Reading one copies just that one."""
         with self._lock, self._session._lock:
             self._check_open()
-            return {v.name: state.copy() for v, state in zip(self._description.variables, self._runner.variables)}
+            snapshot = self._session._snapshot(self._state)
+            if self._busy:  # the run that has called back is about to go on
+                snapshot.detach()
+            return snapshot
+
+    def reset(self) -> None:
+        """Run init again: give every variable its first value."""
+        with self._changing() as state:
+            initialise(state, self._package)
+
+    def assign(self, values: Mapping[str, Any]) -> None:
+        """Set some variables, or none if any value does not fit. Values are converted as a feed's are."""
+        with self._changing() as state:
+            for name, array in accept_values(values, state).items():
+                state[name][...] = array
+
+    def save_checkpoint(self, path: FilePath, *, weights_only: bool = False) -> None:
+        """Write the variables as safetensors, atomically. Of several ranks only the first writes, and none waits."""
+        from graphkiln.runtime.checkpoint import check_path, write_checkpoint
+
+        check_path(path)
+        with self._lock, self._session._lock:
+            self._check_open()
+            if self.rank == 0:
+                write_checkpoint(path, self._state, weights_only)
+
+    def load_checkpoint(self, path: FilePath, *, partial: bool = False) -> None:
+        """Set all variables from a safetensors file, or none. With `partial`, those that it lacks keep their values."""
+        from graphkiln.runtime.checkpoint import check_path, read_checkpoint
+
+        check_path(path)
+        with self._changing() as state:
+            for name, array in read_checkpoint(path, state, partial).items():
+                state[name][...] = array
+
+    def broadcast(self) -> None:
+        """Copy rank 0's variables to the other ranks. Every rank must call it."""
+        with self._changing() as state:
+            if self._ranks:
+                self._ranks.broadcast(list(state.values()))
+
+    @contextmanager
+    def _changing(self) -> Iterator[dict[str, Array]]:
+        with self._lock, self._session._lock:
+            self._check_open()
+            self._session._before_change()
+            yield self._state
 
     def run(self, feed: Feed, out: Out = None, timeout: float | None = None) -> Results:
         """Run once. The results belong to the caller: no later run changes them, unless it is given them as `out`."""
@@ -122,6 +193,20 @@ class Executor:
         stream._enqueue(partial(future.carry_out, partial(self._run, inputs, overridden, given, deadline, future)))
         return future
 
+    def fit(
+        self,
+        data: Iterable[Feed],
+        *,
+        iterations_per_loop: int = 100,
+        steps: int | None = None,
+        capacity: int = 4,
+        progress: Callable[[Progress], object] | bool | None = None,
+    ) -> Array:
+        """Run a step on each feed, many for one native call, and give their first outputs. See docs/sink.md."""
+        from graphkiln.runtime.sink import fit
+
+        return fit(self, data, iterations_per_loop, steps, capacity, progress)
+
     def subscribe(self, subscriber: Subscriber) -> None:
         """Tell it about every run that starts from now on. Subscribers are called in the order in which they came."""
         from graphkiln.runtime.subscribers.events import Subscriber
@@ -146,6 +231,9 @@ class Executor:
             # From inside a run, as in a signal handler, the memory must stay until the executor itself goes.
             if not self._busy:
                 self._runner.release()
+                self._state, self._package = {}, replace(self._package, weights=())
+                if self._ranks:
+                    self._ranks.leave()
                 if self._owns_session:
                     self._session.close()
 
@@ -168,7 +256,13 @@ class Executor:
         self._session._check_open()
 
     def _run(
-        self, inputs: list[Array], overridden: bool, given: Destinations, deadline: int, future: Submission | None
+        self,
+        inputs: list[Array],
+        overridden: bool,
+        given: Destinations,
+        deadline: int,
+        future: Submission | None,
+        loop: Loop | None = None,
     ) -> Results:
         with held_by(self._lock, deadline) if deadline else self._lock:
             if self._busy:
@@ -178,7 +272,8 @@ class Executor:
                 if self._runner.variables:
                     with held_by(self._session._lock, deadline) if deadline else self._session._lock:
                         self._check_open()
-                        results = self._runner.run(inputs, overridden, given, deadline, future)
+                        self._session._before_change()
+                        results = self._runner.run(inputs, overridden, given, deadline, future, loop)
                 else:
                     self._check_open()
                     results = self._runner.run(inputs, overridden, given, deadline, future)

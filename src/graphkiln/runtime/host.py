@@ -1,27 +1,34 @@
-"""Answering generated code when it needs memory whose size came from data."""
+"""Answering generated code when it needs memory whose size came from data, or a sum over the ranks."""
 
+import ctypes
 import os
 import weakref
 from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import RunError
 from graphkiln.format import abi
-from graphkiln.format.abi import Cell, Frame, Request
+from graphkiln.format.abi import Cell, Frame, Request, Sum
 from graphkiln.format.description import Phase
 from graphkiln.runtime.allocators import lease
 from graphkiln.runtime.geometry import broken, shape_of, stack
 from graphkiln.runtime.native import address_of, allocate, allocate_words
 from graphkiln.runtime.workspace import Workspace
 
+if TYPE_CHECKING:
+    from graphkiln.runtime.ranks import Ranks
+
 
 class Host:
     """Holds the measured sizes and the cells. An error that it meets stops the run, and reaches its caller."""
 
-    def __init__(self, workspace: Workspace) -> None:
+    def __init__(self, workspace: Workspace, ranks: "Ranks | None" = None) -> None:
         variants, frame = workspace.description.variants, workspace.frame
-        self._workspace = workspace
+        self._workspace, self._ranks = workspace, ranks
         self._measured = allocate_words(max(len(variant.measured) for variant in variants))
         self._blocks = [allocate(0)] * max(variant.cells for variant in variants)
         self._cells = allocate_words(len(self._blocks) * len(Cell)).reshape(-1, len(Cell))
@@ -46,12 +53,32 @@ class Host:
     def end(self) -> None:
         self._give_output = None
 
+    def fail(self) -> None:
+        """The other ranks must not wait for the rest of this run's sums."""
+        if self._ranks and any(variant.collectives for variant in self._workspace.description.variants):
+            self._ranks.leave(failed=True)
+
     def _answer(self, request: int, number: int, size: int) -> None:
         if request == Request.GROW:
             self._grow(number, size)
+        elif request == Request.ALL_REDUCE:
+            self._sum(number)
         else:
             assert self._workspace.geometry
             self._lay_out(self._workspace.geometry.loaded.variant.phases[number])
+
+    def _sum(self, address: int) -> None:
+        wish = (ctypes.c_int64 * len(Sum)).from_address(address)
+        dtype = np.dtype(chr(wish[Sum.DTYPE]))
+        span = ctypes.c_char * (wish[Sum.ELEMENTS] * dtype.itemsize)
+        source = destination = np.frombuffer(span.from_address(wish[Sum.DESTINATION]), dtype)
+        if wish[Sum.SOURCE] != wish[Sum.DESTINATION]:
+            source = np.frombuffer(span.from_address(wish[Sum.SOURCE]), dtype)
+        if self._ranks:
+            self._ranks.sum(source, destination)
+        elif source is not destination:
+            destination[:] = source
+        wish[Sum.RANKS] = self._ranks.size if self._ranks else 1
 
     def _grow(self, number: int, size: int) -> None:
         old: Array = self._blocks[number]

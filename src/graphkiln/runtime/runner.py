@@ -25,9 +25,12 @@ from graphkiln.runtime.workspace import Workspace
 
 if TYPE_CHECKING:
     from graphkiln.runtime.model import Model
+    from graphkiln.runtime.ranks import Ranks
     from graphkiln.runtime.submission import Submission
     from graphkiln.runtime.subscribers.events import Subscriber
 
+# Stands in for `main` while `fit` runs: loop(loaded, frame, what to call before each further step, once=False).
+Loop = Callable[..., int]
 _GEOMETRIES_KEPT = 256
 _DEADLINE, _SIGNALS = int(Frame.DEADLINE), int(Frame.SIGNALS)
 
@@ -43,6 +46,7 @@ class Runner:
         stream_pool: StreamPool | None,
         allocator: Allocator | None,
         subscribers: Mapping[int, Subscriber],
+        ranks: Ranks | None = None,
     ) -> None:
         self._threads, self._stream_pool, self._subscribers = threads, stream_pool, subscribers
         # The frame has only the addresses of these, and the model may go first.
@@ -53,7 +57,7 @@ class Runner:
         self.intake = Intake(description, self._weights)
         self.outlet = Outlet(description, allocator, allocator is self._cache)
         self.workspace = workspace = Workspace(description, self._loaded, threads, allocator)
-        self._host = Host(workspace) if any(v.phases or v.cells for v in description.variants) else None
+        self._host = Host(workspace, ranks) if any(v.phases or v.cells for v in description.variants) else None
         self._geometries: dict[object, Geometry] = {}
         for slot, state in enumerate(variables, workspace.slots.variables):
             workspace.frame[slot] = address_of(state)
@@ -69,7 +73,13 @@ class Runner:
         self._cache.clear()
 
     def run(
-        self, inputs: list[Array], overridden: bool, given: Destinations, deadline: int, future: Submission | None
+        self,
+        inputs: list[Array],
+        overridden: bool,
+        given: Destinations,
+        deadline: int,
+        future: Submission | None,
+        loop: Loop | None = None,
     ) -> Results:
         workspace, host, frame = self.workspace, self._host, self.workspace.frame
         key = overridden, self.intake.key(inputs)
@@ -91,10 +101,10 @@ class Runner:
             pool.grow(self._threads - 1, geometry.loaded.code.image)
         frame[_DEADLINE], frame[_SIGNALS] = deadline, threading.get_ident() == self._main_thread
         if self._subscribers:
-            self._call_watched(geometry, inputs, results, given, deadline, future)
+            self._call_watched(geometry, inputs, results, given, deadline, future, loop and partial(loop, once=True))
             status = 0
-        elif host or future or deadline or self._stream_pool:
-            status = self._call_attended(geometry, partial(self._give_output, results, given), deadline, future)
+        elif host or future or deadline or self._stream_pool or loop:
+            status = self._call_attended(geometry, partial(self._give_output, results, given), deadline, future, loop)
         else:
             status = geometry.loaded.main(workspace.address)
         if status:
@@ -109,12 +119,14 @@ class Runner:
         given: Destinations,
         deadline: int,
         future: Submission | None,
+        loop: Loop | None,
     ) -> None:
         from graphkiln.runtime.subscribers.memory import RunMemory
         from graphkiln.runtime.subscribers.watch import watch
 
         def run() -> None:
-            if status := self._call_attended(geometry, partial(self._give_output, results, given), deadline, future):
+            give = partial(self._give_output, results, given)
+            if status := self._call_attended(geometry, give, deadline, future, loop):
                 raise self._failure(status, geometry)
 
         named = {port.name: array for port, array in zip(self._description.inputs, inputs)}
@@ -122,23 +134,28 @@ class Runner:
         watch(run, list(self._subscribers.values()), self.workspace, self._host, memory)
 
     def _call_attended(
-        self, geometry: Geometry, give: Callable[[int, tuple[int, ...]], None], deadline: int, future: Submission | None
+        self,
+        geometry: Geometry,
+        give: Callable[[int, tuple[int, ...]], None],
+        deadline: int,
+        future: Submission | None,
+        loop: Loop | None,
     ) -> int:
         """The native call, for a run that Python has a part in."""
         workspace, loaded = self.workspace, geometry.loaded
         if deadline and time.monotonic_ns() >= deadline:
             return abi.TIMED_OUT
         try:
-            if self._host:
-                self._host.begin(geometry.sizes, give)
+            if begin := self._host and partial(self._host.begin, geometry.sizes, give):
+                begin()
             if future and not future.begin_call(workspace.stop):
                 return abi.STOPPED
             if not self._stream_pool or not (guests := min(loaded.variant.streams, self._threads) - 1):
-                return loaded.main(workspace.address)
+                return loop(loaded, workspace.address, begin) if loop else loaded.main(workspace.address)
             workspace.reset(guests, keep_status=True)
             assist = partial(loaded.code.function("assist", 1), workspace.address)
             with self._stream_pool._lend(guests, assist, workspace.stop):
-                return loaded.main(workspace.address)
+                return loop(loaded, workspace.address, begin, once=True) if loop else loaded.main(workspace.address)
         finally:
             if future:
                 future.end_call()
@@ -151,6 +168,8 @@ class Runner:
         self.workspace.frame[self.workspace.slots.outputs + number] = address_of(result)
 
     def _failure(self, status: int, geometry: Geometry) -> BaseException:
+        if self._host:
+            self._host.fail()
         self.workspace.raise_signal()
         if status == abi.TIMED_OUT:
             return timed_out()

@@ -1,15 +1,18 @@
 """Variables, which outlive runs and executors."""
 
+import math
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping
+from contextlib import suppress
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
-from graphkiln.format.description import Variable
+from graphkiln.format.description import Package
 from graphkiln.runtime.geometry import shape_of
 from graphkiln.runtime.native import allocate
+from graphkiln.runtime.variables import Snapshot, initialise
 
 
 class Session:
@@ -18,6 +21,7 @@ class Session:
     def __init__(self) -> None:
         self._lock, self._closed = threading.RLock(), False
         self._state: dict[str, Array] = {}
+        self._snapshots = weakref.WeakValueDictionary[int, Snapshot]()
         _SESSIONS.add(self)
 
     @property
@@ -42,31 +46,43 @@ class Session:
         if self._closed:
             raise RunError("this session is closed, and its variables are gone")
 
-    def _init(self, variables: Sequence[Variable], weights: Sequence[Array]) -> list[Array]:
+    def _snapshot(self, state: Mapping[str, Array]) -> Snapshot:
+        snapshot = Snapshot(state, self._lock)
+        self._snapshots[id(snapshot)] = snapshot
+        return snapshot
+
+    def _before_change(self) -> None:
+        """Whoever is about to change variables holds the lock and calls this."""
+        while self._snapshots:
+            with suppress(KeyError):  # the last one may just have been collected
+                self._snapshots.popitem()[1].detach()
+
+    def _init(self, package: Package) -> dict[str, Array]:
         """A model's init: give each variable that is new to this session its first value."""
         with self._lock:
             self._check_open()
-            firsts = {
-                v.port.name: weights[v.initial].view(v.port.dtype.numpy).reshape(shape_of(v.port.shape, {}))
-                for v in variables
+            types = {
+                v.port.name: (v.port.dtype.numpy, shape_of(v.port.shape, {})) for v in package.description.variables
             }
-            for name, first in firsts.items():
-                if (have := self._state.get(name, first)).dtype != first.dtype or have.shape != first.shape:
+            new = {}
+            for name, (dtype, shape) in types.items():
+                if (have := self._state.get(name)) is None:
+                    new[name] = allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+                elif have.dtype != dtype or have.shape != shape:
                     raise OptionError(
                         f"variable {name!r} is {have.dtype}{list(have.shape)} in this session, and the model needs "
-                        f"{first.dtype}{list(first.shape)}. Give the model a session of its own."
+                        f"{dtype}{list(shape)}. Give the model a session of its own."
                     )
-            for name, first in firsts.items():
-                if name not in self._state:
-                    state = allocate(first.nbytes).view(first.dtype).reshape(first.shape)
-                    state[...] = first
-                    self._state[name] = state
-            return [self._state[name] for name in firsts]
+            initialise(new, package, zeroed=True)
+            self._state |= new
+            return {name: self._state[name] for name in types}
 
 
 def _renew_locks() -> None:
     for session in _SESSIONS:
         session._lock = threading.RLock()
+        for snapshot in session._snapshots.values():
+            snapshot._lock = session._lock
 
 
 # Another thread may have held a lock at the moment of a fork.

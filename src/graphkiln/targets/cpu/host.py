@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import I64, U8
+from graphkiln.base.dtypes import I64, U8, DType
 from graphkiln.format import abi
 from graphkiln.format.abi import Cell, Frame, Request
 from graphkiln.format.description import Check
@@ -18,7 +18,7 @@ from graphkiln.targets.cpu.shell import Context, Shell
 _POSITION = Operand(I64, 1)
 
 
-def _ask_host(shell: Shell, request: Request, number: int, size: Number = 0) -> None:
+def _ask_host(shell: Shell, request: Request, number: Number, size: Number = 0) -> None:
     with shell.k.when(call_python(shell.k, shell.frame, Frame.HOST, int(request), number, size)):
         shell.k.leave()
 
@@ -77,6 +77,17 @@ def get_kernel(number: int, size: Dim, context: Context) -> Kernel:
     shell.k.require(inside | (shell.k.value(size) == 0), "a value is read that was never made")
     _copy(shell, follow(cell[Cell.ADDRESS]).viewed(U8) + wanted[0], destination, sym.maximum(size, 0))
     return shell.finish("copy out of a cell")
+
+
+def all_reduce_kernel(dtype: DType, size: Dim, context: Context) -> Kernel:
+    """Takes the addend, the sum and the number of ranks."""
+    shell = Shell("all_reduce", [Operand(dtype, size), Operand(dtype, size), _POSITION], context)
+    (source, destination, ranks), wish = shell.operands, shell.k.local(I64, len(abi.Sum))
+    wish[abi.Sum.SOURCE], wish[abi.Sum.DESTINATION] = source.address.bitcast(I64), destination.address.bitcast(I64)
+    wish[abi.Sum.ELEMENTS], wish[abi.Sum.DTYPE] = shell.k.value(size), ord(dtype.numpy.char)
+    _ask_host(shell, Request.ALL_REDUCE, wish.address.bitcast(I64))
+    ranks[0] = wish[abi.Sum.RANKS]
+    return shell.finish("a sum over the ranks, by the host")
 
 
 def entropy_kernel(number: int, seeded: bool, context: Context) -> Kernel:
