@@ -1,7 +1,7 @@
 """Branches, loops and scans over closures, whose results may change shape. They are built on Branch and Loop."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from graphkiln import symbolic as sym
@@ -43,6 +43,11 @@ def choose(scope: Scope, index: Value, arms: Sequence[Closure]) -> Sequence[Item
     index = cast(reshape(index, ()), I64)
     if isinstance(known := known_scalar(index), int):
         return arms[known if 0 <= known < len(arms) else -1].inline(scope)
+    return join_arms(scope, index, *trace_arms(scope, arms))
+
+
+def trace_arms(scope: Scope, arms: Sequence[Closure]) -> tuple[list[Region], list[Value], dict[int, Sequence[Item]]]:
+    """Each arm's region, the operands that they share, and the results of those arms that are valid."""
     operands, regions = operands_of(arms), [Region(scope.nested()) for _ in arms]
     results: dict[int, Sequence[Item]] = {}
     errors = []
@@ -57,6 +62,17 @@ def choose(scope: Scope, index: Value, arms: Sequence[Closure]) -> Sequence[Item
             insist(region.scope, constant(False), str(error))
     if not results:
         raise errors[0]
+    return regions, operands, results
+
+
+def join_arms(
+    scope: Scope,
+    index: Value,
+    regions: Sequence[Region],
+    operands: Sequence[Value],
+    results: Mapping[int, Sequence[Item]],
+) -> Sequence[Item]:
+    """The results of a branch, by an int64 scalar, over arms that have been traced."""
     if len(counts := {len(items) for items in results.values()}) > 1:
         raise ModelError(f"the arms give different numbers of results: {sorted(counts)}")
     each = [_forms(items, regions[number]) for number, items in results.items()]
