@@ -9,11 +9,15 @@ import numpy as np
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import DType
-from graphkiln.base.errors import InputError, OptionError, suggest
+from graphkiln.base.errors import InputError, OptionError, UnsupportedError, suggest
 from graphkiln.format.description import Port
-from graphkiln.graph import Value, parameter
+from graphkiln.graph import Parameter, Value, parameter
+from graphkiln.ops.dynamic import NotKnownError
+from graphkiln.ops.regions import parameters_behind
 from graphkiln.runtime.feed import accept
 from graphkiln.symbolic import Dim
+
+_FIX_SIZES = "symbolic sizes. Fix them with shapes= or dims=."
 
 
 @dataclass(frozen=True)
@@ -65,6 +69,16 @@ def bind_inputs(declared: Sequence[Declared], signature: Signature) -> dict[str,
         return dims.get(size, sym.symbol(size)) if isinstance(size, str) else size
 
     return {x.name: constants.get(x.name) or parameter(x.name, x.dtype, map(resolve, shapes[x.name])) for x in declared}
+
+
+def with_advice(error: NotKnownError, scope: ops.Scope) -> UnsupportedError:
+    """An error that has reached the main graph, with the option that would fix it."""
+    inputs = tuple(x.op.name for x in parameters_behind(error.values, scope)[0] if isinstance(x.op, Parameter))
+    wanted = ", ".join(f"{name!r}: ..." for name in inputs)
+    advice = f"run-time data. Fix that with constants={{{wanted}}}."
+    advised = UnsupportedError(f"{error}, but depends on {advice if inputs else _FIX_SIZES}")
+    advised.inputs, advised.needs_shapes = inputs, not inputs
+    return advised
 
 
 def _constant(x: Declared, value: Any) -> Value:

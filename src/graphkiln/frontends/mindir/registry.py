@@ -9,8 +9,8 @@ a constant, a `Dim` for a host integer that is symbolic, and a tuple for a tuple
     Value            Always a tensor. A parameter with no Load is read at this point, and a host number is lifted
                      (bool, int64 or float32). `Value | None` lets None through. `*xs: Value` converts each.
     Values           A tuple of tensors, each converted likewise.
-    Ints, Shape      A tuple of host integers, even when the file gives a tensor or a single number. Ints must be known at
-                     compile time; a Shape may hold symbols. `| None` lets None through.
+    Ints, Shape      A tuple of host integers, even when the file gives a tensor or a single number. Ints must be
+                     known at compile time; a Shape may hold symbols. `| None` lets None through.
     int, float, bool A host number, even when the file gives a constant tensor of one element. `| None` likewise.
     Ref              A handle on a parameter, for an operator that writes it: get and set its `.value`.
 
@@ -26,7 +26,7 @@ An adapter returns a Value, a host value or a (nested) tuple of them. Results th
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from graphkiln.frontends.adapters import Registry
+from graphkiln.frontends.adapters import OVERRIDES, Registry
 from graphkiln.graph import Value
 from graphkiln.symbolic import Dim
 
@@ -34,7 +34,7 @@ Values: TypeAlias = tuple[Value, ...]
 Ints: TypeAlias = tuple[int, ...]
 Shape: TypeAlias = tuple[Dim, ...]
 
-mindir_op = Registry()
+mindir_op = Registry(overrides=OVERRIDES["mindir"])
 
 
 @dataclass

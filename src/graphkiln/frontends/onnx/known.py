@@ -6,27 +6,14 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.graph import Parameter, Value
+from graphkiln.graph import Value
 from graphkiln.ops.dynamic import NotKnownError
-from graphkiln.ops.regions import parameters_behind
 from graphkiln.symbolic import Dim, Shape
-
-_FIX_SIZES = "symbolic sizes. Fix them with shapes= or dims=."
 
 
 def not_known(x: Value, what: str) -> UnsupportedError:
     """The error for an operand that arrives too late."""
     return NotKnownError(f"`{what}` must be known at compile time", [x])
-
-
-def with_advice(error: NotKnownError, scope: ops.Scope) -> UnsupportedError:
-    """An error that has reached the main graph, with the option that would fix it."""
-    inputs = tuple(x.op.name for x in parameters_behind(error.values, scope)[0] if isinstance(x.op, Parameter))
-    wanted = ", ".join(f"{name!r}: ..." for name in inputs)
-    advice = f"run-time data. Fix that with constants={{{wanted}}}."
-    advised = UnsupportedError(f"{error}, but depends on {advice if inputs else _FIX_SIZES}")
-    advised.inputs, advised.needs_shapes = inputs, not inputs
-    return advised
 
 
 def known_sizes(x: Value, what: str) -> Shape:

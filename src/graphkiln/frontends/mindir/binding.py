@@ -1,0 +1,160 @@
+"""Calling an adapter on a node, as its signature asks, and holding its result to the type in the file."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from types import NoneType, UnionType
+from typing import Any, Union, get_args, get_origin
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.errors import KilnError, ModelError, UnsupportedError, within
+from graphkiln.frontends.adapters import Adapter, Mode
+from graphkiln.frontends.mindir.literals import Recorded, read_literal
+from graphkiln.frontends.mindir.machine import Machine, describe
+from graphkiln.frontends.mindir.reader import Node
+from graphkiln.frontends.mindir.registry import Ints, Ref, Shape, Values, mindir_op
+from graphkiln.frontends.mindir.trees import Slot, Token, map_leaves
+from graphkiln.graph import Value
+from graphkiln.ops.dynamic import NotKnownError
+from graphkiln.symbolic import Dim
+
+_MODES: tuple[Mode, ...] = ("inference", "training")
+# What Python raises when an adapter meets an argument of the wrong kind or length.
+_MISUSE = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
+
+
+@cache
+def _parameters(adapter: Adapter) -> list[inspect.Parameter]:
+    return list(inspect.signature(adapter, eval_str=True).parameters.values())
+
+
+def _all_parameters(operator: str | None) -> list[list[inspect.Parameter]]:
+    return [_parameters(adapter) for mode in _MODES if (adapter := mindir_op.find(operator or "", mode))]
+
+
+def may_draw(operator: str | None) -> bool:
+    return any(p.name == "draw" for parameters in _all_parameters(operator) for p in parameters)
+
+
+def may_write(operator: str | None) -> bool:
+    return any(_kind(p)[0] is Ref for parameters in _all_parameters(operator) for p in parameters)
+
+
+def translate(machine: Machine, node: Node, inputs: Sequence[Any], assign: Callable[[int, Value], None]) -> Any:
+    """A primitive's result. `assign` is told the number and the new value of each input that it writes."""
+    numbers = [number for number, x in enumerate(inputs) if not isinstance(x, Token)]
+    given = [inputs[number] for number in numbers]
+    mode = _mode(machine, node, given, has_monad=len(given) < len(inputs))
+    if (adapter := mindir_op.find(node.operator or "", mode)) is None:
+        raise UnsupportedError(f"the operator is not supported for {mode}")
+    try:
+        arguments = _arguments(machine, _parameters(adapter), given)
+        refs = [(number, x, x.value) for number, x in zip(numbers, arguments) if isinstance(x, Ref)]
+        result = adapter(*arguments, **_keywords(machine, _parameters(adapter), node))
+    except _MISUSE as error:
+        if isinstance(error, KilnError):
+            raise
+        raise ModelError(f"its inputs or attributes do not suit the operator: {error}") from error
+    for number, ref, before in refs:
+        if ref.value is not before:
+            assign(number, ref.value)
+    return _conform(tuple(result) if isinstance(result, list) else result, node.recorded)
+
+
+def _mode(machine: Machine, node: Node, given: Sequence[Any], has_monad: bool) -> Mode:
+    flags = [x for each in _all_parameters(node.operator) for p, x in zip(each, given) if p.name == "is_training"]
+    if "is_training" in node.attributes and not flags:
+        flags.append(read_literal(node.attributes["is_training"], machine.program.storage))
+    return _MODES[any(x is True for x in flags) or (has_monad and node.operator == "BatchNorm")]
+
+
+def _arguments(machine: Machine, parameters: Sequence[inspect.Parameter], given: Sequence[Any]) -> list[Any]:
+    named = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    rest = [p for p in parameters if p.kind is p.VAR_POSITIONAL]
+    if len(given) < (needed := sum(p.default is p.empty for p in named)):
+        raise ModelError(f"it has {len(given)} inputs, but the operator needs {needed}")
+    if len(given) > len(named) and not rest:
+        raise ModelError(f"it has {len(given)} inputs, but the operator takes at most {len(named)}")
+    arguments = []
+    for number, (parameter, x) in enumerate(zip(named + rest * len(given), given)):
+        with within(f"input {number} (`{parameter.name}`)"):
+            arguments.append(_convert(machine, parameter, x))
+    return arguments
+
+
+def _keywords(machine: Machine, parameters: Sequence[inspect.Parameter], node: Node) -> dict[str, Any]:
+    facts, storage = {"scope": machine.scope, "draw": machine.draw}, machine.program.storage
+    keywords: dict[str, Any] = {}
+    for p in parameters:
+        if p.kind is p.VAR_KEYWORD:
+            for name in node.attributes.keys() - {other.name for other in parameters}:
+                with suppress(UnsupportedError):
+                    keywords[name] = read_literal(node.attributes[name], storage)
+        elif p.kind is p.KEYWORD_ONLY and p.name in facts:
+            keywords[p.name] = facts[p.name]
+        elif p.kind is p.KEYWORD_ONLY and p.name in node.attributes:
+            with within(f"attribute {p.name!r}"):
+                keywords[p.name] = _convert(machine, p, read_literal(node.attributes[p.name], storage))
+        elif p.kind is p.KEYWORD_ONLY and p.default is p.empty:
+            raise ModelError(f"the attribute {p.name!r} is missing")
+    return keywords
+
+
+def _kind(parameter: inspect.Parameter) -> tuple[Any, bool]:
+    """A parameter's annotation less any `| None`, and whether it had that."""
+    if get_origin(kind := parameter.annotation) not in (Union, UnionType) or NoneType not in get_args(kind):
+        return kind, False
+    return Union[tuple(x for x in get_args(kind) if x is not NoneType)], True  # noqa: UP007
+
+
+def _convert(machine: Machine, parameter: inspect.Parameter, x: Any) -> Any:
+    kind, optional = _kind(parameter)
+    if x is None and optional:
+        return None
+    x = map_leaves(x, lambda _, leaf: machine.read(leaf) if isinstance(leaf, Slot) else leaf)
+    if kind in (Value, Ref):
+        return machine.tensor(x) if kind is Value else Ref(machine.tensor(x))
+    if kind == Values:
+        return tuple(map(machine.tensor, x if isinstance(x, tuple) else [x]))
+    if kind in (Ints, Shape):
+        sizes = tuple(n for item in (x if isinstance(x, tuple) else [x]) for n in _sizes(machine, item))
+        if kind == Ints and sym.symbols(*sizes):
+            raise NotKnownError("it must be known at compile time", [ops.sizes(sizes)])
+        return sizes
+    if kind == Dim and isinstance(x, Value):
+        return _sizes(machine, ops.reshape(x, ()))[0]
+    if kind in (int, float, bool) and isinstance(x, Value | sym.Expr):
+        if (array := ops.array_of(ops.lift(x))) is None:
+            raise NotKnownError("it must be known at compile time", [ops.lift(x)])
+        return array.item()
+    return x
+
+
+def _sizes(machine: Machine, x: Any) -> Shape:
+    if isinstance(x, Value):
+        return machine.scope.measure(x, signed=True)
+    if not isinstance(x, int | sym.Expr):
+        raise ModelError(f"it needs integers, not {describe(x)}")
+    return (x,)
+
+
+def _conform(result: Any, recorded: Any) -> Any:
+    """Refuse a result of another type than MindSpore's, since the operator has then been misread."""
+    # Only the first of several results is held to it. The others are often work space, laid out as each engine likes.
+    if isinstance(result, tuple) and isinstance(recorded, tuple) and result and recorded:
+        return _conform(result[0], recorded[0]), *result[1:]
+    if not isinstance(recorded, Recorded) or recorded.is_host:
+        return result
+    if isinstance(result, int | float | sym.Expr):
+        result = ops.lift(result, recorded.dtype)
+    if isinstance(result, Value):
+        shape = result.shape if recorded.shape is None else recorded.shape
+        if result.size == 1 and all(n == 1 for n in shape):
+            result = ops.reshape(result, [1] * len(shape))
+        clash = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(shape, result.shape))
+        if clash or len(shape) != result.rank or result.dtype is not recorded.dtype:
+            stated = ", ".join("?" if n is None else str(n) for n in shape)
+            raise ModelError(f"it gives {result.type}, but the file records {recorded.dtype}[{stated}]")
+    return result

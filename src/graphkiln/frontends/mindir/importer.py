@@ -1,0 +1,88 @@
+"""From a .mindir file to a graph: its inputs, outputs and variables."""
+
+import os
+import re
+from collections.abc import Set
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import graphkiln.frontends.mindir.operators  # noqa: F401 (fills the registry)
+from graphkiln import ops
+from graphkiln.base.errors import ModelError, UnsupportedError, within
+from graphkiln.frontends.adapters import refuse_operators
+from graphkiln.frontends.mindir.binding import may_draw, may_write
+from graphkiln.frontends.mindir.interpreter import Place, call, is_supported
+from graphkiln.frontends.mindir.literals import Recorded
+from graphkiln.frontends.mindir.machine import Machine
+from graphkiln.frontends.mindir.reader import Program, read_program, short_name
+from graphkiln.frontends.mindir.trees import Partial, Token, leaves, map_leaves
+from graphkiln.frontends.signature import Declared, Signature, bind_inputs, with_advice
+from graphkiln.graph import Graph, Parameter, label_new_nodes
+from graphkiln.ops.dynamic import NotKnownError
+from graphkiln.ops.state import DRAWS, State
+
+_LEARNS = re.compile(r"Grad(V\d|Ext)?$|Backprop|^(Sparse)?Apply(?!Rotary)|Adam|^SGD$")
+
+
+def import_model(source: str | os.PathLike[str], signature: Signature) -> Graph:
+    with within(os.fspath(source)):
+        try:
+            return _import(read_program(Path(source)), signature)
+        except RecursionError:
+            raise UnsupportedError("its calls are nested too deeply") from None
+
+
+def _import(program: Program, signature: Signature) -> Graph:
+    nodes = program.nodes
+    refuse_operators((node.operator or "", node.origin) for node in nodes if not is_supported(node))
+    operators = {node.operator for node in nodes if node.operator}
+    writes = any(map(may_write, operators))
+    learns = any(map(_LEARNS.search, operators)) or any(node.origin.startswith("Gradients/") for node in nodes)
+    # References pass through calls and tuples, so the sure way to find which are assigned to is to run the model.
+    possible = {*(program.parameters if writes else ()), *[DRAWS] * any(map(may_draw, operators))}
+    graph, written = _translate(program, signature, possible, possible)
+    needed = {*written, *(program.parameters if learns and written - {DRAWS} else ())}
+    return graph if needed == possible else _translate(program, signature, needed, written)[0]
+
+
+def _translate(program: Program, signature: Signature, keys: Set[str], writable: Set[str]) -> tuple[Graph, set[str]]:
+    """The graph in which these parameters are variables, and those of them that it assigns to."""
+    state, first = State(), {**program.parameters, DRAWS: np.zeros((), np.int64)}
+    variables = {key: state.declare(key, array) for key, array in first.items() if key in keys}
+    machine = Machine(program, ops.Scope(), variables, writable)
+    types = leaves(program.input_types)
+    declared = {path: _declare(program, path, x) for path, x in types.items() if not isinstance(x, Token)}
+    if len({x.name for x in declared.values()}) < len(declared):
+        raise ModelError("two inputs have the same name")
+    inputs = bind_inputs(list(declared.values()), signature)
+    for name, x in inputs.items():
+        label_new_nodes([x], name)
+
+    def argument(path: tuple[object, ...], recorded: Any) -> Any:
+        if path not in declared:
+            return recorded
+        x = inputs[declared[path].name]
+        return machine.scope.measure(x, signed=True)[0] if recorded.is_host and x.dtype.is_integer else x
+
+    try:
+        result = call(machine, Partial(program.main.name, map_leaves(program.input_types, argument)), Place())
+    except NotKnownError as error:
+        raise with_advice(error, machine.scope) from None
+    with within("the model's result"):
+        outputs = tuple(machine.tensor(x) for x in leaves(result).values() if not isinstance(x, Token | None))
+    for key in machine.written:
+        state[key] = machine.variables[key]
+    names = tuple(f"output{number}" for number in range(len(outputs)))
+    parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
+    return state.close(Graph(parameters, outputs, names, measures=tuple(machine.scope.measures))), machine.written
+
+
+def _declare(program: Program, path: tuple[Any, ...], recorded: Any) -> Declared:
+    """An input, or one tensor in an input that is a tuple."""
+    name = "_".join([short_name(program.main.inputs[path[0]]), *map(str, path[1:])])
+    with within(f"input {name!r}"):
+        if not isinstance(recorded, Recorded):
+            raise UnsupportedError("it must be a tensor, a number, or a tuple of those whose length is fixed")
+        return Declared(name, recorded.dtype, recorded.shape)

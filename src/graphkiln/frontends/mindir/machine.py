@@ -1,0 +1,85 @@
+"""The state of the interpreter within one region."""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field
+from typing import Any
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import DType
+from graphkiln.base.errors import ModelError, within
+from graphkiln.frontends.mindir.literals import read_literal
+from graphkiln.frontends.mindir.reader import Program
+from graphkiln.frontends.mindir.trees import Partial, Slot
+from graphkiln.graph import Value, label_new_nodes
+from graphkiln.ops.state import DRAWS
+
+
+@dataclass
+class Machine:
+    """`variables` is replaced and never changed, so a token can keep it. Only the `writable` ones may be assigned."""
+
+    program: Program
+    scope: ops.Scope
+    variables: Mapping[str, Value]
+    writable: Set[str]
+    # These two are shared by all regions.
+    written: set[str] = field(default_factory=set)
+    known: dict[str | Slot, Any] = field(default_factory=dict)
+
+    def shared(self, name: str) -> Any:
+        """What a name that all graphs can use stands for."""
+        if name in self.program.keys:
+            return Slot(self.program.keys[name])
+        if name in self.program.functions:
+            return Partial(name)
+        if name not in self.known:
+            with within(f"constant {name!r}"):
+                self.known[name] = read_literal(self.program.constants[name], self.program.storage)
+        return self.known[name]
+
+    def read(self, slot: Slot, variables: Mapping[str, Value] | None = None) -> Value:
+        if slot.key in self.variables:
+            return (variables or self.variables)[slot.key]
+        if slot not in self.known:
+            self.known[slot] = ops.constant(self.program.parameters[slot.key])
+            label_new_nodes([self.known[slot]], slot.key)
+        constant: Value = self.known[slot]
+        return constant
+
+    def write(self, key: str, value: Value) -> None:
+        if key not in self.writable or key not in self.variables:
+            raise ModelError(f"the parameter {key!r} cannot be assigned here")
+        old = self.variables[key]
+        if value.dtype is not old.dtype:
+            raise ModelError(f"cannot assign {value.type} to the parameter {key!r}, which is {old.type}")
+        self.written.add(key)
+        # MindSpore takes a scalar and a vector of one element for each other.
+        value = ops.reshape(value, old.shape) if value.size == old.size == 1 else ops.broadcast_to(value, old.shape)
+        self.variables = {**self.variables, key: value}
+
+    def draw(self) -> Value:
+        key = self.variables[DRAWS]
+        self.write(DRAWS, key + 1)
+        return key
+
+    def tensor(self, x: Any, dtype: DType | None = None) -> Value:
+        """A tensor, a parameter's present value, or a host number lifted to `dtype`."""
+        if isinstance(x, Slot):
+            return self.read(x)
+        if not isinstance(x, Value | int | float | sym.Expr):
+            raise ModelError(f"it needs a tensor, not {describe(x)}")
+        return ops.lift(x, dtype)
+
+
+def describe(x: Any) -> str:
+    match x:
+        case Value():
+            return f"a tensor of {x.type}"
+        case tuple():
+            return f"a tuple of {len(x)}"
+        case None | int() | float() | str() | sym.Expr() | DType():
+            return repr(x)
+        case Slot():
+            return f"the parameter {x.key!r}"
+    return "a function or a monad"
