@@ -7,7 +7,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64, Array
 from graphkiln.base.errors import RunError, UnsupportedError
 from graphkiln.graph import Graph, Parameter, Type, Value, parameter, walk
-from graphkiln.ops.core import Constant, Sizes, apply, scalar_of, sizes, source_of
+from graphkiln.ops.core import Constant, Sizes, apply, require, scalar_of, sizes, source_of
 from graphkiln.ops.dynamic import Measure, NotKnownError, Scope, get, put
 from graphkiln.ops.elementwise import lift
 from graphkiln.ops.forms import Form, axes, filled, flatten, form_of, unflatten
@@ -15,7 +15,7 @@ from graphkiln.ops.items import Closure, Item, Pattern, tensors_in
 from graphkiln.ops.movement import concat
 from graphkiln.ops.routines import Routine, Tensor, Workshop
 from graphkiln.ops.views import reshape
-from graphkiln.symbolic import Symbol
+from graphkiln.symbolic import Condition, Symbol
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,12 @@ def checked(x: Value, condition: Value, problem: str) -> Value:
 def insist(scope: Scope, condition: Value, problem: str) -> None:
     """Fail the run unless a condition about data holds, whether or not any result depends on it."""
     scope.measure(checked(lift(0), condition, problem))
+
+
+def demand(scope: Scope, condition: Condition, problem: str) -> None:
+    """Fail the run unless a condition about sizes holds, whether or not any result depends on it."""
+    if not condition.proved:
+        scope.measures.append(require(lift(0), condition, problem))
 
 
 def measured_in(scope: Scope) -> dict[Symbol, Value]:

@@ -33,7 +33,9 @@ def _hoist_checks(graph: Graph) -> Graph:
         return None
 
     graph = rewrite(graph, rule, nested=False)
-    return replace(graph, checks=tuple(checks.values()))
+    # A condition on which no result depends has stood among the measures, to stay alive.
+    measures = tuple(x for x in graph.measures if isinstance(x.op, ops.Measure))
+    return replace(graph, checks=tuple(checks.values()), measures=measures)
 
 
 def merge_duplicates(graph: Graph) -> Graph:

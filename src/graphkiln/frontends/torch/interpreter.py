@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,10 +15,14 @@ import graphkiln.frontends.torch.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
 from graphkiln.base.errors import ModelError, within
 from graphkiln.frontends.adapters import Adapter, Mode, refuse_operators
+from graphkiln.frontends.custom import UserAdapter
+from graphkiln.frontends.torch.custom import call_registered
 from graphkiln.frontends.torch.registry import aten_op, find_adapter
+from graphkiln.frontends.torch.scalars import as_tensor
 from graphkiln.frontends.torch.tensors import element_type, to_array
 from graphkiln.graph import Value, walk
 from graphkiln.ops.state import State
+from graphkiln.symbolic import Condition
 
 _STORAGE_ARGUMENTS = {"device", "layout", "pin_memory", "memory_format", "non_blocking"}
 
@@ -30,6 +35,17 @@ class Context:
     state: State
     seed: int = 0
     path: str = ""
+    # Gives the keys for random numbers where no variable counts them, as in a region.
+    draw: Callable[[], Value] | None = None
+
+    def new_key(self) -> Value:
+        return (self.draw or self.state.draw)()
+
+
+def draws_from(key: Value) -> Callable[[], Value]:
+    """Many keys from one. An odd multiplier spreads those of neighbouring keys far apart."""
+    counts = itertools.count(1)
+    return lambda: key * 0x5851F42D4C957F2D + next(counts)
 
 
 def interpret(module: fx.GraphModule, arguments: Sequence[Any], context: Context) -> list[Any]:
@@ -72,7 +88,8 @@ def _named_arguments(node: fx.Node) -> list[tuple[str, Any]]:
 def _adapter(node: fx.Node) -> Adapter | None:
     if node.target is operator.getitem:
         return operator.getitem
-    given = dict(_named_arguments(node)) | dict(node.kwargs)
+    schema = node.target._schema.arguments if isinstance(node.target, torch._ops.OpOverload) else []
+    given = {x.name: x.default_value for x in schema} | dict(_named_arguments(node)) | dict(node.kwargs)
     mode: Mode = "training" if given.get("training") or given.get("train") else "inference"
     return find_adapter(name_of(node), mode) if node.op == "call_function" else None
 
@@ -85,15 +102,20 @@ def _call(node: fx.Node, values: dict[fx.Node, Any], context: Context) -> Any:
 
     if (adapter := _adapter(node)) is None:
         return refuse_operators([(name_of(node), node.name)])
+    if isinstance(adapter, UserAdapter):
+        return call_registered(adapter, node, convert, _STORAGE_ARGUMENTS)
     args = [convert(x) for name, x in _named_arguments(node) if name not in _STORAGE_ARGUMENTS]
     kwargs = {name: convert(x) for name, x in node.kwargs.items() if name not in _STORAGE_ARGUMENTS}
     special: dict[str, Callable[[], Any]] = {
         "scope": lambda: context.scope,
-        "draw": lambda: context.state.draw,
+        "draw": lambda: context.new_key,
         "seed": lambda: context.seed,
         "result": lambda: _dtypes(node.meta.get("val")),
         "context": lambda: context,
+        "node": lambda: node,
     }
+    if isinstance(node.target, torch._ops.OpOverload) and "assert" not in name_of(node):
+        args = [as_tensor(x) if isinstance(x, Condition) else x for x in args]
     return adapter(*args, **kwargs, **{name: special[name]() for name in _keywords(adapter) if name in special})
 
 
@@ -131,6 +153,10 @@ def nodes_in(module: fx.GraphModule) -> Iterator[fx.Node]:
     for inner in module.modules():
         if isinstance(inner, fx.GraphModule):
             yield from (node for node in inner.graph.nodes if node.op.startswith("call"))
+
+
+def is_random(module: fx.GraphModule) -> bool:
+    return any("draw" in _keywords(adapter) for adapter in map(_adapter, nodes_in(module)) if adapter)
 
 
 def refuse_unsupported(module: fx.GraphModule) -> None:

@@ -11,14 +11,17 @@ None. These keyword-only parameters are filled in if it declares them:
 - `draw`: a function that gives a new key for random numbers.
 - `seed`: the seed that goes with those keys.
 - `result`: the `DType`, or tuple of them, that torch gives the node's result. It settles type promotion.
+- `node`, `context`: the FX node and the interpreter's `Context`, for operators on numbers and on graphs.
 
 A node is in the mode "training" if its `training` or `train` argument is true.
 """
 
-from graphkiln.frontends.adapters import Adapter, Mode, Registry
+from graphkiln.frontends.adapters import OVERRIDES, Adapter, Mode, Registry
 
-aten_op = Registry()
+aten_op = Registry(overrides=OVERRIDES["torch"])
 
 
 def find_adapter(name: str, mode: Mode = "inference") -> Adapter | None:
-    return aten_op.find(name, mode) or aten_op.find(name.rpartition(".")[0], mode)
+    names = name, name.rpartition(".")[0]
+    found = (find(key, mode) for find in (aten_op.find_override, aten_op.find) for key in names)
+    return next(filter(None, found), None)

@@ -1,0 +1,109 @@
+"""From an ExportedProgram to a graph: its state, inputs and outputs."""
+
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
+
+from graphkiln import ops
+from graphkiln.base.errors import ModelError, UnsupportedError, within
+from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.torch.inputs import bind_program
+from graphkiln.frontends.torch.interpreter import Context, decompositions, interpret, refuse_unsupported
+from graphkiln.frontends.torch.names import input_names, output_names
+from graphkiln.frontends.torch.reader import read_program
+from graphkiln.frontends.torch.scalars import as_tensor
+from graphkiln.frontends.torch.tensors import check_tensor, to_array
+from graphkiln.graph import Graph, Value, label_new_nodes
+from graphkiln.ops.state import State
+
+
+def import_program(source: object, signature: Signature) -> Graph:
+    """The graph of a program or its file. The program is left as it was, and the graph shares no memory with it."""
+    if isinstance(source, str | os.PathLike):
+        with within(os.fspath(source)):
+            return import_program(read_program(Path(source)), signature)
+    if not isinstance(source, ExportedProgram):
+        raise ModelError(
+            f"cannot compile a {type(source).__name__}, since it has no graph yet. Give "
+            'torch.export.export(module, inputs), or use torch.compile(module, backend="graphkiln").'
+        )
+    context, examples = Context(ops.Scope(), State(), torch.initial_seed() % (1 << 31)), _examples(source)
+    parameters, inputs = bind_program(source, examples, signature, context.scope)
+    program = _functional(source)
+    refuse_unsupported(program.graph_module)
+    specs = program.graph_signature
+    given = [spec.arg.name for spec in specs.input_specs if spec.kind is InputKind.USER_INPUT]
+    values, variables = _state(program, context.state)
+    values |= zip(given, inputs, strict=True)
+    results = interpret(program.graph_module, [values[spec.arg.name] for spec in specs.input_specs], context)
+
+    names, outputs, updates = iter(output_names(source)), {}, {}
+    for spec, result in zip(specs.output_specs, results, strict=True):
+        if spec.kind is OutputKind.USER_INPUT_MUTATION:
+            updates[f"{list(examples)[given.index(str(spec.target))]}.updated"] = result
+        elif spec.target in variables:
+            name = variables[spec.target]
+            context.state[name] = ops.cast(result, context.state[name].dtype)
+        elif spec.kind is OutputKind.USER_OUTPUT and (name := next(names)) and not isinstance(result, str | None):
+            outputs[name] = as_tensor(result)
+    outputs |= updates
+    if not outputs and not variables:
+        raise ModelError("the program has no outputs")
+    graph = Graph(parameters, tuple(outputs.values()), tuple(outputs), measures=tuple(context.scope.measures))
+    return context.state.close(graph)
+
+
+def _examples(program: ExportedProgram) -> dict[str, Any]:
+    """Each input by name, as a fake tensor, a SymInt or a constant."""
+    nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
+    arguments = [spec.arg for spec in program.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT]
+    examples = [x.value if isinstance(x, ConstantArgument) else nodes[x.name].meta["val"] for x in arguments]
+    return dict(zip(input_names(program, [x.name for x in arguments]), examples, strict=True))
+
+
+def _stored(program: ExportedProgram) -> Mapping[str, Any]:
+    return {**program.constants, **program.state_dict}
+
+
+def _functional(program: ExportedProgram) -> ExportedProgram:
+    """A copy with no operator that works in place, no autocast or no_grad blocks, and few that lack an adapter."""
+    for name, tensor in _stored(program).items():
+        with within(repr(name)):
+            if not isinstance(tensor, torch.Tensor):
+                raise UnsupportedError(f"a program cannot hold a {type(tensor).__name__}")
+            check_tensor(tensor)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return program.run_decompositions(decompositions())
+    except Exception as error:  # PyTorch has no one class for these.
+        raise UnsupportedError(f"PyTorch cannot decompose the program: {error}") from error
+
+
+def _state(program: ExportedProgram, state: State) -> tuple[dict[str, Any], dict[str, str]]:
+    """The value of each placeholder for a stored tensor, and the variable of each such tensor that a run changes."""
+    specs, stored = program.graph_signature, _stored(program)
+    mutations = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+    targets = {spec.arg.name: str(spec.target) for spec in specs.input_specs if spec.kind is not InputKind.USER_INPUT}
+    # Tied tensors have several names and one memory.
+    memory = {name: (x.data_ptr(), x.dtype, x.shape, x.stride()) for name, x in stored.items()}
+    changed = [str(spec.target) for spec in specs.output_specs if spec.kind in mutations]
+    used = {targets.get(node.name) for node in program.graph.find_nodes(op="placeholder") if node.users}
+    found: dict[Any, Value] = {}
+    owners: dict[Any, str] = {}
+    for name in stored:
+        with within(repr(name)):
+            if memory[name] in found:
+                continue
+            if any(memory[name] == memory[other] for other in changed):
+                found[memory[name]], owners[memory[name]] = state.declare(name, to_array(stored[name]).copy()), name
+            elif name in used:
+                found[memory[name]] = ops.constant(to_array(stored[name]).copy())
+                label_new_nodes([found[memory[name]]], name)
+    values = {placeholder: found.get(memory.get(name)) for placeholder, name in targets.items()}
+    return values, {name: owners[memory[name]] for name in changed}
