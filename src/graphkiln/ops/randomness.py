@@ -69,7 +69,11 @@ def uniform(shape: Sequence[Dim], dtype: DType, seed: int | None, scope: Scope) 
 
 
 def normal(shape: Shape, dtype: DType, seed: int | None, scope: Scope) -> Value:
-    """Like `uniform`, for the standard normal distribution, by the Box-Muller transform."""
-    pairs = uniform((2, *shape), dtype, seed, scope)
+    """Like `uniform`, for the standard normal distribution."""
+    return box_muller(uniform((2, *shape), dtype, seed, scope))
+
+
+def box_muller(pairs: Value) -> Value:
+    """Normal numbers from uniform ones, which are paired along the first axis."""
     radius, turn = (squeeze(narrow(pairs, 0, half, 1), [0]) for half in (0, 1))
     return sqrt(-2 * log(1 - radius)) * cos(math.tau * turn)

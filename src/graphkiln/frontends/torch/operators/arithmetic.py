@@ -1,0 +1,197 @@
+"""Elementwise arithmetic, comparisons and logic."""
+
+import math
+import operator
+from collections.abc import Callable
+
+from graphkiln import ops
+from graphkiln.base.dtypes import BOOL, F64, DType
+from graphkiln.frontends.torch.operators.operands import aten, common_type, pointwise, scaled, typed
+from graphkiln.graph import Value
+from graphkiln.graph.ir import Operand
+from graphkiln.ops import arithmetic
+
+
+def _rounding(rule: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda x: rule(x) if x.dtype.is_float else x
+
+
+def _truncate(x: Value) -> Value:
+    return ops.where(x < 0, ops.ceil(x), ops.floor(x)) if x.dtype.is_float else x
+
+
+def _sign_bit(x: Value) -> Value:
+    return arithmetic.signbit(x) if x.dtype.is_float else x < 0
+
+
+# These mean the same in ATen and in prims.
+_POINTWISE: dict[str, Callable[..., Value]] = {
+    "abs": operator.abs,
+    "acos": ops.acos,
+    "acosh": ops.acosh,
+    "asin": ops.asin,
+    "asinh": ops.asinh,
+    "atan": ops.atan,
+    "atanh": ops.atanh,
+    "ceil": _rounding(ops.ceil),
+    "copysign": lambda a, b: ops.where(_sign_bit(b), -abs(a), abs(a)),
+    "cos": ops.cos,
+    "cosh": ops.cosh,
+    "erf": ops.erf,
+    "erfc": lambda x: 1 - ops.erf(ops.cast(x, F64)),
+    "exp": ops.exp,
+    "exp2": lambda x: 2**x,
+    "expm1": ops.expm1,
+    "floor": _rounding(ops.floor),
+    "fmax": lambda a, b: ops.where(ops.is_nan(a) | (a < b), b, a),
+    "fmin": lambda a, b: ops.where(ops.is_nan(a) | (a > b), b, a),
+    "fmod": ops.remainder,
+    "hypot": arithmetic.hypot,
+    "log": ops.log,
+    "log10": arithmetic.logarithm(10),
+    "log1p": ops.log1p,
+    "log2": arithmetic.logarithm(2),
+    "logaddexp": arithmetic.logaddexp,
+    "maximum": ops.maximum,
+    "minimum": ops.minimum,
+    "mul": operator.mul,
+    "neg": operator.neg,
+    "reciprocal": lambda x: 1 / x,
+    "rsqrt": lambda x: 1 / ops.sqrt(x),
+    "sin": ops.sin,
+    "sinh": ops.sinh,
+    "sqrt": ops.sqrt,
+    "tan": ops.tan,
+    "tanh": ops.tanh,
+    "trunc": _truncate,
+}
+_BITWISE: dict[str, Callable[..., Value]] = {
+    "bitwise_and __and__ prims.bitwise_and": operator.and_,
+    "bitwise_or __or__ prims.bitwise_or": operator.or_,
+    "bitwise_xor __xor__ prims.bitwise_xor": operator.xor,
+    "bitwise_not prims.bitwise_not": operator.invert,
+    "bitwise_left_shift __lshift__ prims.shift_left": ops.shift_left,
+    "bitwise_right_shift __rshift__ prims.shift_right_arithmetic": ops.shift_right,
+    # Their result is bool, and so their operands become that.
+    "logical_and": operator.and_,
+    "logical_or": operator.or_,
+    "logical_xor": operator.xor,
+    "logical_not": operator.invert,
+}
+_TESTS: dict[str, Callable[..., Value]] = {
+    "eq": ops.equal,
+    "ne": ops.not_equal,
+    "lt": operator.lt,
+    "le": operator.le,
+    "gt": operator.gt,
+    "ge": operator.ge,
+    "isnan": ops.is_nan,
+    "isinf": arithmetic.is_inf,
+    "isfinite": lambda x: ~(arithmetic.is_inf(x) | ops.is_nan(x)),
+    "signbit": _sign_bit,
+}
+
+
+def _bitwise(rule: Callable[..., Value]) -> Callable[..., Value]:
+    def adapter(*operands: Operand, result: DType) -> Value:
+        return rule(*(typed(x, result) for x in operands))
+
+    return adapter
+
+
+def _test(rule: Callable[..., Value]) -> Callable[..., Value]:
+    return lambda *operands: rule(*(typed(x, common_type(*operands)) for x in operands))
+
+
+for _name, _rule in _POINTWISE.items():
+    pointwise(f"{_name} prims.{_name}")(_rule)
+for _name, _rule in _BITWISE.items():
+    aten(_name)(_bitwise(_rule))
+for _name, _rule in _TESTS.items():
+    aten(f"{_name} prims.{_name}")(_test(_rule))
+
+
+@pointwise("add prims.add")
+def add(a: Value, b: Value, alpha: Operand = 1) -> Value:
+    return a + scaled(b, alpha)
+
+
+@pointwise("sub prims.sub")
+def sub(a: Value, b: Value, alpha: Operand = 1) -> Value:
+    return a - scaled(b, alpha)
+
+
+@pointwise("rsub")
+def rsub(a: Value, b: Value, alpha: Operand = 1) -> Value:
+    return b - scaled(a, alpha)
+
+
+@pointwise("div prims.div")
+def div(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
+    return floor_divide(a, b) if rounding_mode == "floor" else _truncate(a / b) if rounding_mode else a / b
+
+
+@pointwise("floor_divide")
+def floor_divide(a: Value, b: Value) -> Value:
+    # Unlike NumPy's, an integer division by zero is an error.
+    return arithmetic.floor_divmod(a, b)[0] if a.dtype.is_float else a / b - ops.cast(_wraps(a, b), a.dtype)
+
+
+@pointwise("remainder prims.remainder")
+def remainder(a: Value, b: Value) -> Value:
+    return ops.where(_wraps(a, b), ops.remainder(a, b) + b, ops.remainder(a, b))
+
+
+def _wraps(a: Value, b: Value) -> Value:
+    """Whether the quotient that rounds down is below the one that rounds toward zero."""
+    rest = ops.remainder(a, b)
+    return ops.not_equal(rest, 0) & ((rest < 0) ^ (b < 0))
+
+
+@pointwise("pow prims.pow")
+def power(x: Value, exponent: Value) -> Value:
+    n = ops.scalar_of(exponent) if exponent.rank == 0 and x.dtype.is_float else None
+    if n in (-0.5, -1, -2):
+        return 1 / power(x, -exponent)
+    return ops.sqrt(x) if n == 0.5 else x**exponent
+
+
+@pointwise("sign sgn prims.sign")
+def sign(x: Value) -> Value:
+    return ops.cast(x > 0, x.dtype) - ops.cast(x < 0, x.dtype)
+
+
+@pointwise("round prims.round")
+def round_(x: Value, *, decimals: int = 0) -> Value:
+    if not x.dtype.is_float:
+        return x
+    scale = 10.0 ** abs(decimals)
+    return ops.rint(x * scale) / scale if decimals > 0 else ops.rint(x / scale) * scale if decimals else ops.rint(x)
+
+
+@pointwise("atan2 prims.atan2")
+def atan2(y: Value, x: Value) -> Value:
+    # Equal sizes have a ratio even when both are infinite.
+    angle = ops.atan(ops.where(ops.equal(abs(y), abs(x)), ops.cast(abs(y) > 0, y.dtype), abs(y / x)))
+    angle = ops.where(_sign_bit(x), math.pi - angle, angle)
+    return ops.where(_sign_bit(y), -angle, angle)
+
+
+@pointwise("clamp clamp_min")
+def clamp(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+    return ops.clip(x, low, high)
+
+
+@pointwise("clamp_max")
+def clamp_max(x: Value, high: Value) -> Value:
+    return ops.minimum(x, high)
+
+
+@aten("where.self prims.where")
+def where(condition: Value, a: Operand, b: Operand, *, result: DType) -> Value:
+    return ops.where(ops.cast(condition, BOOL), typed(a, result), typed(b, result))
+
+
+@aten("masked_fill")
+def masked_fill(x: Value, mask: Value, fill: Operand) -> Value:
+    return where(mask, fill, x, result=x.dtype)

@@ -1,0 +1,138 @@
+"""Matrix products, distances and attention."""
+
+import math
+from collections.abc import Sequence
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import BOOL, DType
+from graphkiln.frontends.torch.operators.creation import Draw, dropout
+from graphkiln.frontends.torch.operators.operands import DTypes, Results, aten, converted, flat, scaled
+from graphkiln.frontends.torch.operators.reductions import vector_norm
+from graphkiln.graph import Value
+from graphkiln.graph.ir import Operand
+from graphkiln.ops import attention, equations, training
+from graphkiln.ops.extremes import log_sum_exp
+from graphkiln.symbolic import Shape
+
+
+@aten("mm bmm mv dot vdot matmul _int_mm")
+def matmul(a: Value, b: Value, dtype: DType | None = None, *, result: DType) -> Value:
+    return ops.matmul(ops.cast(a, result), ops.cast(b, result))
+
+
+@aten("addmm addmv baddbmm")
+def addmm(bias: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Operand = 1) -> Value:
+    product = scaled(ops.matmul(a, b), alpha)
+    return product if beta == 0 else product + scaled(bias, beta)
+
+
+@aten("linear")
+def linear(x: Value, weights: Value, bias: Value | None = None) -> Value:
+    product = ops.matmul(x, ops.move_axis(weights, 0, -1))
+    return product if bias is None else product + bias
+
+
+@aten("einsum")
+def einsum(equation: str, operands: Sequence[Value], *, path: object = None, result: DType) -> Value:
+    return equations.einsum(equation, [ops.cast(x, result) for x in operands])
+
+
+@aten("linalg_det")
+def determinant(x: Value) -> Value:
+    return ops.determinant(x)
+
+
+@aten("_cdist_forward")
+def cdist(a: Value, b: Value, p: float, mode: int | None) -> Value:
+    return vector_norm(ops.unsqueeze(a, [-2]) - ops.unsqueeze(b, [-3]), p, [-1], result=a.dtype)
+
+
+@aten("_pdist_forward")
+def pdist(x: Value, p: float = 2, *, scope: ops.Scope) -> Value:
+    count = x.shape[0]
+    above = ops.nonzero(ops.iota((count, count), lambda i, j: j - i) > 0, scope)
+    return ops.reshape(ops.take(flat(cdist(x, x, p, None)), above, 0), [count * (count - 1) // 2])
+
+
+def _masks(q: Value, k: Value, mask: Value | None, causal: bool) -> list[Value]:
+    return [
+        *([] if mask is None else [mask]),
+        *([attention.band(q.shape[2], k.shape[2], 0, None, 0)] if causal else []),
+    ]
+
+
+def _as_heads(x: Value, batch: Shape) -> Value:
+    """[batch, heads, rows, columns], from a tensor whose axes before the last three broadcast to `batch`."""
+    x = ops.unsqueeze(x, range(max(3 - x.rank, 0)))
+    return ops.reshape(ops.broadcast_to(x, (*batch, *x.shape[-3:])), (sym.product(batch), *x.shape[-3:]))
+
+
+@aten("scaled_dot_product_attention")
+def attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    draw: Draw,
+    seed: int,
+) -> Value:
+    batch = ops.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
+    outer = (*batch, q.shape[-3]) if enable_gqa else ops.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
+    queries, keys, values = (_as_heads(x, batch) for x in (ops.broadcast_to(q, outer + q.shape[-2:]), k, v))
+    mask = _as_heads(attn_mask, batch) if attn_mask is not None and len(batch) > 1 else attn_mask
+    masks = _masks(queries, keys, mask, is_causal)
+    stages = attention.attend(queries, keys, values, masks, scale)
+    y = stages.output
+    if dropout_p:
+        weights, _ = dropout(stages.weights, dropout_p, True, draw=draw, seed=seed)
+        y = ops.matmul(weights, attention.share_heads(ops.cast(values, y.dtype), y.shape[1]))
+    y = y if mask is None else ops.where(attention.sees_a_key(masks), y, 0)
+    return ops.reshape(ops.cast(y, q.dtype), outer + y.shape[2:])
+
+
+@aten("_scaled_dot_product_flash_attention_for_cpu")
+def flash_attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+    draw: Draw,
+    seed: int,
+    result: DTypes,
+) -> Results:
+    y = attend(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True, draw=draw, seed=seed)
+    scores = attention.attend(q, k, v, _masks(q, k, attn_mask, is_causal), scale).masked
+    totals = ops.squeeze(log_sum_exp(scores, [3]), [3])
+    return converted([y, ops.where(ops.equal(totals, -math.inf), 0, totals)], result)
+
+
+@aten("_scaled_dot_product_flash_attention_for_cpu_backward")
+def flash_attend_backward(
+    dy: Value,
+    q: Value,
+    k: Value,
+    v: Value,
+    y: Value,
+    totals: Value,
+    dropout_p: float,
+    is_causal: bool,
+    *,
+    attn_mask: Value | None = None,
+    scale: float | None = None,
+) -> Sequence[Value]:
+    masks = _masks(q, k, attn_mask, is_causal)
+    if attn_mask is not None:
+        # A query that sees no key has no gradient. It is shown all of them, or its weights would be NaN.
+        sees = attention.sees_a_key(masks)
+        dy, masks = ops.where(sees, dy, 0), [ops.where(sees, mask, mask.dtype is BOOL) for mask in masks]
+    return training.attention_gradients(dy, q, k, v, masks, scale)

@@ -1,0 +1,138 @@
+"""Reductions, running totals and sorting."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import BOOL, DType
+from graphkiln.frontends.torch.operators.operands import Axes, at_least_vector, aten, axes_in, flat, typed, working_type
+from graphkiln.graph import Value
+from graphkiln.ops.extremes import attains, log_sum_exp, position_of
+from graphkiln.symbolic import Dim
+
+
+def _kept(y: Value, axes: Sequence[int], keepdim: bool, dtype: DType) -> Value:
+    return ops.cast(y if keepdim else ops.squeeze(y, axes), dtype)
+
+
+def _register_total(names: str, rule: Callable[[Value, Sequence[int]], Value]) -> None:
+    @aten(names)
+    def total(x: Value, dims: Axes = None, keepdim: bool = False, *, result: DType, **_: Any) -> Value:
+        axes = axes_in(x, dims)
+        return _kept(rule(ops.cast(ops.cast(x, result), working_type(result)), axes), axes, keepdim, result)
+
+
+_register_total("sum prims.sum", lambda x, axes: ops.reduce("add", x, axes))
+_register_total("prod prims.prod", lambda x, axes: ops.reduce("mul", x, axes))
+_register_total("mean", ops.mean)
+_register_total("logsumexp", log_sum_exp)
+
+
+def _register_extreme(extreme: Literal["max", "min"], quantifier: str) -> None:
+    @aten(f"a{extreme} {extreme}.default prims.a{extreme}")
+    def value(x: Value, dims: Axes = None, keepdim: bool = False, **_: Any) -> Value:
+        return ops.reduce(extreme, _filled(x, axes_in(x, dims)), axes_in(x, dims), keepdim)
+
+    @aten(f"arg{extreme}")
+    def position(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+        if dim is None or not x.rank:
+            return ops.reshape(position(flat(x), 0), [1] * x.rank if keepdim else [])
+        return position_of(extreme, _filled(x, [dim]), dim, keepdim)
+
+    @aten(f"{extreme}.dim")
+    def both(x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
+        return value(x, dim, keepdim), position(x, dim, keepdim)
+
+    @aten(f"cum{extreme}")
+    def running(x: Value, dim: int) -> list[Value]:
+        rows = at_least_vector(x)
+        best = ops.cumulate(extreme, rows, dim)
+        found = ops.where(attains(rows, best), ops.iota(rows.shape, lambda *i: i[dim]), 0)
+        return [ops.reshape(y, x.shape) for y in (best, ops.cumulate("max", found, dim))]
+
+    @aten(quantifier)
+    def holds(x: Value, dims: Axes = None, keepdim: bool = False, *, result: DType) -> Value:
+        # Here alone, an empty list stands for no axes.
+        return ops.cast(ops.reduce(extreme, ops.cast(x, BOOL), [] if dims == [] else axes_in(x, dims), keepdim), result)
+
+
+def _filled(x: Value, axes: Sequence[int]) -> Value:
+    for axis in axes:
+        x = ops.require(x, sym.at_most(1, x.shape[axis]), f"axis {axis} of {list(x.shape)} is empty")
+    return x
+
+
+_register_extreme("max", "any")
+_register_extreme("min", "all")
+
+
+@aten("var_mean.correction")
+def var_mean(x: Value, dims: Axes = None, *, correction: float | None = None, keepdim: bool = False) -> list[Value]:
+    wide, axes = ops.widen(x), axes_in(x, dims)
+    mean = ops.mean(wide, axes)
+    count = typed(sym.product(x.shape[axis] for axis in axes), wide.dtype) - (1 if correction is None else correction)
+    variance = ops.reduce("add", (wide - mean) * (wide - mean), axes) / ops.maximum(count, 0)
+    return [_kept(y, axes, keepdim, x.dtype) for y in (variance, mean)]
+
+
+@aten("var.correction prims.var")
+def var(x: Value, dims: Axes = None, correction: float | None = None, *, keepdim: bool = False, **_: Any) -> Value:
+    return var_mean(x, dims, correction=correction, keepdim=keepdim)[0]
+
+
+@aten("linalg_vector_norm")
+def vector_norm(x: Value, p: float = 2, dims: Axes = None, keepdim: bool = False, *, result: DType, **_: Any) -> Value:
+    size, axes = abs(ops.cast(x, working_type(result))), axes_in(x, dims)
+    if math.isinf(p):
+        norm = ops.reduce("max" if p > 0 else "min", size, axes)
+    elif p == 0:
+        norm = ops.reduce("add", ops.cast(ops.not_equal(size, 0), size.dtype), axes)
+    else:
+        total = ops.reduce("add", size**p, axes)
+        norm = ops.sqrt(total) if p == 2 else total ** (1 / p)
+    return _kept(norm, axes, keepdim, result)
+
+
+def _register_running(name: str, step: Literal["add", "mul", "logaddexp"]) -> None:
+    @aten(name)
+    def running(x: Value, dim: int, *, result: DType, **_: Any) -> Value:
+        rows = at_least_vector(ops.cast(ops.cast(x, result), working_type(result)))
+        return ops.reshape(ops.cast(ops.cumulate(step, rows, dim), result), x.shape)
+
+
+_register_running("cumsum", "add")
+_register_running("cumprod", "mul")
+_register_running("logcumsumexp", "logaddexp")
+
+
+@aten("topk")
+def top_k(x: Value, count: Dim | None, dim: int = -1, largest: bool = True, ordered: bool = True) -> Sequence[Value]:
+    return [y if x.rank else ops.reshape(y, ()) for y in ops.sort(at_least_vector(x), dim, largest, count)]
+
+
+@aten("sort")
+def sort(x: Value, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> Sequence[Value]:
+    return top_k(x, None, dim, descending)
+
+
+@aten("kthvalue")
+def kth_value(x: Value, rank: Dim, dim: int = -1, keepdim: bool = False) -> list[Value]:
+    found = (ops.narrow(y, dim, rank - 1, 1) for y in ops.sort(at_least_vector(x), dim, False, rank))
+    return [y if keepdim and x.rank else ops.squeeze(y, [dim]) for y in found]
+
+
+@aten("median.dim")
+def median_along(x: Value, dim: int, keepdim: bool = False) -> list[Value]:
+    """The lower of the two in the middle, or the first NaN."""
+    rows = _filled(at_least_vector(x), [dim])
+    value, position = kth_value(rows, (rows.shape[dim] + 1) // 2, dim, True)
+    top = ops.reduce("max", rows, [dim])
+    pairs = ((top, value), (position_of("max", rows, dim, True), position))
+    return [_kept(ops.where(ops.is_nan(top), a, b), [dim], keepdim and x.rank > 0, a.dtype) for a, b in pairs]
+
+
+@aten("median.default")
+def median(x: Value) -> Value:
+    return median_along(flat(x), 0)[0]

@@ -1,0 +1,100 @@
+"""Resizing and sampling on grids, with their gradients."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from fractions import Fraction
+from typing import Any
+
+from graphkiln import ops
+from graphkiln.base.dtypes import F32, F64, I64
+from graphkiln.frontends.torch.operators.operands import aten, typed
+from graphkiln.graph import Value
+from graphkiln.ops import resizing, sampling
+from graphkiln.ops.resizing import Interpolation, Stretch
+from graphkiln.symbolic import Dim, Shape
+
+# By torch's numbers.
+_MODES: tuple[sampling.Mode, ...] = ("linear", "nearest", "cubic")
+_PADDINGS: tuple[sampling.Padding, ...] = ("zeros", "border", "reflection")
+
+_RESIZES = {
+    "upsample_nearest1d upsample_nearest2d upsample_nearest3d": Interpolation("nearest", "asymmetric", "floor"),
+    "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d": Interpolation(
+        "nearest", "tf_half_pixel_for_nn", "floor"
+    ),
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d": Interpolation("linear"),
+    "upsample_bicubic2d": Interpolation("cubic"),
+    "_upsample_bilinear2d_aa": Interpolation("linear", antialias=True, exclude_outside=True),
+    "_upsample_bicubic2d_aa": Interpolation("cubic", cubic=-0.5, antialias=True, exclude_outside=True),
+}
+
+
+def _times(length: Dim, factor: float) -> Dim:
+    ratio = Fraction(factor).limit_denominator(1 << 16)
+    return int(length * factor) if isinstance(length, int) else length * ratio.numerator // ratio.denominator
+
+
+def _plan(
+    how: Interpolation, space: Shape, sizes: Shape | None, settings: Sequence[Any]
+) -> tuple[Interpolation, list[Stretch]]:
+    """The settings are align_corners, except for the nearest cell, and then the factors, loose or as a list."""
+    if how.mode != "nearest":
+        how, settings = replace(how, alignment="align_corners") if settings[0] else how, settings[1:]
+    factors = [*(settings[0] if settings and isinstance(settings[0], list) else settings), *[None] * len(space)]
+    stretches = []
+    for length, size, factor in zip(space, sizes or map(_times, space, factors), factors):
+        plain = not factor or how.alignment == "align_corners" or (size == length and how.mode == "linear")
+        if not plain:
+            top, bottom = factor.as_integer_ratio()
+            plain = bottom <= 256 and size * bottom == length * top
+        stretches.append(Stretch(size, None if plain else (typed(factor, F64), typed(1, F64))))
+    return how, stretches
+
+
+def _resize(x: Value, stretches: dict[int, Stretch], how: Interpolation, scope: ops.Scope) -> Value:
+    if how.mode != "nearest" or all(s == Stretch(s.size) and s.size % x.shape[a] == 0 for a, s in stretches.items()):
+        return resizing.resize(x, stretches, how, scope)
+    for axis, stretch in stretches.items():
+        # Torch finds the nearest cell in float32, and is sometimes one short of the exact answer.
+        length = x.shape[axis]
+        ratio = (
+            typed(1 / stretch.scale[0], F32) if isinstance(stretch.scale, tuple) else typed(length, F32) / stretch.size
+        )
+        cells = ops.cast(ops.iota([stretch.size]), F32) + (0 if how.alignment == "asymmetric" else 0.5)
+        x = ops.take(x, ops.minimum(ops.cast(cells * ratio, I64), length - 1), axis)
+    return x
+
+
+def _register(names: str, method: Interpolation) -> None:
+    @aten(names)
+    def upsample(x: Value, sizes: Shape | None, *settings: Any, scope: ops.Scope) -> Value:
+        how, stretches = _plan(method, x.shape[2:], sizes, settings)
+        return _resize(x, dict(enumerate(stretches, 2)), how, scope)
+
+    @aten(" ".join(f"{name}_backward" for name in names.split()))
+    def upsample_backward(dy: Value, sizes: Shape, shape: Shape, *settings: Any, scope: ops.Scope) -> Value:
+        (how, stretches), dx = _plan(method, shape[2:], sizes, settings), ops.widen(dy)
+        for axis, (length, stretch) in enumerate(zip(shape[2:], stretches), 2):
+            if how.mode == "nearest" and stretch.scale is None and stretch.size % length == 0:
+                copies = ops.reshape(dx, (*dx.shape[:axis], length, stretch.size // length, *dx.shape[axis + 1 :]))
+                dx = ops.reduce("add", copies, [axis + 1], keepdims=False)
+            else:
+                # Resizing is linear, and its matrix is what it makes of the identity.
+                identity = ops.cast(ops.equal(ops.iota((length, length), lambda i, j: i - j), 0), dx.dtype)
+                matrix = _resize(identity, {0: stretch}, how, scope)
+                dx = ops.move_axis(ops.matmul(ops.move_axis(dx, axis, -1), matrix), -1, axis)
+        return ops.cast(dx, dy.dtype)
+
+
+for _names, _method in _RESIZES.items():
+    _register(_names, _method)
+
+
+@aten("grid_sampler_2d grid_sampler_3d")
+def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
+    return sampling.grid_sample(x, grid, _MODES[mode], _PADDINGS[padding], align_corners)
+
+
+@aten("affine_grid_generator")
+def affine_grid(theta: Value, shape: Shape, align_corners: bool) -> Value:
+    return sampling.affine_grid(theta, tuple(shape[2:]), align_corners)
