@@ -132,14 +132,13 @@ ENGINES: dict[str, Callable[[Job, Feed], Call]] = {
     "ort": open_ort,
     "openvino": open_openvino,
     "inductor": open_inductor,
-    "reference": open_reference,
 }
 
 
-def serve(pipe: Connection, engine: str, job: Job) -> None:
+def serve(pipe: Connection, engine: Callable[[Job, Feed], Call], job: Job) -> None:
     feed = dict(np.load(job.folder / "inputs.npz"))
     began = time.perf_counter()
-    call = ENGINES[engine](job, feed)
+    call = engine(job, feed)
     outputs = call()
     pipe.send((time.perf_counter() - began, outputs))
     while pipe.recv():
@@ -155,7 +154,7 @@ def serve(pipe: Connection, engine: str, job: Job) -> None:
 class Worker:
     """An engine in a process of its own, suspended except during its rounds."""
 
-    def __init__(self, engine: str, job: Job) -> None:
+    def __init__(self, engine: Callable[[Job, Feed], Call], job: Job) -> None:
         context = multiprocessing.get_context("spawn")
         self.pipe, far_end = context.Pipe()
         self.process = context.Process(target=serve, args=(far_end, engine, job))
@@ -191,14 +190,14 @@ def measure(folder: Path, engines: Sequence[str], threads: int = 2, precision: s
     workers, rows = {}, {}
     with tempfile.TemporaryDirectory() as scratch:
         job = Job(folder, threads, Path(scratch), precision)
-        reference = Worker("reference", job)
+        reference = Worker(open_reference, job)
         reference.close()
         try:
             for engine in engines:
                 try:
-                    first = Worker(engine, job)  # leaves the prepared file behind
+                    first = Worker(ENGINES[engine], job)  # leaves the prepared file behind
                     first.close()
-                    workers[engine] = worker = Worker(engine, job)
+                    workers[engine] = worker = Worker(ENGINES[engine], job)
                 except EOFError:
                     continue
                 gap = error(worker.outputs, reference.outputs)

@@ -25,6 +25,8 @@ from graphkiln.runtime.streams import Event, Stream, StreamPool
 if TYPE_CHECKING:
     from graphkiln.compiler import compile
     from graphkiln.compiler.jit import jit
+    from graphkiln.compiler.training import compile_training
+    from graphkiln.frontends.custom import call_kernel, register_op, unregister_op
     from graphkiln.frontends.jit import Graph
     from graphkiln.runtime.subscribers.detector import NanDetector
     from graphkiln.runtime.subscribers.dumper import TensorDumper
@@ -60,17 +62,25 @@ __all__ = [
     "TensorSpec",
     "Tracer",
     "UnsupportedError",
+    "call_kernel",
     "compile",
+    "compile_training",
     "jit",
     "load",
     "plan_buffers",
+    "register_op",
+    "unregister_op",
 ]
 
 # These bring in the compiler or the subscribers, which a program that only runs models should not pay for.
 _ON_FIRST_USE = {
     "compile": "graphkiln.compiler",
+    "compile_training": "graphkiln.compiler.training",
     "jit": "graphkiln.compiler.jit",
     "Graph": "graphkiln.frontends.jit",
+    "call_kernel": "graphkiln.frontends.custom",
+    "register_op": "graphkiln.frontends.custom",
+    "unregister_op": "graphkiln.frontends.custom",
     "plan_buffers": "graphkiln.tools.buffers",
     "NanDetector": "graphkiln.runtime.subscribers.detector",
     "TensorDumper": "graphkiln.runtime.subscribers.dumper",

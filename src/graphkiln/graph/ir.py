@@ -194,6 +194,8 @@ class Graph:
     checks: tuple[Check, ...] = ()
     measures: tuple[Value, ...] = ()
     defaults: Mapping[str, Array] = field(default_factory=dict)
+    # Variables that are only another name for an earlier one.
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:

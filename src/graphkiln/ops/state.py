@@ -22,6 +22,7 @@ class State:
     _first: dict[str, Array] = field(default_factory=dict)
     _read: dict[str, Value] = field(default_factory=dict)
     _current: dict[str, Value] = field(default_factory=dict)
+    _aliases: dict[str, str] = field(default_factory=dict)
     _token: Value = field(default_factory=lambda: apply(Start()))
 
     def declare(self, name: str, first: Array) -> Value:
@@ -32,6 +33,10 @@ class State:
         label_new_nodes([value], name)
         self._first[name], self._read[name], self._current[name] = first, value, value
         return value
+
+    def alias(self, name: str, original: str) -> None:
+        """Show a variable to the user under a second name too."""
+        self._first[name], self._aliases[name] = self._first[original], original
 
     def __contains__(self, name: str) -> bool:
         return name in self._first
@@ -62,4 +67,5 @@ class State:
         for name in sorted(changed, key=lambda name: depths[changed[name].node]):
             token = apply(Write(name), token, changed[name])
             label_new_nodes([token], name)
-        return replace(graph, effects=(token,), variables=dict(self._first)) if self._first else graph
+        stateful = replace(graph, effects=(token,), variables=dict(self._first), aliases=dict(self._aliases))
+        return stateful if self._first else graph

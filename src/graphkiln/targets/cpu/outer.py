@@ -103,8 +103,8 @@ class OuterGemm(Tuned):
                 for column, live in k.tiles(breadth * taps, lanes):
                     # Taps are the slow axis of the block, and the fast one of the result.
                     wanted = k.iota(lanes) + k.value(column).to(I32)
-                    at = column if taps == 1 else wanted % taps * self.channels + wanted // taps
-                    finish(place, first * taps + column, totals.row(row).load(at, lanes, live), live)
+                    found = column if taps == 1 else wanted % taps * self.channels + wanted // taps
+                    finish(place, first * taps + column, totals.row(row).load(found, lanes, live), live)
         return shell.finish(f"outer products into blocks of {self.rows} x {columns}")
 
     def _cells(

@@ -1,0 +1,32 @@
+"""`compile_training`: a PyTorch module, a loss and an optimiser as one native step."""
+
+from numbers import Integral, Real
+from typing import Any
+
+from graphkiln.base.errors import OptionError
+from graphkiln.compiler.pipeline import compile
+from graphkiln.runtime.model import Model
+
+
+def compile_training(
+    module: Any,
+    loss: Any,
+    optimizer: Any,
+    example: Any,
+    *,
+    seed: int = 0,
+    max_grad_norm: float | None = None,
+    data_parallel: bool = False,
+    **options: Any,
+) -> Model:
+    """Each run takes [input, target], makes one step, and gives the loss. docs/training.md describes the options."""
+    if not isinstance(seed, Integral):
+        raise OptionError(f"seed= takes a whole number, not {seed!r}")
+    if max_grad_norm is not None and not (isinstance(max_grad_norm, Real) and float(max_grad_norm) > 0):
+        raise OptionError(f"max_grad_norm= takes a positive number, not {max_grad_norm!r}")
+    for name in ("shapes", "dims", "gears", "constants"):
+        if options.get(name):
+            raise OptionError(f"compile_training takes its shapes from the example, so {name}= does not apply")
+    from graphkiln.frontends.torch.training import import_step
+
+    return compile(import_step(module, loss, optimizer, example, int(seed), data_parallel, max_grad_norm), **options)

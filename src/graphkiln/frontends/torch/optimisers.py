@@ -1,0 +1,106 @@
+"""The updates of torch.optim's SGD, Adam and AdamW. Their state and learning rates become variables."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from graphkiln import ops
+from graphkiln.base.dtypes import F32, F64
+from graphkiln.base.errors import UnsupportedError
+from graphkiln.frontends.torch.tensors import to_array
+from graphkiln.graph import Value, label_new_nodes
+from graphkiln.ops.core import concrete
+from graphkiln.ops.state import State
+
+
+@dataclass(frozen=True)
+class _Update:
+    """One parameter's step. `saved` is what the optimiser holds for it, and `step` counts the steps before this."""
+
+    name: str
+    state: State
+    settings: Mapping[str, Any]
+    saved: Mapping[str, Any]
+    rate: Value
+    step: Value
+
+    def advance(self, slot: str, change: Callable[[Value], Value]) -> Value:
+        """Change one of the optimiser's tensors for this parameter, and give its new value."""
+        name, like, first = f"optimizer.{slot}.{self.name}", self.state[self.name], self.saved.get(slot)
+        zeros = np.broadcast_to(np.zeros((), like.dtype.numpy), concrete(like.shape, {}))
+        new = change(ops.widen(self.state.declare(name, zeros if first is None else to_array(first))))
+        self.state[name] = ops.cast(new, like.dtype)
+        return new
+
+
+def _sgd(update: _Update, x: Value, gradient: Value) -> Value:
+    decay, momentum, dampening = (float(update.settings[key]) for key in ("weight_decay", "momentum", "dampening"))
+    direction = gradient = gradient + decay * x if decay else gradient
+    if momentum:
+        share = ops.lift(1 - dampening, x.dtype)
+        if dampening and update.saved.get("momentum_buffer") is None:
+            share = ops.where(ops.equal(update.step, 0), 1, share)  # the first gradient is not dampened
+        velocity = update.advance("momentum_buffer", lambda old: momentum * old + share * gradient)
+        direction = gradient + momentum * velocity if update.settings["nesterov"] else velocity
+    return x - ops.cast(update.rate, x.dtype) * direction
+
+
+def _adam(update: _Update, x: Value, gradient: Value) -> Value:
+    (beta1, beta2), decay = map(float, update.settings["betas"]), float(update.settings["weight_decay"])
+    if decay and update.settings["decoupled_weight_decay"]:
+        x *= ops.cast(1 - update.rate * decay, x.dtype)
+    elif decay:
+        gradient += decay * x
+    mean = update.advance("exp_avg", lambda old: old + (1 - beta1) * (gradient - old))
+    squares = update.advance("exp_avg_sq", lambda old: beta2 * old + (1 - beta2) * gradient * gradient)
+    largest = (
+        update.advance("max_exp_avg_sq", lambda old: ops.maximum(old, squares))
+        if update.settings["amsgrad"]
+        else squares
+    )
+    count = ops.cast(update.step, F64) + (float(update.saved.get("step", 0)) + 1)
+    size, correction = (
+        ops.cast(y, x.dtype) for y in (update.rate / (1 - beta1**count), 1 / ops.sqrt(1 - beta2**count))
+    )
+    return x - size * mean / (ops.sqrt(largest) * correction + float(update.settings["eps"]))
+
+
+_RULES: dict[type, Callable[[_Update, Value, Value], Value]] = {
+    torch.optim.SGD: _sgd,
+    torch.optim.Adam: _adam,
+    torch.optim.AdamW: _adam,
+}
+
+
+def check_optimiser(optimizer: object) -> None:
+    """A subclass is refused too, since it may take other steps."""
+    if type(optimizer) not in _RULES:
+        known = ", ".join(f"torch.optim.{kind.__name__}" for kind in _RULES)
+        raise UnsupportedError(f"the optimizer {type(optimizer).__name__} is not supported. Use one of {known}.")
+
+
+def clip_by_norm(gradients: Mapping[str, Value], limit: float) -> dict[str, Value]:
+    """As torch.nn.utils.clip_grad_norm_."""
+    squares = [ops.reshape(ops.reduce("add", (wide := ops.cast(g, F32)) * wide), [1]) for g in gradients.values()]
+    factor = ops.minimum(limit / (ops.sqrt(ops.reduce("add", ops.concat(squares, 0), keepdims=False)) + 1e-6), 1)
+    return {name: gradient * ops.cast(factor, gradient.dtype) for name, gradient in gradients.items()}
+
+
+def apply_gradients(
+    optimizer: torch.optim.Optimizer, names: Mapping[int, str], gradients: Mapping[str, Value], state: State
+) -> None:
+    """`names` has the variable of each parameter, by its id. One that has no gradient stays as it is."""
+    step = state.declare("optimizer.step", np.zeros((), np.int64))
+    state["optimizer.step"] = step + 1
+    for number, group in enumerate(optimizer.param_groups):
+        rate = state.declare(f"optimizer.lr.{number}" if number else "optimizer.lr", np.array(float(group["lr"])))
+        for parameter in (p for p in group["params"] if names[id(p)] in gradients):
+            name = names[id(parameter)]
+            update = _Update(name, state, group, optimizer.state.get(parameter, {}), rate, step)
+            gradient = ops.widen(-gradients[name] if group["maximize"] else gradients[name])
+            new = _RULES[type(optimizer)](update, ops.widen(state[name]), gradient)
+            state[name] = ops.cast(new, state[name].dtype)
+            label_new_nodes([state[name]], f"update {name}")
