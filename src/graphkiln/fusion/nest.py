@@ -85,7 +85,8 @@ class Nest:
 
     @property
     def iterations(self) -> Dim:
-        return sym.product(map(sym.extent, self.axes))
+        """At most. The last piece of a split reduction may be shorter than the first."""
+        return sym.substitute(sym.product(map(sym.extent, self.axes)), dict.fromkeys(self.axes, 0))
 
     def dims(self) -> Iterator[Dim]:
         yield from (dim for term in self.terms for dim in term.dims)
