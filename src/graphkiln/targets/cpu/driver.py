@@ -13,6 +13,7 @@ from graphkiln.plan import Buffer, Launch, Plan, Switch, Task, launches
 from graphkiln.symbolic import Symbol
 from graphkiln.targets.cpu import threads
 from graphkiln.targets.cpu.imports import follow
+from graphkiln.targets.cpu.sink import fit_entry
 from graphkiln.targets.cpu.target import Target
 
 # LLVM's time grows faster than a function does, so a long plan is cut into functions of this many tasks.
@@ -40,7 +41,10 @@ def build_entries(
     with k.when(frame[Frame.GUESTS] == 0):
         frame[Frame.STATUS] = 0
     k.leave(status)
-    return [k.finish(), *entries]
+    main = k.finish()
+    if description.variables:
+        entries.append(fit_entry(main, driver.slots))
+    return [main, *entries]
 
 
 def _proceed(status: Reg) -> None:

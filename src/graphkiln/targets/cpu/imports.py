@@ -53,15 +53,16 @@ def _stop_for_exception(k: Builder, frame: Pointer) -> None:
     frame.atomic_store(Frame.STATUS, abi.STOPPED)
 
 
-def call_python(k: Builder, frame: Pointer, function: Frame, a: Operand, b: Operand, c: Operand) -> Reg:
-    """Call the Python object in a field of the frame, and say whether it raised, which stops the run.
+def call_python(k: Builder, frame: Pointer, function: Frame | Reg, a: Operand, b: Operand, c: Operand) -> Reg:
+    """Call the Python object in a field of the frame or at an address, and say whether it raised, which stops the run.
 
     Not through a ctypes callback, which would swallow a Ctrl-C that arrived before its first line.
     """
     pool, three_integers = follow(frame[Frame.POOL]), k.local(I64, 1)
     three_integers[0] = int.from_bytes(b"LLL", "little")
     state = call_import(pool, "PyGILState_Ensure")
-    result = call_import(pool, "PyObject_CallFunction", frame[function], three_integers, a, b, c)
+    callee = function if isinstance(function, Reg) else frame[function]
+    result = call_import(pool, "PyObject_CallFunction", callee, three_integers, a, b, c)
     with k.when(result == 0):
         _stop_for_exception(k, frame)
     call_import(pool, "Py_DecRef", result)
