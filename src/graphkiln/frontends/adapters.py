@@ -13,6 +13,9 @@ A = TypeVar("A", bound=Adapter)
 
 # How many of the nodes that use an unsupported operator an error names.
 _NAMED = 3
+ADVICE = "graphkiln.register_op can supply them."
+# What users have registered, by front end. These come before a front end's own adapters.
+OVERRIDES: dict[str, dict[tuple[str, Mode | None], Adapter]] = {"onnx": {}, "mindir": {}, "torch": {}}
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Registry:
     """A decorator, as in `@mindir_op("ReLU")`. An adapter with a `mode` serves only the nodes that are in that mode."""
 
     adapters: dict[tuple[str, Mode | None], Adapter] = field(default_factory=dict)
+    overrides: dict[tuple[str, Mode | None], Adapter] = field(default_factory=dict)
 
     def __call__(self, *names: str, mode: Mode | None = None) -> Callable[[A], A]:
         def register(adapter: A) -> A:
@@ -29,11 +33,14 @@ class Registry:
         return register
 
     def find(self, name: str, mode: Mode = "inference") -> Adapter | None:
-        return self.adapters.get((name, mode)) or self.adapters.get((name, None))
+        return self.find_override(name, mode) or self.adapters.get((name, mode)) or self.adapters.get((name, None))
+
+    def find_override(self, name: str, mode: Mode) -> Adapter | None:
+        return self.overrides.get((name, mode)) or self.overrides.get((name, None))
 
     @property
     def names(self) -> set[str]:
-        return {name for name, _ in self.adapters}
+        return {name for name, _ in (*self.adapters, *self.overrides)}
 
 
 def refuse_operators(missing: Iterable[tuple[str, str]]) -> None:
@@ -44,5 +51,4 @@ def refuse_operators(missing: Iterable[tuple[str, str]]) -> None:
         nodes = ", ".join([repr(node) for name, node in pairs if name == operator][:_NAMED])
         lines.append(f"  {operator}: {count} node{'s' * (count > 1)} ({nodes}{', ...' * (count > _NAMED)})")
     if lines:
-        advice = "graphkiln.register_op can supply them."
-        raise UnsupportedError("\n".join(["the model uses operators that are not supported:", *lines, advice]))
+        raise UnsupportedError("\n".join(["the model uses operators that are not supported:", *lines, ADVICE]))

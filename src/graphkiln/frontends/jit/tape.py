@@ -69,13 +69,15 @@ class Recording:
         values = dict(zip(self.inputs, inputs, strict=True))
         for step in self.steps:
             results = _run(step.label, step.rule, step.arguments, values.__getitem__, sizes)
+            label_new_nodes(_each(results), step.label)
             values.update(zip(step.results, _each(results), strict=True))
         return [values[slot] for slot in self.outputs]
 
 
 class Tape:
-    def __init__(self) -> None:
-        self.scopes = [Scope()]
+    def __init__(self, labels: bool = True) -> None:
+        """Without `labels`, new nodes are left for a front end to name."""
+        self.scopes, self._labels = [Scope()], labels
         self._count = 0
         self._copies: dict[int, ops.Constant] = {}
 
@@ -108,7 +110,10 @@ class Tape:
                 key: _map(partial(self._freeze, key, _parameters(rule)[key].annotation in (Value, Like)), item)
                 for key, item in _bind(name, rule, args, kwargs).items()
             }
-        results = _map(lambda x: self.slot(x, weak), _run(label, rule, arguments, lambda slot: slot.value, {}))
+        values = _run(label, rule, arguments, lambda slot: slot.value, {})
+        if self._labels:
+            label_new_nodes(_each(values), label)
+        results = _map(lambda x: self.slot(x, weak), values)
         self.scopes[-1].steps.append(Step(label, rule, arguments, tuple(_each(results))))
         self._count += 1
         return results
@@ -167,9 +172,7 @@ def _run(label: str, rule: Rule, arguments: dict[str, Any], value_of: Callable[[
     with _within(label):
         given = _map(thaw, list(arguments.values()))
         parameters = _parameters(rule)
-        results = rule(**{k: tensor(x) if parameters[k].annotation is Value else x for k, x in zip(arguments, given)})
-    label_new_nodes(_each(results), label)
-    return results
+        return rule(**{k: tensor(x) if parameters[k].annotation is Value else x for k, x in zip(arguments, given)})
 
 
 @contextmanager

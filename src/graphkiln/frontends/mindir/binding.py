@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Union, get_args, get_origin
@@ -11,6 +11,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import KilnError, ModelError, UnsupportedError, within
 from graphkiln.frontends.adapters import Adapter, Mode
+from graphkiln.frontends.custom import UserAdapter
 from graphkiln.frontends.mindir.literals import Recorded, read_literal
 from graphkiln.frontends.mindir.machine import Machine, describe
 from graphkiln.frontends.mindir.reader import Node
@@ -27,11 +28,14 @@ _MISUSE = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
 @cache
 def _parameters(adapter: Adapter) -> list[inspect.Parameter]:
+    if isinstance(adapter, UserAdapter):
+        return [p.replace(annotation=p.empty) for p in adapter.signature.parameters.values() if p.name != "draw"]
     return list(inspect.signature(adapter, eval_str=True).parameters.values())
 
 
 def _all_parameters(operator: str | None) -> list[list[inspect.Parameter]]:
-    return [_parameters(adapter) for mode in _MODES if (adapter := mindir_op.find(operator or "", mode))]
+    tables, keys = (mindir_op.overrides, mindir_op.adapters), [(operator or "", mode) for mode in (*_MODES, None)]
+    return [_parameters(table[key]) for table in tables for key in keys if key in table]
 
 
 def may_draw(operator: str | None) -> bool:
@@ -49,6 +53,8 @@ def translate(machine: Machine, node: Node, inputs: Sequence[Any], assign: Calla
     mode = _mode(machine, node, given, has_monad=len(given) < len(inputs))
     if (adapter := mindir_op.find(node.operator or "", mode)) is None:
         raise UnsupportedError(f"the operator is not supported for {mode}")
+    if isinstance(adapter, UserAdapter):
+        return _conform(_call_registered(machine, adapter, node, given), node.recorded)
     try:
         arguments = _arguments(machine, _parameters(adapter), given)
         refs = [(number, x, x.value) for number, x in zip(numbers, arguments) if isinstance(x, Ref)]
@@ -61,6 +67,21 @@ def translate(machine: Machine, node: Node, inputs: Sequence[Any], assign: Calla
         if ref.value is not before:
             assign(number, ref.value)
     return _conform(tuple(result) if isinstance(result, list) else result, node.recorded)
+
+
+def _call_registered(machine: Machine, adapter: UserAdapter, node: Node, given: Sequence[Any]) -> Any:
+    """MindSpore notes much on a primitive, so a user's function gets only the attributes that it asks for."""
+    inputs = map_leaves(tuple(given), lambda _, leaf: machine.read(leaf) if isinstance(leaf, Slot) else leaf)
+    filled = [p.name for p in adapter.signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD][: len(given)]
+    attributes = {}
+    for name in (name for name in node.attributes if adapter.takes(name) and name not in filled):
+        with within(f"attribute {name!r}"), nullcontext() if adapter.names(name) else suppress(UnsupportedError):
+            x = read_literal(node.attributes[name], machine.program.storage)
+            attributes[name] = ops.array_of(x) if isinstance(x, Value) else x
+    result = adapter(inputs, attributes)
+    if isinstance(node.recorded, Recorded | tuple) and isinstance(result, tuple) != isinstance(node.recorded, tuple):
+        raise ModelError(f"the registered function must return {'one array' if isinstance(result, tuple) else 'a tuple'}")
+    return result
 
 
 def _mode(machine: Machine, node: Node, given: Sequence[Any], has_monad: bool) -> Mode:

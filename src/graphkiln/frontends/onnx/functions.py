@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs, helper
 
 from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.frontends.adapters import ADVICE
+from graphkiln.frontends.onnx.custom import find_registered
 from graphkiln.frontends.onnx.names import free_names, needed_nodes, subgraphs
 from graphkiln.frontends.onnx.registry import NEWEST_OPSET, OPERATORS, canonical_domain, check_types, find_operator
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES
@@ -57,6 +59,8 @@ def refuse_unsupported(nodes: Iterable[NodeProto], opsets: Mapping[str, int], fu
 
     def visit(nodes: Iterable[NodeProto], opsets: Mapping[str, int], callers: tuple[str, ...]) -> None:
         for node in _all_nodes(nodes):
+            if find_registered(node):
+                continue
             key = domain, op_type, _ = _key(node)
             name, opset = _name(*key), opsets.get(domain, 0)
             if (function := _local_function(node, opsets, functions)) is None:
@@ -84,7 +88,7 @@ def refuse_unsupported(nodes: Iterable[NodeProto], opsets: Mapping[str, int], fu
     visit(nodes, opsets, ())
     if counts:
         listed = ", ".join(f"{name} ({n} node{'s' * (n > 1)})" for name, n in sorted(counts.items()))
-        raise UnsupportedError(f"the model uses operators that are not supported: {listed}")
+        raise UnsupportedError(f"the model uses operators that are not supported: {listed}. {ADVICE}")
 
 
 def expand(node: NodeProto, inputs: Sequence[Item], opsets: Mapping[str, int], functions: Functions) -> Call | None:

@@ -8,6 +8,7 @@ from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from graphkiln import ops
 from graphkiln.base.errors import ModelError, within
+from graphkiln.frontends.onnx.custom import call_registered, find_registered
 from graphkiln.frontends.onnx.functions import Functions, expand
 from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes
 from graphkiln.frontends.onnx.registry import Subgraph, canonical_domain, translate
@@ -51,6 +52,8 @@ def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context)
 def _import_node(node: NodeProto, values: Mapping[str, Item], context: Context) -> Sequence[Item]:
     """The outputs that have names."""
     inputs = [values[name] if name else None for name in node.input]
+    if registered := find_registered(node):
+        return call_registered(registered, node, inputs, context.storage)
     if call := expand(node, inputs, context.opsets, context.functions):
         return import_graph(call.graph, call.arguments, replace(context, opsets=call.opsets))
     opset, enclose = context.opsets[canonical_domain(node.domain)], partial(_enclose, values=values, context=context)

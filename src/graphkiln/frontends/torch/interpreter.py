@@ -75,7 +75,7 @@ def name_of(node: fx.Node) -> str:
     if isinstance(target, str | torch._ops.OpOverload):
         return str(target)
     if isinstance(target, torch._ops.HigherOrderOperator):
-        return f"higher_order.{target.name()}"
+        return f"higher_order.{target.__name__}"
     return f"{str(getattr(target, '__module__', '')).lstrip('_')}.{getattr(target, '__name__', target)}"
 
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from graphkiln import ops
 from graphkiln.base.dtypes import BOOL, TOKEN, dtype_of
-from graphkiln.base.errors import OptionError, suggest
+from graphkiln.base.errors import OptionError, suggest, within
 from graphkiln.format.description import Check, Description, Phase
 from graphkiln.format.schedule import Schedule
 from graphkiln.fusion import Group, fuse
@@ -205,7 +205,9 @@ class _Lowering:
         match node.op:
             case ops.Routine() as op:
                 types = (tuple(x.type for x in values) for values in (node.inputs, node.outputs))
-                yield self.plain(self.kernels.routine(op, *types), label, node, inputs, outputs)
+                with within(f"node {node.origin!r}"):
+                    kernel = self.kernels.routine(op, *types)
+                yield self.plain(kernel, label, node, inputs, outputs)
             case ops.Read(name):
                 yield copy(self.variables[name], outputs[0])
             case ops.Write(name):
