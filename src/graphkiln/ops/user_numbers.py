@@ -18,9 +18,22 @@ from graphkiln.symbolic import Expr
 # By the name of NumPy's ufunc.
 _FUNCTIONS = {
     **{name: name for name in ("add", "floor", "ceil", "sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "tanh")},
-    **{"subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow", "negative": "neg", "absolute": "abs"},
-    **{"maximum": "max", "minimum": "min", "rint": "round", "arctan": "atan", "left_shift": "shl"},
-    **{"right_shift": "shr", "bitwise_and": "and", "bitwise_or": "or", "bitwise_xor": "xor", "invert": "not"},
+    "subtract": "sub",
+    "multiply": "mul",
+    "divide": "div",
+    "power": "pow",
+    "negative": "neg",
+    "absolute": "abs",
+    "maximum": "max",
+    "minimum": "min",
+    "rint": "round",
+    "arctan": "atan",
+    "left_shift": "shl",
+    "right_shift": "shr",
+    "bitwise_and": "and",
+    "bitwise_or": "or",
+    "bitwise_xor": "xor",
+    "invert": "not",
 }
 _COMPARISONS = {"equal": "eq", "not_equal": "ne", "less": "lt", "less_equal": "le", "greater": "gt"}
 _COMPARISONS |= {"greater_equal": "ge"}

@@ -80,7 +80,8 @@ def _call_registered(machine: Machine, adapter: UserAdapter, node: Node, given: 
             attributes[name] = ops.array_of(x) if isinstance(x, Value) else x
     result = adapter(inputs, attributes)
     if isinstance(node.recorded, Recorded | tuple) and isinstance(result, tuple) != isinstance(node.recorded, tuple):
-        raise ModelError(f"the registered function must return {'one array' if isinstance(result, tuple) else 'a tuple'}")
+        wanted = "one array" if isinstance(result, tuple) else "a tuple"
+        raise ModelError(f"the registered function must return {wanted}")
     return result
 
 
