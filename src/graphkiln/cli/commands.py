@@ -12,11 +12,12 @@ from graphkiln.cli import reports
 from graphkiln.cli.options import AnyModel, AsJson, Inputs, Threads, with_compile_options
 from graphkiln.cli.plan import plan
 from graphkiln.cli.syntax import parse_inputs
-from graphkiln.cli.terminal import compile_progress, print_json
+from graphkiln.cli.terminal import compile_progress, print_json, print_line
 from graphkiln.format.schedule import schedules_to_json
 from graphkiln.runtime.executor import Executor
 from graphkiln.tools.arrays import read_feed, write_arrays
 from graphkiln.tools.bench import benchmark
+from graphkiln.tools.dot import write_dot
 from graphkiln.tools.models import Options, check_destination, compile_source, open_model
 from graphkiln.tools.pictures import add_pictures, is_picture
 from graphkiln.tools.summary import Tensor, list_temporaries, summarise
@@ -154,6 +155,9 @@ def inspect(
     save_schedules: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the groups' schedules, to edit for --schedules.")
     ] = None,
+    dot: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Write the main, init, checkpoint and broadcast graphs there.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs, kernels, fusion groups and memory."""
@@ -164,6 +168,7 @@ def inspect(
     if save_schedules:
         with write_atomically(save_schedules) as file:
             file.write(schedules_to_json(model.schedules).encode())
+    drawn = write_dot(model, dot) if dot else []
     summary = summarise(model)
     if as_json:
         print_json(vars(summary) | {"buffers": list_temporaries(model)} if memory else summary)
@@ -172,6 +177,8 @@ def inspect(
         reports.print_groups(summary, loops)
         if memory:
             reports.print_buffers(list_temporaries(model))
+        if drawn:
+            print_line(f"Wrote {', '.join(map(str, drawn))}.")
 
 
 app.command()(plan)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import OptionError, suggest
+from graphkiln.compiler.steps import describe_steps
 from graphkiln.format import abi
 from graphkiln.format.description import Default, Description, Port, Variable, Variant
 from graphkiln.graph import Graph, Parameter
@@ -31,8 +32,10 @@ def describe(
     outputs = tuple(Port(name, x.dtype, x.shape) for name, x in zip(graph.output_names, graph.outputs, strict=True))
     outputs = _pair(inputs, outputs, in_place or {})
     variables = tuple(
-        Variable(Port(name, dtype_of(array.dtype), array.shape), None if _is_zeros(array) else weights.add(array))
-        for name, array in graph.variables.items()
+        Variable(
+            Port(name, dtype_of(x.dtype), x.shape), None if _is_zeros(x) else weights.add(x), graph.aliases.get(name)
+        )
+        for name, x in graph.variables.items()
     )
     symbols = sorted(sym.symbols(*(size for port in inputs for size in port.shape)))
     for port in (port for port in inputs if port.layout == "strided"):
@@ -68,11 +71,11 @@ def _pair(inputs: tuple[Port, ...], outputs: tuple[Port, ...], in_place: Mapping
 
 
 def describe_variant(graph: Graph, lowered: Lowered, plan: Plan, target: Target) -> Variant:
-    placed = [(launch, s) for task, s in zip(plan.program.tasks, plan.streams.stream) for launch in launches([task])]
+    placed = list(launches(plan.program.tasks))
     return Variant(
         target=target.name,
         features=target.flags,
-        steps=tuple(replace(launch.step, stream=stream) for launch, stream in placed),
+        steps=describe_steps(plan),
         memory=summarise_memory(plan),
         placements=plan.placements,
         scratch_bytes=lowered.scratch_bytes,
@@ -84,6 +87,6 @@ def describe_variant(graph: Graph, lowered: Lowered, plan: Plan, target: Target)
         phases=lowered.phases,
         cells=lowered.cells,
         architecture=target.machine.architecture,
-        weights=tuple(sorted({b.number for launch, _ in placed for b in launch.arguments if b.home == "weight"})),
-        collectives=tuple(n for n, (launch, _) in enumerate(placed) if launch.step.kind == "allreduce"),
+        weights=tuple(sorted({b.number for launch in placed for b in launch.arguments if b.home == "weight"})),
+        collectives=tuple(n for n, launch in enumerate(placed) if launch.step.kind == "allreduce"),
     )

@@ -52,6 +52,8 @@ class Variable:
 
     port: Port
     initial: int | None
+    # An earlier variable for which this is another name, as with tied weights.
+    same_as: str | None = None
 
 
 @record
@@ -90,6 +92,17 @@ class Operand:
     shape: Shape
     is_input: bool = False
     part: Part | None = None
+    # The buffers that it consists of: "input 0", "variable 3", "arena 7", or "output 1 8" for a piece of output 1.
+    buffers: tuple[str, ...] = ()
+
+
+@record
+class Block:
+    """An arm of the numbered branch or, with no `arm`, the body of that loop. The buffer `control` steers it."""
+
+    number: int
+    arm: int | None
+    control: str
 
 
 @record
@@ -112,6 +125,8 @@ class Step:
     stream: int = 0
     inputs: tuple[Operand, ...] = ()
     outputs: tuple[Operand, ...] = ()
+    # From the outermost in.
+    within: tuple[Block, ...] = ()
 
 
 @record

@@ -1,0 +1,38 @@
+"""Describing a program's launches, with what joins them: the buffers they share, and the blocks they stand in."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+
+from graphkiln.format.description import Block, Operand, Step
+from graphkiln.plan import Buffer, Launch, Plan, Switch, Task
+
+
+def describe_steps(plan: Plan) -> tuple[Step, ...]:
+    temporaries, blocks = dict[Buffer, int](), count()
+    # An output may consist of pieces that are written where they lie, with no step that names the whole.
+    hosts = {b: g.whole for g in plan.program.groups if g.whole.home == "output" for b in plan.program.leaves(g.whole)}
+
+    def identity(buffer: Buffer) -> str:
+        if buffer.home != "arena":
+            return f"{buffer.home} {buffer.number}"
+        place = identity(hosts[buffer]) if buffer in hosts else "arena"
+        return f"{place} {temporaries.setdefault(buffer, len(temporaries))}"
+
+    def identified(operand: Operand, launch: Launch) -> Operand:
+        return replace(operand, buffers=tuple(map(identity, plan.program.leaves(launch.arguments[operand.argument]))))
+
+    def steps(tasks: Sequence[Task], stream: int, within: tuple[Block, ...]) -> Iterator[Step]:
+        for task in tasks:
+            if isinstance(task, Launch):
+                inputs, outputs = (
+                    tuple(identified(x, task) for x in xs) for xs in (task.step.inputs, task.step.outputs)
+                )
+                yield replace(task.step, stream=stream, inputs=inputs, outputs=outputs, within=within)
+                continue
+            number = next(blocks)
+            for arm, block in enumerate(task.blocks):
+                inner = Block(number, arm if isinstance(task, Switch) else None, identity(task.control))
+                yield from steps(block, stream, (*within, inner))
+
+    return tuple(step for task, s in zip(plan.program.tasks, plan.streams.stream) for step in steps([task], s, ()))
