@@ -18,6 +18,7 @@ from graphkiln.format.schedule import Schedule
 from graphkiln.runtime.allocators import Allocator, CachingAllocator
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.frames import Frame
+from graphkiln.runtime.job import guard_launched_job
 from graphkiln.runtime.model import Model, TensorSpec, load
 from graphkiln.runtime.session import Session
 from graphkiln.runtime.streams import Event, Stream, StreamPool
@@ -98,3 +99,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+guard_launched_job()

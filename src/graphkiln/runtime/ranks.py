@@ -6,14 +6,13 @@ place. So ranks that fall out of step all learn of it at once and raise an error
 
 import atexit
 import os
+import signal
 import sys
 import time
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from enum import IntEnum
-from functools import cache
-from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -22,6 +21,7 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
 from graphkiln.format import abi
 from graphkiln.format.description import Description, Variant
+from graphkiln.runtime.job import end_job, end_job_on_exceptions, launched_ranks
 from graphkiln.runtime.quota import cpu_quota
 
 _PATIENCE_VARIABLE, _PATIENCE_SECONDS = "GRAPHKILN_RANK_TIMEOUT", 1800.0
@@ -55,7 +55,7 @@ class Ranks:
         self.size: int = communicator.Get_size()
         self._over: str | None = None
         self._said, self._heard = np.zeros(3, np.int64), np.zeros((self.size, 3), np.int64)
-        _guard_process()
+        end_job_on_exceptions()
         self._communicator, request = communicator.Idup()
         self._wait(request, "make their executors")
         self._farewell: Any = None
@@ -152,11 +152,12 @@ def join(owner: object, communicator: Any, description: Description, variant: Va
 
 def _choose(communicator: Any) -> Any:
     """By default the whole job's. Starting MPI is slow, so a process that no launcher started does without."""
-    launched = max(int(size) if (size := os.environ.get(name, "")).isdigit() else 0 for name in _JOB_SIZES)
+    launched = launched_ranks()
     if communicator is None and launched < 2 and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
         return None
     try:
-        from mpi4py import MPI
+        with _alarm():
+            from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise OptionError(
             f"to run on several ranks, this model needs MPI, which cannot be loaded ({error}). "
@@ -173,6 +174,19 @@ def _choose(communicator: Any) -> Any:
     if not isinstance(communicator, MPI.Intracomm) or communicator == MPI.COMM_NULL:
         raise OptionError(f"communicator= takes an mpi4py communicator that this process is in, not {communicator!r}")
     return communicator
+
+
+@contextmanager
+def _alarm() -> Iterator[None]:
+    """MPI's start waits for every rank, even one that has exited, and only a signal can end that wait."""
+    is_free = signal.getsignal(signal.SIGALRM) == signal.SIG_DFL and not signal.getitimer(signal.ITIMER_REAL)[0]
+    if is_free:
+        signal.setitimer(signal.ITIMER_REAL, min(_patience(), 1e8))
+    try:
+        yield
+    finally:
+        if is_free:
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def broadcast_groups(sizes: Sequence[int]) -> list[list[int]]:
@@ -195,42 +209,17 @@ def _patience() -> float:
     raise OptionError(f"{_PATIENCE_VARIABLE} must be a positive number of seconds, not {text!r}")
 
 
-@cache
-def _guard_process() -> None:
-    """Make an uncaught exception end the whole job. Otherwise this rank would wait for the others as it exits."""
-    from mpi4py import MPI
-
-    previous, pid = sys.excepthook, os.getpid()
-
-    def abort(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        previous(kind, error, traceback)
-        if os.getpid() == pid and not MPI.Is_finalized():
-            _abort(f"rank {MPI.COMM_WORLD.Get_rank()} failed with {kind.__name__}: {error}")
-
-    def leave_all() -> None:
-        if os.getpid() == pid and not MPI.Is_finalized():
-            for ranks in _JOINED:
-                ranks.leave()
-            for ranks in _JOINED:
-                if ranks._farewell is None:
-                    _abort(str(ranks._over))
-                ranks._farewell.Wait()
-
-    sys.excepthook = abort
-    atexit.register(leave_all)
+def _leave_all() -> None:
+    """At exit. Every farewell goes out before any is waited for."""
+    own = [ranks for ranks in _JOINED if ranks._pid == os.getpid() and not ranks._mpi.Is_finalized()]
+    for ranks in own:
+        ranks.leave()
+    for ranks in own:
+        if ranks._farewell is None:
+            end_job("gave up waiting for the others")
+        ranks._farewell.Wait()
 
 
-def _abort(reason: str) -> None:
-    from mpi4py import MPI
-
-    with suppress(OSError, ValueError):
-        sys.stdout.flush()
-        print(f"graphkiln: ending the job, since {reason}", file=sys.stderr, flush=True)
-    # The launcher drops any output that it has yet to pass on.
-    time.sleep(0.2)
-    MPI.COMM_WORLD.Abort(1)
-
-
-_JOB_SIZES = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE")
 # MPI uses their buffers until every rank has heard their farewells.
 _JOINED: list[Ranks] = []
+atexit.register(_leave_all)

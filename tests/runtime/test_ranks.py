@@ -1,0 +1,194 @@
+"""Real MPI jobs of two ranks on this machine."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from oracle import assert_close, check, graph_of, kinds, normal
+from safetensors.numpy import load_file
+from stateful_models import assert_same, batch, regression
+
+import graphkiln as gk
+from graphkiln import ops
+from graphkiln.base.dtypes import BF16, F32
+
+# Shared memory between the ranks, and the loopback for the launcher, whatever the machine's name resolves to.
+LOCAL = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "HYDRA_IFACE": "lo"}
+PRELUDE = """
+import os, sys
+import numpy as np
+import graphkiln as gk
+rank = int(os.environ["PMI_RANK"])
+def half(step):
+    return [x[step, 4 * rank : 4 * rank + 4] for x in np.load("data.npz").values()]
+"""
+WHOLE, SMALL = 1 << 20, 100
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Run a script on two ranks, in a folder that holds model.kiln and data.npz."""
+    regression(4, SMALL, streams=2).save(tmp_path / "model.kiln")
+    np.savez(tmp_path / "data.npz", *map(np.stack, zip(*map(batch, range(4)))))
+    mpiexec = shutil.which("mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]))
+
+    def run(script, **variables):
+        (tmp_path / "job.py").write_text(PRELUDE + script)
+        command, environment = [mpiexec, "-n", "2", sys.executable, "job.py"], os.environ | LOCAL | variables
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        with subprocess.Popen(command, cwd=tmp_path, env=environment, text=True, **pipes) as process:
+            try:
+                output, _ = process.communicate(timeout=120)
+            finally:
+                process.terminate()  # unlike a kill, this lets mpiexec end the ranks
+        return process.returncode, output
+
+    return run
+
+
+def mixed(x, n, h):
+    y = ops.tanh(x)
+    values = [y, ops.transpose(y, (1, 0)), n + 1, ops.cast(x, BF16), h, ops.narrow(x, 0, 1, 2), ops.narrow(x, 0, 0, 0)]
+    sums = ops.all_reduce([*values, ops.full((2, 2), 3, F32)], mean=False)
+    return [*(ops.cast(x, F32) if x.dtype is BF16 else x for x in sums), *ops.all_reduce([n, y])]
+
+
+def mixed_feed(seed):
+    return [normal(5, 7, seed=seed), np.arange(3) + 2 * seed, normal(4, seed=seed).astype(np.float16)]
+
+
+def test_one_process_needs_no_mpi():
+    check(mixed, *mixed_feed(0))
+    with gk.Executor(regression(4, SMALL, streams=2)) as alone, gk.Executor(regression(4)) as plain:
+        alone.broadcast()
+        assert (alone.rank, alone.ranks) == (0, 1)
+        for step in range(2):
+            assert_close(alone.run(batch(step, 4))["y0"], plain.run(batch(step, 4))["y0"])
+
+
+def test_gradients_are_written_straight_into_their_buckets():
+    for limit, calls in ((WHOLE, 1), (SMALL, 2)):
+        steps = kinds(regression(4, limit))
+        assert steps.count("allreduce") == calls and not any(kind.endswith("concat") for kind in steps)
+
+
+def test_two_ranks_match_one_process_on_the_joined_batch(job, tmp_path):
+    gk.compile(graph := graph_of(mixed, mixed_feed(0))).save(tmp_path / "mixed.kiln")
+    for rank in range(2):
+        np.savez(tmp_path / f"feed{rank}.npz", *mixed_feed(rank))
+    status, output = job("""
+model, session = gk.load("model.kiln"), gk.Session()
+from mpi4py import MPI
+with gk.Executor(model, session=session, communicator=MPI.COMM_SELF) as alone:
+    assert alone.ranks == 1
+    alone.assign({"b": alone.variables["b"] + np.float32(rank)})
+with gk.Executor(model, 2, session=session) as executor:
+    assert (executor.rank, executor.ranks) == (rank, 2)
+    losses = [executor.run(half(0))["y0"], *executor.fit(map(half, range(1, 4)), progress=False)]
+    np.savez(f"rank{rank}.npz", losses=losses, **executor.variables)
+    executor.save_checkpoint(f"rank{rank}.safetensors")
+with gk.Executor(gk.load("mixed.kiln")) as executor:
+    assert executor.threads <= max(len(os.sched_getaffinity(0)) // 2, 1)
+    np.savez(f"sums{rank}.npz", **executor.run(list(np.load(f"feed{rank}.npz").values())))
+""")
+    assert status == 0, output
+    first, second = (dict(np.load(tmp_path / f"rank{rank}.npz")) for rank in range(2))
+    assert_same(first, second)
+    with gk.Executor(regression(8)) as executor:
+        assert_close(first.pop("losses"), np.array([executor.run(batch(step))["y0"] for step in range(4)]))
+        for name, expected in executor.variables.items():
+            assert_close(first[name], expected)
+    assert_same(load_file(tmp_path / "rank0.safetensors"), first)
+    assert not (tmp_path / "rank1.safetensors").exists()
+    terms = zip(*(ops.evaluate(graph, mixed_feed(rank)) for rank in range(2)))
+    for number, (actual, (a, b)) in enumerate(zip(np.load(tmp_path / "sums1.npz").values(), terms, strict=True)):
+        assert_close(actual, ((a + b) / (2 if number >= 8 else 1)).astype(a.dtype), 1e-2 if number == 3 else 2e-5)
+
+
+def test_two_ranks_train_a_pytorch_module_as_pytorch_does_alone(job, tmp_path):
+    import torch
+    from safetensors.torch import load_file
+
+    torch.manual_seed(0)
+    module = torch.nn.Sequential(torch.nn.Conv2d(2, 4, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(36, 3))
+    optimizer, loss = torch.optim.SGD(module.parameters(), 0.1, 0.9), torch.nn.CrossEntropyLoss()
+    x, y = torch.randn(4, 8, 2, 5, 5), torch.randint(3, (4, 8))
+    model = gk.compile_training(module, loss, optimizer, (x[0, :4], y[0, :4]), data_parallel=True)
+    model.save(tmp_path / "model.kiln")
+    np.savez(tmp_path / "data.npz", x, y)
+    status, output = job("""
+with gk.Executor(gk.load("model.kiln")) as executor:
+    executor.fit(map(half, range(4)))
+    executor.save_checkpoint("weights.safetensors", weights_only=True)
+""")
+    assert status == 0, output
+    for step in range(4):
+        optimizer.zero_grad()
+        loss(module(x[step]), y[step]).backward()
+        optimizer.step()
+    torch.testing.assert_close(load_file(tmp_path / "weights.safetensors"), dict(module.state_dict()))
+    with gk.Executor(model) as executor:
+        executor.assign(dict(module.named_parameters()))
+        assert np.array_equal(executor.variables["0.weight"], module[0].weight.detach())
+
+
+FAILURES = {
+    "exception": ("raise ValueError('bad luck')", "rank 1 failed with ValueError: bad luck"),
+    "exit": ("sys.exit(0)", "rank 1 has closed its executor or is exiting, while rank 0 is summing"),
+    "out of data": ("executor.close(); time.sleep(600)", "rank 1 has closed its executor"),
+    "failed step": (
+        "with suppress(gk.RunError): executor.run([x, index + 9, y])\n    time.sleep(600)",
+        "rank 1 has failed",
+    ),
+    "other call": ("executor.broadcast()", "rank 1 is broadcasting"),
+    "killed": ("os.kill(os.getpid(), 9)", "BAD TERMINATION"),
+    "stuck": ("time.sleep(600)", "has waited 1 s"),
+}
+
+
+@pytest.mark.parametrize("failure", FAILURES)
+def test_a_rank_that_fails_ends_the_job(job, failure):
+    action, message = FAILURES[failure]
+    script = f"""
+import time
+from contextlib import suppress
+from mpi4py import MPI
+MPI.COMM_WORLD.Barrier()
+executor = gk.Executor(gk.load("model.kiln"))
+x, index, y = half(0)
+executor.run([x, index, y])
+if rank:
+    {action}
+executor.run([x, index, y])
+"""
+    status, output = job(script, GRAPHKILN_RANK_TIMEOUT="1" if failure == "stuck" else "600")
+    assert status != 0 and message in output
+
+
+@pytest.mark.parametrize("start", ["", "from mpi4py import MPI"], ids=["before MPI starts", "after"])
+def test_a_rank_that_fails_before_it_has_an_executor_ends_the_job(job, start):
+    status, output = job(f"{start}\ngk.Executor(gk.load('absent.kiln' if rank else 'model.kiln'))")
+    assert status != 0 and "absent.kiln" in output
+
+
+def test_a_rank_that_never_starts_mpi_is_not_awaited_for_ever(job):
+    status, output = job("rank or gk.Executor(gk.load('model.kiln'))", GRAPHKILN_RANK_TIMEOUT="1")
+    assert status != 0 and "Alarm" in output
+
+
+def test_ranks_with_other_models_are_refused(job, tmp_path):
+    regression(4, WHOLE).save(tmp_path / "other.kiln")
+    status, output = job("gk.Executor(gk.load('other.kiln' if rank else 'model.kiln'))")
+    assert status != 0 and "rank 0 has a sum of float32[21] where rank 1 has a sum of float32[141]" in output
+
+
+def test_a_job_without_mpi4py_is_refused(monkeypatch):
+    monkeypatch.setenv("PMI_SIZE", "2")
+    monkeypatch.setitem(sys.modules, "mpi4py", None)
+    with pytest.raises(gk.OptionError, match="pip install mpi4py mpich"):
+        gk.Executor(regression(4, WHOLE))
+    assert gk.Executor(regression(4)).ranks == 1
