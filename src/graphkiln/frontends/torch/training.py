@@ -76,7 +76,7 @@ def _flatten(example: Any) -> tuple[dict[str, torch.Tensor], pytree.TreeSpec]:
     leaves, layout = pytree.tree_flatten_with_path(dict(zip(("input", "target"), example)))
     batch = {}
     for path, leaf in leaves:
-        name = ".".join(str(next(iter(vars(step).values()))) for step in path)
+        name = ".".join(str(step).strip(".[]'") for step in path)
         if not isinstance(leaf, torch.Tensor | np.ndarray):
             raise OptionError(f"the example's {name} must be a tensor or an array, not {type(leaf).__name__}")
         with within(f"the example's {name}"):
