@@ -47,7 +47,7 @@ def compile(
     checked: bool = False,
     progress: Callable[[str, int, int], object] | None = None,
 ) -> Model:
-    """Compile the path of an ONNX file, an `onnx.ModelProto` or a `gk.Graph`. docs/api.md describes the options."""
+    """Compile the path of a model, an `onnx.ModelProto` or a `gk.Graph`. docs/api.md describes the options."""
 
     def stage(name: str) -> None:
         if progress:
