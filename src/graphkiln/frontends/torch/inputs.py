@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,43 +13,42 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import OptionError, UnsupportedError, within
 from graphkiln.frontends.signature import Declared, Signature, bind_inputs
+from graphkiln.frontends.torch.guards import demand_guards
 from graphkiln.frontends.torch.symbols import bounds_in, conform, expression_of, is_symbol, to_dim
 from graphkiln.frontends.torch.tensors import check_tensor, element_type
 from graphkiln.graph import Parameter, Value, label_new_nodes
 from graphkiln.ops.regions import demand
 from graphkiln.symbolic import Dim
 
-# Stands for no upper bound, which `dims=` cannot say.
-_ENDLESS = 1 << 40
 # An input's name, and one of its axes.
 Place = tuple[str, int]
 
 
+@dataclass(frozen=True)
+class Bound:
+    """The model's parameters, and the value of each of the program's inputs and symbols."""
+
+    parameters: tuple[Value, ...]
+    values: list[Any]
+    sizes: dict[Any, Dim]
+
+
 def bind_program(
     program: ExportedProgram, examples: Mapping[str, Any], signature: Signature, scope: ops.Scope
-) -> tuple[tuple[Value, ...], list[Any]]:
-    """The model's parameters, and the value of each of the program's inputs. Export has fixed those that are plain."""
+) -> Bound:
+    """An input that is a plain number, a string or None has been fixed by export, and gets no parameter."""
     tensors = {name: x for name, x in examples.items() if isinstance(x, torch.Tensor)}
     sizes = {(name, axis): expression_of(n) for name, x in tensors.items() for axis, n in enumerate(x.shape)}
-    ranges = {e: _range(program, e) for e in sizes.values() if not isinstance(e, int)}
     labels = _labels(tensors, sizes)
 
-    def bind(fixed: Mapping[Place, int], dims: Mapping[str, Any]) -> dict[str, Value]:
+    def bind(fixed: Mapping[Place, int]) -> dict[str, Value]:
         shapes = {place: fixed.get(place, labels.get(e, e)) for place, e in sizes.items()}
-        declared = [found for name, x in examples.items() if (found := _declare(name, x, shapes))]
-        return bind_inputs(declared, replace(signature, dims={**signature.dims, **dims}))
+        return bind_inputs([found for name, x in examples.items() if (found := _declare(name, x, shapes))], signature)
 
-    # What the options make of each size shows which ranges are left to apply, and which derived sizes are fixed.
-    draft = bind({}, {})
-    roots, dims = _roots(sizes, draft), dict[str, Any]()
-    fixed: dict[Place, int] = {}
-    for (name, axis), e in sizes.items():
-        if e in ranges:
-            size, derived = draft[name].shape[axis], to_dim(e, roots)
-            if isinstance(derived, int) and str(size) == labels[e] and labels[e] not in signature.dims:
-                size = fixed[name, axis] = derived
-            dims |= _narrowed(size, ranges[e], labels[e], dims)
-    inputs = bind(fixed, dims)
+    # A size that derives from one which the options fix is fixed too.
+    roots = _roots(sizes, draft := bind({}))
+    free = [p for p, e in sizes.items() if str(draft[p[0]].shape[p[1]]) == labels.get(e) not in signature.dims]
+    inputs = bind({place: n for place in free if isinstance(n := to_dim(sizes[place], roots), int)})
     roots = _roots(sizes, inputs)
 
     values: list[Any] = []
@@ -57,12 +56,19 @@ def bind_program(
         value = inputs.get(name, example)
         with within(f"input {name!r}"):
             if name in tensors:
-                value = conform(name, value, [sizes[name, axis] for axis in range(value.rank)], roots, scope)
+                expressions = [sizes[name, axis] for axis in range(value.rank)]
+                for size, e in zip(value.shape, expressions):
+                    _limit(size, _range(program, e), labels.get(e, ""), scope)
+                value = conform(f"input {name!r}", value, expressions, roots, scope)
             elif name in inputs:
-                value = _measure(value, _range(program, example.node.expr), name, scope)
+                span = _range(program, example.node.expr)
+                (value,) = scope.measure(value, signed=span[0] < 0)
+                _limit(value, span, name, scope)
         label_new_nodes([x for x in (value, *scope.measures) if isinstance(x, Value)], name)
         values.append(value)
-    return tuple(x for x in inputs.values() if isinstance(x.op, Parameter)), values
+    demand_guards(program._guards_code, sizes, roots, scope)
+    label_new_nodes(scope.measures, "guards")
+    return Bound(tuple(x for x in inputs.values() if isinstance(x.op, Parameter)), values, roots)
 
 
 def _declare(name: str, example: Any, shapes: Mapping[Place, int | str]) -> Declared | None:
@@ -96,16 +102,16 @@ def _range(program: ExportedProgram, expression: Any) -> tuple[float, float]:
     return 1 if low == 2 else low, high
 
 
-def _narrowed(size: Dim, span: tuple[float, float], label: str, dims: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
-    """The bounds of a symbol that suit both the options and the program."""
-    wanted = dims.get(str(size)) or sym.bounds(size)
-    low, high = max(wanted[0], span[0]), min(wanted[1], span[1])
-    if low > high:
-        raise OptionError(
-            f"the program was exported for {label} from {span[0]} to {span[1]}, so it cannot be "
-            f"{size if isinstance(size, int) else tuple(wanted)}. Export it with a wider Dim."
-        )
-    return {} if (low, high) == tuple(wanted) else {str(size): (int(low), int(min(high, _ENDLESS)))}
+def _limit(size: Dim, span: tuple[float, float], label: str, scope: ops.Scope) -> None:
+    """The range is checked, and is not the symbol's own: the arena would be laid out for its end, however far off."""
+    (low, high), (least, most) = span, sym.bounds(size)
+    problem = f"the program was exported for {label} from {low} to {high}"
+    if least > high or most < low:
+        raise OptionError(f"{problem}, which the options rule out. Export it with a wider Dim.")
+    if isinstance(low, int):
+        demand(scope, sym.at_most(low, size), problem)
+    if isinstance(high, int):
+        demand(scope, sym.at_most(size, high), problem)
 
 
 def _roots(sizes: Mapping[Place, Any], inputs: Mapping[str, Value]) -> dict[Any, Dim]:
@@ -119,13 +125,3 @@ def _roots(sizes: Mapping[Place, Any], inputs: Mapping[str, Value]) -> dict[Any,
             if scale.is_Integer and offset.is_Integer and scale > 0:
                 roots[symbol] = (n - int(offset)) // int(scale)
     return roots
-
-
-def _measure(x: Value, span: tuple[float, float], name: str, scope: ops.Scope) -> Dim:
-    (size,), (low, high) = scope.measure(x, signed=span[0] < 0), span
-    problem = f"the program was exported for {name} from {low} to {high}"
-    if isinstance(low, int):
-        demand(scope, sym.at_most(low, size), problem)
-    if isinstance(high, int):
-        demand(scope, sym.at_most(size, high), problem)
-    return size

@@ -4,8 +4,8 @@ import functools
 import inspect
 import itertools
 import operator
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -19,10 +19,11 @@ from graphkiln.frontends.custom import UserAdapter
 from graphkiln.frontends.torch.custom import call_registered
 from graphkiln.frontends.torch.registry import aten_op, find_adapter
 from graphkiln.frontends.torch.scalars import as_tensor
+from graphkiln.frontends.torch.symbols import conform, expression_of
 from graphkiln.frontends.torch.tensors import element_type, to_array
 from graphkiln.graph import Value, walk
 from graphkiln.ops.state import State
-from graphkiln.symbolic import Condition
+from graphkiln.symbolic import Condition, Dim
 
 _STORAGE_ARGUMENTS = {"device", "layout", "pin_memory", "memory_format", "non_blocking"}
 
@@ -37,6 +38,8 @@ class Context:
     path: str = ""
     # Gives the keys for random numbers where no variable counts them, as in a region.
     draw: Callable[[], Value] | None = None
+    # The values of PyTorch's symbols.
+    sizes: Mapping[Any, Dim] = field(default_factory=dict)
 
     def new_key(self) -> Value:
         return (self.draw or self.state.draw)()
@@ -61,7 +64,7 @@ def interpret(module: fx.GraphModule, arguments: Sequence[Any], context: Context
                 result = ops.constant(to_array(found).copy()) if isinstance(found, torch.Tensor) else found
             else:
                 result = _call(node, values, replace(context, path=f"{origin}/"))
-            _check(node, result)
+            result = _checked(node, result, context)
         results = result if isinstance(result, list | tuple) else [result]
         _label([*(x for x in results if isinstance(x, Value)), *context.scope.measures[measured:]], origin)
         values[node] = result
@@ -130,15 +133,19 @@ def _dtypes(example: Any) -> Any:
     return element_type(example.dtype) if isinstance(example, torch.Tensor) else None
 
 
-def _check(node: fx.Node, result: Any) -> None:
+def _checked(node: fx.Node, result: Any, context: Context) -> Any:
     """One of several results is checked by the node that picks it out."""
     example = node.meta.get("val")
     if not node.users or not isinstance(example, torch.Tensor):
-        return
+        return result
     dtype = element_type(example.dtype)
     if not isinstance(result, Value) or result.dtype is not dtype or result.rank != example.ndim:
         given = result.type if isinstance(result, Value) else result
         raise ModelError(f"its adapter gives {given}, but PyTorch gives {dtype}{list(example.shape)}")
+    # PyTorch knows more of the sizes, such as that x[:n] has n rows. But where it has a number, that may be only
+    # because it takes every symbol to be at least 2.
+    sizes = [None if isinstance(e := expression_of(n), int) else e for n in example.shape]
+    return conform("its result", result, sizes, context.sizes, context.scope)
 
 
 def _label(values: Sequence[Value], origin: str) -> None:

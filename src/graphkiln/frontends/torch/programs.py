@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._export.utils import _get_shape_env_from_gm
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
@@ -18,6 +19,7 @@ from graphkiln.frontends.torch.interpreter import Context, decompositions, inter
 from graphkiln.frontends.torch.names import input_names, output_names
 from graphkiln.frontends.torch.reader import read_program
 from graphkiln.frontends.torch.scalars import as_tensor
+from graphkiln.frontends.torch.symbols import is_symbol
 from graphkiln.frontends.torch.tensors import check_tensor, to_array
 from graphkiln.graph import Graph, Value, label_new_nodes
 from graphkiln.ops.state import State
@@ -33,14 +35,15 @@ def import_program(source: object, signature: Signature) -> Graph:
             f"cannot compile a {type(source).__name__}, since it has no graph yet. Give "
             'torch.export.export(module, inputs), or use torch.compile(module, backend="graphkiln").'
         )
-    context, examples = Context(ops.Scope(), State(), torch.initial_seed() % (1 << 31)), _examples(source)
-    parameters, inputs = bind_program(source, examples, signature, context.scope)
+    scope, examples = ops.Scope(), _examples(source)
+    bound = bind_program(source, examples, signature, scope)
+    context = Context(scope, State(), torch.initial_seed() % (1 << 31), sizes=bound.sizes)
     program = _functional(source)
     refuse_unsupported(program.graph_module)
     specs = program.graph_signature
     given = [spec.arg.name for spec in specs.input_specs if spec.kind is InputKind.USER_INPUT]
     values, variables = _state(program, context.state)
-    values |= zip(given, inputs, strict=True)
+    values |= zip(given, bound.values, strict=True)
     results = interpret(program.graph_module, [values[spec.arg.name] for spec in specs.input_specs], context)
 
     names, outputs, updates = iter(output_names(source)), {}, {}
@@ -55,7 +58,7 @@ def import_program(source: object, signature: Signature) -> Graph:
     outputs |= updates
     if not outputs and not variables:
         raise ModelError("the program has no outputs")
-    graph = Graph(parameters, tuple(outputs.values()), tuple(outputs), measures=tuple(context.scope.measures))
+    graph = Graph(bound.parameters, tuple(outputs.values()), tuple(outputs), measures=tuple(scope.measures))
     return context.state.close(graph)
 
 
@@ -78,11 +81,18 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
             if not isinstance(tensor, torch.Tensor):
                 raise UnsupportedError(f"a program cannot hold a {type(tensor).__name__}")
             check_tensor(tensor)
+    # Loading a file lists derived sizes among the symbols, and PyTorch's own decomposition then trips over them.
+    env = _get_shape_env_from_gm(program.graph_module)
+    ranges = env.var_to_range if env else {}
+    derived = {size: ranges.pop(size) for size in list(ranges) if not is_symbol(size)}
     try:
         with warnings.catch_warnings(action="ignore"):
-            return program.run_decompositions(decompositions())
+            functional: ExportedProgram = program.run_decompositions(decompositions())
     except Exception as error:  # PyTorch has no one class for these.
         raise UnsupportedError(f"PyTorch cannot decompose the program: {error}") from error
+    finally:
+        ranges.update(derived)
+    return functional
 
 
 def _state(program: ExportedProgram, state: State) -> tuple[dict[str, Any], dict[str, str]]:

@@ -125,6 +125,12 @@ for _name, _forms in _ARITHMETIC.items():
     aten_op(_name)(_arithmetic(*_forms))
 
 
+def on_sizes(name: str, *operands: Dim) -> Dim | Condition | None:
+    """One of those operators on sizes, if the result can be told without data."""
+    form = _ARITHMETIC[name][2]
+    return form(*operands) if form else None
+
+
 @aten_op("torch.sym_sum")
 def total(*terms: Any) -> Any:
     return sum(terms[0] if isinstance(terms[0], list) else terms)

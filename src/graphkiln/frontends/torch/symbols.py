@@ -63,13 +63,10 @@ def to_dim(expression: Any, known: Mapping[Any, Dim]) -> Dim | None:
     return None if function is None or None in operands else functools.reduce(function, operands)
 
 
-def conform(name: str, x: Value, expressions: Sequence[Any], known: Mapping[Any, Dim], scope: ops.Scope) -> Value:
-    """An input, each of whose sizes is a number or a symbol, with the sizes that follow from others in their place."""
-    wanted = [own if (n := to_dim(e, known)) is None else n for own, e in zip(x.shape, expressions, strict=True)]
-    for axis, (own, n) in enumerate(zip(x.shape, wanted)):
-        demand(scope, sym.equal(own, n), f"axis {axis} of input {name!r} must have the size {n}")
-    return (
-        x
-        if tuple(wanted) == x.shape
-        else ops.view(x, ops.View(tuple(wanted), sym.flatten(ops.index_of(wanted), wanted)))
-    )
+def conform(what: str, x: Value, expressions: Sequence[Any], known: Mapping[Any, Dim], scope: ops.Scope) -> Value:
+    """`x` with the sizes that PyTorch gives it, where those are known. A run checks that they are its own."""
+    found = (None if e is None else to_dim(e, known) for e in expressions)
+    shape = tuple(own if n is None else n for own, n in zip(x.shape, found, strict=True))
+    for axis, (own, n) in enumerate(zip(x.shape, shape)):
+        demand(scope, sym.equal(own, n), f"axis {axis} of {what} must have the size {n}")
+    return x if shape == x.shape else ops.reindex(x, shape, lambda *index: index)

@@ -4,7 +4,6 @@ Our inputs and outputs are contiguous, and PyTorch's may have their axes in any 
 in the order of its memory, and is transposed inside the graph.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -49,12 +48,12 @@ class Traced:
 
 
 def import_traced(module: fx.GraphModule, frozen: Mapping[int, torch.Tensor]) -> Traced:
-    """`frozen` gives the arguments, by position, that are to be constants."""
+    """`frozen` gives the arguments, by position, that are to be constants. The module's results must be distinct nodes."""
     refuse_unsupported(module)
     key, nodes = parameter(KEY, I64, ()), module.graph.find_nodes(op="placeholder")
-    context = Context(ops.Scope(), State(), draw=draws_from(key))
     # A symbol's value comes from a tensor's shape if it can, even that of one which is otherwise unused.
     known: dict[Any, Dim] = {}
+    context = Context(ops.Scope(), State(), draw=draws_from(key), sizes=known)
     inputs: dict[Crossing, Value] = {}
     values: list[Any] = [node.meta.get("val") for node in nodes]
     for position, (node, example) in enumerate(zip(nodes, values)):
@@ -78,11 +77,11 @@ def import_traced(module: fx.GraphModule, frozen: Mapping[int, torch.Tensor]) ->
             values[position] = ops.constant(to_array(frozen[position]).copy())
         elif isinstance(example := node.meta.get("val"), torch.Tensor):
             sizes = [expression_of(n) for n in example.shape]
-            values[position] = conform(node.name, values[position], sizes, known, context.scope)
+            values[position] = conform(f"input {node.name!r}", values[position], sizes, known, context.scope)
         label_new_nodes([x for x in (values[position], *context.scope.measures) if isinstance(x, Value)], node.name)
 
     outputs: dict[Crossing, Value] = {}
-    results = zip(module.graph.output_node().args[0], interpret(module, values, context))  # type: ignore[arg-type]
+    results = zip(module.graph.output_node().all_input_nodes, interpret(module, values, context), strict=True)
     for position, (node, y) in enumerate(results):
         axes = _memory_order(example) if isinstance(example := node.meta["val"], torch.Tensor) else None
         outputs[Crossing(f"output{position}", position, axes)] = (
@@ -99,8 +98,7 @@ def _size(size: Any, place: str, known: dict[Any, Dim]) -> Dim:
         return expression
     if not is_symbol(expression):
         return sym.symbol(place)
-    low, high = bounds_of(size)
-    return known.setdefault(expression, sym.symbol(place, int(max(low, 0)), None if high == math.inf else int(high)))
+    return known.setdefault(expression, sym.symbol(place, int(max(bounds_of(size)[0], 0))))
 
 
 def _example(size: Any) -> int:

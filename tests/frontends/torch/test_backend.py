@@ -1,0 +1,106 @@
+"""torch.compile(backend="graphkiln"), against PyTorch's eager results."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import graphkiln as gk
+
+
+@pytest.fixture(autouse=True)
+def fresh():
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The feed and the results of every run."""
+    seen, run = [], gk.Executor.run
+
+    def recording(executor, feed):
+        seen.append((feed, run(executor, feed)))
+        return seen[-1][1]
+
+    monkeypatch.setattr(gk.Executor, "run", recording)
+    return seen
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="graphkiln", **options)
+
+
+def addresses(arrays):
+    return {array.ctypes.data for array in arrays.values()}
+
+
+def test_tensors_cross_with_their_strides_and_no_copy(runs):
+    def function(a, b, c):
+        y = a + 1
+        return y, y[1:, ::2], b * 2, c + c, a.t()[1]
+
+    inputs = torch.randn(5, 4).t(), torch.randn(6, 8)[1::2, ::3], torch.randn(3).bfloat16()
+    results = compiled(function)(*inputs)
+    assert_close(results, function(*inputs), check_stride=True)
+    ((feed, outputs),) = runs
+    assert addresses(feed) == {x.data_ptr() for x in inputs}
+    assert addresses(outputs) == {results[n].data_ptr() for n in (0, 2, 3)}
+    assert results[1].data_ptr() == results[0][1:].data_ptr() and results[4].data_ptr() == inputs[0][:, 1].data_ptr()
+
+
+def test_new_sizes_mutation_and_graph_breaks(runs):
+    def function(x, total, n):
+        total.add_(x.sum())
+        y = x.reshape(-1) * n
+        torch._dynamo.graph_break()
+        return y[1:] + x.shape[0]
+
+    fast, ours, theirs = compiled(function), torch.zeros(()), torch.zeros(())
+    for n in (2, 3, 7):
+        x = torch.randn(n, 3)
+        assert_close(fast(x, ours, n + 10), function(x, theirs, n + 10))
+    assert_close(ours, theirs)
+    assert len(runs) == 6
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+def test_parameters_are_inputs_unless_frozen(freeze, runs):
+    modules, x = [nn.Sequential(nn.Linear(4, 3), nn.ReLU()) for _ in range(2)], torch.randn(2, 4)
+    with torch.no_grad():
+        for module in modules:
+            fast, before = compiled(module, options={"freeze": freeze, "threads": 1}), module(x)
+            assert_close(fast(x), before)
+            module[0].bias.add_(5)
+            assert_close(fast(x), before if freeze else module(x))
+    assert len(runs[0][0]) == (1 if freeze else 3)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_training(dynamic, runs):
+    ours = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Flatten(), nn.Linear(36, 2))
+    theirs, fast = copy.deepcopy(ours), compiled(ours, dynamic=dynamic)
+    for batch in (3, 5 if dynamic else 3):
+        x = torch.randn(batch, 6, 4)
+        for module in (fast, theirs):
+            module(x).square().sum().backward()
+    assert len(runs) == 4
+    assert_close(ours.state_dict(), theirs.state_dict())
+    assert_close([p.grad for p in ours.parameters()], [p.grad for p in theirs.parameters()], rtol=1e-3, atol=1e-4)
+
+
+def test_random_numbers_follow_the_seed():
+    fast, x = compiled(lambda x: nn.functional.dropout(x, 0.5)), torch.ones(200)
+    draws = []
+    for seed in (1, 2, 1):
+        torch.manual_seed(seed)
+        draws.append(fast(x))
+    assert set(draws[0].tolist()) == {0, 2} and draws[0].equal(draws[2]) and not draws[0].equal(draws[1])
+
+
+def test_unknown_option():
+    with pytest.raises(Exception, match="Did you mean 'freeze'"):
+        compiled(lambda x: x + 1, options={"frozen": True})(torch.ones(2))
