@@ -1,6 +1,5 @@
 """Running totals along an axis, and the compaction of a mask."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -8,23 +7,19 @@ from typing import Literal
 import numpy as np
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL, F64, I64, Array
+from graphkiln.base.dtypes import BOOL, F64, I64, Array, DType, dtype_of
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import Reg, maximum, minimum, select
 from graphkiln.ops.core import apply, apply_many, normalize_axis, require
 from graphkiln.ops.dynamic import Scope
 from graphkiln.ops.elementwise import cast
-from graphkiln.ops.reductions import widen
+from graphkiln.ops.reductions import UFUNCS, identity, widen
 from graphkiln.ops.routines import Routine, Tensor, Workshop
 from graphkiln.ops.views import narrow, reshape
 
-Step = Literal["add", "mul", "logaddexp"]
-_STEPS: dict[Step, tuple[np.ufunc, float]] = {
-    "add": (np.add, 0),
-    "mul": (np.multiply, 1),
-    "logaddexp": (np.logaddexp, -math.inf),
-}
+Step = Literal["add", "mul", "max", "min", "logaddexp"]
+_STEPS: dict[str, np.ufunc] = {**UFUNCS, "logaddexp": np.logaddexp}
 
 
 @dataclass(frozen=True)
@@ -43,9 +38,9 @@ class Cumulate(Routine):
         return x.type
 
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
-        (x,), (ufunc, first), order = arrays, _STEPS[self.step], -1 if self.reverse else 1
+        (x,), ufunc, order = arrays, _STEPS[self.step], -1 if self.reverse else 1
         rows = np.moveaxis(x, self.axis, 0)[::order].astype(np.float64 if x.dtype.kind == "f" else x.dtype)
-        rows = np.concatenate([np.full((1, *rows.shape[1:]), first, rows.dtype), rows])
+        rows = np.concatenate([np.full((1, *rows.shape[1:]), self._first(dtype_of(x.dtype)), rows.dtype), rows])
         totals = ufunc.accumulate(rows, 0, rows.dtype)
         return np.moveaxis((totals[:-1] if self.exclusive else totals[1:])[::order], 0, self.axis).astype(x.dtype)
 
@@ -55,12 +50,15 @@ class Cumulate(Routine):
         wide, lanes = F64 if x.data.dtype.is_float else x.data.dtype, 1 if inner == 1 else workshop.lanes
         for row, block in workshop.items([outer, sym.ceildiv(inner, lanes)], 4 * size * lanes):
             count = lanes if inner % lanes == 0 else k.index(sym.minimum(inner - block * lanes, lanes), 1, lanes)
-            total = k.variable(_STEPS[self.step][1], wide, lanes)
+            total = k.variable(self._first(wide), wide, lanes)
             for i in k.range(size):
                 at = (row * size + (size - 1 - i if self.reverse else i)) * inner + block * lanes
                 before = total.value
                 total.value = after = self._combine(workshop, before, x.data.load(at, lanes, count).to(wide))
                 y.data.store(at, (before if self.exclusive else after).to(y.data.dtype), count)
+
+    def _first(self, dtype: DType) -> float:
+        return identity("max" if self.step == "logaddexp" else self.step, dtype)
 
     def _combine(self, workshop: Workshop, a: Reg, b: Reg) -> Reg:
         if self.step != "logaddexp":

@@ -3,7 +3,7 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Literal, TypeAlias
 
@@ -11,13 +11,15 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F32, F64, I64, DType
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
+from graphkiln.ops import reductions
 from graphkiln.ops.contractions import matmul
 from graphkiln.ops.core import require
 from graphkiln.ops.dynamic import LARGEST
 from graphkiln.ops.elementwise import cast, clip, equal, floor, lift, maximum, minimum, remainder, rint, where
-from graphkiln.ops.movement import gather
+from graphkiln.ops.movement import concat, gather
 from graphkiln.ops.reductions import widen
-from graphkiln.ops.views import broadcast_to, iota, move_axis, narrow, reshape, transpose, unsqueeze
+from graphkiln.ops.scattering import scatter
+from graphkiln.ops.views import broadcast_to, full, iota, move_axis, narrow, reshape, transpose, unsqueeze
 from graphkiln.ops.windows import Window
 from graphkiln.symbolic import Dim, Shape
 
@@ -99,13 +101,48 @@ def grid_sample(x: Value, grid: Value, mode: Mode, padding: Padding, align_corne
         raise ModelError(problem)
     for have, want in ((grid.shape[0], x.shape[0]), (grid.shape[-1], x.rank - 2)):
         grid = require(grid, sym.equal(have, want), problem)
-    shape, axes = (*x.shape[:2], *grid.shape[1:-1]), []
-    for number, length in enumerate(x.shape[:1:-1]):
-        at = widen(reshape(narrow(grid, -1, number, 1), (shape[0], 1, *shape[2:]))) + 1
-        at = at / 2 * lift(length - 1, at.dtype) if align_corners else (at * lift(length, at.dtype) - 1) / 2
-        axes.append(taps_at(at, length, mode, padding, align_corners))
+    shape, points = (*x.shape[:2], *grid.shape[1:-1]), _grid_points(x, grid, align_corners)
+    axes = [taps_at(at, length, mode, padding, align_corners) for at, length in zip(points, x.shape[2:])]
     source = x if mode == "nearest" else blendable(x)
-    return blended(interpolate(lambda *at: gather(source, shape, lambda n, c, *_: (n, c, *at)), axes[::-1]), x.dtype)
+    return blended(interpolate(lambda *at: gather(source, shape, lambda n, c, *_: (n, c, *at)), axes), x.dtype)
+
+
+def _grid_points(x: Value, grid: Value, align_corners: bool) -> list[Value]:
+    """For each axis of space, the coordinates [batch, 1, *result] in cells."""
+    points = []
+    for number, length in enumerate(x.shape[:1:-1]):
+        at = widen(reshape(narrow(grid, -1, number, 1), (x.shape[0], 1, *grid.shape[1:-1]))) + 1
+        points.append(at / 2 * lift(length - 1, at.dtype) if align_corners else (at * lift(length, at.dtype) - 1) / 2)
+    return points[::-1]
+
+
+def grid_sample_gradients(
+    dy: Value, x: Value, grid: Value, mode: Mode, padding: Padding, align_corners: bool
+) -> tuple[Value, Value]:
+    """Of `x` and of the grid."""
+    dy, source, points = widen(dy), widen(x), _grid_points(x, grid, align_corners)
+    axes = [taps_at(at, length, mode, padding, align_corners) for at, length in zip(points, x.shape[2:])]
+
+    def cell(*at: Value) -> Callable[..., Sequence[Dim | Value]]:
+        return lambda n, c, *_: (n, c, *at)
+
+    dx, slopes = full(x.shape, 0, dy.dtype), []
+    for taps, share in zip(itertools.product(*axes), weighted_corners(lambda *_: dy, axes)):
+        dx = scatter(dx, share, cell(*(tap.index for tap in taps)), "add")
+    for axis, (point, length) in enumerate(zip(points, x.shape[2:])):
+        sloped = [replace(tap, weight=slope) for tap, slope in zip(axes[axis], _tap_slopes(mode, point - floor(point)))]
+        change = interpolate(lambda *at: gather(source, dy.shape, cell(*at)), [*axes[:axis], sloped, *axes[axis + 1 :]])
+        slopes.append(reductions.reduce("add", change * dy, [1]) * lift(length - int(align_corners), dy.dtype) / 2)
+    return cast(dx, x.dtype), cast(move_axis(concat(slopes[::-1], 1), 1, -1), grid.dtype)
+
+
+def _tap_slopes(mode: Mode, f: Value, a: float = -0.75) -> list[Value]:
+    """The derivatives of the weights of `taps_at`, at the fraction `f` of the way between two cells."""
+    if mode != "cubic":
+        return [lift(slope, f.dtype) for slope in ((-1, 1) if mode == "linear" else (0,))]
+    near, other_near = ((3 * (a + 2) * d - 2 * (a + 3)) * d for d in (f, 1 - f))
+    far, other_far = (a * (3 * d - 4) * (d - 2) for d in (1 + f, 2 - f))
+    return [far, near, -other_near, -other_far]
 
 
 def affine_grid(theta: Value, space: Shape, align_corners: bool) -> Value:

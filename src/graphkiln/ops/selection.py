@@ -25,6 +25,14 @@ def coordinates(positions: Value, shape: Shape) -> Value:
     return concat([positions, *reversed(rows)], 0) if shape else narrow(positions, 0, 0, 0)
 
 
+def runs(differs: Value, scope: Scope) -> tuple[Value, Value, Value]:
+    """Given which elements differ from the one before: the start of each run, each element's run, and their lengths."""
+    opens = differs | equal(iota(differs.shape), 0)
+    starts = nonzero(opens, scope)
+    lengths = narrow(concat([starts, sizes(differs.shape)], 0), 0, 1, starts.shape[0]) - starts
+    return starts, cumulate("add", cast(opens, I64), 0) - 1, lengths
+
+
 def unique(x: Value, axis: int | None, ordered: bool, scope: Scope) -> list[Value]:
     """The distinct slices, where each first appears, which of them each slice is, and how often each occurs.
 
@@ -37,11 +45,8 @@ def unique(x: Value, axis: int | None, ordered: bool, scope: Scope) -> list[Valu
     order = sort_rows(rows)
     this, previous = (take(rows, at, 0) for at in (order, along(order, 0, size, lambda i: sym.maximum(i - 1, 0))))
     differs = not_equal(this, previous) & ~(is_nan(this) & is_nan(previous))
-    opens = reduce("max", differs, [1], keepdims=False) | equal(iota([size]), 0)
-    starts = nonzero(opens, scope)
+    starts, groups, counts = runs(reduce("max", differs, [1], keepdims=False), scope)
     firsts = take(order, starts, 0)
-    counts = narrow(concat([starts, sizes([size])], 0), 0, 1, starts.shape[0]) - starts
-    groups = cumulate("add", cast(opens, I64), 0) - 1
     if not ordered:
         firsts, appearance = sort(firsts, 0)
         counts = take(counts, appearance, 0)

@@ -14,6 +14,7 @@ from graphkiln.frontends.torch.operators import (
     recurrent,
     reductions,
     resampling,
+    special,
     views,
 )
 
@@ -31,5 +32,6 @@ __all__ = [
     "recurrent",
     "reductions",
     "resampling",
+    "special",
     "views",
 ]

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 
 from graphkiln import ops
-from graphkiln.base.dtypes import BOOL, F64, DType
+from graphkiln.base.dtypes import BOOL, DType
 from graphkiln.frontends.torch.operators.operands import aten, common_type, pointwise, scaled, typed
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
@@ -24,11 +24,12 @@ def _sign_bit(x: Value) -> Value:
     return arithmetic.signbit(x) if x.dtype.is_float else x < 0
 
 
-# These mean the same in ATen and in prims.
+# These mean the same in ATen and, where it has them, in prims.
 _POINTWISE: dict[str, Callable[..., Value]] = {
     "abs": operator.abs,
     "acos": ops.acos,
     "acosh": ops.acosh,
+    "angle": lambda x: ops.where(ops.is_nan(x), x, ops.cast(x < 0, x.dtype) * math.pi),
     "asin": ops.asin,
     "asinh": ops.asinh,
     "atan": ops.atan,
@@ -38,7 +39,6 @@ _POINTWISE: dict[str, Callable[..., Value]] = {
     "cos": ops.cos,
     "cosh": ops.cosh,
     "erf": ops.erf,
-    "erfc": lambda x: 1 - ops.erf(ops.cast(x, F64)),
     "exp": ops.exp,
     "exp2": lambda x: 2**x,
     "expm1": ops.expm1,

@@ -26,7 +26,8 @@ def full(like: Value | Shape, fill: Operand, *, result: DType, **_: Any) -> Valu
     return ops.broadcast_to(typed(fill, result), _shape(like))
 
 
-@aten("zeros zeros_like zero empty empty_like empty_strided empty_permuted prims.empty_strided prims.empty_permuted")
+@aten("zeros zeros_like zero _efficientzerotensor")
+@aten("empty empty_like empty_strided empty_permuted prims.empty_strided prims.empty_permuted")
 def zeros(like: Value | Shape, strides: Shape = (), *, result: DType, **_: Any) -> Value:
     return full(like, 0, result=result)
 
@@ -131,6 +132,24 @@ def multinomial(
 def bernoulli(x: Value, chance: Operand | None = None, *, draw: Draw, seed: int, generator: object = None) -> Value:
     _refuse(generator)
     return ops.cast(training.keep_mask(x.shape, x if chance is None else chance, draw(), seed), x.dtype)
+
+
+@aten("rrelu_with_noise_functional")
+def random_relu(
+    x: Value,
+    noise: Value,
+    low: float = 1 / 8,
+    high: float = 1 / 3,
+    train: bool = False,
+    generator: object = None,
+    *,
+    draw: Draw,
+    seed: int,
+) -> tuple[Value, Value]:
+    slope = (
+        uniform(x, low, high, draw=draw, seed=seed, generator=generator) if train else typed((low + high) / 2, x.dtype)
+    )
+    return ops.where(x > 0, x, x * slope), ops.where(x > 0, 1, slope) if train else noise
 
 
 @aten("native_dropout")

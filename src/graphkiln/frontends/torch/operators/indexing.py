@@ -171,6 +171,13 @@ def index_add(x: Value, dim: int, indices: Value, source: Value, *, alpha: Opera
     return index_reduce(x, dim, indices, source if alpha == 1 else scaled(source, alpha), "add")
 
 
+@aten("put")
+def put(x: Value, indices: Value, source: Value, accumulate: bool = False) -> Value:
+    return ops.reshape(
+        ops.scatter(flat(x), flat(source), lambda _: [flat(indices)], "add" if accumulate else None), x.shape
+    )
+
+
 @aten("masked_select")
 def masked_select(x: Value, mask: Value, *, scope: ops.Scope) -> Value:
     shape = ops.broadcast_shapes(x.shape, mask.shape)
@@ -243,6 +250,31 @@ def repeat_interleave(counts: Value, *, output_size: Dim | None = None, scope: o
 def bincount(x: Value, weights: Value | None = None, least: Dim = 0, *, result: DType, scope: ops.Scope) -> Value:
     (size,) = scope.measure(ops.maximum(ops.reduce("max", ops.cast(x, I64)) + 1, least))
     return index_add(ops.full([size], 0, result), 0, x, typed(1 if weights is None else weights, result))
+
+
+@aten("histc")
+def histogram(x: Value, bins: int = 100, low: float = 0, high: float = 0) -> Value:
+    """Equal limits stand for those of the data."""
+    wide = flat(ops.widen(x))
+    first, last = typed(low, wide.dtype), typed(high, wide.dtype)
+    if low == high:
+        first, last = ops.reduce("min", wide), ops.reduce("max", wide)
+    spare = ops.cast(ops.equal(first, last), wide.dtype)
+    places = ops.minimum(ops.cast((wide - (first - spare)) * bins / (last - first + 2 * spare), I64), bins - 1)
+    places = ops.where((wide >= first) & (wide <= last), places, bins)
+    return ops.cast(ops.narrow(index_add(ops.full([bins + 1], 0, I64), 0, places, ops.lift(1)), 0, 0, bins), x.dtype)
+
+
+@aten("unique_consecutive")
+def unique_runs(
+    x: Value, inverse: bool = False, counts: bool = False, dim: int | None = None, *, scope: ops.Scope
+) -> list[Value]:
+    slices, axis = (flat(x), 0) if dim is None else (x, dim)
+    rows = ops.move_axis(slices, axis, 0)
+    size = rows.shape[0]
+    differs = ops.not_equal(rows, ops.along(rows, 0, size, lambda i: sym.maximum(i - 1, 0)))
+    starts, groups, lengths = selection.runs(ops.reduce("max", differs, range(1, rows.rank), False), scope)
+    return [ops.take(slices, starts, axis), ops.reshape(groups, x.shape) if dim is None else groups, lengths]
 
 
 @aten("_unique2 _unique")

@@ -1,6 +1,7 @@
 """Matrix products, distances and attention."""
 
 import math
+import string
 from collections.abc import Sequence
 
 from graphkiln import ops
@@ -27,6 +28,13 @@ def addmm(bias: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Operand 
     return product if beta == 0 else product + scaled(bias, beta)
 
 
+@aten("addbmm")
+def addbmm(bias: Value, a: Value, b: Value, *, beta: Operand = 1, alpha: Operand = 1) -> Value:
+    inner = a.shape[0] * a.shape[2]
+    a, b = ops.reshape(ops.move_axis(a, 0, 1), (a.shape[1], inner)), ops.reshape(b, (inner, b.shape[2]))
+    return addmm(bias, a, b, beta=beta, alpha=alpha)
+
+
 @aten("linear")
 def linear(x: Value, weights: Value, bias: Value | None = None) -> Value:
     product = ops.matmul(x, ops.move_axis(weights, 0, -1))
@@ -38,6 +46,14 @@ def einsum(equation: str, operands: Sequence[Value], *, path: object = None, res
     return equations.einsum(equation, [ops.cast(x, result) for x in operands])
 
 
+@aten("_trilinear")
+def trilinear(a: Value, b: Value, c: Value, *settings: Sequence[int]) -> Value:
+    """The settings are the axes that each operand lacks, and then those to sum over."""
+    labels = string.ascii_lowercase[: a.rank + len(settings[0])]
+    terms = ["".join(label for axis, label in enumerate(labels) if axis not in lacking) for lacking in settings[:4]]
+    return equations.einsum(f"{','.join(terms[:3])}->{terms[3]}", [a, b, c])
+
+
 @aten("linalg_det")
 def determinant(x: Value) -> Value:
     return ops.determinant(x)
@@ -46,6 +62,15 @@ def determinant(x: Value) -> Value:
 @aten("_cdist_forward")
 def cdist(a: Value, b: Value, p: float, mode: int | None) -> Value:
     return vector_norm(ops.unsqueeze(a, [-2]) - ops.unsqueeze(b, [-3]), p, [-1], result=a.dtype)
+
+
+@aten("_cdist_backward")
+def cdist_backward(dy: Value, a: Value, b: Value, p: float, distances: Value) -> Value:
+    """The gradient of `a`."""
+    gaps, distances = ops.unsqueeze(a, [-2]) - ops.unsqueeze(b, [-3]), ops.unsqueeze(distances, [-1])
+    shares = ops.cast(abs(gaps) >= distances, a.dtype) if math.isinf(p) else (abs(gaps) / distances) ** (p - 1)
+    slopes = ops.where(ops.equal(gaps, 0) | (p == 0), 0, ops.where(gaps < 0, -shares, shares))
+    return ops.reduce("add", slopes * ops.unsqueeze(dy, [-1]), [-2], keepdims=False)
 
 
 @aten("_pdist_forward")

@@ -47,10 +47,10 @@ def _register_extreme(extreme: Literal["max", "min"], quantifier: str) -> None:
 
     @aten(f"cum{extreme}")
     def running(x: Value, dim: int) -> list[Value]:
-        rows = at_least_vector(x)
+        rows = at_least_vector(ops.cast(x, working_type(x.dtype)))
         best = ops.cumulate(extreme, rows, dim)
         found = ops.where(attains(rows, best), ops.iota(rows.shape, lambda *i: i[dim]), 0)
-        return [ops.reshape(y, x.shape) for y in (best, ops.cumulate("max", found, dim))]
+        return [ops.reshape(y, x.shape) for y in (ops.cast(best, x.dtype), ops.cumulate("max", found, dim))]
 
     @aten(quantifier)
     def holds(x: Value, dims: Axes = None, keepdim: bool = False, *, result: DType) -> Value:
@@ -136,3 +136,15 @@ def median_along(x: Value, dim: int, keepdim: bool = False) -> list[Value]:
 @aten("median.default")
 def median(x: Value) -> Value:
     return median_along(flat(x), 0)[0]
+
+
+@aten("mode")
+def mode(x: Value, dim: int = -1, keepdim: bool = False) -> list[Value]:
+    """The least of the commonest values, and where it last appears."""
+    values, positions = ops.sort(at_least_vector(x), dim)
+    places = ops.iota(values.shape, lambda *i: i[dim])
+    previous = ops.along(values, dim, values.shape[dim], lambda i: sym.maximum(i - 1, 0))
+    runs = places - ops.cumulate("max", ops.where(ops.equal(values, previous), 0, places), dim)
+    best, axis = position_of("max", runs, dim, True), ops.normalize_axis(dim, values.rank)
+    found = (ops.gather(y, best.shape, lambda *i: (*i[:axis], best, *i[axis + 1 :])) for y in (values, positions))
+    return [_kept(y, [dim], keepdim and x.rank > 0, y.dtype) for y in found]

@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from graphkiln import ops
+from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, F64, I64
 from graphkiln.frontends.torch.operators.operands import aten, typed
 from graphkiln.graph import Value
@@ -42,7 +43,17 @@ def _plan(
         how, settings = replace(how, alignment="align_corners") if settings[0] else how, settings[1:]
     factors = [*(settings[0] if settings and isinstance(settings[0], list) else settings), *[None] * len(space)]
     stretches = []
-    for length, size, factor in zip(space, sizes or map(_times, space, factors), factors):
+    sizes = sizes or tuple(map(_times, space, factors))
+    if how.antialias and how.alignment == "align_corners":
+        # Here torch takes only the scale from the corners.
+        scales = [
+            (typed(sym.maximum(m - 1, 1), F64), typed((n - 1) * sym.minimum(m - 1, 1), F64))
+            for n, m in zip(space, sizes)
+        ]
+        return replace(how, alignment="half_pixel"), [
+            Stretch(m, None if m == n else s) for n, m, s in zip(space, sizes, scales)
+        ]
+    for length, size, factor in zip(space, sizes, factors):
         plain = not factor or how.alignment == "align_corners" or (size == length and how.mode == "linear")
         if not plain:
             top, bottom = factor.as_integer_ratio()
@@ -93,6 +104,13 @@ for _names, _method in _RESIZES.items():
 @aten("grid_sampler_2d grid_sampler_3d")
 def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
     return sampling.grid_sample(x, grid, _MODES[mode], _PADDINGS[padding], align_corners)
+
+
+@aten("grid_sampler_2d_backward grid_sampler_3d_backward")
+def grid_sample_backward(
+    dy: Value, x: Value, grid: Value, mode: int, padding: int, align_corners: bool, wanted: Sequence[bool]
+) -> tuple[Value, Value]:
+    return sampling.grid_sample_gradients(dy, x, grid, _MODES[mode], _PADDINGS[padding], align_corners)
 
 
 @aten("affine_grid_generator")
