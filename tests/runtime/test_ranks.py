@@ -1,6 +1,7 @@
 """Real MPI jobs of two ranks on this machine."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from frontends.mindir.models import build, save
 from oracle import assert_close, check, graph_of, kinds, normal
 from safetensors.numpy import load_file
 from stateful_models import assert_same, batch, regression
@@ -78,6 +80,8 @@ def test_gradients_are_written_straight_into_their_buckets():
 
 def test_two_ranks_match_one_process_on_the_joined_batch(job, tmp_path):
     gk.compile(graph := graph_of(mixed, mixed_feed(0))).save(tmp_path / "mixed.kiln")
+    mindir = save(build(["main x; y = AllReduce x"], {"x": ("float32", [2])}), tmp_path)
+    gk.compile(mindir).save(tmp_path / "mindir.kiln")
     for rank in range(2):
         np.savez(tmp_path / f"feed{rank}.npz", *mixed_feed(rank))
     status, output = job("""
@@ -94,6 +98,8 @@ with gk.Executor(model, 2, session=session) as executor:
 with gk.Executor(gk.load("mixed.kiln")) as executor:
     assert executor.threads <= max(len(os.sched_getaffinity(0)) // 2, 1)
     np.savez(f"sums{rank}.npz", **executor.run(list(np.load(f"feed{rank}.npz").values())))
+(total,) = gk.load("mindir.kiln").run([[1, rank]]).values()
+assert total.tolist() == [2, 1]
 """)
     assert status == 0, output
     first, second = (dict(np.load(tmp_path / f"rank{rank}.npz")) for rank in range(2))
@@ -192,3 +198,12 @@ def test_a_job_without_mpi4py_is_refused(monkeypatch):
     with pytest.raises(gk.OptionError, match="pip install mpi4py mpich"):
         gk.Executor(regression(4, WHOLE))
     assert gk.Executor(regression(4)).ranks == 1
+
+
+def test_the_training_example(job, tmp_path):
+    example = str(Path(__file__).parents[2] / "examples" / "train.py")
+    status, output = job(f"import runpy\nsys.argv[1:] = ['--epochs=10']\nrunpy.run_path({example!r}, None, '__main__')")
+    assert status == 0, output
+    (accuracy,) = re.findall(r"held-out images: ([\d.]+)%", output)
+    assert float(accuracy) >= 97 and "step 210/210" in output
+    assert "optimizer.lr" in load_file(tmp_path / "digits.safetensors")

@@ -79,7 +79,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, str]]
     try:
         with open(path, "rb") as file:
             contents = file.read()
-        entries = dict(deserialize(contents))
+        entries = dict(deserialize(contents))  # type: ignore[no-untyped-call]
     except OSError as error:
         raise FileError(f"cannot read the checkpoint {path}: {error.strerror or error}") from error
     except SafetensorError as error:

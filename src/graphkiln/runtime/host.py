@@ -71,9 +71,9 @@ class Host:
         wish = (ctypes.c_int64 * len(Sum)).from_address(address)
         dtype = np.dtype(chr(wish[Sum.DTYPE]))
         span = ctypes.c_char * (wish[Sum.ELEMENTS] * dtype.itemsize)
-        source = destination = np.frombuffer(span.from_address(wish[Sum.DESTINATION]), dtype)
+        source = destination = np.frombuffer(memoryview(span.from_address(wish[Sum.DESTINATION])), dtype)
         if wish[Sum.SOURCE] != wish[Sum.DESTINATION]:
-            source = np.frombuffer(span.from_address(wish[Sum.SOURCE]), dtype)
+            source = np.frombuffer(memoryview(span.from_address(wish[Sum.SOURCE])), dtype)
         if self._ranks:
             self._ranks.sum(source, destination)
         elif source is not destination:

@@ -63,6 +63,7 @@ def import_step(
     found: Sequence[Value] = rest[len(trace.buffers) :]
     if data_parallel:
         result, *found = all_reduce([result, *found])
+        label_new_nodes([result, *found], "all_reduce")
     gradients = dict(zip(trace.trained, found, strict=True))
     apply_gradients(optimizer, names, clip_by_norm(gradients, max_grad_norm) if max_grad_norm else gradients, state)
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
