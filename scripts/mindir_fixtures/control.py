@@ -1,7 +1,7 @@
 """Export the MindIR fixtures for control flow, state and tuples, with MindSpore's own results.
 
-    pip install mindspore==2.10.0    # in an environment of its own
-    python scripts/mindir_fixtures/control.py [NAME ...]
+pip install mindspore==2.10.0    # in an environment of its own
+python scripts/mindir_fixtures/control.py [NAME ...]
 """
 
 import sys
@@ -119,11 +119,48 @@ class Printing(Counting):
         return x * self.gain, n + 1
 
 
+def power(x, n):
+    if n < 1:
+        return x
+    return power(x, n - 1) * x
+
+
 class Recursion(nn.Cell):
     def construct(self, x, n):
-        if n < 1:
-            return x
-        return self.construct(x, n - 1) * x
+        return power(x, n)
+
+
+class OnlyEffects(Counting):
+    def add(self, x, n):
+        while self.calls < n:
+            ops.assign_add(self.total, x)
+            ops.assign_add(self.calls, Tensor(1, ms.int32))
+
+    def construct(self, x, n):
+        self.add(x, n)
+        return self.total * self.gain
+
+
+class ChosenParameter(Counting):
+    def construct(self, x, n):
+        weight = self.gain if n > 2 else self.total
+        return x * weight
+
+
+class Gated(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.weight = Parameter(Tensor([0.5, 0.25, -0.5], ms.float32), name="weight")
+
+    def construct(self, x, n):
+        y = x * self.weight
+        y = y * y if n > 2 else y + self.weight
+        return (y * x).sum()
+
+
+def train_gated():
+    net = Gated()
+    return nn.TrainOneStepCell(net, nn.Momentum(net.trainable_params(), 0.1, 0.9)).set_train()
 
 
 def flatten(item):
@@ -161,6 +198,9 @@ def main():
         "host_counter": (HostCounter, feeds, {}),
         "tuple_inputs": (TupleInputs, nested, {}),
         "printing": (Printing, feeds[:1], {}),
+        "only_effects": (OnlyEffects, feeds, {}),
+        "chosen_parameter": (ChosenParameter, feeds, {}),
+        "train_with_branch": (train_gated, feeds, {}),
         "recursion": (Recursion, feeds, {"run": False}),
         "encrypted": (Printing, feeds, {"run": False, "enc_key": b"0123456789abcdef", "enc_mode": "AES-GCM"}),
     }

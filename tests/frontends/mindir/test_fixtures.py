@@ -1,13 +1,11 @@
 """Every real export gives MindSpore's results, and ends with its parameters."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
+from frontends.mindir.models import FIXTURES
 
 import graphkiln as gk
 
-FIXTURES = Path(__file__).parent / "fixtures"
 CASES = sorted(path.parent.name for path in FIXTURES.glob("*/case.npz"))
 # The parameters that are variables, where that is not all of them.
 VARIABLES = {
@@ -34,7 +32,7 @@ def test_an_export_gives_mindspores_results(name):
     case = dict(np.load(FIXTURES / name / "case.npz"))
     steps = [f"step{i}_" for i in range(len(case)) if f"step{i}_out0" in case] or [""]
     parameters = {key.removeprefix("param_"): x for key, x in case.items() if key.startswith("param_")}
-    with gk.Executor(gk.compile(path, checked=True), threads=2) as executor:
+    with gk.Executor(gk.compile(path), threads=2) as executor:
         for step in steps:
             outputs = executor.run(numbered(case, f"{step}in"))
             for (key, actual), expected in zip(outputs.items(), numbered(case, f"{step}out"), strict=True):

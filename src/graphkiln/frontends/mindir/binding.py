@@ -71,7 +71,7 @@ def translate(machine: Machine, node: Node, inputs: Sequence[Any], assign: Calla
 
 def _call_registered(machine: Machine, adapter: UserAdapter, node: Node, given: Sequence[Any]) -> Any:
     """MindSpore notes much on a primitive, so a user's function gets only the attributes that it asks for."""
-    inputs = map_leaves(tuple(given), lambda _, leaf: machine.read(leaf) if isinstance(leaf, Slot) else leaf)
+    inputs = _read(machine, tuple(given))
     filled = [p.name for p in adapter.signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD][: len(given)]
     attributes = {}
     for name in (name for name in node.attributes if adapter.takes(name) and name not in filled):
@@ -89,7 +89,7 @@ def _mode(machine: Machine, node: Node, given: Sequence[Any], has_monad: bool) -
     flags = [x for each in _all_parameters(node.operator) for p, x in zip(each, given) if p.name == "is_training"]
     if "is_training" in node.attributes and not flags:
         flags.append(read_literal(node.attributes["is_training"], machine.program.storage))
-    return _MODES[any(x is True for x in flags) or (has_monad and node.operator == "BatchNorm")]
+    return _MODES[any(x is True for x in flags) if flags else has_monad and node.operator == "BatchNorm"]
 
 
 def _arguments(machine: Machine, parameters: Sequence[inspect.Parameter], given: Sequence[Any]) -> list[Any]:
@@ -110,11 +110,7 @@ def _keywords(machine: Machine, parameters: Sequence[inspect.Parameter], node: N
     facts, storage = {"scope": machine.scope, "draw": machine.draw}, machine.program.storage
     keywords: dict[str, Any] = {}
     for p in parameters:
-        if p.kind is p.VAR_KEYWORD:
-            for name in node.attributes.keys() - {other.name for other in parameters}:
-                with suppress(UnsupportedError):
-                    keywords[name] = read_literal(node.attributes[name], storage)
-        elif p.kind is p.KEYWORD_ONLY and p.name in facts:
+        if p.kind is p.KEYWORD_ONLY and p.name in facts:
             keywords[p.name] = facts[p.name]
         elif p.kind is p.KEYWORD_ONLY and p.name in node.attributes:
             with within(f"attribute {p.name!r}"):
@@ -122,6 +118,10 @@ def _keywords(machine: Machine, parameters: Sequence[inspect.Parameter], node: N
         elif p.kind is p.KEYWORD_ONLY and p.default is p.empty:
             raise ModelError(f"the attribute {p.name!r} is missing")
     return keywords
+
+
+def _read(machine: Machine, x: Any) -> Any:
+    return map_leaves(x, lambda _, leaf: machine.read(leaf) if isinstance(leaf, Slot) else leaf)
 
 
 def _kind(parameter: inspect.Parameter) -> tuple[Any, bool]:
@@ -135,7 +135,7 @@ def _convert(machine: Machine, parameter: inspect.Parameter, x: Any) -> Any:
     kind, optional = _kind(parameter)
     if x is None and optional:
         return None
-    x = map_leaves(x, lambda _, leaf: machine.read(leaf) if isinstance(leaf, Slot) else leaf)
+    x = _read(machine, x)
     if kind in (Value, Ref):
         return machine.tensor(x) if kind is Value else Ref(machine.tensor(x))
     if kind == Values:

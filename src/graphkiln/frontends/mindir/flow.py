@@ -53,8 +53,8 @@ def _fill(template: Any, scope: ops.Scope, crossed: Mapping[_Hole, Any]) -> Any:
 
 def _send(machine: Machine, x: Any, others: Sequence[Any] = ()) -> Value:
     """A leaf as a tensor. A host number takes the type of the `others` that may stand in its place."""
-    if isinstance(x, Slot) and x.key in machine.written:
-        raise UnsupportedError(f"{describe(x)} is assigned to, so a reference to it cannot be chosen at run time")
+    if isinstance(x, Slot):
+        machine.chosen.add(x.key)
     if not isinstance(x, Slot | Value | int | float | sym.Expr):
         raise UnsupportedError(f"a value that depends on control flow must be a tensor or a number, not {describe(x)}")
     return machine.tensor(x, next((y.dtype for y in others if isinstance(y, Value)), None))

@@ -72,6 +72,10 @@ def _translate(program: Program, signature: Signature, keys: Set[str], writable:
         raise with_advice(error, machine.scope) from None
     with within("the model's result"):
         outputs = tuple(machine.tensor(x) for x in leaves(result).values() if not isinstance(x, Token | None))
+    if both := sorted(machine.written & machine.chosen):
+        raise UnsupportedError(
+            f"the parameter {both[0]!r} is assigned to, so control flow cannot choose a reference to it"
+        )
     for key in machine.written:
         state[key] = machine.variables[key]
     names = tuple(f"output{number}" for number in range(len(outputs)))

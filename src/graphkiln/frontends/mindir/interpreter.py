@@ -102,8 +102,9 @@ def _assign(machine: Machine, body: Body, values: dict[str, Any], node: Node, nu
     views = [x for x in body.nodes.values() if (x.operator or "").endswith("View")]
     if any(names.intersection([x.name, *x.inputs[:1]]) for x in views):
         raise UnsupportedError("writing in place to a view, or to a tensor that has one, is not supported")
-    if name in body.inputs and body is not machine.program.main:
-        raise UnsupportedError("writing in place to a tensor from outside a branch or loop is not supported")
+    called = name in body.nodes and body.nodes[name].operator is None
+    if called or machine.chosen or (name in body.inputs and body is not machine.program.main):
+        raise UnsupportedError("writing in place to a tensor that passes through a branch or loop is not supported")
     values.update(dict.fromkeys(names, value))
 
 

@@ -23,8 +23,9 @@ class Machine:
     scope: ops.Scope
     variables: Mapping[str, Value]
     writable: Set[str]
-    # These two are shared by all regions.
+    # The rest are shared by all regions. `chosen` has the parameters that were read early, to pass through one.
     written: set[str] = field(default_factory=set)
+    chosen: set[str] = field(default_factory=set)
     known: dict[str | Slot, Any] = field(default_factory=dict)
 
     def shared(self, name: str) -> Any:

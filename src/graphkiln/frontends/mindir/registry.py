@@ -19,7 +19,8 @@ Anything else arrives as it is, but for a parameter, which is read.
 Keyword-only parameters are the primitive's attributes, by name. Other attributes are ignored. One that is a dtype
 arrives as a DType. Two keywords are special: `scope` is the ops.Scope, and `draw()` gives a fresh random key.
 
-A node's mode is "training" if its `is_training` argument or attribute is true. A BatchNorm with a monad is so too.
+A node's mode is "training" if its `is_training` argument or attribute is true. Failing both, so is a BatchNorm
+with a monad.
 An adapter returns a Value, a host value or a (nested) tuple of them. Results that nothing uses may be None.
 """
 
