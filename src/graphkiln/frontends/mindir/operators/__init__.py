@@ -1,5 +1,43 @@
 """The adapters of MindIR's operators, one family a file. Importing this package registers them."""
 
-from graphkiln.frontends.mindir.operators import basics, collectives, windows
+from graphkiln.frontends.mindir.operators import (
+    activations,
+    arithmetic,
+    collectives,
+    convolutions,
+    creation,
+    dropout,
+    host,
+    in_place,
+    indexing,
+    losses,
+    norms,
+    pools,
+    products,
+    reductions,
+    resampling,
+    shapes,
+    slicing,
+    updates,
+)
 
-__all__ = ["basics", "collectives", "windows"]
+__all__ = [
+    "activations",
+    "arithmetic",
+    "collectives",
+    "convolutions",
+    "creation",
+    "dropout",
+    "host",
+    "in_place",
+    "indexing",
+    "losses",
+    "norms",
+    "pools",
+    "products",
+    "reductions",
+    "resampling",
+    "shapes",
+    "slicing",
+    "updates",
+]

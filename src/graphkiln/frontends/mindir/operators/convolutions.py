@@ -1,0 +1,169 @@
+"""Convolution. The primitives have channels last, so each of these sits between views."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.errors import ModelError
+from graphkiln.frontends.mindir.operators.codes import Code, channel_axis, decode, other_axes, per_channel
+from graphkiln.frontends.mindir.registry import Ints, Shape, mindir_op
+from graphkiln.graph import Value
+from graphkiln.ops import Window, gradients
+from graphkiln.ops.overlaps import spread_length
+from graphkiln.ops.pooling import overhang
+
+# The windows over some space, given the size of the kernel.
+Sliding: TypeAlias = Callable[[Shape, Shape], list[Window]]
+
+_PAD_MODES = {0: "pad", 1: "same", 2: "valid", "pad": "pad", "same": "same", "valid": "valid", "calculated": "pad"}
+
+
+def spatial(items: Ints, rank: int) -> Ints:
+    """One number for each axis of space, from one for all of them or one for every axis of the tensor."""
+    if len(items) == rank + 2:
+        return items[2:]  # Under NHWC too.
+    if len(items) not in (1, rank):
+        raise ModelError(f"{list(items)} cannot describe a window over {rank} axes")
+    return items * (rank // len(items))
+
+
+def both_sides(padding: Ints, rank: int) -> Ints:
+    return tuple(n for n in spatial(padding, rank) for _ in range(2))
+
+
+def sliding(strides: Ints, dilations: Ints, mode: Code, pads: Ints = ()) -> Sliding:
+    """`pads` has (before, after) for each axis in turn."""
+    mode = decode(_PAD_MODES, mode.lower() if isinstance(mode, str) else mode, "pad mode")
+
+    def over(space: Shape, kernel: Shape) -> list[Window]:
+        rank = len(kernel)
+        if not rank or len(space) != rank or min(*strides, *dilations) < 1:
+            raise ModelError(f"the window {list(kernel)} cannot slide over {list(space)} in steps of {list(strides)}")
+        windows = list(map(Window, kernel, spatial(strides, rank), spatial(dilations, rank)))
+        if mode == "valid":
+            return windows
+        if mode == "same":
+            totals = [overhang(w, n, sym.ceildiv(n, w.stride)) for w, n in zip(windows, space)]
+            return [replace(w, before=total // 2, after=total - total // 2) for w, total in zip(windows, totals)]
+        if len(pads) != 2 * rank or min(pads) < 0:
+            raise ModelError(f"{list(pads)} cannot be the padding of {rank} axes")
+        return [replace(w, before=before, after=after) for w, before, after in zip(windows, pads[::2], pads[1::2])]
+
+    return over
+
+
+def space_of(shape: Shape, axis: int) -> Shape:
+    return shape[2:] if axis == 1 else shape[1:-1]
+
+
+def _conv(x: Value, weights: Value, over: Sliding, groups: int, axis: int = 1) -> Value:
+    windows = over(space_of(x.shape, axis), space_of(weights.shape, axis))
+    x, weights = (ops.move_axis(t, axis, -1) for t in (x, weights))
+    return ops.move_axis(ops.conv(x, weights, windows, groups), -1, axis)
+
+
+def _input_gradient(dy: Value, weights: Value, shape: Shape, over: Sliding, groups: int, axis: int = 1) -> Value:
+    windows = over(space := space_of(shape, axis), space_of(weights.shape, axis))
+    dy, weights = (ops.move_axis(t, axis, -1) for t in (dy, weights))
+    return ops.move_axis(gradients.conv_input_gradient(dy, weights, windows, groups, space), -1, axis)
+
+
+def _weight_gradient(dy: Value, x: Value, shape: Shape, over: Sliding, groups: int, axis: int = 1) -> Value:
+    windows = over(space_of(x.shape, axis), space_of(shape, axis))
+    x, dy = (ops.move_axis(t, axis, -1) for t in (x, dy))
+    return ops.move_axis(gradients.conv_weight_gradient(x, dy, windows, groups), -1, axis)
+
+
+def _register(name: str, function: Callable[..., Value], swapped: bool = False) -> None:
+    """The 3-D forms keep their final settings under plural names, and their gradients swap the first two inputs."""
+
+    @mindir_op(name)
+    def adapter(
+        a: Value,
+        b: Value,
+        shape: Shape | None = None,
+        *,
+        stride: Ints = (1,),
+        strides: Ints = (),
+        dilation: Ints = (1,),
+        dilations: Ints = (),
+        pad_mode: Code,
+        pad: Ints = (),
+        pad_list: Ints = (),
+        group: int = 1,
+        format: Code = "NCHW",
+    ) -> Value:
+        over = sliding(strides or stride, dilations or dilation, pad_mode, pad_list or pad)
+        operands = ((b, a) if swapped else (a, b)) + (() if function is _conv else (shape,))
+        return function(*operands, over, group, channel_axis(format))
+
+
+_register("Conv2D", _conv)
+_register("Conv3D", _conv)
+_register("Conv2DTranspose", _input_gradient)
+_register("Conv2DBackpropInput", _input_gradient)
+_register("Conv2DBackpropFilter", _weight_gradient)
+_register("Conv3DBackpropInput", _input_gradient, swapped=True)
+_register("Conv3DBackpropFilter", _weight_gradient, swapped=True)
+
+
+def _transposed(x: Value, weights: Value, over: Sliding, extras: Ints, groups: int) -> Value:
+    windows = over(x.shape[2:], weights.shape[2:])
+    space = [spread_length(w, n) + extra for w, n, extra in zip(windows, x.shape[2:], spatial(extras, len(windows)))]
+    return _input_gradient(x, weights, (*x.shape[:2], *space), over, groups)
+
+
+@mindir_op("Conv3DTranspose")
+def conv_3d_transpose(
+    x: Value, weights: Value, *, strides: Ints, dilations: Ints, pad_list: Ints, output_padding: Ints, group: int
+) -> Value:
+    return _transposed(x, weights, sliding(strides, dilations, "pad", pad_list), output_padding, group)
+
+
+def _biased(y: Value, bias: Value | None) -> Value:
+    return y if bias is None else y + per_channel(bias, y)
+
+
+def _padded(weights: Value, stride: Ints, padding: Ints, dilation: Ints) -> Sliding:
+    return sliding(stride, dilation, "pad", both_sides(padding, weights.rank - 2))
+
+
+@mindir_op("Conv1DExt", "Conv2DExt", "Conv3DExt")
+def conv_ext(x: Value, w: Value, bias: Value | None, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> Value:
+    if x.rank < w.rank:
+        return ops.squeeze(conv_ext(ops.unsqueeze(x, [0]), w, bias, stride, padding, dilation, groups), [0])
+    return _biased(_conv(x, w, _padded(w, stride, padding, dilation), groups), bias)
+
+
+@mindir_op("Conv1DPadding", "Conv2DPadding", "Conv3DPadding")
+def conv_padding(x: Value, w: Value, bias: Value | None, stride: Ints, mode: int, dilation: Ints, groups: int) -> Value:
+    return _biased(_conv(x, w, sliding(stride, dilation, mode), groups), bias)
+
+
+@mindir_op("ConvTranspose2D")
+def conv_transpose(
+    x: Value, w: Value, bias: Value | None, stride: Ints, padding: Ints, extras: Ints, groups: int, dilation: Ints
+) -> Value:
+    return _biased(_transposed(x, w, _padded(w, stride, padding, dilation), extras, groups), bias)
+
+
+@mindir_op("ConvolutionGrad")
+def conv_gradients(
+    dy: Value,
+    x: Value,
+    w: Value,
+    bias: Any,
+    stride: Ints,
+    padding: Ints,
+    dilation: Ints,
+    transposed: bool,
+    extras: Any,
+    groups: int,
+    wanted: Any,
+) -> Sequence[Value]:
+    over, total = _padded(w, stride, padding, dilation), ops.reduce("add", dy, other_axes(dy, 1), keepdims=False)
+    if transposed:
+        return _conv(dy, w, over, groups), _weight_gradient(x, dy, w.shape, over, groups), total
+    return _input_gradient(dy, w, x.shape, over, groups), _weight_gradient(dy, x, w.shape, over, groups), total

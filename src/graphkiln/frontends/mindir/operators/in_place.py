@@ -1,0 +1,36 @@
+"""Operators that overwrite their first input with the result of another operator."""
+
+from typing import Any
+
+from graphkiln.frontends.mindir.operators.updates import store
+from graphkiln.frontends.mindir.registry import Ref, mindir_op
+from graphkiln.graph import Value
+
+_SAME_NAME = "AddExt SubExt SubScalar Mul Muls Div Divs DivMod DivMods ClampScalar ClampTensor MaskedFillScalar "
+_SAME_NAME += "IndexAddExt ScatterValue ReLU SiLU Sigmoid Tanh Elu Hardtanh Exp Log Floor Sign"
+_OTHER_NAME = {
+    "AddsExt": "AddScalar",
+    "FloorDivide": "FloorDiv",
+    "FloorDivides": "FloorDiv",
+    "MaskedFillTensor": "MaskedFill",
+    "ScatterSrc": "Scatter",
+    "ScatterAdd": "ScatterAddExt",
+    "FillScalar": "FullLike",
+    "FillTensor": "FullLike",
+    "Zero": "ZerosLike",
+}
+
+
+def _register(name: str, plain: str) -> None:
+    @mindir_op(f"Inplace{name}")
+    def adapter(x: Ref, *rest: Any) -> Value:
+        return store(x, mindir_op.adapters[plain, None](x.value, *rest))
+
+
+for _name in [*_SAME_NAME.split(), *_OTHER_NAME]:
+    _register(_name, _OTHER_NAME.get(_name, _name))
+
+
+@mindir_op("InplaceCopy")
+def copy(x: Ref, source: Value, *_: Any) -> Value:
+    return store(x, source)

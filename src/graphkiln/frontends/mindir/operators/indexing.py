@@ -1,0 +1,157 @@
+"""Gathers, and the scatters that are their gradients."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import I64
+from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.frontends.mindir.operators.codes import Code, decode
+from graphkiln.frontends.mindir.operators.creation import fill_like, scalar
+from graphkiln.frontends.mindir.registry import Shape, mindir_op
+from graphkiln.graph import Value
+from graphkiln.ops.selection import coordinates
+from graphkiln.symbolic import Dim
+
+Index: TypeAlias = Callable[..., Sequence[Dim | Value]]
+
+_COMBINERS = {0: None, 1: "add", 2: "mul", "none": None, "add": "add"}
+
+
+def _covering(x: Value, shape: Shape, but: int | None = None) -> Value:
+    """`x`, provided that each axis but one is as long as in `shape`. Nothing else checks an index that is no tensor."""
+    problem = f"indices of the shape {list(shape)} do not fit {list(x.shape)}"
+    if len(shape) > x.rank or (but is not None and len(shape) < x.rank):
+        raise ModelError(problem)
+    for axis, count in enumerate(shape):
+        x = x if axis == but else ops.require(x, sym.at_most(count, x.shape[axis]), problem)
+    return x
+
+
+@mindir_op("Gather")
+def gather(x: Value, indices: Value, axis: int, batch: int = 0) -> Value:
+    if not batch:
+        return ops.take(x, indices, axis)
+    axis, batch = ops.normalize_axis(axis, x.rank), batch + indices.rank * (batch < 0)
+    x, after = _covering(x, indices.shape[:batch]), axis + indices.rank - batch
+    shape = (*indices.shape[:batch], *x.shape[batch:axis], *indices.shape[batch:], *x.shape[axis + 1 :])
+    chosen = ops.reindex(indices, shape, lambda *i: (*i[:batch], *i[axis:after]))
+    return ops.gather(x, shape, lambda *i: (*i[:axis], chosen, *i[after:]))
+
+
+@mindir_op("IndexSelect")
+def index_select(x: Value, axis: int, indices: Value) -> Value:
+    return ops.take(x, ops.reshape(indices, [indices.size]), axis)
+
+
+@mindir_op("IndexAddExt")
+def index_add(x: Value, axis: int, indices: Value, rows: Value, alpha: float = 1) -> Value:
+    axis = ops.normalize_axis(axis, x.rank)
+    chosen = ops.reshape(indices, [rows.shape[axis]] + [1] * (x.rank - axis - 1))
+    return ops.scatter(_covering(x, rows.shape, axis), rows * alpha, _along(axis, chosen), "add")
+
+
+@mindir_op("Embedding")
+def embedding(indices: Value, table: Value, padding: Any, max_norm: float | None, *_: Any) -> Value:
+    if max_norm is not None:
+        raise UnsupportedError("max_norm is not supported")
+    return ops.take(table, indices, 0)
+
+
+@mindir_op("EmbeddingDenseBackward")
+def embedding_gradient(dy: Value, indices: Value, count: int, padding: int | None, by_frequency: bool) -> Value:
+    indices = indices if padding is None else ops.where(ops.equal(indices, padding % count), -1, indices)
+    total = segment_sum(dy, indices, (count,))
+    if by_frequency:
+        total /= ops.maximum(segment_sum(ops.full((*indices.shape, 1), 1, dy.dtype), indices, (count,)), 1)
+    return total
+
+
+@mindir_op("UnsortedSegmentSum")
+def segment_sum(x: Value, segments: Value, count: Shape) -> Value:
+    """A negative segment is left out."""
+    lead, row = segments.rank, x.shape[segments.rank :]
+    chosen = ops.reshape(segments, x.shape[:lead] + (1,) * len(row))
+    target, terms = ops.maximum(chosen, 0), ops.where(chosen < 0, 0, x)
+    return ops.scatter(ops.full(count + row, 0, x.dtype), terms, lambda *i: (target, *i[lead:]), "add")
+
+
+def _along(axis: int, indices: Value) -> Index:
+    return lambda *i: (*i[:axis], indices, *i[axis + 1 :])
+
+
+@mindir_op("GatherD")
+def gather_elements(x: Value, axis: int, indices: Value) -> Value:
+    axis = ops.normalize_axis(axis, x.rank)
+    return ops.gather(_covering(x, indices.shape, axis), indices.shape, _along(axis, indices))
+
+
+@mindir_op("Scatter", "ScatterValue")
+def scatter_elements(x: Value, axis: int, indices: Value, source: Any, reduce: Code = 0) -> Value:
+    axis, source = ops.normalize_axis(axis, x.rank), source if isinstance(source, Value) else scalar(source, x.dtype)
+    updates = ops.reindex(_covering(source, indices.shape[: source.rank]), indices.shape, lambda *i: i[: source.rank])
+    x = _covering(x, indices.shape, axis)
+    return ops.scatter(x, updates, _along(axis, indices), decode(_COMBINERS, reduce, "reduction"))
+
+
+@mindir_op("ScatterAddExt")
+def scatter_add(x: Value, axis: int, indices: Value, source: Value) -> Value:
+    return scatter_elements(x, axis, indices, source, "add")
+
+
+@mindir_op("TensorScatterElements")
+def tensor_scatter_elements(x: Value, indices: Value, updates: Value, axis: int, reduce: Code) -> Value:
+    return scatter_elements(x, axis, indices, updates, reduce)
+
+
+@mindir_op("GatherDGradV2")
+def gather_elements_gradient(x: Value, axis: int, indices: Value, dy: Value) -> Value:
+    return scatter_add(fill_like(x, 0), axis, indices, dy)
+
+
+def _rows(x: Value, indices: Value) -> tuple[Shape, Index]:
+    """For indices whose last axis has the leading coordinates in `x`: the shape of their choice, and where it is."""
+    depth, outer = indices.shape[-1], indices.shape[:-1]
+    if not isinstance(depth, int) or depth > x.rank:
+        raise ModelError(f"the indices {list(indices.shape)} do not fit {list(x.shape)}")
+    row = x.shape[depth:]
+    columns = [ops.reshape(ops.narrow(indices, -1, i, 1), outer + (1,) * len(row)) for i in range(depth)]
+    return outer + row, lambda *i: (*columns, *i[len(outer) :])
+
+
+@mindir_op("GatherNd", "GatherNdExt")
+def gather_nd(x: Value, indices: Value) -> Value:
+    return ops.gather(x, *_rows(x, indices))
+
+
+def _scatter_nd(x: Value, indices: Value, updates: Value, combiner: Any) -> Value:
+    shape, index = _rows(x, indices)
+    return ops.scatter(x, ops.broadcast_to(updates, shape), index, combiner)
+
+
+@mindir_op("ScatterNd")
+def scatter_nd(indices: Value, updates: Value, shape: Shape) -> Value:
+    return _scatter_nd(ops.full(shape, 0, updates.dtype), indices, updates, "add")
+
+
+@mindir_op("TensorScatterUpdate")
+def tensor_scatter_update(x: Value, indices: Value, updates: Value) -> Value:
+    return _scatter_nd(x, indices, updates, None)
+
+
+@mindir_op("TensorScatterAdd")
+def tensor_scatter_add(x: Value, indices: Value, updates: Value) -> Value:
+    return _scatter_nd(x, indices, updates, "add")
+
+
+@mindir_op("NonZero")
+def non_zero(x: Value, *, scope: ops.Scope) -> Value:
+    return ops.transpose(coordinates(ops.nonzero(x, scope), x.shape), (1, 0))
+
+
+@mindir_op("MaskedSelect")
+def masked_select(x: Value, mask: Value, *, scope: ops.Scope) -> Value:
+    shape = ops.broadcast_shapes(x.shape, mask.shape)
+    chosen = ops.nonzero(ops.broadcast_to(mask, shape), scope)
+    return ops.take(ops.reshape(ops.broadcast_to(x, shape), [sym.product(shape)]), ops.cast(chosen, I64), 0)
