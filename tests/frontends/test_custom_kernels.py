@@ -1,6 +1,8 @@
 """The public part of the kernel language, against NumPy."""
 
 import math
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -57,6 +59,19 @@ def test_arithmetic_is_numpys(dtype):
     expected = formulas(a, b)
     for result, wanted in zip(call(emit, a, b, outputs=[(x.dtype, x.shape) for x in expected]), expected):
         np.testing.assert_allclose(result.astype(float), wanted.astype(float), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "uint64", "float16", "float64"])
+def test_vectors_of_each_type(dtype):
+    def emit(k, x, y, total):
+        for start, count in k.tiles(x.size):
+            y.store(start, np.where(x.load(start, count) != 0, x.load(start, count), x[1]), count)
+        total[()] = x.load(0, 3).sum()
+
+    x = (np.arange(37) % 5).astype(dtype)
+    y, total = call(emit, x, outputs=[(dtype, 37), (float, ())])
+    np.testing.assert_equal(y, np.where(x != 0, x, x[1]))
+    assert total == x[:3].sum()
 
 
 def test_branches_and_leaving_a_loop():
@@ -156,3 +171,8 @@ def test_bad_calls():
         call(print, X, outputs=(X.dtype, X.shape))
     with pytest.raises(gk.ModelError, match="possible shape"):
         call(print, X, outputs=[(X.dtype, -1)])
+
+
+def test_the_guide_runs():
+    guide = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)), {})

@@ -184,6 +184,12 @@ def test_the_queue_is_bounded_and_progress_may_end_the_run(fixed):
     assert 6 <= next(taken) <= 8
 
 
+def test_progress_may_assign(fixed):
+    data, executor = batches(2) * 3, gk.Executor(fixed)
+    losses = executor.fit(data, iterations_per_loop=2, progress=lambda _: executor.assign({"w": [[0.0]] * 3}))
+    assert losses[0] != losses[1] and losses.tolist() == losses[:2].tolist() * 3
+
+
 def test_the_source_may_use_the_executor(fixed):
     def source():
         yield data[0]

@@ -58,8 +58,8 @@ class UserKernel(Routine):
         return self.reference is not None
 
     def infer(self, *inputs: Value) -> tuple[Type, ...]:
-        for x in (*inputs, *self.types):
-            plain_type(x.dtype.numpy)
+        for type_ in (*(x.type for x in inputs), *self.types):
+            plain_type(type_.dtype.numpy)
         return self.types
 
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> tuple[Array, ...]:

@@ -28,12 +28,14 @@ class Line:
     """On standard error. A terminal has one line that changes, and a log gets a new one every few seconds."""
 
     def __init__(self) -> None:
-        self._terminal, self._due, self._text = is_terminal(), 0.0, ""
+        self._terminal, self._due, self._text, self._step = is_terminal(), 0.0, "", 0
 
     def show(self, progress: Progress, last: bool = False) -> None:
         if not last and time.monotonic() < self._due:
             return
-        self._due = time.monotonic() + (0.1 if self._terminal else 5)
+        if progress.step == self._step and not self._terminal:
+            return
+        self._step, self._due = progress.step, time.monotonic() + (0.1 if self._terminal else 5)
         old, self._text = self._text, str(progress)
         text = "\r" + self._text.ljust(len(old)) if self._terminal else self._text
         print(text, end="\n" * (last or not self._terminal), file=sys.stderr, flush=True)

@@ -151,7 +151,7 @@ def _check_count(name: str, count: object, least: int, most: int = 1 << 62) -> N
         raise OptionError(f"{name} must be a whole number from {least} {bound}, not {count!r}")
 
 
-def _iterate(data: Any) -> Iterator[Any]:
+def _iterate(data: Iterable[Any]) -> Iterator[Any]:
     """In the caller's thread, where a DataLoader draws its seed and installs its signal handler."""
     if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
         raise OptionError(f"fit takes an iterable of feeds, such as a DataLoader, not {type(data).__name__}")

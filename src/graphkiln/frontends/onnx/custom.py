@@ -8,7 +8,8 @@ from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto, help
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.adapters import OVERRIDES, Adapter
 from graphkiln.frontends.custom import onnx_name
-from graphkiln.frontends.onnx.tensors import Storage, read_tensor
+from graphkiln.frontends.files import Storage
+from graphkiln.frontends.onnx.tensors import read_tensor
 from graphkiln.graph import Value
 from graphkiln.ops.items import Item
 
