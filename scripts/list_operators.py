@@ -2,25 +2,43 @@
 
 from itertools import groupby
 from pathlib import Path
+from textwrap import fill
 
 from onnx import NodeProto, defs
 
+import graphkiln.frontends.torch.operators  # noqa: F401 (fills the registry)
 from graphkiln.frontends.onnx.functions import has_body
 from graphkiln.frontends.onnx.registry import NEWEST_OPSET, OPERATORS, find_operator
+from graphkiln.frontends.torch.registry import aten_op
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 OLDEST_OPSET = 7
 
 INTRODUCTION = f"""\
-# ONNX operators
+# Operators
 
-`python scripts/list_operators.py` writes this page from the registry. It covers opsets {OLDEST_OPSET} to \
+`python scripts/list_operators.py` writes this page from the registries. For ONNX it covers opsets {OLDEST_OPSET} to \
 {NEWEST_OPSET} of the default domain.
 
-An operator is imported by a translation onto graphkiln's primitives or, where it has none, through the function body
-that the standard gives it. A model's own functions are inlined. Any other operator is refused by name, as is an
+An ONNX operator is imported by a translation onto graphkiln's primitives or, where it has none, through the function
+body that the standard gives it. A model's own functions are inlined. Any other operator is refused by name, as is an
 attribute or element type that a translation does not implement. The standard's test cases that do not pass are listed,
 with reasons, in `tests/frontends/node_failures.txt`.
+"""
+
+
+ATEN = """\
+## ATen
+
+These PyTorch operators have adapters. Any other goes through PyTorch's own decomposition, if it has one, and is
+otherwise refused by name. Together they cover core ATen, except for the Fourier transforms, which need complex numbers.
+
+- Matrix factorisations and solvers, CTC loss, fractional pooling, packed sequences, and the Bessel, polygamma and
+  incomplete gamma functions are refused.
+- Random operators follow PyTorch's distributions, but not its sequence of numbers. They take no `torch.Generator`.
+- `empty` and its relatives give zeros.
+- `as_strided` needs an operand with no gaps or overlaps, and cannot reach outside it.
+
 """
 
 
@@ -43,6 +61,17 @@ def describe(domain: str, name: str, opsets: range) -> str:
     return "; ".join(spans)
 
 
+def aten_section() -> str:
+    # Operators on sizes, and a user's own, join the registry from elsewhere.
+    own = [
+        name
+        for (name, _), rule in aten_op.adapters.items()
+        if ".torch.operators" in getattr(rule, "func", rule).__module__
+    ]
+    names = sorted({name.split(".")[1] for name in own if name.startswith("aten.")}, key=lambda n: (n.lstrip("_"), n))
+    return ATEN + fill(", ".join(f"`{name}`" for name in names), 120) + "\n"
+
+
 def page() -> str:
     newest: dict[str, int] = {}
     standard = set()
@@ -60,7 +89,7 @@ def page() -> str:
             lines += ["| Operator | Opsets |", "|---|---|", *table, ""]
         if refused:
             lines += [f"Refused: {', '.join(refused)}.", ""]
-    return "\n".join(lines)
+    return "\n".join([*lines, aten_section()])
 
 
 if __name__ == "__main__":
