@@ -141,6 +141,31 @@ class OnlyEffects(Counting):
         return self.total * self.gain
 
 
+class AugmentedAssignment(Counting):
+    def construct(self, x, n):
+        y, i = x * 2, n * 0
+        while i < n:
+            y += self.gain
+            if y.sum() > 1:
+                y -= x
+            self.total += y
+            i += 1
+        return y + self.total
+
+
+class DynamicRange(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.set_inputs(Tensor(shape=[None], dtype=ms.float32))
+
+    def construct(self, x):
+        for i in range(1, x.shape[0], 2):
+            x = x + x[i]
+        if x.shape[0] > 2:
+            x = x * 2
+        return x
+
+
 class ChosenParameter(Counting):
     def construct(self, x, n):
         weight = self.gain if n > 2 else self.total
@@ -170,7 +195,8 @@ def flatten(item):
 def export(name, make, feeds, run=True, **options):
     folder = FOLDER / name
     folder.mkdir(exist_ok=True)
-    ms.export(make(), *feeds[0], file_name=str(folder / "model"), file_format="MINDIR", **options)
+    net = make()
+    ms.export(net, *(net.get_inputs() or feeds[0]), file_name=str(folder / "model"), file_format="MINDIR", **options)
     if run:
         net, case = make(), {}
         for step, feed in enumerate(feeds):
@@ -199,6 +225,8 @@ def main():
         "tuple_inputs": (TupleInputs, nested, {}),
         "printing": (Printing, feeds[:1], {}),
         "only_effects": (OnlyEffects, feeds, {}),
+        "augmented_assignment": (AugmentedAssignment, feeds, {}),
+        "dynamic_range": (DynamicRange, [(Tensor(np.arange(n, dtype=np.float32) + 1),) for n in (5, 2, 8)], {}),
         "chosen_parameter": (ChosenParameter, feeds, {}),
         "train_with_branch": (train_gated, feeds, {}),
         "recursion": (Recursion, feeds, {"run": False}),

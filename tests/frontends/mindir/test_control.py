@@ -114,7 +114,7 @@ def test_general_recursion_is_refused_by_name():
 
 def test_a_reference_chosen_at_run_time_is_not_written(tmp_path):
     start = "main x n; c = Greater n zero; r = Switch c w v"
-    with pytest.raises(gk.UnsupportedError, match="passes through a branch"):
+    with pytest.raises(gk.UnsupportedError, match="control flow chose"):
         compiled(tmp_path, f"{start}; y = Assign r x u")
     with pytest.raises(gk.UnsupportedError, match="'w' is assigned to"):
         compiled(tmp_path, f"{start}; a = Assign w x u; t = UpdateState u a; y = Load r t")
@@ -126,6 +126,15 @@ def test_a_tensor_is_written_in_place(tmp_path):
         "main x; a = Add x x; b = Mul a a; c = AssignAdd a x u; t = UpdateState u c; d = Load a t; y = MakeTuple b d",
     )
     assert results(model, X) == [[4, 16, 36], [3, 6, 9]]
+
+
+def test_a_tensor_that_a_branch_writes_in_place_must_be_returned(tmp_path):
+    start = "main x n; a = Add x x; c = Greater n zero; s = Switch c yes no; r = s a u"
+    arms = "yes b t; d = AssignAdd b b t", "no e o"
+    model = compiled(tmp_path, start, *arms)
+    assert [results(model, X, n) for n in (0, 1)] == [[[2, 4, 6]], [[4, 8, 12]]]
+    with pytest.raises(gk.UnsupportedError, match="writes this tensor in place"):
+        compiled(tmp_path, f"{start}; y = Add a r", *arms)
 
 
 def test_an_arm_that_does_not_suit_the_shapes_fails_only_when_chosen(tmp_path):

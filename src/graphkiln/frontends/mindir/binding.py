@@ -16,7 +16,7 @@ from graphkiln.frontends.mindir.literals import Recorded, read_literal
 from graphkiln.frontends.mindir.machine import Machine, describe
 from graphkiln.frontends.mindir.reader import Node
 from graphkiln.frontends.mindir.registry import Ints, Ref, Shape, Values, mindir_op
-from graphkiln.frontends.mindir.trees import Slot, Token, map_leaves
+from graphkiln.frontends.mindir.trees import Token, map_leaves
 from graphkiln.graph import Value
 from graphkiln.ops.dynamic import NotKnownError
 from graphkiln.symbolic import Dim
@@ -121,7 +121,7 @@ def _keywords(machine: Machine, parameters: Sequence[inspect.Parameter], node: N
 
 
 def _read(machine: Machine, x: Any) -> Any:
-    return map_leaves(x, lambda _, leaf: machine.read(leaf) if isinstance(leaf, Slot) else leaf)
+    return map_leaves(x, lambda _, leaf: machine.present(leaf))
 
 
 def _kind(parameter: inspect.Parameter) -> tuple[Any, bool]:

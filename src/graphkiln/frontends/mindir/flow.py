@@ -15,7 +15,9 @@ from graphkiln.frontends.mindir.trees import (
     Function,
     Partial,
     Path,
+    Range,
     Slot,
+    Stale,
     Token,
     as_choice,
     leaves,
@@ -55,7 +57,7 @@ def _send(machine: Machine, x: Any, others: Sequence[Any] = ()) -> Value:
     """A leaf as a tensor. A host number takes the type of the `others` that may stand in its place."""
     if isinstance(x, Slot):
         machine.chosen.add(x.key)
-    if not isinstance(x, Slot | Value | int | float | sym.Expr):
+    if not isinstance(x, Slot | Stale | Value | int | float | sym.Expr):
         raise UnsupportedError(f"a value that depends on control flow must be a tensor or a number, not {describe(x)}")
     return machine.tensor(x, next((y.dtype for y in others if isinstance(y, Value)), None))
 
@@ -72,7 +74,8 @@ def _outside(x: Any, outer: Mapping[Value, Value]) -> tuple[bool, Any]:
     """Whether a leaf has a meaning outside its region, and what that is."""
     if isinstance(x, Value):
         return x in outer or (ops.is_constant(x) and not is_measured(*x.shape)), outer.get(x, x)
-    return not (isinstance(x, sym.Expr) and is_measured(x)), Token() if isinstance(x, Token) else x
+    sizes = (x.start, x.length) if isinstance(x, Range) else (x,) if isinstance(x, sym.Expr) else ()
+    return not is_measured(*sizes), Token() if isinstance(x, Token) else x
 
 
 def _enter(machine: Machine, functions: Any) -> tuple[list[str], Any]:
@@ -107,6 +110,7 @@ def branch(machine: Machine, choice: Choice, run: Run) -> Any:
 
     regions, operands, _ = trace_arms(machine.scope, [arm(number) for number in range(len(choice.options))])
     merger = _Merger(machines, {inner: x for region in regions for x, inner in region.inside.items()})
+    machine.overwritten += [merger.outer[x] for x in machine.overwritten if x in merger.outer]
     template = merger.merge(results)
     columns = merger.columns.values()
     sent = {n: [column.get(n) or _unused(next(iter(column.values()))) for column in columns] for n in results}
@@ -181,9 +185,10 @@ def loop(machine: Machine, header: Partial, run: Run) -> Function:
         count = len(changing) + len(leaving)
         now = {path: hole.receive(scope, x) for (path, (hole, _)), x in zip(changing.items(), inside)}
         now = first | now | dict(zip(captured, inside[count:]))
-        call, values = with_leaves(entry, now)
+        (call, values), start = with_leaves(entry, now), len(machine.overwritten)
         inner = replace(machine, scope=scope, variables=dict(zip(keys, values)))
         go, again, exits = _divide(as_choice(run(inner, call)), header)
+        machine.overwritten += [x for path, x in _tensors(entry).items() if now[path] in machine.overwritten[start:]]
         following = leaves((again or call, tuple(inner.variables.values())))
         if following.keys() != first.keys():
             raise UnsupportedError("a loop cannot change the length of a tuple, or build up a function")

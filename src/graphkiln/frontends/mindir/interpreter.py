@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from graphkiln import ops
+from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, I64
 from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.frontends.mindir import flow
@@ -13,7 +14,7 @@ from graphkiln.frontends.mindir.binding import translate
 from graphkiln.frontends.mindir.machine import Machine, describe
 from graphkiln.frontends.mindir.reader import Body, Node
 from graphkiln.frontends.mindir.registry import mindir_op
-from graphkiln.frontends.mindir.trees import Choice, Function, Partial, Slot, Token, bind, leaves, select
+from graphkiln.frontends.mindir.trees import Choice, Function, Partial, Range, Slot, Stale, Token, bind, leaves, select
 from graphkiln.graph import Value, label_new_nodes
 from graphkiln.ops.regions import checked
 
@@ -64,11 +65,13 @@ def _run(machine: Machine, function: Partial, place: Place) -> Any:
         return start if isinstance(x, Token) and x.variables is None else x
 
     def evaluate(node: Node, place: Place) -> Any:
-        measured = len(machine.scope.measures)
+        measured, overwritten = len(machine.scope.measures), len(machine.overwritten)
         with within(node.place):
             inputs = [look_up(name) for name in node.inputs]
             if node.operator is None:
                 result = call(machine, _partial(machine, *inputs), place)
+                if lost := set(machine.overwritten[overwritten:]):
+                    values.update({name: Stale() for name, x in values.items() if isinstance(x, Value) and x in lost})
             elif node.operator in STRUCTURAL:
                 result = _apply(STRUCTURAL[node.operator], machine, inputs)
             else:
@@ -102,9 +105,10 @@ def _assign(machine: Machine, body: Body, values: dict[str, Any], node: Node, nu
     views = [x for x in body.nodes.values() if (x.operator or "").endswith("View")]
     if any(names.intersection([x.name, *x.inputs[:1]]) for x in views):
         raise UnsupportedError("writing in place to a view, or to a tensor that has one, is not supported")
-    called = name in body.nodes and body.nodes[name].operator is None
-    if called or machine.chosen or (name in body.inputs and body is not machine.program.main):
-        raise UnsupportedError("writing in place to a tensor that passes through a branch or loop is not supported")
+    if machine.chosen:
+        raise UnsupportedError("writing in place to what may be a parameter that control flow chose is not supported")
+    if name in body.inputs and isinstance(target, Value):
+        machine.overwritten.append(target)
     values.update(dict.fromkeys(names, value))
 
 
@@ -151,7 +155,28 @@ def _position(items: Any, index: Any) -> int | None:
     return known if isinstance(known, int) else None
 
 
+def _size(machine: Machine, x: Any) -> sym.Dim:
+    return machine.scope.measure(ops.reshape(machine.tensor(x), ()), signed=True)[0]
+
+
+def _range(machine: Machine, first: Any, *rest: Any) -> Any:
+    start, stop, step, *_ = (*(_size(machine, x) for x in ((first, *rest) if rest else (0, first))), 1)
+    if not isinstance(step, int) or not step:
+        raise UnsupportedError("the step of a range must be known at compile time, and not zero")
+    length = sym.maximum(sym.ceildiv(stop - start if step > 0 else start - stop, abs(step)), 0)
+    return Range(start, step, length)
+
+
+def _length(machine: Machine, items: Any, *_: Any) -> sym.Dim:
+    if not isinstance(items, tuple | Range):
+        raise ModelError(f"it needs a tuple, not {describe(items)}")
+    return items.length if isinstance(items, Range) else len(items)
+
+
 def _get_item(machine: Machine, items: Any, index: Any, *_: Any) -> Any:
+    if isinstance(items, Range):
+        place = _size(machine, index)
+        return items.start + (place + items.length if isinstance(place, int) and place < 0 else place) * items.step
     if (known := _position(items, index)) is not None:
         return items[known]
     number, count = ops.cast(ops.reshape(machine.tensor(index), ()), I64), len(items)
@@ -172,6 +197,8 @@ STRUCTURAL: dict[str, Callable[..., Any]] = {
     "Depend": lambda machine, x, *_: x,
     "TensorMove": lambda machine, x, *_: machine.tensor(x),
     "Partial": _partial,
+    "make_range": _range,
+    "sequence_len": _length,
     "Switch": _switch,
     "switch_layer": lambda machine, index, functions, *_: _get_item(machine, functions, index),
     **dict.fromkeys(("MakeTuple", "make_list", "MakeList"), lambda machine, *items: items),

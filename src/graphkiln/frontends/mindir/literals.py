@@ -20,6 +20,7 @@ _TYPED_FIELDS = {F32: "float_data", F64: "double_data", I64: "int64_data", U32: 
 
 # Kinds of attribute. Those below _TENSOR are scalars, numbered as element types are.
 _STRING, _TENSOR, _TENSORS, _TUPLE, _LIST, _UMONAD, _IOMONAD, _NONE, _SCALAR = 8, 17, 19, 20, 21, 23, 24, 25, 39
+_FUNCTOR = 38
 _OTHER_KINDS = {22: "a dictionary", 30: "a CSR tensor", 31: "a COO tensor", 32: "a row tensor", 33: "a Python class"}
 
 
@@ -60,6 +61,8 @@ def read_literal(attribute: Message, storage: Storage) -> Any:
         if {field.name for field, _ in tensor.ListFields()} <= {"name", "data_type"}:
             return element_type(tensor.data_type)
         return ops.constant(read_tensor(tensor, storage))
+    if kind == _FUNCTOR:
+        return attribute.functor.name, *(read_literal(item, storage) for item in attribute.functor.values)
     if kind in (_UMONAD, _IOMONAD, _NONE):
         return None if kind == _NONE else Token()
     # The items of a tuple use the plural fields.

@@ -7,10 +7,10 @@ from typing import Any
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import DType
-from graphkiln.base.errors import ModelError, within
+from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.frontends.mindir.literals import read_literal
 from graphkiln.frontends.mindir.reader import Program
-from graphkiln.frontends.mindir.trees import Partial, Slot
+from graphkiln.frontends.mindir.trees import Partial, Range, Slot, Stale
 from graphkiln.graph import Value, label_new_nodes
 from graphkiln.ops.state import DRAWS
 
@@ -26,6 +26,8 @@ class Machine:
     # The rest are shared by all regions. `chosen` has the parameters that were read early, to pass through one.
     written: set[str] = field(default_factory=set)
     chosen: set[str] = field(default_factory=set)
+    # The tensors that calls were given and have written in place.
+    overwritten: list[Value] = field(default_factory=list)
     known: dict[str | Slot, Any] = field(default_factory=dict)
 
     def shared(self, name: str) -> Any:
@@ -64,11 +66,17 @@ class Machine:
         self.write(DRAWS, key + 1)
         return key
 
+    def present(self, x: Any) -> Any:
+        """A leaf that is about to be used. A parameter is read now."""
+        if isinstance(x, Stale):
+            raise UnsupportedError(
+                "a branch or loop writes this tensor in place, and must return it: write `x = x + y`"
+            )
+        return self.read(x) if isinstance(x, Slot) else x
+
     def tensor(self, x: Any, dtype: DType | None = None) -> Value:
         """A tensor, a parameter's present value, or a host number lifted to `dtype`."""
-        if isinstance(x, Slot):
-            return self.read(x)
-        if not isinstance(x, Value | int | float | sym.Expr):
+        if not isinstance(x := self.present(x), Value | int | float | sym.Expr):
             raise ModelError(f"it needs a tensor, not {describe(x)}")
         return ops.lift(x, dtype)
 
@@ -81,6 +89,8 @@ def describe(x: Any) -> str:
             return f"a tuple of {len(x)}"
         case None | int() | float() | str() | sym.Expr() | DType():
             return repr(x)
+        case Range():
+            return "a range whose length is dynamic"
         case Slot():
             return f"the parameter {x.key!r}"
     return "a function or a monad"

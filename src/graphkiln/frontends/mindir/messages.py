@@ -22,7 +22,8 @@ _FIELDS = {
     "External": "1 location string, 2 offset int64, 3 length int64",
     "Attribute": "1 name string, 2 f float, 3 i int64, 4 d double, 5 s bytes, 6 t Tensor, 8 floats float*, "
     "9 doubles double*, 10 ints int64*, 11 strings bytes*, 12 tensors Tensor*, 15 ref_attr_name string, "
-    "16 type int32, 17 values Attribute*, 18 seq_info Sequence",
+    "16 type int32, 17 values Attribute*, 18 seq_info Sequence, 19 functor Functor",
+    "Functor": "2 name string, 3 values Attribute*",
     "Sequence": "1 is_dyn_len bool",
 }
 

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from graphkiln import ops
 from graphkiln.graph import Value
+from graphkiln.symbolic import Dim
 
 Path: TypeAlias = tuple[object, ...]
 
@@ -22,6 +23,20 @@ class Token:
     """A monad, with what the variables held when it was made. With None, that was when the current call began."""
 
     variables: Mapping[str, Value] | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Stale:
+    """A tensor that a call has written in place. Its new value is lost, unless the call returned it."""
+
+
+@dataclass(frozen=True)
+class Range:
+    """A tuple of evenly spaced host integers, whose length is symbolic."""
+
+    start: Dim
+    step: int
+    length: Dim
 
 
 @dataclass(frozen=True)

@@ -114,11 +114,6 @@ def rank(x: Value) -> int:
     return x.rank
 
 
-@mindir_op("sequence_len")
-def length(items: Any) -> int:
-    return len(items)
-
-
 @mindir_op("SequenceAdd")
 def join(a: Any, b: Any) -> Any:
     return a + b
