@@ -14,6 +14,9 @@ _ADVICE = "Write one with torch.export.save(torch.export.export(module, inputs),
 def read_program(path: Path) -> ExportedProgram:
     try:
         with zipfile.ZipFile(path) as archive:
+            # In a file that is cut, zipfile may find the end of an archive that is one of its members.
+            if min(member.header_offset for member in archive.infolist()):
+                raise zipfile.BadZipFile
             members = [name.partition("/")[2] for name in archive.namelist()]
             # PyTorch would take damaged weights as they are.
             damaged = archive.testzip()

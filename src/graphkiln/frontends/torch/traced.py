@@ -48,7 +48,7 @@ class Traced:
 
 
 def import_traced(module: fx.GraphModule, frozen: Mapping[int, torch.Tensor]) -> Traced:
-    """`frozen` gives the arguments, by position, that are to be constants. The module's results must be distinct nodes."""
+    """`frozen` gives the arguments, by position, that are to be constants. The results must be distinct nodes."""
     refuse_unsupported(module)
     key, nodes = parameter(KEY, I64, ()), module.graph.find_nodes(op="placeholder")
     # A symbol's value comes from a tensor's shape if it can, even that of one which is otherwise unused.
