@@ -6,7 +6,10 @@ from textwrap import fill
 
 from onnx import NodeProto, defs
 
+import graphkiln.frontends.mindir.operators
 import graphkiln.frontends.torch.operators  # noqa: F401 (fills the registry)
+from graphkiln.frontends.mindir.interpreter import STRUCTURAL
+from graphkiln.frontends.mindir.registry import mindir_op
 from graphkiln.frontends.onnx.functions import has_body
 from graphkiln.frontends.onnx.registry import NEWEST_OPSET, OPERATORS, find_operator
 from graphkiln.frontends.torch.registry import aten_op
@@ -41,6 +44,13 @@ otherwise refused by name. Together they cover core ATen, except for the Fourier
 
 """
 
+MINDIR = """\
+## MindIR
+
+These are the primitives of MindSpore 2.10 that [the MindIR front end](mindir.md) translates.
+
+"""
+
 
 def support(domain: str, name: str, opset: int) -> str | None:
     """How one version of a standard operator is imported. None if there is no such version."""
@@ -72,6 +82,12 @@ def aten_section() -> str:
     return ATEN + fill(", ".join(f"`{name}`" for name in names), 120) + "\n"
 
 
+def mindir_section() -> str:
+    own = {name for (name, _), rule in mindir_op.adapters.items() if ".mindir.operators" in rule.__module__}
+    names = sorted(own | set(STRUCTURAL), key=str.lower)
+    return MINDIR + fill(", ".join(f"`{name}`" for name in names), 120) + "\n"
+
+
 def page() -> str:
     newest: dict[str, int] = {}
     standard = set()
@@ -89,7 +105,7 @@ def page() -> str:
             lines += ["| Operator | Opsets |", "|---|---|", *table, ""]
         if refused:
             lines += [f"Refused: {', '.join(refused)}.", ""]
-    return "\n".join([*lines, aten_section()])
+    return "\n".join([*lines, mindir_section(), aten_section()])
 
 
 if __name__ == "__main__":

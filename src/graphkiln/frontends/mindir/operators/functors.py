@@ -1,0 +1,71 @@
+"""ShapeCalc, which gradients use where sizes were unknown at export. The file only names the function to apply."""
+
+from collections.abc import Callable
+from typing import Any
+
+from graphkiln import ops
+from graphkiln.base.errors import UnsupportedError
+from graphkiln.frontends.mindir.registry import Ints, Shape, mindir_op
+from graphkiln.graph import Value
+
+
+def _shape(x: Value | Shape) -> Shape:
+    return x.shape if isinstance(x, Value) else x
+
+
+def _spread_axes(shape: Shape, whole: Shape) -> Ints:
+    """Those along which a tensor was broadcast. If an unknown size is too, the reshape that follows refuses the run."""
+    padded = (1,) * (len(whole) - len(shape)) + shape
+    return tuple(axis for axis, (n, size) in enumerate(zip(padded, whole)) if n == 1 and size != 1)
+
+
+def _broadcast_axes(settings: Any, a: Any, b: Any) -> tuple[Ints, Ints]:
+    """The setting is how many of the last axes take no part."""
+    a, b = (shape[: max(len(shape) - settings[0], 0)] for shape in (_shape(a), _shape(b)))
+    whole = ops.broadcast_shapes(a, b)
+    return _spread_axes(a, whole), _spread_axes(b, whole)
+
+
+def _reduced_shape(settings: Any, x: Value, axes: Any) -> tuple[Shape, Shape]:
+    """The result's shape with its axes kept, and how often to repeat that to get the input's."""
+    given = ops.sizes_of(axes) if isinstance(axes, Value) else (axes,) if isinstance(axes, int) else axes
+    along = {axis % x.rank for axis in given or (() if settings[0] else range(x.rank))}
+    kept = tuple(1 if axis in along else size for axis, size in enumerate(x.shape))
+    return kept, tuple(size if axis in along else 1 for axis, size in enumerate(x.shape))
+
+
+def _matrices(a: Value, b: Value) -> tuple[Shape, Shape]:
+    return (1, *a.shape) if a.rank == 1 else a.shape, (*b.shape, 1) if b.rank == 1 else b.shape
+
+
+def _swapped(items: Shape) -> Shape:
+    return (*items[:-2], *items[-2:][::-1])
+
+
+def _matmul_shapes(settings: Any, a: Value, b: Value, dy: Value) -> tuple[Shape, ...]:
+    """As batches of matrices: b, a, b transposed, and dy for each gradient. Last is an order for the axes of dy."""
+    left, right = _matrices(a, b)
+    result = (*ops.broadcast_shapes(left[:-2], right[:-2]), left[-2], right[-1])
+    return right, left, _swapped(right), result, result, tuple(range(dy.rank))
+
+
+def _matmul_axes(settings: Any, a: Value, b: Value, da: Value, db: Value) -> tuple[Ints, Ints]:
+    left, right = _matrices(a, b)
+    return _spread_axes(left, da.shape), _spread_axes(right, db.shape)
+
+
+_FUNCTORS: dict[str, Callable[..., Any]] = {
+    "BroadcastGradientArgs": _broadcast_axes,
+    "ReduceShape": _reduced_shape,
+    "g_matmul_ext_bprop_shapecalc": _matmul_shapes,
+    "g_matmul_ext_bprop_bc_shapecalc": _matmul_axes,
+    "g_matmul_ext_transpose_perm_shapecalc": lambda settings, x: _swapped(tuple(range(x.rank))),
+}
+
+
+@mindir_op("ShapeCalc")
+def shape_calc(*inputs: Any, functor: Any) -> Any:
+    name, *settings = functor
+    if (function := _FUNCTORS.get(name.removeprefix("ShapeCalc_"))) is None:
+        raise UnsupportedError(f"the shape function {name!r} is not supported. Export this step with fixed sizes.")
+    return function(settings, *inputs)

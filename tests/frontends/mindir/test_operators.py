@@ -1,0 +1,62 @@
+"""What no export on a CPU can show: the NHWC format, and random masks."""
+
+from pathlib import Path
+
+import numpy as np
+
+import graphkiln as gk
+from graphkiln import ops
+from graphkiln.frontends.mindir import operators  # noqa: F401
+from graphkiln.frontends.mindir.registry import Ref, mindir_op
+from oracle import graph_of, normal
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def layers(format, x, w, vector):
+    """The results that are images, and those that are vectors."""
+    op = mindir_op.find
+    sliding = {"stride": (1, 1, 1, 2), "dilation": (1, 1, 2, 1), "pad_mode": "same", "format": format}
+    pooling = {"kernel_size": (1, 1, 3, 2), "strides": (1, 1, 2, 1), "pad_mode": "SAME", "format": format}
+    y, top = op("Conv2D")(x, w, **sliding), op("MaxPool")(x, **pooling)
+    average = op("AvgPool")(x, (3, 2), (2, 1), 1, format)
+    running = Ref(vector), Ref(vector)
+    normed, *_, mean, variance = op("BatchNorm", "training")(x, vector, vector, *running, True, 1e-3, 0.1, format)
+    dx, *totals = op("BatchNormGrad")(x * x, x, vector, mean, variance, None, True, 1e-3, format)
+    images = [
+        *(y, top, average, normed, dx),
+        op("Conv2DBackpropInput")(y, w, x.shape, **sliding),
+        op("Conv2DBackpropFilter")(y, x, w.shape, **sliding),
+        op("MaxPoolGrad")(x, top, top, **pooling),
+        op("AvgPoolGrad")(x, average, average, (3, 2), (2, 1), 1, format),
+        op("BiasAdd")(x, vector, format),
+        op("BatchNorm")(x, vector, vector, vector, abs(vector), False, 1e-3, 0.1, format)[0],
+    ]
+    return images, [*totals, running[0].value, running[1].value, op("BiasAddGrad")(x, format)]
+
+
+def test_nhwc_gives_the_results_of_nchw_with_the_channels_last():
+    def first(x, w, vector):
+        images, vectors = layers("NCHW", x, w, vector)
+        return [ops.move_axis(image, 1, -1) for image in images] + vectors
+
+    def last(x, w, vector):
+        images, vectors = layers("NHWC", ops.move_axis(x, 1, -1), ops.move_axis(w, 1, -1), vector)
+        return images + vectors
+
+    feed = [normal(2, 3, 5, 6), normal(4, 3, 2, 3), normal(3)]
+    for actual, expected in zip(*(ops.evaluate(graph_of(form, feed), feed) for form in (last, first)), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, strict=True)
+
+
+def test_dropout_draws_new_masks_and_its_gradient_uses_them():
+    x = normal(8, 32, 2, 2)
+    with gk.Executor(gk.compile(FIXTURES / "dropouts" / "model.mindir")) as executor:
+        (y, dx, other, channels), (later, *_) = (executor.run([x]).values() for _ in range(2))
+    for result in (y, other, channels):
+        assert 0.65 < (result != 0).mean() < 0.85
+        np.testing.assert_allclose(result, np.where(result != 0, x / 0.75, 0), rtol=1e-6)
+    np.testing.assert_allclose(dx, (y != 0) / 0.75, rtol=1e-6)
+    assert ((channels != 0).all((2, 3)) == (channels != 0).any((2, 3))).all()
+    assert (y != other).any()
+    assert (y != later).any()
