@@ -120,10 +120,10 @@ class _Grouping:
         users = sorted(self.readers[x], key=lambda draft: draft.position)
         if users and self.enabled:
             first, stored = users[0], len(users) > 1 or x in self.results
-            # These cost nothing to compute again, and read nothing.
-            if not node.inputs and x not in self.results and not any(x in draft.tables for draft in users):
+            if x not in self.results and not any(x in draft.tables for draft in users) and self.repeats(node, users):
                 for draft in users:
                     draft.absorb(node)
+                    self.register(draft)
                 return
             reason = rules.illegal(first, node, stored) or rules.unprofitable(first, node, self.cache_bytes)
             if self.is_bucket(first):
@@ -140,6 +140,18 @@ class _Grouping:
     def is_bucket(self, draft: Draft) -> bool:
         joined = (x for x in draft.stores if isinstance(x.op, ops.Concat))
         return any(user and isinstance(user.op, ops.AllReduce) for x in joined for user in self.users[x])
+
+    def repeats(self, node: Node, users: list[Draft]) -> bool:
+        """Whether each reader should compute the node for itself, which reads no more than its result would take."""
+        if not node.inputs:
+            return True
+        if len(users) < 2 or not isinstance(node.op, ops.Elementwise) or ops.FUNCTIONS[node.op.function].cost > 1:
+            return False
+        size, sources = sym.nominal(node.outputs[0].nbytes), set(map(ops.source_of, node.inputs))
+        large = [x for x in sources if 16 * sym.nominal(x.nbytes) > size]
+        if len(large) != 1 or large[0].node not in self.home or sym.nominal(large[0].nbytes) > size:
+            return False
+        return not any(rules.illegal(d, node, False) or rules.unprofitable(d, node, self.cache_bytes) for d in users)
 
     def join(self, draft: Draft, node: Node, stored: bool) -> None:
         (x,) = node.outputs
@@ -176,11 +188,18 @@ class _Grouping:
             return False
         if 8 * sym.nominal(x.size) < sym.nominal(sym.product(map(sym.extent, a.axes))):
             return False
+        # What `b` makes of a's totals, after its own loops, it can make in the same kernel.
+        handed = {
+            y
+            for y, offset in a.stores.items()
+            if b.reduced and b.inner is not None and y in b.wants and y not in b.inner and y not in b.tables
+            if {sym.substitute(at, names) for at in b.wants[y]} == {offset}
+        }
         # Nothing moves up past a Measure, whose symbols it may mention.
         same_phase = bisect(self.measures, a.position) == bisect(self.measures, b.position)
-        if same_phase and all(self.ready(y) < a.position for y in b.needs):
+        if same_phase and all(self.ready(y) < a.position for y in b.needs if y not in handed):
             position = a.position
-        elif all(user.position > b.position for y in a.stores for user in self.readers[y]):
+        elif all(u.position > b.position or (u is b and y in handed) for y in a.stores for u in self.readers[y]):
             position = b.position
         else:
             a.refusals.append((b.members[0], "it reads the same value, but other kernels must run between the two"))
@@ -189,6 +208,8 @@ class _Grouping:
             self.readers[y].pop(b, None)
         a.position = position
         a.take_over(b)
+        for y in handed:
+            del a.wants[y]
         self.home |= dict.fromkeys(b.members, a)
         del self.drafts[b]
         self.register(a)

@@ -6,7 +6,6 @@ A Window here describes the forward operation, so its padding is cropped from th
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError
@@ -51,14 +50,13 @@ def conv_transpose(
         dilation = w.dilation if w.stride == 1 else 1
         weights = weights if dilation == w.dilation else _dilate(weights, axis, w.dilation)
         taps = sym.ceildiv(weights.shape[axis], w.stride)
-        weights = pad(weights, [(0, 0)] * axis + [(0, taps * w.stride - weights.shape[axis])])
         back = (taps - 1) * dilation
         before = sym.maximum(back - w.before // w.stride, 0)
         forward.append(Window(taps, 1, dilation, before, sym.maximum((w.reach - 1 - w.after) // w.stride, 0)))
         skips.append(w.before - (back - before) * w.stride)
     strides, sizes = [w.stride for w in windows], [w.size for w in forward]
 
-    def filters(first: Shape, count: Shape, skipped: Shape) -> Value:
+    def filters(source: Value, first: Shape, count: Shape, skipped: Shape) -> Value:
         """For a block of phases, without the first taps."""
 
         def tap(group: Dim, *i: Dim) -> Shape:
@@ -67,17 +65,16 @@ def conv_transpose(
             return (group * inputs + i[-1], *cells, i[rank])
 
         window = [size - skip for size, skip in zip(sizes, skipped)]
-        return reshape(reindex(weights, (groups, *count, outputs, *window, inputs), tap), (-1, *window, inputs))
+        return reshape(reindex(source, (groups, *count, outputs, *window, inputs), tap), (-1, *window, inputs))
 
     def one_phase(phase: Shape) -> Value:
         idle = [n - sym.ceildiv(w.reach - p, w.stride) if w.stride > 1 else 0 for w, n, p in zip(windows, sizes, phase)]
         if any(skip == size for skip, size in zip(idle, sizes)):
             return full(slid(x.shape, forward, outputs), 0, x.dtype)
-        cropped, own = x, []
-        for axis, (w, skip) in enumerate(zip(forward, idle), 1):
-            cropped = pad(cropped, [(0, 0)] * axis + [(sym.minimum(w.before - skip, 0), 0)])
-            own.append(replace(w, size=w.size - skip, before=sym.maximum(w.before - skip, 0)))
-        return conv(cropped, filters(phase, (1,) * rank, tuple(idle)), own)
+        cropped = pad(x, [(0, 0), *((w.before, w.after) for w in forward)])
+        cropped = pad(cropped, [(0, 0), *((-skip, 0) for skip in idle)])
+        own = [Window(w.size - skip, 1, w.dilation) for w, skip in zip(forward, idle)]
+        return conv(cropped, filters(weights, phase, (1,) * rank, tuple(idle)), own)
 
     channels, taps_used = (groups, *strides, outputs), sym.product(w.size for w in windows)
     known = not sym.symbols(*sizes, *(n for w in windows for n in (w.before, w.after)))
@@ -85,7 +82,8 @@ def conv_transpose(
     if wasteful and groups == 1 and math.prod(strides) <= _MOST_PHASES and sym.nominal(outputs) >= _FEW_OUTPUTS:
         phases = concat([one_phase(phase) for phase in itertools.product(*map(range, strides))], -1)
     else:
-        phases = conv(x, filters((0,) * rank, tuple(strides), (0,) * rank), forward, groups)
+        whole = pad(weights, [(0, 0), *((0, n * s - have) for n, s, have in zip(sizes, strides, weights.shape[1:]))])
+        phases = conv(x, filters(whole, (0,) * rank, tuple(strides), (0,) * rank), forward, groups)
     if bias is not None:
         # Before the interleaving, where it is the convolution's epilogue.
         bias = reindex(reshape(bias, (groups, outputs)), channels, lambda *i: (i[0], i[-1]))

@@ -12,22 +12,12 @@ from graphkiln.kernel import Builder, Pointer, Reg
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Shape
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
-from graphkiln.targets.cpu.microkernel import Lookahead, Run, multiply, panel_vectors, tile_rows
+from graphkiln.targets.cpu.microkernel import Lookahead, Run, multiply, tile_rows
 from graphkiln.targets.cpu.shell import Context, Shell
 from graphkiln.targets.cpu.target import Target
 
 # With fewer tiles of rows to a panel than this, fetching the panel takes longer than using it.
 _FEWEST_TILES = 16
-
-
-def pack_panels(b: Value, target: Target) -> Value:
-    """[*batch, depth, columns] as [*batch, panels, depth, width], in memory. Constants are packed at compile time."""
-    *batch, depth, columns = b.shape
-    width = panel_vectors(max(sym.nominal(columns), 1), target) * target.lanes
-    panels = sym.ceildiv(columns, width)
-    padded = ops.pad(b, [*[(0, 0)] * (b.rank - 1), (0, panels * width - columns)]) if columns % width != 0 else b
-    shape = (*batch, panels, depth, width)
-    return ops.copy(ops.reindex(padded, shape, lambda *i: (*i[:-3], i[-2], i[-3] * width + i[-1])))
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,9 @@ def _passes(nest: Nest) -> tuple[list[_Pass], list[Store]]:
 
 
 def last_pass_stores(nest: Nest) -> tuple[Store, ...]:
-    """The stores after which nothing inside the reduced loops is read again."""
-    return _passes(nest)[0][-1].stores
+    """The stores after which nothing at their offsets is read again."""
+    passes, after = _passes(nest)
+    return (*passes[-1].stores, *after)
 
 
 def _total_type(term: Term) -> DType:

@@ -14,7 +14,8 @@ from graphkiln.passes.matching import unbroadcast
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu import winograd
 from graphkiln.targets.cpu.attention import TiledAttention, matrix_strides
-from graphkiln.targets.cpu.gemm import Gemm, pack_panels
+from graphkiln.targets.cpu.gemm import Gemm
+from graphkiln.targets.cpu.panels import pack_panels
 from graphkiln.targets.cpu.outer import outer_products
 from graphkiln.targets.cpu.sliding import MAX_TAPS, Sliding
 from graphkiln.targets.cpu.target import Target
@@ -130,7 +131,7 @@ def _conv(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
         taps = ops.copy(ops.move_axis(ops.squeeze(weights, [-1]), 0, -1))
         return ops.apply(Sliding("add", op.windows, "depthwise"), _channels_last(x), taps)
 
-    if not op.exact and (tile := winograd.choose_tile(op, x, weights)):
+    if not op.exact and (tile := winograd.choose_tile(op.windows, groups, x, shape[-1], ops.is_constant(weights))):
         return winograd.convolve(op, _channels_last(x), weights, tile, target)
 
     planar = (
@@ -149,7 +150,7 @@ def _conv(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
         products = ops.unsqueeze(rows, [-1]) * ops.unsqueeze(filters, range(1, rank + 2))
         total = ops.reduce("add", products, range(rank + 2, rows.rank), keepdims=False)
         return ops.reshape(ops.move_axis(total, 0, -2), shape)
-    panels = pack_panels(ops.reshape(filters, (groups, sym.product(weights.shape[1:]), outputs)), target)
+    panels = pack_panels(filters, target, rank + 1)
     return ops.apply(Gemm(shape, outputs, rank + 1, side_by_side=True, name="conv"), rows, panels)
 
 
@@ -166,6 +167,8 @@ def _weight_gradient(op: WeightGradient, x: Value, dy: Value, target: Target) ->
         seen = ops.reindex(cells, shape, lambda *i: (*i[:-2], i[-1] // outputs * inputs + i[-2]))
         total = ops.reduce("add", seen * ops.unsqueeze(dy, range(rank + 1, 2 * rank + 2)), range(rank + 1), False)
         return ops.transpose(total, [rank + 1, rank, *range(rank)])
+    if tile := winograd.choose_tile(windows, groups, x, outputs, fixed=False):
+        return winograd.weight_gradient(windows, _channels_last(x), _channels_last(dy), tile, target)
     whole, last, dy = op.infer(x, dy).shape, windows[-1], by_group(_channels_last(dy), outputs)
     if groups > 1 or sym.nominal(inputs) >= target.lanes or last.dilation > 1:
         return ops.reshape(outer_products(dy, by_group(_channels_last(x), inputs), target, windows), whole)

@@ -16,10 +16,13 @@ from graphkiln.base.dtypes import F32, Array
 from graphkiln.fusion import Nest
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import Reg, fma, select
+from graphkiln.ops.windows import slid
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Shape
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
-from graphkiln.targets.cpu.gemm import Gemm, pack_panels
+from graphkiln.targets.cpu.gemm import Gemm
+from graphkiln.targets.cpu.outer import outer_products
+from graphkiln.targets.cpu.panels import pack_panels
 from graphkiln.targets.cpu.shell import Context, Shell
 from graphkiln.targets.cpu.target import Target
 
@@ -31,21 +34,21 @@ _BYTE_COST, _TRANSFORM_COST = 8, 40
 _MARGIN = 0.8
 
 
-def choose_tile(op: ops.Conv, x: Value, weights: Value) -> int | None:
-    """The `m` at which Winograd is fastest, if it clearly beats direct convolution."""
-    if op.groups != 1 or [(w.size, w.stride, w.dilation) for w in op.windows] != [(3, 1, 1)] * 2:
+def choose_tile(windows: Sequence[ops.Window], groups: int, x: Value, outputs: Dim, fixed: bool) -> int | None:
+    """The `m` at which Winograd is fastest, if it clearly beats direct convolution. `fixed` filters are constants."""
+    if groups != 1 or [(w.size, w.stride, w.dilation) for w in windows] != [(3, 1, 1)] * 2:
         return None
-    if x.dtype is not F32 or sym.symbols(*weights.shape):
+    if x.dtype is not F32 or sym.symbols(x.shape[-1], outputs):
         return None
-    batch, height, width, outputs = map(sym.nominal, op.infer(x, weights).shape)
+    batch, height, width, results = map(sym.nominal, slid(x.shape, windows, outputs))
     inputs = sym.nominal(x.shape[-1])
 
     def cost(m: int) -> float:
         tiles, points = batch * -(-height // m) * -(-width // m), (m + 2) ** 2
-        transforms = _TRANSFORM_COST * tiles * (max(inputs, 16) + max(outputs, 16)) * (m > 1)
-        # Filters that come at run time are transformed on every run, and go through memory once more.
-        filters = max(2 * tiles, 4 * _BYTE_COST) + 8 * _BYTE_COST * (m > 1 and not ops.is_constant(weights))
-        return points * (inputs * outputs * filters + transforms)
+        transforms = _TRANSFORM_COST * tiles * (max(inputs, 16) + max(results, 16)) * (m > 1)
+        # Other filters are transformed on every run, and go through memory once more.
+        filters = max(2 * tiles, 4 * _BYTE_COST) + 8 * _BYTE_COST * (m > 1 and not fixed)
+        return points * (inputs * results * filters + transforms)
 
     best = min(_PAIRS, key=cost)
     return best if cost(best) < _MARGIN * cost(1) else None
@@ -55,20 +58,36 @@ def convolve(op: ops.Conv, x: Value, weights: Value, m: int, target: Target) -> 
     """`x` must be strided, with contiguous channels."""
     shape, points, outputs = op.infer(x, weights).shape, (m + 2) ** 2, weights.shape[0]
     panels = _evaluate_filters(weights, m, target)
-    grid = (shape[0], sym.ceildiv(shape[1], m), sym.ceildiv(shape[2], m))
+    grid = _grid(shape, m)
     tiles = ops.apply(_Spread(m, grid, tuple(w.before for w in op.windows)), x)
     product = Gemm((tiles.shape[0], points * outputs), outputs, side_by_side=True, name="winograd_product")
     return ops.apply(_Collect(m, grid, shape), ops.apply(product, ops.move_axis(tiles, 1, 0), panels))
 
 
+def weight_gradient(windows: Sequence[ops.Window], x: Value, dy: Value, m: int, target: Target) -> Value:
+    """[outputs, channels, 3, 3]: each step of `convolve` in reverse, but for the spreading of `x`."""
+    grid, shape = _grid(dy.shape, m), (dy.shape[-1], x.shape[-1], 3, 3)
+    tiles = ops.apply(_Spread(m, grid, tuple(w.before for w in windows)), x)
+    shares = ops.apply(_Spread(m, grid, (0, 0), gradient=True), dy)
+    products = outer_products(ops.move_axis(shares, 1, 0), ops.move_axis(tiles, 1, 0), target)
+    both_axes = ops.constant(np.kron(_filter_matrix(m), _filter_matrix(m)), F32)
+    return ops.reshape(
+        outer_products(ops.reshape(products, (len(_filter_matrix(m)) ** 2, -1)), both_axes, target), shape
+    )
+
+
+def _grid(shape: Shape, m: int) -> Shape:
+    return shape[0], sym.ceildiv(shape[1], m), sym.ceildiv(shape[2], m)
+
+
 def _evaluate_filters(weights: Value, m: int, target: Target) -> Value:
     """The packed panels of each point."""
-    both_axes, (outputs, _, _, inputs) = np.kron(_filter_matrix(m), _filter_matrix(m)), weights.shape
+    both_axes, inputs = np.kron(_filter_matrix(m), _filter_matrix(m)), weights.shape[-1]
     if (filters := ops.array_of(weights)) is not None:
         evaluated = (both_axes @ filters.transpose(1, 2, 3, 0).reshape(9, -1)).astype(np.float32)
         return pack_panels(ops.constant(evaluated.reshape(len(both_axes), -1, filters.shape[0])), target)
     # The taps of each row of a panel make a panel themselves, of a GEMM that leaves its results packed.
-    taps = pack_panels(ops.reshape(ops.transpose(weights, (3, 1, 2, 0)), (inputs * 9, outputs)), target)
+    taps = pack_panels(ops.transpose(weights, (3, 1, 2, 0)), target, 3)
     panels, _, width = taps.shape
     product = Gemm((len(both_axes), panels * inputs * width), panels * inputs * width, name="winograd_filters")
     evaluated_now = ops.apply(product, ops.constant(both_axes, F32), ops.reshape(taps, (panels * inputs, 9, width)))
@@ -113,17 +132,27 @@ def _collect(m: int, line: Sequence[Reg]) -> list[Reg]:
     return [_dot(row, [line[0], *halves[n % 2], line[-1]]) for n, row in enumerate(factors)]
 
 
+def _distribute(m: int, line: Sequence[Reg]) -> list[Reg]:
+    """The transpose of `_collect`."""
+    results = [line[0]]
+    for point in _PAIRS[m]:
+        even, odd = (_dot([point**n for n in range(first, m, 2)], line[first::2]) for first in (0, 1))
+        results += [even + odd, even - odd]
+    return [*results, line[-1]]
+
+
 def _along_both(step: Callable[[int, Sequence[Reg]], list[Reg]], m: int, cells: list[list[Reg]]) -> list[list[Reg]]:
     return [step(m, row) for row in zip(*(step(m, column) for column in zip(*cells)))]
 
 
 @dataclass(frozen=True)
 class _Spread(Tuned):
-    """[batch, height, width, channels] to [tiles, points, channels]."""
+    """[batch, height, width, channels] to [tiles, points, channels], for an input or the gradient of a result."""
 
     m: int
     grid: Shape
     before: Shape
+    gradient: bool = False
 
     @property
     def label(self) -> str:
@@ -138,8 +167,9 @@ class _Spread(Tuned):
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
         shell, (x,), side = Shell(self.label, epilogue.operands, context), views, self.m + 2
         k, finish, lanes, (_, *lengths, channels) = shell.k, Epilogue(shell, epilogue), context.target.lanes, x.shape
+        reach, transform = (self.m, _distribute) if self.gradient else (side, _spread)
         for image, *tile in shell.items(self.grid, 8 * side * side * channels):
-            down, across = ([t * self.m - before + n for n in range(side)] for t, before in zip(tile, self.before))
+            down, across = ([t * self.m - before + n for n in range(reach)] for t, before in zip(tile, self.before))
             rows, columns = (
                 [(k.value(p) >= 0) & (k.value(p) < n) for p in ps] for ps, n in zip((down, across), lengths)
             )
@@ -156,7 +186,7 @@ class _Spread(Tuned):
                         cells = [[row.load(offset, lanes, live) for offset in step] for row in start]
                         if at_edge:
                             cells = [[select(r & c, v, 0.0) for c, v in zip(columns, vs)] for r, vs in zip(rows, cells)]
-                        for i, row in enumerate(_along_both(_spread, self.m, cells)):
+                        for i, row in enumerate(_along_both(transform, self.m, cells)):
                             for j, value in enumerate(row):
                                 finish((first * side + i) * side + j, channel, value, live)
         return shell.finish(f"tiles of {side} x {side}")
