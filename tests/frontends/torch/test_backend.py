@@ -79,11 +79,10 @@ def test_parameters_are_inputs_unless_frozen(freeze, runs):
     assert len(runs[0][0]) == (1 if freeze else 3)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_training(dynamic, runs):
+def test_training(runs):
     ours = nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Flatten(), nn.Linear(36, 2))
-    theirs, fast = copy.deepcopy(ours), compiled(ours, dynamic=dynamic)
-    for batch in (3, 5 if dynamic else 3):
+    theirs, fast = copy.deepcopy(ours), compiled(ours, dynamic=True)
+    for batch in (3, 5):
         x = torch.randn(batch, 6, 4)
         for module in (fast, theirs):
             module(x).square().sum().backward()

@@ -15,11 +15,11 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F64, I64
 from graphkiln.base.errors import within
-from graphkiln.frontends.torch.interpreter import Context, draws_from, interpret, is_random, refuse_unsupported
+from graphkiln.frontends.torch.interpreter import Context, draws_from, interpret, refuse_unsupported
 from graphkiln.frontends.torch.scalars import as_number, as_tensor
 from graphkiln.frontends.torch.symbols import bounds_of, conform, expression_of, is_integer, is_symbol, to_dim
 from graphkiln.frontends.torch.tensors import check_tensor, element_type, to_array
-from graphkiln.graph import Graph, Value, label_new_nodes, parameter
+from graphkiln.graph import Graph, Value, label_new_nodes, parameter, walk
 from graphkiln.ops.state import State
 from graphkiln.symbolic import Dim
 
@@ -87,7 +87,7 @@ def import_traced(module: fx.GraphModule, frozen: Mapping[int, torch.Tensor]) ->
         outputs[Crossing(f"output{position}", position, axes)] = (
             as_tensor(y) if axes is None else ops.transpose(y, axes)
         )
-    random = is_random(module)
+    random = key.node in walk([*outputs.values(), *context.scope.measures])
     parameters, names = (*inputs.values(), *[key] * random), tuple(x.name for x in outputs)
     graph = Graph(parameters, tuple(outputs.values()), names, measures=tuple(context.scope.measures))
     return Traced(graph, tuple(inputs), tuple(outputs), random)
