@@ -288,6 +288,40 @@ FAMILIES["losses"] = (
 )
 
 
+def updated(x, i):
+    x = x * 2
+    y = x + 5
+    x *= 2
+    x /= y
+    x -= y
+    x += y * y
+    x //= 0.7
+    return x
+
+
+def masked(x, i):
+    y, z = x + 1, x * 3
+    y[y > 1] = 0.0
+    z[i] = x[:2]
+    return y, z
+
+
+FAMILIES["assorted"] = (
+    [normal(3, 4), np.int64([2, 0])],
+    [
+        updated,
+        masked,
+        lambda x, i: (ops.masked_select(x, x > 0), ops.nonzero(x > 0)),
+        lambda x, i: (x.to(ms.float16), x.type_as(i), x.copy(), ~(x > 0), ~i, ops.FloorMod()(x, 0.3), x.new_zeros(2)),
+        lambda x, i: (ops.ReduceProd()(x, 1), ops.Identity()(x), ops.Inv()(x)),
+        lambda x, i: ops.dropout3d(x.view(1, 3, 1, 2, 2), 0.0),
+    ],
+    [
+        lambda x, i: mint.where(x > 0, x, 2.0) + mint.broadcast_to(x[0], (3, 4)),
+    ],
+)
+
+
 def export(name):
     inputs = FAMILIES[name][0]
     save(f"family_{name}", Family(members(*FAMILIES[name])), inputs)

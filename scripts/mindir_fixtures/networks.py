@@ -127,7 +127,7 @@ class Sizes(nn.Cell):
         n, m = x.shape
         halves = x.reshape(n * 2, m // 2)[: n + 1, -(m % 3) - 1 :]
         scaled = x / m**0.5 + (n - m) / 2 + max(x.shape) + min(x.shape) - x.size + (-n)
-        filled = ops.ones((n, 1), ms.float32) + ops.zeros(x.shape[1:] + (1,))[:, 0] + ops.arange(m)
+        filled = ops.ones((n, 1), ms.float32) + ops.zeros(x.shape[1:] + (1,))[:, 0] + ops.arange(m)  # noqa: RUF005
         flags = ops.scalar_to_tensor(n > m, ms.bool_), ops.scalar_to_tensor(n == 3 and m <= 4, ms.bool_)
         return halves, scaled, filled, flags, ops.tuple_to_array(x.shape), x[n - 1], ops.tile(x, (1, n))
 
@@ -152,6 +152,14 @@ def train_dynamic_decoder(name):
     train(name, Decoder(), nn.CrossEntropyLoss(), optimiser, batch, shapes=[(None, LENGTH), (None,)])
 
 
+def train_dynamic_inception(name):
+    def batch():
+        return normal(4, 3, 6, 6), integers(5, 4)
+
+    optimiser = partial(nn.SGD, learning_rate=0.1)
+    train(name, Inception(), nn.CrossEntropyLoss(), optimiser, batch, shapes=[(None, 3, 6, 6), (None,)])
+
+
 class Dropouts(nn.Cell):
     def __init__(self):
         super().__init__()
@@ -172,6 +180,7 @@ CASES = {
     "dynamic_decoder": lambda name: save(name, Decoder(), [integers(WORDS, 3, 4)], shapes=[(None, None)]),
     "dynamic_sizes": lambda name: save(name, Sizes(), [normal(3, 4)], shapes=[(None, None)]),
     "train_dynamic_decoder": train_dynamic_decoder,
+    "train_dynamic_inception": train_dynamic_inception,
     "train_dynamic": train_dynamic,
     "decoder": lambda name: save(name, Decoder(), [integers(WORDS, 2, LENGTH)]),
     "inception": lambda name: save(name, Inception(), [normal(2, 3, 10, 10)]),

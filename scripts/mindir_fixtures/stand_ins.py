@@ -3,7 +3,6 @@
 The functions come in pairs. The first is exported, and the second, which means the same, gives the results.
 """
 
-import mindspore as ms
 import numpy as np
 from exporting import Family, members, normal, save
 from mindspore import mint, ops

@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+from oracle import graph_of, normal
 
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.frontends.mindir import operators  # noqa: F401
 from graphkiln.frontends.mindir.registry import Ref, mindir_op
-from oracle import graph_of, normal
 
 FIXTURES = Path(__file__).parent / "fixtures"
 

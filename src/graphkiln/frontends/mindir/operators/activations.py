@@ -36,7 +36,7 @@ _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "HSwish": lambda x: x * _hard_sigmoid(x),
     "Mish MishExt": lambda x: x * ops.tanh(softplus(x)),
     "ReLU6": lambda x: ops.clip(x, 0, 6),
-    "SeLU SeLUExt": lambda x: elu(x, _SELU_ALPHA) * _SELU_SCALE,
+    "SeLU SeLUExt": lambda x: ops.where(x < 0, ops.expm1(x) * _SELU_ALPHA, x) * _SELU_SCALE,
     "SiLU": lambda x: x * ops.sigmoid(x),
     "Sigmoid": ops.sigmoid,
     "Softplus": softplus,

@@ -140,7 +140,8 @@ for _names, _binary in _BINARY.items():
 
 
 def scaled(x: Value, factor: Any) -> Value:
-    return x if factor == 1 else ops.cast(operator.mul(*promote(x, factor)), x.dtype)
+    wide, by = promote(x, factor)
+    return x if factor == 1 else ops.cast(wide * by, x.dtype)
 
 
 @mindir_op("AddExt", "AddScalar")

@@ -5,7 +5,7 @@ from typing import Any
 
 from graphkiln import ops
 from graphkiln.base.errors import UnsupportedError
-from graphkiln.frontends.mindir.registry import Ints, Shape, mindir_op
+from graphkiln.frontends.mindir.registry import Ints, Shape, Values, mindir_op
 from graphkiln.graph import Value
 
 
@@ -54,9 +54,17 @@ def _matmul_axes(settings: Any, a: Value, b: Value, da: Value, db: Value) -> tup
     return _spread_axes(left, da.shape), _spread_axes(right, db.shape)
 
 
+def _concat_offsets(settings: Any, parts: Values, axis: int) -> tuple[Shape, ...]:
+    axis = ops.normalize_axis(axis, rank := parts[0].rank)
+    starts = (sum(x.shape[axis] for x in parts[:number]) for number in range(len(parts)))
+    return tuple((*[0] * axis, start, *[0] * (rank - axis - 1)) for start in starts)
+
+
 _FUNCTORS: dict[str, Callable[..., Any]] = {
     "BroadcastGradientArgs": _broadcast_axes,
     "ReduceShape": _reduced_shape,
+    "g_concat": _concat_offsets,
+    "g_dyn_size": lambda settings, x: (x.size,),
     "g_matmul_ext_bprop_shapecalc": _matmul_shapes,
     "g_matmul_ext_bprop_bc_shapecalc": _matmul_axes,
     "g_matmul_ext_transpose_perm_shapecalc": lambda settings, x: _swapped(tuple(range(x.rank))),

@@ -106,16 +106,13 @@ for _name in ("Nearest1D", "Nearest2D", "Nearest3D", "Linear1D", "Bilinear2D", "
 def _bins(x: Value, axis: int, count: Dim) -> Value:
     """Each bin's cells along a new last axis. A short bin repeats its last cell."""
     length = x.shape[axis]
-    if length % count == 0:
-        width = length // count
-        start, last = (lambda i: i * width), None
-    else:
-        width = sym.minimum(sym.ceildiv(length, count) + 1, length)
-        start, last = (lambda i: i * length // count), (lambda i: sym.ceildiv((i + 1) * length, count) - 1)
+    even = length % count == 0
+    width = length // count if even else sym.minimum(sym.ceildiv(length, count) + 1, length)
 
     def cell(*i: Dim) -> Shape:
-        at = start(i[axis]) + i[-1]
-        return (*i[:axis], at if last is None else sym.minimum(at, last(i[axis])), *i[axis + 1 : -1])
+        last = sym.ceildiv((i[axis] + 1) * length, count) - 1
+        at = i[axis] * width + i[-1] if even else sym.minimum(i[axis] * length // count + i[-1], last)
+        return (*i[:axis], at, *i[axis + 1 : -1])
 
     return ops.reindex(x, (*x.shape[:axis], count, *x.shape[axis + 1 :], width), cell)
 
