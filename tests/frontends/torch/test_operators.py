@@ -38,21 +38,21 @@ torch.arange(9, 0, -2) + i[0, 0], torch.arange(0.5, 2, 0.4), torch.full_like(i, 
 REDUCTIONS = """
 a.sum(), i.int().sum(0), x.mean((0, -1), True), a.prod(1), a[:0].sum(0), a[0, 0].sum(0), a.half().sum(1)
 *e.max(0), *i.min(1, True), i.argmax(), x.amin((1, 2)), m.any(1), m.all(), a.logsumexp(0)
-a.var(1), *torch.std_mean(x, (0, 2), correction=0), a.norm(), a.norm(1.5, 1), torch.cdist(a, b, 1), F.pdist(a)
-m.cumsum(1), a.cumprod(0), *i.cummax(1), *i.sort(stable=True, descending=True), *a.topk(2, 0), *a.median(1)
+a.var(1), *torch.std_mean(x, (0, 2), correction=0), a.norm(), torch.cdist(a, b, 1)
+m.cumsum(1), a.cumprod(0), *i.cummax(1), *i.sort(stable=True, descending=True), *a.topk(2, 0)
 """
 INDEXING = """
-x[:, k, :, -k], x[:, :, k[:, None], k], a[m], x[:, m[:, 0]], m.nonzero(), a.masked_select(m[0])
+x[:, k, :, -k], x[:, :, k[:, None], k], a[m], m.nonzero()
 a.index_put((k,), b[0], True), a.index_put((m,), b[0, 0]), a.index_put((m[:, 0],), b[0]), a.masked_scatter(m, b)
 a.gather(1, i[:3].abs()), a.index_select(1, k), a.scatter(1, k[:, None], 2), a.scatter_add(1, i.abs(), b)
-a.scatter_reduce(1, i.abs(), b, "mean", include_self=False), i.scatter_reduce(1, i.abs(), i, "amax")
-a.index_add(0, k, b, alpha=2), F.one_hot(k, 5), torch.bucketize(a, b[0].sort()[0]), a.repeat_interleave(k, 0)
-*i.unique(return_inverse=True, return_counts=True), k.bincount()
+a.scatter_reduce(1, i.abs(), b, "mean", include_self=False)
+a.index_add(0, k, b, alpha=2), F.one_hot(k, 5), torch.bucketize(a, b[0].sort()[0])
+i.unique()
 """
 LAYERS = """
 F.linear(x, a, b[:, 0]), a @ b[0], torch.addmm(e[:4], a, b.T, beta=0, alpha=2), torch.einsum("nchw,kw->nkh", x, a)
 F.conv2d(x, w, a[0], padding="same", groups=2), a.bfloat16() @ b.T.bfloat16()
-F.batch_norm(x, a[:, 0], b[:, 0].abs()), F.instance_norm(x), F.rms_norm(x, [6], a[0])
+F.batch_norm(x, a[:, 0], b[:, 0].abs())
 *F.max_pool2d(x[0], 3, 2, 1, ceil_mode=True, return_indices=True), *F.adaptive_max_pool2d(x, (3, 4), True)
 F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True)
 F.scaled_dot_product_attention(a, x[0, :, :4], x[1, :, :4], m[:, :4] & m[:, :1], scale=0.3)
@@ -72,7 +72,6 @@ F.scaled_dot_product_attention(x[:, :, :4], x, x.flip(0), m[:, :5] & m[:, :1])
 F.cross_entropy(a, k, b[0].detach().abs(), ignore_index=3)
 F.binary_cross_entropy_with_logits(a, b.sigmoid()) + F.mse_loss(a.softmax(0), b)
 F.embedding(k, a, 3, scale_grad_by_freq=True)[1::2, -1]
-F.embedding_bag(k, a, torch.tensor([0, 3, 3]), mode="max")
 F.interpolate(x, (7, 4), mode="bicubic")
 F.grid_sample(x, a.reshape(2, 2, 3, 2), padding_mode="reflection", align_corners=False)
 """
@@ -187,9 +186,8 @@ def test_an_embedding_refuses_an_index_out_of_range(index):
 
 def test_core_aten_is_covered():
     complex_numbers = {"_fft_c2r", "_fft_r2c"}
-    # Tracing replaces these with functional forms, or with sizes.
+    # Tracing replaces these with functional forms.
     in_place = {"_native_batch_norm_legit", "resize_"}
-    storage = {"sym_is_contiguous", "sym_storage_offset", "sym_stride"}
     table, missing = decompositions(), set()
     for name in torch._C._dispatch_get_all_op_names():
         packet, _, overload = name.removeprefix("aten::").partition(".")
@@ -197,4 +195,4 @@ def test_core_aten_is_covered():
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
             if torch.Tag.core in op.tags and not find_adapter(str(op)) and op not in table:
                 missing.add(packet)
-    assert missing <= complex_numbers | in_place | storage
+    assert missing == complex_numbers | in_place

@@ -15,6 +15,7 @@ from graphkiln.frontends.torch.operators import (
     reductions,
     resampling,
     special,
+    strides,
     views,
 )
 
@@ -33,5 +34,6 @@ __all__ = [
     "reductions",
     "resampling",
     "special",
+    "strides",
     "views",
 ]

@@ -41,7 +41,10 @@ def _plan(
     """The settings are align_corners, except for the nearest cell, and then the factors, loose or as a list."""
     if how.mode != "nearest":
         how, settings = replace(how, alignment="align_corners") if settings[0] else how, settings[1:]
-    factors = [*(settings[0] if settings and isinstance(settings[0], list) else settings), *[None] * len(space)]
+    factors: list[Any] = [
+        *(settings[0] if settings and isinstance(settings[0], list) else settings),
+        *[None] * len(space),
+    ]
     stretches = []
     sizes = sizes or tuple(map(_times, space, factors))
     if how.antialias and how.alignment == "align_corners":

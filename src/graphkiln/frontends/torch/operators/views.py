@@ -1,12 +1,11 @@
 """Views, joins and pads, and the operators that write a view back or give its gradient."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, DType, dtype_of
-from graphkiln.base.errors import UnsupportedError
 from graphkiln.frontends.torch.operators.operands import Axes, Ints, at_least_vector, aten, axes_in, flat, typed
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
@@ -182,25 +181,7 @@ def diagonal(x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Valu
     return ops.reindex(x, (*x.shape[:-2], length), lambda *i: (*i[:-1], i[-1] + row, i[-1] + column))
 
 
-@aten("as_strided as_strided_copy prims.as_strided")
-def as_strided(x: Value, shape: Shape, strides: Shape, offset: Dim | None = None, *, node: Any) -> Value:
-    """Tensors have no storage here, so it is rebuilt from the strides that torch gave `x`, which must fill it."""
-    example = node.args[0].meta["val"]
-    steps = [n if isinstance(n, int) else n.node.hint or 0 for n in example.stride()]
-    order = sorted(range(x.rank), key=lambda axis: -steps[axis])
-    if not example.permute(order).is_contiguous() or not (offset is None or isinstance(example.storage_offset(), int)):
-        raise UnsupportedError("as_strided needs a tensor with no gaps or overlaps. Call contiguous() on it first.")
-    first = 0 if offset is None else offset - example.storage_offset()
-    storage, problem = flat(ops.transpose(x, order)), f"as_strided reaches outside the elements of {list(x.shape)}"
-    if 0 not in shape:
-        last = first + sum((n - 1) * stride for n, stride in zip(shape, strides))
-        storage = ops.require(
-            ops.require(storage, sym.at_most(0, first), problem), sym.at_most(last + 1, x.size), problem
-        )
-    return ops.reindex(storage, shape, lambda *i: [first + sum(at * stride for at, stride in zip(i, strides))])
-
-
-def _write_view(x: Value, update: Value, take_view: Callable[[Value], Value]) -> Value:
+def write_view(x: Value, update: Value, take_view: Callable[[Value], Value]) -> Value:
     """`x` with the elements that a view of it shows replaced."""
     offsets = take_view(ops.iota(x.shape, lambda *i: sym.flatten(i, x.shape)))
     return ops.reshape(ops.scatter(flat(x), copy(ops.cast(offsets, x.dtype), update), lambda *_: [offsets]), x.shape)
@@ -208,14 +189,7 @@ def _write_view(x: Value, update: Value, take_view: Callable[[Value], Value]) ->
 
 @aten("diagonal_scatter")
 def diagonal_scatter(x: Value, update: Value, offset: int = 0, first: int = 0, second: int = 1) -> Value:
-    return _write_view(x, update, lambda whole: diagonal(whole, offset, first, second))
-
-
-@aten("as_strided_scatter prims.as_strided_scatter")
-def as_strided_scatter(
-    x: Value, update: Value, shape: Shape, strides: Shape, offset: Dim | None = None, *, node: Any
-) -> Value:
-    return _write_view(x, update, lambda whole: as_strided(whole, shape, strides, offset, node=node))
+    return write_view(x, update, lambda whole: diagonal(whole, offset, first, second))
 
 
 @aten("slice_scatter")
