@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from graphkiln.compiler import compile
 from graphkiln.frontends.torch.tensors import to_array, to_tensor
@@ -37,7 +38,8 @@ def compile_call(module: fx.GraphModule, threads: int, options: Mapping[str, Any
 
 
 def _compile(module: fx.GraphModule, frozen: Mapping[int, torch.Tensor], threads: int, options: Any) -> Call:
-    traced = import_traced(module, frozen)
+    with unset_fake_temporarily():  # The graph's constants are real tensors.
+        traced = import_traced(module, frozen)
     model = compile(traced.graph, strided=[x.name for x in traced.inputs if x.strided], **options)
     executor, random = Executor(model, threads), traced.random
     inputs = [(x.name, x.position, _passing(x)) for x in traced.inputs]

@@ -40,7 +40,7 @@ def addresses(arrays):
 
 def test_tensors_cross_with_their_strides_and_no_copy(runs):
     def function(a, b, c):
-        y = a + 1
+        y = a + torch.tensor([1.0, 2, 3, 4, 5])
         return y, y[1:, ::2], b * 2, c + c, a.t()[1]
 
     inputs = torch.randn(5, 4).t(), torch.randn(6, 8)[1::2, ::3], torch.randn(3).bfloat16()
