@@ -1,5 +1,6 @@
 """Export cells with MindSpore 2.10, and record its results. Run with a Python that has MindSpore."""
 
+import gzip
 import importlib
 import linecache
 import sys
@@ -11,6 +12,8 @@ import numpy as np
 from mindspore import nn, ops
 
 FIXTURES = Path(__file__).parents[2] / "tests" / "frontends" / "mindir" / "fixtures"
+# These are large, and slow to compile. They are compressed, and their test evaluates them with NumPy.
+PACKED = ("family_", "train_dynamic_", "dynamic_decoder")
 RANDOM = np.random.default_rng(0)
 IMPORTS = "import mindspore as ms\nfrom mindspore import mint, ops\nfrom mindspore.mint.nn import functional as mf"
 SOURCES = tempfile.TemporaryDirectory()
@@ -31,18 +34,22 @@ def flat(results):
     return [x for item in results for x in flat(item)] if isinstance(results, tuple | list) else [results]
 
 
-def save(name, cell, *feeds, oracle=None, shapes=None, folder=FIXTURES):
+def save(name, cell, *feeds, oracle=None, shapes=None):
     """With several feeds, these are steps, and the parameters after the last are recorded too.
 
     `oracle` is a cell that gives the results in place of this one. `shapes` has None for sizes that stay unknown.
     """
-    folder = folder / name
+    packed = name.startswith(PACKED)
+    folder = (FIXTURES.with_name("packed") if packed else FIXTURES) / name
     folder.mkdir(parents=True, exist_ok=True)
     examples = [ms.Tensor(x) for x in feeds[0]]
     if shapes:
         examples = [ms.Tensor(shape=shape, dtype=x.dtype) for shape, x in zip(shapes, examples)]
     ms.export(cell, *examples, file_name=str(folder / "model"), file_format="MINDIR")
-    (folder / "model.mindir").chmod(0o644)
+    (model := folder / "model.mindir").chmod(0o644)
+    if packed:
+        (folder / "model.mindir.gz").write_bytes(gzip.compress(model.read_bytes(), mtime=0))
+        model.unlink()
     case = {}
     for step, feed in enumerate(feeds):
         prefix = f"step{step}_" if len(feeds) > 1 else ""

@@ -1,16 +1,35 @@
-"""What no export on a CPU can show: the NHWC format, and random masks."""
+"""Exports of whole families of operators, and what no export on a CPU can show: NHWC, and random masks."""
 
+import gzip
 from pathlib import Path
 
 import numpy as np
+import pytest
 from oracle import graph_of, normal
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.frontends.mindir import operators  # noqa: F401
+from graphkiln.frontends.mindir.importer import import_model
 from graphkiln.frontends.mindir.registry import Ref, mindir_op
+from graphkiln.frontends.signature import Signature
 
 FIXTURES = Path(__file__).parent / "fixtures"
+PACKED = sorted(FIXTURES.with_name("packed").iterdir())
+
+
+@pytest.mark.parametrize("folder", PACKED, ids=lambda folder: folder.name)
+def test_a_translation_means_what_mindspore_computed(folder, tmp_path):
+    """Through the evaluator, since these would make many hundreds of kernels."""
+    (path := tmp_path / "model.mindir").write_bytes(gzip.decompress((folder / "model.mindir.gz").read_bytes()))
+    graph, case = import_model(path, Signature()), dict(np.load(folder / "case.npz"))
+    variables, results = dict(graph.variables), {}
+    for step in [f"step{i}_" for i in range(len(case)) if f"step{i}_out0" in case] or [""]:
+        feed = [case.pop(f"{step}in{i}") for i in range(len(graph.inputs))]
+        results |= {f"{step}out{i}": y for i, y in enumerate(ops.evaluate(graph, feed, variables))}
+    results |= {f"param_{name}": value for name, value in variables.items()}
+    assert case
+    for key, expected in case.items():
+        np.testing.assert_allclose(results[key], expected, rtol=1e-3, atol=5e-4, err_msg=key, strict=True)
 
 
 def layers(format, x, w, vector):
