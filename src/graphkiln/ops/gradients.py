@@ -17,7 +17,7 @@ from graphkiln.ops.movement import pad
 from graphkiln.ops.overlaps import conv_transpose, spread_length
 from graphkiln.ops.reductions import widen
 from graphkiln.ops.routines import Routine, Tensor, Workshop
-from graphkiln.ops.views import full, move_axis, reindex
+from graphkiln.ops.views import full, move_axis, reindex, reshape
 from graphkiln.ops.windows import Window, check_windows, slid, taps_of
 from graphkiln.symbolic import Dim, Shape
 
@@ -84,8 +84,13 @@ def conv_weight_gradient(x: Value, dy: Value, windows: Sequence[Window], groups:
 def sum_pool_gradient(dy: Value, windows: Sequence[Window], space: Shape) -> Value:
     """For the `pool` that adds, over an input of [batch, *space, channels]."""
     if any(w.size != w.stride or w.dilation != 1 for w in windows):
+        if not isinstance(dy.shape[-1], int):
+            # The groups of a convolution cannot be a symbol, so each channel becomes an image.
+            planes = reshape(move_axis(dy, -1, 1), (dy.shape[0] * dy.shape[-1], *dy.shape[1:-1], 1))
+            spread = reshape(sum_pool_gradient(planes, windows, space), (dy.shape[0], dy.shape[-1], *space))
+            return move_axis(spread, 1, -1)
         ones = full((dy.shape[-1], *(w.size for w in windows), 1), 1, dy.dtype)
-        return conv_input_gradient(dy, ones, windows, sym.nominal(dy.shape[-1]), space)
+        return conv_input_gradient(dy, ones, windows, dy.shape[-1], space)
     covered = [n * w.stride for n, w in zip(dy.shape[1:], windows)]
     shape = (dy.shape[0], *covered, dy.shape[-1])
     spread = reindex(dy, shape, lambda n, *i: (n, *(at // w.stride for at, w in zip(i, windows)), i[-1]))
