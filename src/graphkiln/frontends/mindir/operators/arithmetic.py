@@ -140,8 +140,10 @@ for _names, _binary in _BINARY.items():
 
 
 def scaled(x: Value, factor: Any) -> Value:
+    if factor == 1:
+        return x
     wide, by = promote(x, factor)
-    return x if factor == 1 else ops.cast(wide * by, x.dtype)
+    return ops.cast(wide * by, x.dtype)
 
 
 @mindir_op("AddExt", "AddScalar")
