@@ -154,8 +154,8 @@ def add(a: Any, b: Any, alpha: Any = 1) -> Value:
 
 @mindir_op("SubExt", "SubScalar")
 def subtract(a: Any, b: Any, alpha: Any = 1) -> Value:
-    a, b = promote(a, b)
-    return a - scaled(b, alpha)
+    left, right = promote(a, b)
+    return left - scaled(right, alpha)
 
 
 @mindir_op("DivMod", "DivMods")
