@@ -120,7 +120,7 @@ def results(table, inputs, differentiate=False):
         if differentiate:
             dy = torch.arange(ys[0].numel()).reshape(ys[0].shape).cos()
             ys += torch.autograd.grad(ys[0], [own[name] for name in "abxw"], dy, allow_unused=True)
-        yield from ((f"result {n} of {line}", y.detach()) for n, y in enumerate(ys) if y is not None)
+        yield from ((f"result {n} of {line}", y) for n, y in enumerate(ys) if y is not None)
 
 
 def compare(actual, expected):
@@ -139,7 +139,7 @@ def test_operators_match_eager(name):
 
 def test_gradients_match_autograd():
     inputs = list(tensors().values())
-    traced = make_fx(lambda *xs: [y for _, y in results(GRADIENTS, xs, True)])(*inputs)
+    traced = make_fx(lambda *xs: [y.detach() for _, y in results(GRADIENTS, xs, True)])(*inputs)
     with compiled(traced, inputs) as executor:
         compare(run(executor, inputs), results(GRADIENTS, inputs, True))
 
@@ -177,11 +177,12 @@ def test_random_operators_have_their_distributions():
     assert not torch.equal(samples[0], again[0])
 
 
-@pytest.mark.parametrize("index", [-1, 4])
-def test_an_embedding_refuses_an_index_out_of_range(index):
-    inputs = [torch.tensor([0, index]), torch.ones(4, 2)]
-    with compiled(torch.nn.functional.embedding, inputs) as executor, pytest.raises(gk.RunError, match="out of range"):
-        run(executor, inputs)
+def test_an_embedding_refuses_an_index_out_of_range():
+    table = torch.ones(4, 2)
+    with compiled(torch.nn.functional.embedding, [torch.tensor([0, 1]), table]) as executor:
+        for index in (-1, 4):
+            with pytest.raises(gk.RunError, match="out of range"):
+                run(executor, [torch.tensor([0, index]), table])
 
 
 def test_core_aten_is_covered():
