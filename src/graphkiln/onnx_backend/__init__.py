@@ -9,9 +9,9 @@ from onnx import IR_VERSION, ModelProto, NodeProto, ValueInfoProto, defs, helper
 
 from graphkiln import compiler
 from graphkiln.base.errors import InputError, KilnError, ModelError, OptionError
+from graphkiln.frontends.files import Storage
 from graphkiln.frontends.onnx.importer import open_model
 from graphkiln.frontends.onnx.registry import NEWEST_OPSET, canonical_domain
-from graphkiln.frontends.onnx.tensors import Storage
 from graphkiln.frontends.signature import Signature
 from graphkiln.onnx_backend.prepared import PreparedModel
 

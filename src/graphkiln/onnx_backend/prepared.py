@@ -12,9 +12,9 @@ from onnx.backend.base import BackendRep, namedtupledict
 from graphkiln import compiler
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, UnsupportedError, suggest
+from graphkiln.frontends.files import Storage
 from graphkiln.frontends.onnx.importer import declare, import_outputs, open_model, optional_inputs
 from graphkiln.frontends.onnx.names import initializers
-from graphkiln.frontends.onnx.tensors import Storage
 from graphkiln.frontends.signature import Declared, Signature, bind_inputs
 from graphkiln.graph import Graph, Parameter, Value, label_new_nodes
 from graphkiln.onnx_backend import flat

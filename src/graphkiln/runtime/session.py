@@ -64,9 +64,14 @@ class Session:
             types = {
                 v.port.name: (v.port.dtype.numpy, shape_of(v.port.shape, {})) for v in package.description.variables
             }
-            new = {}
+            new: dict[str, Array] = {}
+            aliases = {v.port.name: v.same_as for v in package.description.variables if v.same_as}
             for name, (dtype, shape) in types.items():
-                if (have := self._state.get(name)) is None:
+                if (have := self._state.get(name)) is None and name in aliases and aliases[name] in new:
+                    new[name] = new[aliases[name]]
+                elif have is None and name in aliases:
+                    self._state[name] = self._state[aliases[name]]
+                elif have is None:
                     new[name] = allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
                 elif have.dtype != dtype or have.shape != shape:
                     raise OptionError(

@@ -196,7 +196,7 @@ def loop(machine: Machine, header: Partial, run: Run) -> Function:
             if path not in changing and not _same(x, now[path]):
                 changing[path] = _Hole.of(first[path], x), _send(machine, first[path], [x])
         outer, sent = dict(zip(inside[count:], captured.values())), dict(zip(leaving, inside[len(changing) : count]))
-        holes = {}
+        holes: dict[Path, _Hole] = {}
 
         def leave(path: Path, x: Any) -> Any:
             exists, meaning = _outside(x, outer)

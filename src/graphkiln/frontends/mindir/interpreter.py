@@ -109,6 +109,10 @@ def _assign(machine: Machine, body: Body, values: dict[str, Any], node: Node, nu
         raise UnsupportedError("writing in place to what may be a parameter that control flow chose is not supported")
     if name in body.inputs and isinstance(target, Value):
         machine.overwritten.append(target)
+        # Another argument may be the same tensor, or only equal to it, so its value is no longer known.
+        values.update(
+            {other: Stale() for other in body.inputs if values[other] is target and not ops.is_constant(target)}
+        )
     values.update(dict.fromkeys(names, value))
 
 

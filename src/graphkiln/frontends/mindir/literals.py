@@ -38,6 +38,7 @@ def read_tensor(tensor: Message, storage: Storage) -> Array:
     count = math.prod(shape)
     if tensor.compression_type:
         raise UnsupportedError("compressed tensors are not supported")
+    data: bytes | memoryview
     if tensor.HasField("external_data"):
         place = tensor.external_data
         data = storage.read(place.location, place.offset, place.length)

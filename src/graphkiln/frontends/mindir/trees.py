@@ -65,7 +65,7 @@ def as_choice(function: Function) -> Choice:
 def select(index: Value, functions: Sequence[Function]) -> Function:
     """One flat choice among functions that may be choices themselves."""
     if (known := ops.scalar_of(index)) is not None:
-        return functions[known]
+        return functions[int(known)]
     flat, options = index, list[Partial]()
     for number, function in enumerate(functions):
         choice = as_choice(function)

@@ -8,11 +8,12 @@ from onnx import GraphProto, NodeProto, ValueInfoProto
 
 from graphkiln import ops
 from graphkiln.base.errors import ModelError, within
+from graphkiln.frontends.files import Storage
 from graphkiln.frontends.onnx.custom import call_registered, find_registered
 from graphkiln.frontends.onnx.functions import Functions, expand
 from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes
 from graphkiln.frontends.onnx.registry import Subgraph, canonical_domain, translate
-from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, Storage, read_tensor
+from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_tensor
 from graphkiln.graph import Value, walk
 from graphkiln.ops.dynamic import LARGEST
 from graphkiln.ops.items import Item, Pattern, tensors_in

@@ -25,8 +25,9 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, 
 
 from graphkiln.base.dtypes import Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.frontends.files import Storage
 from graphkiln.frontends.onnx.known import known_ints
-from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, Storage, read_tensor
+from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_tensor
 from graphkiln.graph import Value
 from graphkiln.ops import Scope
 from graphkiln.ops.items import Closure, Item, List, Pattern

@@ -79,7 +79,11 @@ def _read_dense(tensor: TensorProto, storage: Storage) -> Array:
 
 
 def _read_sparse(tensor: SparseTensorProto, storage: Storage) -> Array:
-    shape, values, indices = stored_shape(tensor.dims), _read_dense(tensor.values, storage), _read_dense(tensor.indices, storage)
+    shape, values, indices = (
+        stored_shape(tensor.dims),
+        _read_dense(tensor.values, storage),
+        _read_dense(tensor.indices, storage),
+    )
     try:
         dense = np.zeros(shape, values.dtype)
         if indices.ndim == 2:

@@ -144,7 +144,8 @@ def _trace(
 def _tidy(module: fx.GraphModule, buffers: Sequence[str], trained: Sequence[str]) -> _Trace:
     """Drop the buffers that did not change, and sort the gradients."""
     output, position = module.graph.output_node(), {node: n for n, node in enumerate(module.graph.nodes)}
-    loss, *rest = output.args[0]
+    results: Any = output.args[0]
+    loss, *rest = results
     changed = {
         name: node
         for name, node in zip(buffers, rest)

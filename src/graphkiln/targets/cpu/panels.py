@@ -92,11 +92,11 @@ class Pack(Tuned):
             top, count = block(k, part, _ROWS, depth)
             for left, breadth in k.tiles(columns, width):
                 for number in k.range(count):
-                    at = position(k.index(top + number, 0, depth - 1))
-                    line = shell.operands[0] + b.at([*index, *at, left])
+                    place = position(k.index(top + number, 0, depth - 1))
+                    line = shell.operands[0] + b.at([*index, *place, left])
                     for column in range(0, width, lanes):
                         live = sym.minimum(sym.maximum(breadth - column, 0), lanes)
                         picks = column if across == 1 else (k.iota(lanes, I64) + column) * across
                         row = k.constant(0.0, F32, lanes) if live == 0 else line.load(picks, lanes, live)
-                        store(index, left // width, at, column, row)
+                        store(index, left // width, place, column, row)
         return shell.finish("rows copied" if across == 1 else "rows gathered")
