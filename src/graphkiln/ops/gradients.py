@@ -22,7 +22,9 @@ from graphkiln.ops.windows import Window, check_windows, slid, taps_of
 from graphkiln.symbolic import Dim, Shape
 
 # The vectors of channels that one thread takes through a whole image.
-_POOL_VECTORS = 4
+_POOL_VECTORS = 8
+# A window this small is written out.
+_FEW_TAPS = 16
 
 
 def _matched(x: Value, dy: Value, windows: Sequence[Window], channels: Dim) -> Value:
@@ -143,7 +145,8 @@ class MaxPoolGradient(Routine):
     def _cells(self, k: Builder, position: Sequence[Dim], space: Shape) -> Iterator[tuple[Reg, Dim]]:
         """Loop over the cells of a window that are not padding: (the number of the tap, the pixel)."""
         sizes = [w.size for w in self.windows]
-        for taps in _grid(k, sizes):
+        few = isinstance(count := sym.product(sizes), int) and count <= _FEW_TAPS
+        for taps in np.ndindex(concrete(sizes, {})) if few else _grid(k, sizes):
             cell = [at * w.stride + tap * w.dilation - w.before for w, at, tap in zip(self.windows, position, taps)]
             inside = k.value(True)
             for at, length in zip(cell, space):

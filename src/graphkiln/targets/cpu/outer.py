@@ -24,6 +24,8 @@ from graphkiln.targets.cpu.target import Target
 _DEPTH = 128
 # A piece of the depth is worth a block of results of its own if it is at least this long.
 _SHORTEST_PIECE = 512
+# How many rows ahead the copying prefetches. They lie too far apart for the processor to see it coming.
+_AHEAD = 8
 # Floats in a cache line.
 _LINE = 16
 
@@ -77,6 +79,7 @@ class OuterGemm(Tuned):
         k, finish, lanes, taps = shell.k, Epilogue(shell, epilogue), target.lanes, self.taps
         batch, steps = a.shape[: -2 - len(self.windows)], a.shape[-2 - len(self.windows) : -1]
         m, n, columns, depth = a.shape[-1], b.shape[-1], taps * self.channels, sym.product(steps)
+        ahead = _AHEAD * _last_step(b) * (self.windows[-1].stride if self.windows else 1)
         left, right, totals = (
             _Strip.of(shell, length, width)
             for length, width in ((_DEPTH, self.rows), (_DEPTH, columns), (self.rows, columns))
@@ -93,10 +96,10 @@ class OuterGemm(Tuned):
                 for step in k.range(count):
                     image, *position = (k.index(i) for i in sym.unflatten(start + step, steps))
                     source = shell.operands[0] + a.at([*index, image, *position, top])
-                    _copy(source, left.row(step), self.rows, height, lanes)
+                    _copy(source, left.row(step), self.rows, height, lanes, _AHEAD * _last_step(a))
                     for tap, cell, live in self._cells(k, position, b.shape[len(batch) + 1 : -1], breadth):
                         source = shell.operands[1] + b.at([*index, image, *cell, first])
-                        _copy(source, right.row(step) + tap * self.channels, self.channels, live, lanes)
+                        _copy(source, right.row(step) + tap * self.channels, self.channels, live, lanes, ahead)
                 _accumulate(k, totals, left, right, count, self.rows, columns, target)
             for row in k.range(height):
                 place = sym.flatten([piece, *index, top + row], [self.pieces, *batch, m])
@@ -149,11 +152,18 @@ def _block(k: Builder, number: Dim, size: int, total: Dim) -> tuple[Dim, Dim]:
     return number * size, k.index(sym.minimum(size, total - number * size), 1, size)
 
 
-def _copy(source: Pointer, destination: Pointer, size: int, live: Dim, lanes: int) -> None:
+def _last_step(x: ops.View) -> Dim:
+    corner = [0] * (len(x.shape) - 2)
+    return x.at([*corner, 1, 0]) - x.at([*corner, 0, 0])
+
+
+def _copy(source: Pointer, destination: Pointer, size: int, live: Dim, lanes: int, ahead: Dim) -> None:
     """`size` floats, rounded up to vectors, of which all but the first `live` are zero."""
     k = source.address.k
     for at in range(0, size, lanes):
         empty = isinstance(live, int) and live <= at
+        if at % _LINE == 0 and not empty:
+            source.prefetch(ahead + at)
         destination.store(at, k.constant(0.0, F32, lanes) if empty else source.load(at, lanes, live - at))
 
 

@@ -15,8 +15,8 @@ from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu import winograd
 from graphkiln.targets.cpu.attention import TiledAttention, matrix_strides
 from graphkiln.targets.cpu.gemm import Gemm
-from graphkiln.targets.cpu.panels import pack_panels
 from graphkiln.targets.cpu.outer import outer_products
+from graphkiln.targets.cpu.panels import pack_panels
 from graphkiln.targets.cpu.sliding import MAX_TAPS, Sliding
 from graphkiln.targets.cpu.target import Target
 
@@ -69,8 +69,9 @@ def _with_contiguous_rows(x: Value) -> Value:
 
 def _is_lying(x: Value) -> bool:
     """Whether `x` is contiguous down its columns, and not along its rows."""
-    strides = matrix_strides(ops.as_view(x)[1])
-    return _is_direct(x) and strides is not None and strides[0] == 1 and strides[1] != 1 and x.shape[-1] != 1
+    view, corner = ops.as_view(x)[1], [0] * (x.rank - 2)
+    down, across = (view.at([*corner, *step]) - view.at([*corner, 0, 0]) for step in ((1, 0), (0, 1)))
+    return _is_direct(x) and 1 not in x.shape[-2:] and down == 1 and across != 1
 
 
 def _one_of_each(x: Value, whole: int) -> Value:
@@ -85,7 +86,7 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
         columns = ops.unsqueeze(ops.move_axis(b, -1, -2), [-3])
         return ops.reduce("add", ops.unsqueeze(a, [-2]) * columns, [-1], keepdims=False)
     if _is_lying(a) and not ops.is_constant(b) and _one_of_each(b, 2).shape == b.shape:
-        return outer_products(ops.move_axis(a, -1, -2), _with_contiguous_rows(b), target)
+        return outer_products(_with_contiguous_rows(ops.move_axis(a, -1, -2)), _with_contiguous_rows(b), target)
     # Trailing batch axes along which b repeats are just more rows.
     b = _one_of_each(b, 2)
     rank = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)

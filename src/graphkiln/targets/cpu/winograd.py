@@ -67,7 +67,7 @@ def convolve(op: ops.Conv, x: Value, weights: Value, m: int, target: Target) -> 
 def weight_gradient(windows: Sequence[ops.Window], x: Value, dy: Value, m: int, target: Target) -> Value:
     """[outputs, channels, 3, 3]: each step of `convolve` in reverse, but for the spreading of `x`."""
     grid, shape = _grid(dy.shape, m), (dy.shape[-1], x.shape[-1], 3, 3)
-    tiles = ops.apply(_Spread(m, grid, tuple(w.before for w in windows)), x)
+    tiles = ops.apply(_Spread(m, grid, tuple(w.before for w in windows), again=True), x)
     shares = ops.apply(_Spread(m, grid, (0, 0), gradient=True), dy)
     products = outer_products(ops.move_axis(shares, 1, 0), ops.move_axis(tiles, 1, 0), target)
     both_axes = ops.constant(np.kron(_filter_matrix(m), _filter_matrix(m)), F32)
@@ -153,6 +153,8 @@ class _Spread(Tuned):
     grid: Shape
     before: Shape
     gradient: bool = False
+    # Not to be merged with the forward pass's, whose larger result would then live until the backward pass.
+    again: bool = False
 
     @property
     def label(self) -> str:
