@@ -1,11 +1,13 @@
 """`compile_training`: a PyTorch module, a loss and an optimiser as one native step."""
 
+import gc
 from numbers import Integral, Real
 from typing import Any
 
 from graphkiln.base.errors import OptionError
 from graphkiln.compiler.pipeline import compile
 from graphkiln.runtime.model import Model
+from graphkiln.runtime.native import libc
 
 
 def compile_training(
@@ -29,4 +31,9 @@ def compile_training(
             raise OptionError(f"compile_training takes its shapes from the example, so {name}= does not apply")
     from graphkiln.frontends.torch.training import import_step
 
-    return compile(import_step(module, loss, optimizer, example, int(seed), data_parallel, max_grad_norm), **options)
+    model = compile(import_step(module, loss, optimizer, example, int(seed), data_parallel, max_grad_norm), **options)
+    # Training goes on in this process, which glibc would leave holding all that the compiler has freed.
+    gc.collect()
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+    return model
