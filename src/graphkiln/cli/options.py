@@ -45,9 +45,12 @@ def _compile_options(
     constant: Annotated[
         list[str] | None, _option("--constant", "Fix an input's value, as JSON or an .npy file.", "NAME=VALUE")
     ] = None,
+    precision: Annotated[
+        str | None, _option("--precision", "f32 (the default), or bf16 for weights and products.", "NAME")
+    ] = None,
     target: Annotated[
         list[str] | None,
-        _option("--target", "native (the default), x86-64-v3, x86-64-v4 or aarch64. May be repeated.", "NAME"),
+        _option("--target", "native (the default), x86-64-v3, x86-64-v4, aarch64 and others. May be repeated.", "NAME"),
     ] = None,
     strided: Annotated[
         list[str] | None, _option("--strided", "Read an input in place, through its strides.", "NAME")
@@ -78,6 +81,7 @@ def _compile_options(
         "dims": parse_dims(dim) if dim else None,
         "gears": parse_gears(gear) if gear else None,
         "constants": parse_constants(constant) if constant else None,
+        "precision": precision,
         "target": target or None,
         "strided": strided or None,
         "mapped": mapped or None,

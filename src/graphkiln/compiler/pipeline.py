@@ -6,6 +6,7 @@ from itertools import product
 from typing import Any
 
 from graphkiln import passes
+from graphkiln.base.errors import OptionError, suggest
 from graphkiln.compiler.forms import read_forms
 from graphkiln.compiler.images import choose_images, take_frames
 from graphkiln.compiler.package import describe, describe_variant
@@ -18,6 +19,7 @@ from graphkiln.plan import Options, make_plan
 from graphkiln.runtime.model import Model
 from graphkiln.targets import cpu
 
+_PRECISIONS = ("f32", "bf16")
 _STAGES = ("read", "optimise", "build kernels", "plan memory", "generate code")
 
 
@@ -28,6 +30,7 @@ def compile(
     dims: Mapping[str, int | tuple[int, int]] | None = None,
     gears: Sequence[Mapping[str, int]] = (),
     constants: Mapping[str, Any] | None = None,
+    precision: str = "f32",
     target: str | Sequence[str] = "native",
     streams: int = 1,
     priority: str = "speed",
@@ -53,7 +56,9 @@ def compile(
         if progress:
             progress(name, _STAGES.index(name), len(_STAGES))
 
-    processors = [replace(processor, checked=checked) for processor in cpu.find_targets(target)]
+    if precision not in _PRECISIONS:
+        raise OptionError(f"there is no precision {precision!r}. {suggest(precision, _PRECISIONS)}")
+    processors = [replace(processor, checked=checked, precision=precision) for processor in cpu.find_targets(target)]
     chosen = read_schedules(schedules or ())
     wishes = Options(
         streams, priority, memory_limit, reuse_memory, no_reuse, pools or {}, pins or {}, (), borrow_outputs
@@ -88,10 +93,12 @@ def optimise(graph: Graph, target: cpu.Target) -> Graph:
     for step in (
         passes.simplify,
         passes.recognise,
+        passes.multiply_codes,
         passes.decompose,
         passes.propagate_layouts,
         passes.simplify,
         passes.fold_scales,
+        passes.join_projections,
         lambda graph: cpu.select_kernels(graph, target),
         passes.simplify,
         passes.settle_views,

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import I8, U8
 from graphkiln.fusion import rules
 from graphkiln.fusion.access import LOOP_OPS, build_nest
 from graphkiln.fusion.draft import Draft
@@ -20,6 +21,8 @@ from graphkiln.graph import Graph, Node, Op, Parameter, Value, readers
 
 # How many of a value's readers are compared with each other. It keeps a value with thousands of them affordable.
 _SIBLINGS = 8
+# The operators that it takes to dequantise.
+_DECODING = 3
 
 
 class Anchor(Op):
@@ -93,7 +96,7 @@ class _Grouping:
 
     def epilogue(self, anchor: Node, draft: Draft) -> list[Node]:
         """The longest run of elementwise operators after a kernel from which just one value escapes."""
-        taken, best = list[Node](), 0
+        taken, ends = list[Node](), [0]
         pending: list[int] = []
         end = len(self.position)
 
@@ -110,8 +113,17 @@ class _Grouping:
                     draft.refusals.append((node, reason))
                     break
                 taken.append(node)
-                best = best if pending else len(taken)
+                ends += [] if pending else [len(taken)]
             follow(x)
+        best = ends[-1]
+        # Codes are smaller than what they stand for, so a reader that can decode them itself should.
+        following = self.users[(taken[best - 1] if best else anchor).outputs[0]]
+        if all(
+            user and (user in self.home or isinstance(user.op, ops.Reduce)) and isinstance(user.op, LOOP_OPS)
+            for user in following
+        ):
+            narrow = [n for n in ends[1:] if taken[n - 1].outputs[0].dtype in (U8, I8) and best - n <= _DECODING]
+            best = max(narrow, default=best)
         draft.refusals += [(node, "what it reads is needed outside the epilogue too") for node in taken[best:][:1]]
         return taken[:best]
 

@@ -195,6 +195,8 @@ class _FunctionPrinter:
                 return f"{'fcmp' if kind == 0 else 'icmp'} {prefix}{detail} {typed[0]}, {pairs[1][1]}"
             case "select":
                 return f"select {', '.join(typed)}"
+            case "dot":
+                return self.dot(result, pairs, operands[1].type.dtype, fused=detail == "fused")
             case "convert":
                 return self.convert(operands[0], result)
             case "bitcast":
@@ -225,6 +227,27 @@ class _FunctionPrinter:
             case "call":
                 return f"call i64 {pairs[0][1]}({', '.join(typed[1:])})"
         raise AssertionError(op)
+
+    def dot(self, result: ir.Type, operands: list[tuple[str, str]], left: DType, fused: bool) -> str:
+        (type_, total), *factors = operands
+        bits, shorts = 32 * result.lanes, f"<{2 * result.lanes} x i16>"
+        if result.dtype.is_float:
+            halves = shorts.replace("i16", "bfloat")
+            factors = [(halves, self.temporary(f"bitcast {shorts} {name} to {halves}")) for _, name in factors]
+            return self.intrinsic(type_, f"x86.avx512bf16.dpbf16ps.{bits}", (type_, total), *factors)
+        if fused:
+            return self.intrinsic(
+                type_, f"x86.avx512.vpdp{'bu' if left is U8 else 'ws'}sd.{bits}", operands[0], *factors
+            )
+        names = (
+            ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if bits == 256 else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
+        )
+        if left is U8:
+            factors = [
+                (shorts, self.temporary(self.intrinsic(shorts, f"x86.{names[0]}", *factors))),
+                (shorts, "splat (i16 1)"),
+            ]
+        return f"add {type_} {total}, {self.temporary(self.intrinsic(type_, f'x86.{names[1]}', *factors))}"
 
     def convert(self, x: ir.Operand, result: ir.Type) -> str:
         source, target = x.type.dtype, result.dtype

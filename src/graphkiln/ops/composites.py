@@ -13,7 +13,7 @@ from graphkiln.ops.reductions import mean, reduce, widen
 
 
 class Composite(Op):
-    def decompose(self, x: Value) -> Value:
+    def decompose(self, x: Value, *rest: Value) -> Value:
         raise NotImplementedError
 
     def infer(self, *inputs: Value) -> Type:
@@ -22,15 +22,15 @@ class Composite(Op):
         return inputs[0].type
 
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
-        x = parameter("x", dtype_of(arrays[0].dtype), arrays[0].shape)
-        return evaluate(Graph((x,), (self.decompose(x),)), arrays)[0]
+        inputs = tuple(parameter("x", dtype_of(array.dtype), array.shape) for array in arrays)
+        return evaluate(Graph(inputs, (self.decompose(*inputs),)), arrays)[0]
 
 
 @dataclass(frozen=True)
 class Softmax(Composite):
     axis: int
 
-    def decompose(self, x: Value) -> Value:
+    def decompose(self, x: Value, *rest: Value) -> Value:
         wide = widen(x)
         weights = elementwise("exp_nonpositive", wide - reduce("max", wide, [self.axis]))
         return cast(weights * (1 / reduce("add", weights, [self.axis])), x.dtype)
@@ -43,7 +43,7 @@ class LayerNorm(Composite):
     axes: tuple[int, ...]
     epsilon: float
 
-    def decompose(self, x: Value) -> Value:
+    def decompose(self, x: Value, *rest: Value) -> Value:
         wide = widen(x)
         centred = wide - mean(wide, self.axes)
         return cast(centred * (1 / sqrt(mean(centred * centred, self.axes) + self.epsilon)), x.dtype)

@@ -54,14 +54,10 @@ def taps_of(
 
 @dataclass(frozen=True)
 class Conv(Op):
-    """The weights are [outputs, *window, channels / groups].
-
-    With `exact`, the products are summed as they stand, so that small whole numbers suffer no rounding.
-    """
+    """The weights are [outputs, *window, channels / groups]."""
 
     windows: tuple[Window, ...]
     groups: int
-    exact: bool = False
 
     def infer(self, *inputs: Value) -> Type:
         x, weights = inputs
@@ -109,7 +105,7 @@ def check_windows(x: Value, windows: Sequence[Window]) -> Value:
     return x
 
 
-def conv(x: Value, weights: Value, windows: Sequence[Window], groups: int = 1, exact: bool = False) -> Value:
+def conv(x: Value, weights: Value, windows: Sequence[Window], groups: int = 1) -> Value:
     problem = f"cannot convolve {x.shape[-1]} {x.dtype} channels in {groups} groups with the filters {weights.type}"
     if groups < 1 or weights.dtype is not x.dtype or tuple(w.size for w in windows) != weights.shape[1:-1]:
         raise ModelError(problem)
@@ -118,7 +114,7 @@ def conv(x: Value, weights: Value, windows: Sequence[Window], groups: int = 1, e
     x = reindex(require(x, sym.equal(x.shape[-1], channels), problem), (*x.shape[:-1], channels), lambda *i: i)
     if 0 in (*x.shape, *weights.shape):
         return full(slid(x.shape, windows, weights.shape[0]), 0, x.dtype)
-    return apply(Conv(tuple(windows), groups, exact), x, weights)
+    return apply(Conv(tuple(windows), groups), x, weights)
 
 
 def pool(combiner: Literal["add", "max"], x: Value, windows: Sequence[Window]) -> Value:

@@ -3,6 +3,8 @@
 from graphkiln.passes.folding import fold_scales
 from graphkiln.passes.inputs import set_input_layouts
 from graphkiln.passes.layout import propagate_layouts
+from graphkiln.passes.projections import join_projections
+from graphkiln.passes.quantised import multiply_codes
 from graphkiln.passes.recognise import decompose, recognise
 from graphkiln.passes.rewrite import rewrite
 from graphkiln.passes.settle import settle_views
@@ -11,6 +13,8 @@ from graphkiln.passes.simplify import simplify
 __all__ = [
     "decompose",
     "fold_scales",
+    "join_projections",
+    "multiply_codes",
     "propagate_layouts",
     "recognise",
     "rewrite",

@@ -19,6 +19,7 @@ from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.microkernel import Run, multiply, row_tiles, tile_rows
+from graphkiln.targets.cpu.operands import matrix_strides
 from graphkiln.targets.cpu.shell import Context, Shell, block
 
 # A panel of scores for this many keys, with the keys and values themselves, about fills L1.
@@ -45,13 +46,6 @@ class _Matrix:
     @property
     def transposed(self) -> "_Matrix":
         return _Matrix(self.origin, self.across, self.down)
-
-
-def matrix_strides(view: ops.View) -> tuple[Dim, Dim] | None:
-    """The strides of the last two axes, if the view is linear along them."""
-    axes = ops.axes_of(view.shape)
-    down, across = (sym.linear(view.offset, axis) for axis in axes[-2:])
-    return (down[0], across[0]) if down and across and sym.symbols(down[0], across[0]).isdisjoint(axes) else None
 
 
 def _matrix(pointer: Pointer, view: ops.View, index: Sequence[Dim]) -> _Matrix:

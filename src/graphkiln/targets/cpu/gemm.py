@@ -1,7 +1,8 @@
 """GEMM, which also runs every convolution that is not depthwise: there the rows are a view of sliding windows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
@@ -11,18 +12,20 @@ from graphkiln.graph import Type, Value
 from graphkiln.kernel import Builder, Pointer, Reg
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Shape
-from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
-from graphkiln.targets.cpu.microkernel import Lookahead, Run, multiply, tile_rows
-from graphkiln.targets.cpu.shell import Context, Shell
-from graphkiln.targets.cpu.target import Target
+from graphkiln.targets.cpu.blocking import Blocks, Extent, choose_blocks
+from graphkiln.targets.cpu.epilogue import Banding, Epilogue, Tuned
+from graphkiln.targets.cpu.microkernel import MAX_ROWS, Lookahead, Run, multiply, tile_rows
+from graphkiln.targets.cpu.products import FLOATS, Product
+from graphkiln.targets.cpu.shell import Context, Shell, block
+from graphkiln.targets.cpu.target import BY_RULE, Choice
 
-# With fewer tiles of rows to a panel than this, fetching the panel takes longer than using it.
-_FEWEST_TILES = 16
+# Narrow weights are widened once into scratch memory if this many tiles read them, and else by each tile.
+_TILES_TO_WIDEN = 4
 
 
 @dataclass(frozen=True)
 class Gemm(Tuned):
-    """a [*batch, *rows, *depth] times packed panels [*batch, panels, depth, width], of which `columns` are real.
+    """a [*batch, *rows, *depth] times packed panels [*batch, panels, steps, width], of which `columns` are real.
 
     `a` is any view that is linear along the depth. The batches' results lie one after another, or, for the groups
     of a convolution, side by side in each row.
@@ -33,82 +36,205 @@ class Gemm(Tuned):
     depth_rank: int = 1
     side_by_side: bool = False
     name: str = "matmul"
+    product: Product = FLOATS
+    choice: Choice = BY_RULE
 
     @property
     def label(self) -> str:
         return self.name
 
     def infer(self, *inputs: Value) -> Type:
-        return Type(F32, self.shape)
+        return Type(self.product.total, self.shape)
 
     def flops(self, views: tuple[ops.View, ...]) -> Dim:
         return 2 * sym.product(views[0].shape) * self.columns
 
+    def banding(self, views: tuple[ops.View, ...]) -> Banding | None:
+        a, b = views
+        if not a.is_reshape or sym.product(b.shape[:-3]) != 1 or self.product.right.bits < self.product.left.bits:
+            return None
+        rows = sym.nominal(sym.product(a.shape[: -self.depth_rank]))
+        return Banding(rows, rows, fewest=MAX_ROWS)
+
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
-        (a, b), target = views, context.target
-        *batch, panels, depth, packed_width = b.shape
-        row_shape, width = a.shape[len(batch) : -self.depth_rank], sym.nominal(packed_width)
-        rows, runs = sym.product(row_shape), _runs(a, self.depth_rank)
-        most = tile_rows(width // target.lanes, target)
-        tiles = sym.ceildiv(rows, most)
-        blocks = _choose_blocks(sym.product(batch), tiles, panels, depth, width, most, target)
-
         shell = Shell(self.name, epilogue.operands, context)
-        k, finish = shell.k, Epilogue(shell, epilogue)
+        tiles = _Tiles(self, *views, shell=shell, finish=Epilogue(shell, epilogue))
+        order = tiles.cover_band() if context.banded else tiles.cover_all()
+        kind = f" of {self.product}" * (self.product != FLOATS)
+        return shell.finish(f"{tiles.most} x {tiles.width} register tiles{kind}, {order}")
 
-        lanes, tile_of_sums = target.lanes, k.local(F32, most * width)
 
-        def row_pointers(index: list[Dim], numbers: list[Dim]) -> list[Pointer]:
-            starts = [a.at([*index, *sym.unflatten(n, row_shape), *[0] * self.depth_rank]) for n in numbers]
-            origin = shell.operands[0] + starts[0]
-            return [origin + (start - starts[0]) for start in starts]
+@dataclass(frozen=True)
+class _Piece:
+    """Some or all of the depth of a panel. Sums wait in `kept` from one piece to the next."""
 
-        def tile_kernel(index: list[Dim], first: Dim, height: Dim, panel: Dim, ahead: Lookahead | None) -> None:
-            source, number = shell.operands[1] + b.at([*index, panel, 0, 0]), sym.flatten(index, batch)
-            top, left = (first, number * self.columns) if self.side_by_side else (number * rows + first, 0)
-            count = height if isinstance(height, int) else most - 1
-            lines = row_pointers(index, [first + sym.minimum(i, height - 1) for i in range(count)])
+    source: Pointer
+    product: Product
+    runs: list[Run]
+    # How far along the rows it starts.
+    offset: Dim = 0
+    kept: Pointer | None = None
+    is_first: Reg | None = None
+    is_last: Reg | None = None
 
-            def products(height: int, vectors: int) -> list[list[Reg]]:
-                sums = [[k.variable(0.0, F32, lanes) for _ in range(vectors)] for _ in range(height)]
-                multiply(sums, lines[:height], runs, source, width, ahead)
-                return [[total.value for total in row] for row in sums]
 
-            if isinstance(height, int):
-                for column, counts in _panel_of(k, panel, self.columns, width, lanes):
-                    for i, totals in enumerate(products(height, len(counts))):
+class _Tiles:
+    def __init__(self, op: Gemm, a: ops.View, b: ops.View, shell: Shell, finish: Epilogue) -> None:
+        self.op, self.a, self.b, self.shell, self.k, self.finish = op, a, b, shell, shell.k, finish
+        *self.batch, self.panels, self.steps, pitch = b.shape
+        self.pitch, self.width = sym.nominal(pitch), sym.nominal(pitch) // op.product.pack
+        self.row_shape, self.runs = a.shape[len(self.batch) : -op.depth_rank], _runs(a, op.depth_rank, op.product.pack)
+        self.rows, self.most = (
+            sym.product(self.row_shape),
+            tile_rows(self.width // shell.lanes, shell.target, op.product),
+        )
+        self.last_sums = self.k.local(op.product.total, self.most * self.width)
+
+    def cover_band(self) -> str:
+        k, (begin, end) = self.k, self.shell.band()
+        for start in k.range(begin, end, self.most):
+            # The last tile overlaps the one before it, and so needs no code of its own.
+            first = k.index(sym.minimum(start, end - self.most), 0, self.rows - self.most)
+            for panel in k.range(self.panels):
+                self.tile([0] * len(self.batch), first, self.most, panel, self.whole([0] * len(self.batch), panel))
+        return "rows streamed"
+
+    def cover_all(self) -> str:
+        k, tiles, step_bytes = self.k, sym.ceildiv(self.rows, self.most), self.pitch * self.op.product.right.itemsize
+        size = Extent(sym.product(self.batch), tiles, self.most, self.panels, self.steps, step_bytes)
+        blocks = choose_blocks(size, self.shell.target, self.op.choice)
+        trips = self.trips_in_a_piece(blocks)
+        steps = self.steps // self.runs[0].trips * trips if trips else self.steps
+        kept = self.shell.tile(
+            self.op.product.total, sym.ceildiv(tiles, blocks.rows) * self.most * self.width * bool(trips)
+        )
+        widens = self.op.product.left is F32 and self.op.product.right is not F32
+        widens = widens and sym.nominal(tiles // blocks.rows) >= _TILES_TO_WIDEN
+        wide = self.shell.tile(F32, widens * steps * self.width * (self.panels if blocks.rows_outer else 1))
+        for index, (first_tile, last_tile), (first_panel, last_panel) in self.blocks(blocks, tiles):
+            if blocks.rows_outer:
+                start = self.whole(index, 0)
+                start = self.widened(start, wide, self.panels * steps) if widens else start
+                for tile in k.range(first_tile, last_tile):
+                    for panel in k.range(self.panels):
+                        piece = replace(start, source=start.source + panel * steps * self.pitch)
+                        for first, height in _tile_of(k, tile, self.rows, self.most):
+                            self.tile(index, first, height, panel, piece)
+                continue
+            # The tiles share out the fetching of the next piece between them.
+            share = k.index(sym.ceildiv(step_bytes, tiles // blocks.rows))
+            for panel in k.range(first_panel, last_panel):
+                for piece, length in self.pieces(self.whole(index, panel), trips):
+                    following = (piece.source + length * self.pitch).viewed(U8)
+                    piece = self.widened(piece, wide, length) if widens else piece
+                    for tile in k.range(first_tile, last_tile):
+                        ahead = Lookahead(following + (tile - first_tile) * length * share, share)
+                        own = (
+                            replace(piece, kept=kept + (tile - first_tile) * self.most * self.width) if trips else piece
+                        )
+                        for first, height in _tile_of(k, tile, self.rows, self.most):
+                            self.tile(index, first, height, panel, own, ahead)
+        return f"{'rows' if blocks.rows_outer else 'panels'} streamed" + f" in pieces of {steps}" * bool(trips)
+
+    def blocks(self, blocks: Blocks, tiles: Dim) -> Iterator[tuple[list[Dim], list[Dim], list[Dim]]]:
+        """Loop over this chunk's (index in the batch, range of tiles, range of panels)."""
+        work = 2 * self.steps * self.width * self.most * tiles * self.panels // (blocks.rows * blocks.columns)
+        # Groups that lie side by side in the rows take a block of them in turn, while it is in the cache.
+        inside = self.op.side_by_side and blocks.rows_outer
+        order = 1 if blocks.rows_first else -1
+        grid = [blocks.rows, *self.batch, 1] if inside else [*self.batch, *[blocks.rows, blocks.columns][::order]]
+        for item in self.shell.items(grid, work):
+            index, (down, across) = (item[1:-1], (item[0], 0)) if inside else (item[:-2], item[-2:][::order])
+            own_tiles = [self.k.index(n * tiles // blocks.rows) for n in (down, down + 1)]
+            yield (
+                list(index),
+                own_tiles,
+                [self.k.index(n * self.panels // blocks.columns) for n in (across, across + 1)],
+            )
+
+    def trips_in_a_piece(self, blocks: Blocks) -> int | None:
+        """Of the depth's outermost loop, or None to take it whole. Equal pieces need less code."""
+        if not blocks.depth or not self.runs or not isinstance(self.steps, int):
+            return None
+        trips, count = sym.nominal(self.runs[0].trips), -(-self.steps // blocks.depth)
+        count = next((n for n in range(count, 2 * count) if trips % n == 0), min(count, trips))
+        return -(-trips // count) if count > 1 else None
+
+    def whole(self, index: list[Dim], panel: Dim) -> _Piece:
+        return _Piece(self.shell.operands[1] + self.b.at([*index, panel, 0, 0]), self.op.product, self.runs)
+
+    def pieces(self, panel: _Piece, trips: int | None) -> Iterator[tuple[_Piece, Dim]]:
+        """Loop over the pieces of a panel, each with its steps."""
+        if not trips:
+            yield panel, self.steps
+            return
+        k, (outer, *inner) = self.k, self.runs
+        each, count = self.steps // outer.trips, sym.ceildiv(outer.trips, trips)
+        for number in k.range(count):
+            own = block(k, number, trips, outer.trips)[1]
+            source, runs = panel.source + number * trips * each * self.pitch, [Run(own, outer.stride), *inner]
+            ends = k.value(number) == 0, k.value(number) == count - 1
+            yield _Piece(source, panel.product, runs, number * trips * outer.stride, None, *ends), own * each
+
+    def widened(self, piece: _Piece, wide: Pointer, steps: Dim) -> _Piece:
+        lanes = self.shell.lanes
+        for step in self.k.range(steps):
+            for j in range(self.width // lanes):
+                wide.store(
+                    step * self.width + j * lanes, piece.product.vector(piece.source + step * self.width, j, lanes)
+                )
+        return replace(piece, source=wide, product=FLOATS)
+
+    def tile(
+        self, index: list[Dim], first: Dim, height: Dim, panel: Dim, piece: _Piece, ahead: Lookahead | None = None
+    ) -> None:
+        k, op, lanes, width = self.k, self.op, self.shell.lanes, self.width
+        number = sym.flatten(index, self.batch)
+        top, left = (first, number * op.columns) if op.side_by_side else (number * self.rows + first, 0)
+        rows = (first + sym.minimum(i, height - 1) for i in range(height if isinstance(height, int) else self.most - 1))
+        starts = [self.a.at([*index, *sym.unflatten(n, self.row_shape), *[0] * op.depth_rank]) for n in rows]
+        origin = self.shell.operands[0] + (starts[0] + piece.offset)
+        lines = [origin + (start - starts[0]) for start in starts]
+        if isinstance(height, int):
+            for column, counts in _panel_of(k, panel, op.columns, width, lanes):
+                sums = self.sums(lines, len(counts), piece, ahead)
+                with _when(k, piece.is_last):
+                    for i, totals in enumerate(sums):
                         for j, (total, live) in enumerate(zip(totals, counts)):
-                            finish(top + i, left + column + j * lanes, total, live)
-                return
-            # The heights that a last tile may have share one epilogue, or the code would be several times as long.
-            for candidate in range(1, most):
-                with k.when(k.value(height) == candidate):
-                    for i, totals in enumerate(products(candidate, width // lanes)):
-                        for j, total in enumerate(totals):
-                            tile_of_sums.store(i * width + j * lanes, total)
-            for column, counts in _panel_of(k, panel, self.columns, width, lanes):
+                            self.finish(top + i, left + column + j * lanes, total, live)
+            return
+        # The heights that a last tile may have share one epilogue, or the code would be several times as long.
+        for candidate in range(1, self.most):
+            with k.when(k.value(height) == candidate):
+                for i, totals in enumerate(self.sums(lines[:candidate], width // lanes, piece, ahead)):
+                    for j, total in enumerate(totals):
+                        self.last_sums.store(i * width + j * lanes, total)
+        with _when(k, piece.is_last):
+            for column, counts in _panel_of(k, panel, op.columns, width, lanes):
                 for row in k.range(height):
                     for j, live in enumerate(counts):
-                        total = tile_of_sums.load(row * width + j * lanes, lanes)
-                        finish(top + row, left + column + j * lanes, total, live)
+                        total = self.last_sums.load(row * width + j * lanes, lanes)
+                        self.finish(top + row, left + column + j * lanes, total, live)
 
-        order = 1 if blocks.rows_first else -1
-        work = 2 * depth * width * most * tiles * panels // (blocks.rows * blocks.columns)
-        for *index, major, minor in shell.items([*batch, *[blocks.rows, blocks.columns][::order]], work):
-            row_block, column_block = (major, minor)[::order]
-            first_tile, last_tile = (k.index(n * tiles // blocks.rows) for n in (row_block, row_block + 1))
-            own_panels = [k.index(n * panels // blocks.columns) for n in (column_block, column_block + 1)]
-            # The tiles share out the next panel between them.
-            step = k.index(sym.ceildiv(4 * width, tiles // blocks.rows))
-            for panel, tile in _pairs(k, own_panels, [first_tile, last_tile], blocks.rows_outer):
-                following = (shell.operands[1] + (b.at([*index, panel, 0, 0]) + depth * width)).viewed(U8)
-                ahead = None if blocks.rows_outer else Lookahead(following + (tile - first_tile) * depth * step, step)
-                for first, height in _tile_of(k, tile, rows, most):
-                    tile_kernel(index, first, height, panel, ahead)
-        return shell.finish(f"{most} x {width} register tiles, {'rows' if blocks.rows_outer else 'panels'} streamed")
+    def sums(self, lines: list[Pointer], vectors: int, piece: _Piece, ahead: Lookahead | None) -> list[list[Reg]]:
+        k, lanes = self.k, self.shell.lanes
+        sums = [[k.variable(0, piece.product.total, lanes) for _ in range(vectors)] for _ in lines]
+        multiply(sums, lines, piece.runs, piece.source, self.pitch, ahead, piece.product)
+        if piece.kept and piece.is_first is not None:
+            places = [(i * self.width + j * lanes, total) for i, row in enumerate(sums) for j, total in enumerate(row)]
+            with k.when(~piece.is_first):
+                for at, total in places:
+                    total.value += piece.kept.load(at, lanes)
+            for at, total in places:
+                piece.kept.store(at, total.value)
+        return [[total.value for total in row] for row in sums]
 
 
-def _runs(a: ops.View, rank: int) -> list[Run]:
+def _when(k: Builder, condition: Reg | None) -> AbstractContextManager[None]:
+    return nullcontext() if condition is None else k.when(condition)
+
+
+def _runs(a: ops.View, rank: int, pack: int) -> list[Run]:
     """The depth as nested loops, with neighbours joined where memory runs on from one to the next."""
     runs: list[Run] = []
     for size, axis in zip(a.shape[-rank:], ops.axes_of(a.shape)[-rank:]):
@@ -118,38 +244,7 @@ def _runs(a: ops.View, rank: int) -> list[Run]:
             runs[-1] = Run(runs[-1].trips * size, parts[0])
         elif size != 1:
             runs.append(Run(size, parts[0]))
-    return runs
-
-
-@dataclass(frozen=True)
-class _Blocks:
-    """How many blocks the rows and the columns are cut into, and the order of work between blocks and inside one."""
-
-    rows: Dim
-    columns: Dim
-    rows_first: bool
-    rows_outer: bool
-
-
-def _choose_blocks(batch: Dim, tiles: Dim, panels: Dim, depth: Dim, width: int, most: int, target: Target) -> _Blocks:
-    wanted, row_bytes = sym.ceildiv(8 * target.cores, batch), 4 * max(sym.nominal(depth), 1)
-    likely_tiles, likely_panels = sym.nominal(tiles), sym.nominal(panels)
-    if likely_panels * width * row_bytes <= target.l2_bytes // 2 and likely_tiles >= 2 * likely_panels and batch == 1:
-        # All the weights stay in L2, so each tile of rows is read once and its results are written in order.
-        return _Blocks(sym.minimum(tiles, wanted), 1, True, True)
-    # A block of rows stays in L2 while panels stream past it, each fetched during the one before.
-    fit = max(target.l2_bytes // 2 // (most * row_bytes), _FEWEST_TILES)
-    spread = sym.minimum(sym.ceildiv(wanted, 4 * panels), tiles // 4)
-    rows = sym.minimum(sym.maximum(sym.maximum((tiles + fit // 2) // fit, spread), 1), tiles)
-    rows_first = isinstance(tiles, int) and tiles * most > likely_panels * width
-    return _Blocks(rows, sym.minimum(panels, sym.ceildiv(wanted, rows)), rows_first, False)
-
-
-def _pairs(k: Builder, panels: list[Dim], tiles: list[Dim], rows_outer: bool) -> Iterator[tuple[Dim, Dim]]:
-    slow, fast = (tiles, panels) if rows_outer else (panels, tiles)
-    for outer in k.range(slow[0], slow[1]):
-        for inner in k.range(fast[0], fast[1]):
-            yield (inner, outer) if rows_outer else (outer, inner)
+    return runs if pack == 1 else [*runs[:-1], Run(runs[-1].trips // pack, pack)]
 
 
 def _tile_of(k: Builder, tile: Dim, rows: Dim, most: int) -> Iterator[tuple[Dim, Dim]]:

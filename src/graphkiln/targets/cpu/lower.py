@@ -21,6 +21,7 @@ from graphkiln.plan.updates import write_over
 from graphkiln.plan.variables import update_in_place
 from graphkiln.symbolic import Dim, Symbol
 from graphkiln.targets.cpu import host
+from graphkiln.targets.cpu.chains import Chain, find_chains, join_launches
 from graphkiln.targets.cpu.kernels import Kernels
 from graphkiln.targets.cpu.launches import clear_launch, group_launches, plain_launch
 from graphkiln.targets.cpu.phases import Phases, measured_symbols
@@ -94,6 +95,7 @@ class _Lowering:
         self, graph: Graph, kernels: Kernels, weights: Weights, fusion: bool, schedules: Mapping[str, Schedule]
     ) -> None:
         self.kernels, self.weights, self.fusion, self.schedules = kernels, weights, fusion, schedules
+        self.banded_kernels = Kernels(replace(kernels.context, banded=True))
         self.users = readers(graph, nested=True)
         self.names: dict[str, int] = {}
         self.constants: dict[Value, Buffer] = {}
@@ -138,13 +140,18 @@ class _Lowering:
         # Regions may have nodes in common, which each computes into buffers of its own.
         outer, self.buffers = self.buffers, dict(zip(graph.inputs, inputs, strict=True))
         self.buffers.update(zip(map(ops.source_of, graph.outputs), outputs, strict=True))
-        groups, tasks = fuse(graph, self.kernels.context.target.l2_bytes, self.fusion), list[Task]()
+        target = self.kernels.context.target
+        groups, tasks = fuse(graph, target.l2_bytes, self.fusion), list[Task]()
         joins = find_joins(groups, graph.outputs) if self.fusion else {}
         joins = {group: join for group, join in joins.items() if self.may_join(join, () if top else outputs)}
         pieces = {x: (j, n) for j in joins.values() if not j.contiguous for n, x in enumerate(j.sources) if x}
+        chains = find_chains(groups, {*map(ops.source_of, graph.outputs)}, target) if self.fusion else []
+        linked = {group: chain for chain in chains for group in chain.groups}
         for group in groups:
             if group in joins:
                 tasks += self.join(group, joins[group])
+            elif group in linked:
+                tasks += [self.chain(linked[group], pieces)] if group is linked[group].groups[-1] else []
             else:
                 tasks += self.launch(group, pieces) if group.nest else self.single(group.nodes[0])
         self.buffers = outer
@@ -183,6 +190,12 @@ class _Lowering:
         if any(x.size != 0 for x in group.outputs):
             name = self.name(group.nodes[-1])
             yield from group_launches(self.kernels, group, name, self.schedules.get(name), arguments, shares)
+
+    def chain(self, chain: Chain, pieces: Mapping[Value, tuple[Join, int]]) -> Launch:
+        usual, self.kernels = self.kernels, self.banded_kernels
+        parts = [launch for group in chain.groups for launch in self.launch(group, pieces)]
+        self.kernels = usual
+        return join_launches(chain, parts, usual.context)
 
     def join(self, group: Group, join: Join) -> Iterator[Launch]:
         """Copy just the pieces of a concatenation that were not written in place."""

@@ -4,15 +4,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from graphkiln import symbolic as sym
-from graphkiln.kernel import Builder, Pointer, Variable, fma
+from graphkiln.kernel import Builder, Pointer, Variable
 from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu.products import FLOATS, Product
 from graphkiln.targets.cpu.target import Target
 
 _UNROLL = 4
 # Loops this short are written out.
 _SHORT = 9
 # More rows than this need more address registers than there are.
-_MAX_ROWS = 12
+MAX_ROWS = 12
 
 
 @dataclass(frozen=True)
@@ -31,17 +32,17 @@ class Lookahead:
     step: Dim
 
 
-def tile_rows(vectors: int, target: Target) -> int:
+def tile_rows(vectors: int, target: Target, product: Product = FLOATS) -> int:
     """The rows that fit in registers beside a row of the panel and one broadcast."""
-    return min((target.registers - vectors - 1) // vectors, _MAX_ROWS)
+    return min((target.registers - product.spare_registers - vectors - 1) // vectors, MAX_ROWS)
 
 
-def panel_vectors(columns: int, target: Target) -> int:
+def panel_vectors(columns: int, target: Target, product: Product = FLOATS) -> int:
     """The width of panel that gets through this many columns in the fewest cycles."""
 
     def cycles(vectors: int) -> float:
         # Two FMAs and two loads start in each cycle. Loads near their limit stall now and then.
-        rows = tile_rows(vectors, target)
+        rows = tile_rows(vectors, target, product)
         return (rows * vectors + max(0.0, 1.6 * (rows + vectors) - rows * vectors)) / rows
 
     whole = -(-columns // target.lanes)
@@ -76,6 +77,7 @@ def multiply(
     panel: Pointer,
     pitch: Dim,
     ahead: Lookahead | None = None,
+    product: Product = FLOATS,
 ) -> None:
     """sums[i][j] += rows[i][offset] * (vector j of the panel's row), over nested runs. Rows are `pitch` apart."""
     k = panel.address.k
@@ -86,13 +88,11 @@ def multiply(
         values = [[total.value for total in row] for row in sums]
         lanes = values[0][0].lanes
         for depth, offset in steps:
-            vectors = [
-                (panel + steps[0][0] * pitch).load((depth - steps[0][0]) * pitch + j * lanes, lanes)
-                for j in range(len(values[0]))
-            ]
+            line = panel + steps[0][0] * pitch + (depth - steps[0][0]) * pitch
+            vectors = [product.vector(line, j, lanes) for j in range(len(values[0]))]
             for row, totals in zip(rows, values):
-                element = (row + steps[0][1])[offset - steps[0][1]]
-                totals[:] = [fma(element, vector, total) for vector, total in zip(vectors, totals)]
+                element = product.element(row + steps[0][1] + (offset - steps[0][1]), lanes)
+                totals[:] = [product.add(total, element, vector) for vector, total in zip(vectors, totals)]
         for variables, totals in zip(sums, values):
             for variable, total in zip(variables, totals):
                 variable.value = total

@@ -12,6 +12,7 @@ from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.microkernel import panel_vectors
+from graphkiln.targets.cpu.products import FLOATS, Product
 from graphkiln.targets.cpu.shell import Context, Shell, block, vectors
 from graphkiln.targets.cpu.target import Target
 
@@ -19,20 +20,25 @@ from graphkiln.targets.cpu.target import Target
 _ROWS, _RUN = 16, 512
 
 
-def pack_panels(b: Value, target: Target, depth_rank: int = 1) -> Value:
-    """[*batch, *depth, columns] as [*batch, panels, depth, width], in memory. Constants are packed at compile time."""
+def pack_panels(b: Value, target: Target, depth_rank: int = 1, product: Product = FLOATS) -> Value:
+    """[*batch, *depth, columns] as [*batch, panels, steps, width], in memory. Constants are packed at compile time.
+
+    The elements of a column that one step takes lie together, and count toward the width.
+    """
     batch, depth, columns = b.shape[: -1 - depth_rank], sym.product(b.shape[-1 - depth_rank : -1]), b.shape[-1]
-    width = panel_vectors(max(sym.nominal(columns), 1), target) * target.lanes
+    width = (target.choice.vectors or panel_vectors(max(sym.nominal(columns), 1), target, product)) * target.lanes
     panels, (source, view) = sym.ceildiv(columns, width), ops.as_view(b)
     plain = not isinstance(source.op, ops.View) and (
         not isinstance(source.op, Parameter) or source.op.layout == "contiguous"
     )
-    if plain and view.strides and not isinstance(source.op, ops.Constant):
+    if plain and view.strides and product == FLOATS and not isinstance(source.op, ops.Constant):
         return ops.apply(Pack(width, depth_rank), b)
     b = ops.reshape(b, (*batch, depth, columns))
     padded = ops.pad(b, [*[(0, 0)] * (b.rank - 1), (0, panels * width - columns)]) if columns % width != 0 else b
-    shape = (*batch, panels, depth, width)
-    return ops.copy(ops.reindex(padded, shape, lambda *i: (*i[:-3], i[-2], i[-3] * width + i[-1])))
+    pack = product.pack
+    shape = (*batch, panels, depth // pack, width, pack)
+    packed = ops.copy(ops.reindex(padded, shape, lambda *i: (*i[:-4], i[-3] * pack + i[-1], i[-4] * width + i[-2])))
+    return ops.reshape(packed, (*shape[:-2], width * pack))
 
 
 @dataclass(frozen=True)

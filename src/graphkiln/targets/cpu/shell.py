@@ -27,6 +27,8 @@ class Context:
     target: Target
     symbols: tuple[Symbol, ...]
     measured: tuple[Symbol, ...] = ()
+    # Whether a kernel is a link of a chain, and gets a range of rows in the place of a chunk.
+    banded: bool = False
 
 
 class Shell:
@@ -74,6 +76,9 @@ class Shell:
         for item in k.range(first, last):
             index = sym.unflatten(item, counts)
             yield tuple(0 if count == 1 else k.index(i, 0, count - 1) for i, count in zip(index, counts))
+
+    def band(self) -> tuple[Dim, Dim]:
+        return self.k.index(self._chunk >> 32), self.k.index(self._chunk & (1 << 32) - 1)
 
     def finish(self, strategy: str) -> Kernel:
         function = self.k.finish()

@@ -13,7 +13,7 @@ from graphkiln.kernel import Builder, Pointer, Reg, Variable, fma, select
 from graphkiln.ops.windows import slid
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
-from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
+from graphkiln.targets.cpu.epilogue import Banding, Epilogue, Tuned
 from graphkiln.targets.cpu.functions import compute
 from graphkiln.targets.cpu.shell import Context, Shell
 
@@ -42,6 +42,13 @@ class Sliding(Tuned):
         shape = slid(views[0].shape, self.windows, views[0].shape[-1])
         return len(views) * sym.product(shape) * sym.product(window.size for window in self.windows)
 
+    def banding(self, views: tuple[ops.View, ...]) -> Banding | None:
+        x, shape = views[0].shape, slid(views[0].shape, self.windows, 1)
+        if len(self.windows) != 2 or not views[0].is_reshape:
+            return None
+        sizes = map(sym.nominal, (sym.product(shape), sym.product(x[:-1]), shape[2], x[2], x[0]))
+        return Banding(*sizes, window=self.windows[0])  # type: ignore[misc]
+
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
         x, lanes, window = views[0], context.target.lanes, self.windows[-1]
         *lines, pixels, channels = shape = slid(x.shape, self.windows, x.shape[-1])
@@ -49,7 +56,9 @@ class Sliding(Tuned):
         k, finish = shell.k, Epilogue(shell, epilogue)
         most, spans = context.target.registers // 2, sym.ceildiv(pixels, _SPAN)
         work = sym.minimum(pixels, _SPAN) * channels * sym.product(w.size for w in self.windows)
-        for *index, span in shell.items([*lines, spans], work):
+        for *index, span in (
+            _band(shell, lines, pixels, spans) if context.banded else shell.items([*lines, spans], work)
+        ):
             for first, count, inside in _pixel_tiles(k, span, spans, pixels, x.shape[-2], window, most):
                 for channel, live in k.tiles(channels, lanes):
                     sums = [k.variable(ops.identity(self.combiner, F32), F32, lanes) for _ in range(count)]
@@ -98,6 +107,14 @@ class Sliding(Tuned):
 
     def _combine(self, total: Reg, pixel: Reg, weight: list[Reg]) -> Reg:
         return fma(pixel, weight[0], total) if weight else compute(self.combiner, total, pixel)
+
+
+def _band(shell: Shell, lines: Sequence[Dim], pixels: Dim, spans: Dim) -> Iterator[tuple[Dim, ...]]:
+    k, (begin, end) = shell.k, shell.band()
+    for line in k.range(k.index(begin // pixels), k.index(end // pixels)):
+        index = [0 if n == 1 else k.index(i, 0, n - 1) for i, n in zip(sym.unflatten(line, lines), lines)]
+        for span in k.range(spans):
+            yield *index, span
 
 
 def _lines(

@@ -8,12 +8,35 @@ from pathlib import Path
 from typing import cast
 
 from graphkiln.base.errors import OptionError, UnsupportedError, suggest
+from graphkiln.kernel.dots import Lowering
 from graphkiln.llvm import BASELINES, Machine
 from graphkiln.runtime.native import can_run
 
 _TRIPLE = "x86_64-unknown-linux-gnu"
 _V3_FLAGS = ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe")
 _V4_FLAGS = (*_V3_FLAGS, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+
+# What a target's name may be followed by, for each width of vector: the flag that Linux shows, and LLVM's feature.
+_EXTENSIONS = {
+    256: {"vnni": ("avx_vnni", "avxvnni")},
+    512: {"vnni": ("avx512_vnni", "avx512vnni"), "bf16": ("avx512_bf16", "avx512bf16")},
+}
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What tuning found best for one matmul or convolution. None leaves a matter to the rules."""
+
+    # The width of a panel, and the side of a Winograd tile, or 0 for direct convolution.
+    vectors: int | None = None
+    winograd: int | None = None
+    # As in `Blocks`, with a depth of 0 to take it whole.
+    rows_outer: bool | None = None
+    depth: int | None = None
+
+
+BY_RULE = Choice()
 
 
 @dataclass(frozen=True)
@@ -29,11 +52,23 @@ class Target:
     cores: int = 8
     # Test every memory access, and fill fresh memory with NaN.
     checked: bool = False
+    precision: str = "f32"
+    extensions: tuple[str, ...] = ()
+    choice: Choice = BY_RULE
 
     @property
     def lanes(self) -> int:
         """The float32s in a vector."""
         return self.machine.vector_bits // 32
+
+    def lowering(self, extension: str) -> Lowering:
+        """How to compute the dot products that an extension has an instruction for."""
+        flag, _ = _EXTENSIONS.get(self.machine.vector_bits, {}).get(extension, ("", ""))
+        if flag in self.flags:
+            return "fused"
+        return (
+            "paired" if extension == "vnni" and {8: "avx2", 16: "avx512bw"}.get(self.lanes) in self.flags else "plain"
+        )
 
 
 TARGETS = {
@@ -42,6 +77,17 @@ TARGETS = {
     # Linux on this architecture always has NEON.
     "aarch64": Target("aarch64", BASELINES["aarch64"], (), 32, 64 << 10, 512 << 10),
 }
+
+
+def _extended(target: Target, extension: str) -> Target:
+    flag, feature = _EXTENSIONS[target.machine.vector_bits][extension]
+    machine = replace(target.machine, features=(*target.machine.features, feature))
+    name, flags, extensions = f"{target.name}+{extension}", (*target.flags, flag), (*target.extensions, extension)
+    return replace(target, name=name, machine=machine, flags=flags, extensions=extensions)
+
+
+for _name, _extension in (("x86-64-v3", "vnni"), ("x86-64-v4", "vnni"), ("x86-64-v4+vnni", "bf16")):
+    TARGETS[f"{_name}+{_extension}"] = _extended(TARGETS[_name], _extension)
 
 
 def find_targets(names: str | Target | Sequence[str | Target]) -> list[Target]:
@@ -69,7 +115,7 @@ def _native() -> Target:
     usable = [target for target in TARGETS.values() if can_run(target.machine.architecture, target.flags)]
     if not usable:
         raise UnsupportedError("graphkiln needs AVX2 and FMA, or AArch64. Name a target= for another processor.")
-    target, caches = usable[-1], {}
+    target, caches = max(usable, key=lambda target: len(target.flags)), {}
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with suppress(OSError, ValueError):
             kind, level, size = ((folder / name).read_text().strip() for name in ("type", "level", "size"))

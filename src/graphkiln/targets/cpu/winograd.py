@@ -34,12 +34,16 @@ _BYTE_COST, _TRANSFORM_COST = 8, 40
 _MARGIN = 0.8
 
 
-def choose_tile(windows: Sequence[ops.Window], groups: int, x: Value, outputs: Dim, fixed: bool) -> int | None:
+def choose_tile(
+    windows: Sequence[ops.Window], groups: int, x: Value, outputs: Dim, fixed: bool, target: Target
+) -> int | None:
     """The `m` at which Winograd is fastest, if it clearly beats direct convolution. `fixed` filters are constants."""
     if groups != 1 or [(w.size, w.stride, w.dilation) for w in windows] != [(3, 1, 1)] * 2:
         return None
     if x.dtype is not F32 or sym.symbols(x.shape[-1], outputs):
         return None
+    if target.choice.winograd is not None:
+        return target.choice.winograd
     batch, height, width, results = map(sym.nominal, slid(x.shape, windows, outputs))
     inputs = sym.nominal(x.shape[-1])
 
@@ -51,7 +55,9 @@ def choose_tile(windows: Sequence[ops.Window], groups: int, x: Value, outputs: D
         return points * (inputs * results * filters + transforms)
 
     best = min(_PAIRS, key=cost)
-    return best if cost(best) < _MARGIN * cost(1) else None
+    # Winograd stays in float32, since it would magnify the rounding of bfloat16, whose products take half the time.
+    halved = fixed and target.precision == "bf16" and "bf16" in target.extensions
+    return best if cost(best) < _MARGIN * cost(1) / (1 + halved) else None
 
 
 def convolve(op: ops.Conv, x: Value, weights: Value, m: int, target: Target) -> Value:
@@ -60,7 +66,9 @@ def convolve(op: ops.Conv, x: Value, weights: Value, m: int, target: Target) -> 
     panels = _evaluate_filters(weights, m, target)
     grid = _grid(shape, m)
     tiles = ops.apply(_Spread(m, grid, tuple(w.before for w in op.windows)), x)
-    product = Gemm((tiles.shape[0], points * outputs), outputs, side_by_side=True, name="winograd_product")
+    product = Gemm(
+        (tiles.shape[0], points * outputs), outputs, side_by_side=True, name="winograd_product", choice=target.choice
+    )
     return ops.apply(_Collect(m, grid, shape), ops.apply(product, ops.move_axis(tiles, 1, 0), panels))
 
 

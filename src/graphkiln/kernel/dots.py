@@ -1,0 +1,21 @@
+"""Short dot products: each lane of a total takes in the products of two or four narrow elements."""
+
+from typing import Literal
+
+from graphkiln.base.dtypes import F32, I32
+from graphkiln.kernel.values import Reg, fma
+
+# "fused" is one instruction of VNNI or AVX-512 BF16. "paired" multiplies and then adds, and for bytes saturates each
+# pair of products to 16 bits, which the caller must rule out. "plain" needs no special instruction.
+Lowering = Literal["fused", "paired", "plain"]
+
+
+def dot(total: Reg, a: Reg, b: Reg, lowering: Lowering) -> Reg:
+    """For int32 totals, uint8 times int8 or int16 times int16. For float32 ones, the bits of bfloat16s."""
+    k, pack = total.k, a.lanes // total.lanes
+    if lowering != "plain":
+        return k.pure("dot", total.operand.type, total, a, b, detail=lowering)
+    for first in range(pack):
+        x, y = (k.shuffle(side, side, range(first, side.lanes, pack)).to(I32) for side in (a, b))
+        total = fma((x << 16).bitcast(F32), (y << 16).bitcast(F32), total) if total.dtype is F32 else total + x * y
+    return total

@@ -1,0 +1,72 @@
+"""Joining the projections of queries, keys and values into one matmul, whose results attention reads in place."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln.base.dtypes import F32, Array
+from graphkiln.graph import Graph, Node, Value, readers
+from graphkiln.passes.matching import either_way, unbroadcast, unreshaped
+from graphkiln.passes.rewrite import rewrite
+
+
+@dataclass(frozen=True, eq=False)
+class _Projection:
+    result: Value
+    product: Node
+    weights: Array
+    bias: Array
+
+
+def join_projections(graph: Graph) -> Graph:
+    """Requires recognised attention."""
+    users, siblings = readers(graph, nested=True), defaultdict[Value, list[_Projection]](list)
+
+    def feeds_attention(x: Value) -> bool:
+        return all(
+            user and (isinstance(user.op, ops.Attention) or (isinstance(user.op, ops.View) and feeds_attention(*user.outputs)))
+            for user in users[x]
+        )
+
+    seen: set[Value] = set()
+    for node in (node for node in graph.nodes if isinstance(node.op, ops.Attention)):
+        for x in map(ops.source_of, node.inputs[:3]):
+            if x not in seen and (found := _projection(x, users)) and feeds_attention(x):
+                siblings[found.product.inputs[0]].append(found)
+            seen.add(x)
+    families = {one.result: family for family in siblings.values() if len(family) > 1 for one in family}
+    products = {one.product for family in families.values() for one in family}
+    rows: dict[Value, Value] = {}
+    joined: dict[Value, Value] = {}
+
+    def rule(node: Node, old: Node) -> Value | None:
+        if old in products:
+            rows[old.inputs[0]] = node.inputs[0]
+        if not old.outputs or (family := families.get(old.outputs[0])) is None:
+            return None
+        if (x := family[0].product.inputs[0]) not in joined:
+            weights, bias = (np.concatenate(parts, -1) for parts in zip(*((p.weights, p.bias) for p in family)))
+            joined[x] = ops.matmul(rows[x], ops.constant(weights)) + ops.constant(bias)
+        number = [one.result for one in family].index(old.outputs[0])
+        own = ops.narrow(joined[x], -1, sum(one.bias.size for one in family[:number]), family[number].bias.size)
+        return ops.reshape(own, old.outputs[0].shape)
+
+    return rewrite(graph, rule) if families else graph
+
+
+def _projection(y: Value, users: dict[Value, list[Node | None]]) -> _Projection | None:
+    # Adding -0.0 changes nothing, not even a zero.
+    for x, bias in [*either_way(y, "add"), (y, ops.constant(-0.0, F32))]:
+        product = unreshaped(x)
+        if not isinstance(product.op, ops.MatMul) or product.dtype is not F32 or x.shape[-1] != product.shape[-1]:
+            continue
+        weights, shifts = (ops.array_of(unbroadcast(known)) for known in (product.node.inputs[1], bias))
+        shared = x is not y and len(users[x]) + len(users[product]) > 2
+        if weights is None or shifts is None or shared or weights.shape[-2:] != product.node.inputs[1].shape[-2:]:
+            continue
+        if weights.size == weights.shape[-2] * weights.shape[-1] and shifts.shape[-1:] in ((), (shifts.size,)):
+            columns = np.broadcast_to(shifts.ravel(), weights.shape[-1:])
+            return _Projection(y, product.node, weights.reshape(weights.shape[-2:]), columns)
+    return None

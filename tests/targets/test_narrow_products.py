@@ -1,0 +1,140 @@
+"""GEMM and convolution in bytes, shorts and bfloat16, on every instruction set's form of them."""
+
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from oracle import NARROW, WIDE, assert_close, check, graph_of, normal, steps
+
+import graphkiln as gk
+from graphkiln import ops
+from graphkiln.base.dtypes import BF16, F32, I8, I16, I32, U8, dtype_of
+from graphkiln.kernel import Builder
+from graphkiln.kernel.dots import dot
+from graphkiln.llvm import assembly
+from graphkiln.ops import Window
+from graphkiln.ops.quantisation import dequantise, integer_conv, integer_matmul, quantise
+from graphkiln.runtime.native import can_run
+from graphkiln.targets.cpu.target import TARGETS
+
+# Without its flag, an extension's kernels get the plain form of its instruction.
+RICHEST = TARGETS["x86-64-v4+vnni+bf16"]
+EXTENDED = RICHEST if can_run("x86_64", RICHEST.flags) else replace(WIDE, extensions=RICHEST.extensions)
+every_form = pytest.mark.parametrize("target", [NARROW, WIDE, EXTENDED], ids=["avx2", "16 lanes", "extended"])
+
+
+def codes(dtype, *shape, limit=None):
+    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if limit is None else (-limit, limit)
+    # Extremes are common, since those are what would saturate.
+    return np.random.default_rng(shape).integers(2 * low - high, 2 * high - low, shape).clip(low, high).astype(dtype)
+
+
+def strategies(model):
+    return " ".join(step.strategy for step in steps(model))
+
+
+@every_form
+@pytest.mark.parametrize(
+    ("left", "right", "limit", "zero"),
+    [(np.uint8, np.int8, 64, 0), (np.int8, np.int8, 64, 0), (np.uint8, np.int8, None, 0), (np.uint8, np.uint8, None, 9)],
+)
+def test_integer_matmul_is_exact(left, right, limit, zero, target):
+    weights = codes(right, 135, 43, limit=limit)
+
+    def function(a, a_zero):
+        return integer_matmul(a, a_zero, ops.constant(weights), ops.constant(zero, dtype_of(weights.dtype)))
+
+    model = check(function, codes(left, 2, 19, 135), codes(left, 19, 1), target=target)
+    in_bytes = zero == 0 and ("vnni" in target.extensions or (limit and target.lowering("vnni") != "plain"))
+    assert ("uint8 x int8" if in_bytes else "int16 x int") in strategies(model)
+
+
+@every_form
+def test_integer_matmul_of_two_inputs_of_any_size(target):
+    feeds = [[codes(np.uint8, m, k), codes(np.int8, k, n)] for m, k, n in ((7, 33, 20), (1, 2, 3), (13, 1, 70))]
+    shapes = [("m", "k"), ("k", "n")]
+    check(lambda a, b: integer_matmul(a, None, b, None), *feeds[0], also=feeds[1:], shapes=shapes, target=target)
+
+
+@every_form
+@pytest.mark.parametrize(("channels", "groups", "limit"), [(3, 1, 64), (16, 1, None), (10, 2, 64), (18, 18, None)])
+def test_integer_convolution_is_exact(channels, groups, limit, target):
+    weights, windows = codes(np.int8, 18, 3, 2, channels // groups, limit=limit), [Window(3, 2, 1, 1, 2), Window(2, 1, 2, 1)]
+
+    def function(x, zero):
+        return integer_conv(ops.move_axis(x, 1, -1), zero, ops.constant(weights), None, windows, groups)
+
+    check(function, codes(np.uint8, 2, channels, 9, 8), np.array(131, np.uint8), target=target)
+
+
+def test_a_qdq_block_multiplies_bytes_and_passes_only_bytes_between_kernels():
+    def requantised(x, scale, zero):
+        zero = ops.constant(zero, U8)
+        return dequantise(quantise(x / scale, zero, U8), ops.constant(scale, F32), zero)
+
+    def layer(x, seed):
+        scales = ops.constant(np.abs(normal(32, 1, 1, 1, seed=seed)) / 400)
+        weights = dequantise(ops.constant(codes(np.int8, 32, 1, 1, 32, limit=60 + seed)), scales, None)
+        return ops.conv(x, weights, [Window(1)] * 2) + ops.constant(normal(32, seed=seed))
+
+    def function(x):
+        x = requantised(x, 0.03, 120)
+        shortcut = requantised(layer(x, 0), 0.05, 128)
+        return requantised(requantised(layer(requantised(layer(x, 1), 0.02, 0), 2), 0.04, 100) + shortcut, 0.06, 90)
+
+    # A sum on a tie may round to the other code.
+    model = check(function, normal(1, 6, 6, 32), target=NARROW, tolerance=0.01)
+    assert strategies(model).count("uint8 x int8") == 3
+    assert {x.dtype for step in steps(model)[:-1] for x in step.outputs} == {U8}
+
+
+def rounded(x):
+    return x.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+@every_form
+@pytest.mark.parametrize(("rows", "depth"), [(1, 37), (45, 64), (300, 20), (30, 5001)])
+def test_bf16_matmul_rounds_its_operands_and_nothing_else(rows, depth, target):
+    x, weights = normal(rows, depth), normal(depth, 50)
+    graph = graph_of(lambda x: ops.matmul(x, ops.constant(weights)), [x])
+    model = gk.compile(graph, precision="bf16", target=target, checked=True)
+    left = rounded(x) if "bf16" in target.extensions else x
+    assert_close(model.run([x])["y0"], (left.astype(np.float64) @ rounded(weights)).astype(np.float32))
+    assert model.memory.weight_bytes < 0.55 * gk.compile(graph, target=target).memory.weight_bytes
+
+
+@every_form
+def test_bf16_convolution_and_lookup(target):
+    table, weights = rounded(normal(9000, 3)), rounded(normal(20, 3, 3, 3))
+
+    def function(indices):
+        return ops.conv(ops.take(ops.constant(table), indices, 0), ops.constant(weights), [Window(3, 2, 1, 1, 1)] * 2)
+
+    model = check(function, np.arange(81).reshape(1, 9, 9) * 100, precision="bf16", target=target)
+    assert model.memory.weight_bytes < 0.6 * table.nbytes
+
+
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(gk.OptionError, match="Did you mean 'bf16'"):
+        gk.compile(graph_of(ops.exp, [normal(2)]), precision="bfl16")
+
+
+@pytest.mark.parametrize(
+    ("name", "left", "extension", "instruction"),
+    [
+        ("x86-64-v3+vnni", U8, "vnni", "vpdpbusd"),
+        ("x86-64-v3+vnni", I16, "vnni", "vpdpwssd"),
+        ("x86-64-v4", U8, "vnni", "vpmaddubsw"),
+        ("x86-64-v4", I16, "vnni", "vpmaddwd"),
+        ("x86-64-v4+vnni", U8, "vnni", "vpdpbusd"),
+        ("x86-64-v4+vnni", I16, "vnni", "vpdpwssd"),
+        ("x86-64-v4+vnni+bf16", BF16, "bf16", "vdpbf16ps"),
+    ],
+)
+def test_the_special_instructions_assemble(name, left, extension, instruction):
+    target, k = TARGETS[name], Builder("dots")
+    total, a, b = (k.pointer(x.storage) for x in (F32 if left is BF16 else I32, left, I8 if left is U8 else left))
+    factors = (x.load(0, target.lanes * 32 // left.bits) for x in (a, b))
+    total.store(0, dot(total.load(0, target.lanes), *factors, target.lowering(extension)))
+    assert instruction in assembly([k.finish()], target.machine)
