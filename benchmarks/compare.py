@@ -185,7 +185,9 @@ def error(outputs: Sequence[np.ndarray], reference: Sequence[np.ndarray]) -> flo
     return float(np.nan_to_num(np.max(gaps), nan=np.inf, posinf=np.inf))
 
 
-def measure(folder: Path, engines: Sequence[str], threads: int = 2, precision: str = "f32") -> Rows:
+def measure(
+    folder: Path, engines: Sequence[str], threads: int = 2, precision: str = "f32", count: int = ROUNDS
+) -> Rows:
     """Return {engine: {ms, rounds, prepare, start, mib, error}}. An engine that fails is left out."""
     workers, rows = {}, {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -203,7 +205,7 @@ def measure(folder: Path, engines: Sequence[str], threads: int = 2, precision: s
                 gap = error(worker.outputs, reference.outputs)
                 rows[engine] = {"prepare": first.start, "start": worker.start, "error": gap}
             turns = list(workers.items())
-            rounds = [{engine: worker.round() for engine, worker in turns[:: (-1) ** i]} for i in range(ROUNDS)]
+            rounds = [{engine: worker.round() for engine, worker in turns[:: (-1) ** i]} for i in range(count)]
             for engine, worker in workers.items():
                 times = [1e3 * r[engine] for r in rounds]
                 rows[engine] |= {"ms": statistics.median(times), "rounds": times, "mib": worker.peak_mib()}
@@ -228,13 +230,14 @@ def main() -> None:
     parser.add_argument("--engines", default="graphkiln,ort,openvino")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--precision", default="f32", choices=["f32", "bf16"], help="ONNX Runtime stays in f32")
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
     engines, results = args.engines.split(","), {}
     if unknown := [engine for engine in engines if engine not in ENGINES]:
         parser.error(f"there is no engine {unknown[0]!r}: choose from {', '.join(ENGINES)}")
     for folder in args.folders:
-        results[folder.name] = rows = measure(folder, engines, args.threads, args.precision)
+        results[folder.name] = rows = measure(folder, engines, args.threads, args.precision, args.rounds)
         for engine in engines:
             row = rows.get(engine)
             figures = FIGURES.format(**row) if row else "failed"

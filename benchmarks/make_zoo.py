@@ -3,7 +3,8 @@
     python benchmarks/make_zoo.py [--out DIR] [NAME ...]
 
 Needs the `bench` dependencies. Folders that are already complete are left alone. Weights come
-from the Hugging Face hub, except for mobilenet_v2, whose weights are seeded random numbers.
+from the Hugging Face hub, except for those of mobilenet_v2 and the further architectures, which are
+seeded random numbers. A name that ends in _x8 has a batch of eight.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -49,14 +51,14 @@ def export(folder: Path, model: torch.nn.Module, feed: Feed, **fixed: object) ->
     np.savez(folder / "inputs.npz", **{k: v.numpy() for k, v in feed.items()})
 
 
-def image(side: int = 224) -> Feed:
-    return {"pixel_values": torch.randn(1, 3, side, side)}
+def image(batch: int = 1) -> Feed:
+    return {"pixel_values": torch.randn(batch, 3, 224, 224)}
 
 
-def tokens(length: int = 128) -> Feed:
-    mask = torch.ones(1, length, dtype=torch.int64)
+def tokens(batch: int = 1, length: int = 128) -> Feed:
+    mask = torch.ones(batch, length, dtype=torch.int64)
     mask[:, length - length // 8 :] = 0
-    return {"input_ids": torch.randint(1000, 20000, (1, length)), "attention_mask": mask}
+    return {"input_ids": torch.randint(1000, 20000, (batch, length)), "attention_mask": mask}
 
 
 def calibrated(model: torch.nn.Module, feed: Feed) -> torch.nn.Module:
@@ -73,43 +75,43 @@ def calibrated(model: torch.nn.Module, feed: Feed) -> torch.nn.Module:
     return model.eval()
 
 
-def resnet50(folder: Path) -> None:
-    export(folder, tf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), image())
+def resnet50(folder: Path, batch: int = 1) -> None:
+    export(folder, tf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"), image(batch))
 
 
-def mobilenet_v2(folder: Path) -> None:
+def mobilenet_v2(folder: Path, batch: int = 1) -> None:
     model = tf.MobileNetV2ForImageClassification(tf.MobileNetV2Config(num_labels=1000, tf_padding=False))
-    export(folder, calibrated(model, image()), image())
+    export(folder, calibrated(model, image()), image(batch))
 
 
-def vit_base(folder: Path) -> None:
-    export(folder, tf.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"), image())
+def vit_base(folder: Path, batch: int = 1) -> None:
+    export(folder, tf.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224"), image(batch))
 
 
-def bert_base(folder: Path) -> None:
-    export(folder, tf.AutoModel.from_pretrained("google-bert/bert-base-uncased"), tokens())
+def bert_base(folder: Path, batch: int = 1) -> None:
+    export(folder, tf.AutoModel.from_pretrained("google-bert/bert-base-uncased"), tokens(batch))
 
 
-def gpt2(folder: Path) -> None:
+def gpt2(folder: Path, batch: int = 1) -> None:
     model = tf.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
-    export(folder, model, {"input_ids": tokens(64)["input_ids"]}, use_cache=False)
+    export(folder, model, {"input_ids": tokens(batch, 64)["input_ids"]}, use_cache=False)
 
 
-def whisper_tiny_encoder(folder: Path) -> None:
+def whisper_tiny_encoder(folder: Path, batch: int = 1) -> None:
     model = tf.AutoModel.from_pretrained("openai/whisper-tiny").encoder
-    export(folder, model, {"input_features": torch.randn(1, 80, 3000)})
+    export(folder, model, {"input_features": torch.randn(batch, 80, 3000)})
 
 
-def minilm(folder: Path, file: str = "onnx/model.onnx") -> None:
+def minilm(folder: Path, batch: int = 1, file: str = "onnx/model.onnx") -> None:
     """The publisher's own ONNX file: batch and sequence length are symbolic."""
     shutil.copyfile(hf_hub_download("Xenova/all-MiniLM-L6-v2", file), folder / "model.onnx")
-    feed = {k: v.numpy() for k, v in tokens(32).items()}
+    feed = {k: v.numpy() for k, v in tokens(batch, 32).items()}
     np.savez(folder / "inputs.npz", **feed, token_type_ids=np.zeros_like(feed["input_ids"]))
 
 
 def minilm_int8(folder: Path) -> None:
     """The publisher's dynamically quantised file."""
-    minilm(folder, "onnx/model_quantized.onnx")
+    minilm(folder, file="onnx/model_quantized.onnx")
 
 
 def resnet50_int8(folder: Path) -> None:
@@ -129,8 +131,39 @@ def resnet50_int8(folder: Path) -> None:
         shutil.copy(Path(scratch, "inputs.npz"), folder)
 
 
+def convnext(folder: Path) -> None:
+    config = tf.ConvNextConfig(num_labels=1000, layer_scale_init_value=0.5)
+    export(folder, tf.ConvNextForImageClassification(config), image())
+
+
+def efficientnet(folder: Path) -> None:
+    config = tf.EfficientNetConfig(
+        num_labels=1000, width_coefficient=1.0, depth_coefficient=1.0, image_size=224, hidden_dim=1280
+    )
+    export(folder, calibrated(tf.EfficientNetForImageClassification(config), image()), image())
+
+
+def swin(folder: Path) -> None:
+    export(folder, tf.SwinForImageClassification(tf.SwinConfig(num_labels=1000, attn_implementation="eager")), image())
+
+
+def t5(folder: Path) -> None:
+    export(folder, tf.T5EncoderModel(tf.T5Config(attn_implementation="eager")), tokens())
+
+
+def wav2vec2(folder: Path) -> None:
+    export(folder, tf.Wav2Vec2Model(tf.Wav2Vec2Config(num_hidden_layers=4)), {"input_values": torch.randn(1, 32000)})
+
+
+def regnet(folder: Path) -> None:
+    config = tf.RegNetConfig(num_labels=1000, hidden_sizes=[48, 104, 208, 440], depths=[1, 3, 6, 6], groups_width=8)
+    export(folder, calibrated(tf.RegNetForImageClassification(config), image()), image())
+
+
 FLOAT32 = resnet50, mobilenet_v2, vit_base, bert_base, gpt2, whisper_tiny_encoder, minilm
-MODELS = {f.__name__: f for f in (*FLOAT32, minilm_int8, resnet50_int8)}
+FURTHER = convnext, efficientnet, swin, t5, wav2vec2, regnet
+MODELS: dict[str, Callable[[Path], None]] = {f.__name__: f for f in (*FLOAT32, minilm_int8, resnet50_int8, *FURTHER)}
+MODELS |= {f"{f.__name__}_x8": partial(f, batch=8) for f in FLOAT32}
 
 
 def main(models: Mapping[str, Callable[[Path], None]] = MODELS, default_out: Path = DEFAULT_OUT) -> None:

@@ -37,7 +37,12 @@ def strategies(model):
 @every_form
 @pytest.mark.parametrize(
     ("left", "right", "limit", "zero"),
-    [(np.uint8, np.int8, 64, 0), (np.int8, np.int8, 64, 0), (np.uint8, np.int8, None, 0), (np.uint8, np.uint8, None, 9)],
+    [
+        (np.uint8, np.int8, 64, 0),
+        (np.int8, np.int8, 64, 0),
+        (np.uint8, np.int8, None, 0),
+        (np.uint8, np.uint8, None, 9),
+    ],
 )
 def test_integer_matmul_is_exact(left, right, limit, zero, target):
     weights = codes(right, 135, 43, limit=limit)
@@ -60,7 +65,10 @@ def test_integer_matmul_of_two_inputs_of_any_size(target):
 @every_form
 @pytest.mark.parametrize(("channels", "groups", "limit"), [(3, 1, 64), (16, 1, None), (10, 2, 64), (18, 18, None)])
 def test_integer_convolution_is_exact(channels, groups, limit, target):
-    weights, windows = codes(np.int8, 18, 3, 2, channels // groups, limit=limit), [Window(3, 2, 1, 1, 2), Window(2, 1, 2, 1)]
+    weights, windows = (
+        codes(np.int8, 18, 3, 2, channels // groups, limit=limit),
+        [Window(3, 2, 1, 1, 2), Window(2, 1, 2, 1)],
+    )
 
     def function(x, zero):
         return integer_conv(ops.move_axis(x, 1, -1), zero, ops.constant(weights), None, windows, groups)

@@ -47,3 +47,9 @@ def _sync(path: os.PathLike[str]) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def cache_folder() -> str:
+    """Where graphkiln keeps what it can work out again."""
+    usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "graphkiln")
+    return os.environ.get("GRAPHKILN_CACHE") or usual

@@ -123,6 +123,9 @@ def bench(
     seconds: Annotated[float, typer.Option(metavar="S", help="How long to time each engine for.")] = 2.0,
     against: Annotated[str | None, typer.Option(metavar="ENGINE", help="Also time onnxruntime, in turns.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Also time each kernel.")] = False,
+    roofline: Annotated[
+        bool, typer.Option("--roofline", help="Hold each kernel against the machine's limits.")
+    ] = False,
     trace: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Also write a Chrome trace.")] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -139,6 +142,7 @@ def bench(
             seconds=seconds,
             against=against,
             by_kernel=profile,
+            roofline=roofline,
             trace=trace,
             progress=progress,
         )

@@ -11,6 +11,7 @@ from graphkiln.tools.timing import Latency
 
 if TYPE_CHECKING:
     from graphkiln.tools.demo import Demo
+    from graphkiln.tools.roofline import Roofline
 
 _NODES_SHOWN, _SLOWEST_SHOWN = 3, 20
 
@@ -95,7 +96,9 @@ def print_benchmark(benchmark: Benchmark) -> None:
         print_line(f"Speed-up over {peer.engine}: {peer.speed_up:.2f}. The outputs differ by {peer.error:.1e}.")
     sizes = {"arena": memory.arena_bytes, "weights": memory.weight_bytes, "process peak": memory.peak_resident_bytes}
     print_table("Memory", [(name, _bytes(size)) for name, size in sizes.items() if size is not None])
-    if benchmark.profile:
+    if benchmark.profile and benchmark.roofline:
+        _print_roofline(benchmark.profile, benchmark.roofline)
+    elif benchmark.profile:
         _print_profile(benchmark.profile)
 
 
@@ -113,6 +116,22 @@ def _print_profile(kernels: Sequence[KernelTime]) -> None:
         rows.append((str(k.step), k.kind, k.strategy, *figures, _nodes(k.nodes)))
     header = ("#", "kind", "strategy", "ms", "share", "GFLOP/s", "GB/s", "nodes")
     print_table(f"Time by kernel (the slowest {len(rows)} of {len(kernels)})", rows, header, (0, 3, 4, 5, 6))
+
+
+def _print_roofline(kernels: Sequence[KernelTime], roofline: "Roofline") -> None:
+    limits = [(f"{name} products", f"{rate:.0f} GFLOP/s") for name, rate in roofline.peaks.items()]
+    print_table("This machine", [*limits, ("main memory", f"{roofline.gigabytes_per_second:.1f} GB/s")])
+    rows = []
+    for k, limit in zip(kernels, roofline.kernels, strict=True):
+        figures = (f"{k.ms:.3f}", f"{limit.of_peak:.0%}", f"{limit.of_bandwidth:.0%}", f"{limit.waiting_ms:.3f}")
+        rows.append((str(k.step), k.kind, k.strategy, *figures, _nodes(k.nodes)))
+    header = ("#", "kind", "strategy", "ms", "of peak", "of bandwidth", "waiting", "nodes")
+    print_table("Kernels", rows, header, (0, 3, 4, 5, 6))
+    total, waiting = sum(k.ms for k in kernels), sum(limit.waiting_ms for limit in roofline.kernels)
+    at_peak = sum(k.ms * limit.of_peak for k, limit in zip(kernels, roofline.kernels))
+    print_line(
+        f"Of {total:.3f} ms, arithmetic at the peak would take {at_peak:.3f}, and threads wait for {waiting:.3f}."
+    )
 
 
 def _latency(engine: str, x: Latency) -> tuple[str, ...]:

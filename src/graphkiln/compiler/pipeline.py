@@ -10,6 +10,7 @@ from graphkiln.base.errors import OptionError, suggest
 from graphkiln.compiler.forms import read_forms
 from graphkiln.compiler.images import choose_images, take_frames
 from graphkiln.compiler.package import describe, describe_variant
+from graphkiln.compiler.tuning import Tuner
 from graphkiln.format.description import Package, Variant
 from graphkiln.format.schedule import read_schedules
 from graphkiln.frontends.signature import Signature
@@ -45,6 +46,7 @@ def compile(
     mapped: Sequence[str] = (),
     schedules: Any = None,
     image_inputs: Any = None,
+    tune: bool = False,
     fuse: bool = True,
     reuse_memory: bool = True,
     checked: bool = False,
@@ -73,7 +75,7 @@ def compile(
     wishes = replace(wishes, donated=[number for number, port in enumerate(description.inputs) if port.donated])
     for processor, (form, graph) in product(processors, zip(forms, graphs)):
         stage("optimise")
-        graph = optimise(graph, processor)
+        graph = optimise(graph, processor, Tuner(processor, _compile_candidate) if tune else None)
         stage("build kernels")
         lowered = cpu.lower(graph, description, processor, weights, fuse, chosen if form is forms[0] else {})
         stage("plan memory")
@@ -89,7 +91,11 @@ def compile(
     )
 
 
-def optimise(graph: Graph, target: cpu.Target) -> Graph:
+def _compile_candidate(graph: Graph, target: Any) -> Model:
+    return compile(graph, target=target, precision=target.precision)
+
+
+def optimise(graph: Graph, target: cpu.Target, tuner: Tuner | None = None) -> Graph:
     for step in (
         passes.simplify,
         passes.recognise,
@@ -99,7 +105,7 @@ def optimise(graph: Graph, target: cpu.Target) -> Graph:
         passes.simplify,
         passes.fold_scales,
         passes.join_projections,
-        lambda graph: cpu.select_kernels(graph, target),
+        lambda graph: cpu.select_kernels(graph, target, tuner),
         passes.simplify,
         passes.settle_views,
     ):

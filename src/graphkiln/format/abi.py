@@ -69,6 +69,7 @@ class Team(IntEnum):
     KERNEL = 0
     ARGUMENTS = 1
     STEP = 2
+    UPCOMING = 3  # two words: the address and size of the next large weight, for idle threads to start fetching
     PENDING = LINE  # chunks not yet done
     PROGRESS = 2 * LINE  # the stream's tasks that are done: what other streams wait on
     DRIVEN = 2 * LINE + 1  # 1 while some thread is advancing the stream

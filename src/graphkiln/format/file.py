@@ -125,11 +125,15 @@ def read_package(
         else:
             raise FileError(f"{name} has its large weights in a folder. Name it with weight_folder=.")
     description = decode(Description, index["description"])
+    # Pages that are not yet cached are then read in as huge ones, which processes share like any others.
+    with suppress(OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
     for start, size, _ in (index["weights"][number] for number in description.tables):
         if start is not None and size >= _LARGE:
             # Reading ahead would cache the table in large pieces.
             with suppress(OSError):
-                mapping.madvise(mmap.MADV_RANDOM, base + start - (base + start) % mmap.PAGESIZE, size)
+                for advice in (mmap.MADV_RANDOM, mmap.MADV_NOHUGEPAGE):
+                    mapping.madvise(advice, base + start - (base + start) % mmap.PAGESIZE, size)
     mapped = frozenset(() if isinstance(source, bytes) else (n for n, key in enumerate(keys) if key not in given))
     return Package(description, images, tuple(weights), keys, mapped)
 

@@ -10,10 +10,10 @@ from graphkiln.ops.contractions import matmul
 from graphkiln.ops.core import apply, constant, scalar_of
 from graphkiln.ops.elementwise import bitcast, cast, clip, rint
 from graphkiln.ops.reductions import widen
-from graphkiln.ops.views import broadcast_shapes, broadcast_to
+from graphkiln.ops.views import as_view, broadcast_shapes, broadcast_to, view
 from graphkiln.ops.windows import Window, conv
 
-# Added to a small whole float32, this leaves it in the low bits, in two's complement.
+# Added to a small float32, this rounds it to even and leaves it in the low bits, in two's complement.
 _MAGIC = 1.5 * 2**23
 
 
@@ -29,13 +29,12 @@ def quantise(steps: Value, zero: Value | None, dtype: DType, saturate: bool = Tr
     if dtype.is_float:
         steps = steps if zero is None else steps + cast(zero, steps.dtype)
         return saturating_cast(steps, dtype) if saturate else cast(steps, dtype)
-    steps = clip(
-        rint(steps) if zero is None or scalar_of(zero) == 0 else rint(steps) + cast(zero, steps.dtype),
-        dtype.lowest,
-        dtype.highest,
-    )
-    # Cheaper than a cast, which would saturate again.
-    return cast(bitcast(steps + _MAGIC, I32) if steps.dtype is F32 and dtype.bits <= 16 else steps, dtype)
+    shift = None if zero is None or scalar_of(zero) == 0 else cast(zero, steps.dtype)
+    if steps.dtype is not F32 or dtype.bits > 16:
+        return cast(clip(rint(steps) if shift is None else rint(steps) + shift, dtype.lowest, dtype.highest), dtype)
+    # Cheaper than rounding and then a cast, which would saturate again.
+    rounded = steps + _MAGIC if shift is None else steps + _MAGIC + shift
+    return cast(bitcast(clip(rounded, _MAGIC + dtype.lowest, _MAGIC + dtype.highest), I32), dtype)
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,8 @@ def dequantise(x: Value, scale: Value, zero: Value | None) -> Value:
 def centred(x: Value, zero: Value | None, dtype: DType) -> Value:
     if zero is None or scalar_of(zero) == 0:
         return cast(x, dtype)
-    return cast(x, dtype) - broadcast_to(cast(zero, dtype), x.shape)
+    source, shown = as_view(zero)
+    return cast(x, dtype) - broadcast_to(view(cast(source, dtype), shown), x.shape)
 
 
 def integer_matmul(a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> Value:

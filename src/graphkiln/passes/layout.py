@@ -27,7 +27,7 @@ def memory_order(x: Value) -> list[int] | None:
 
 def _in_memory_order(node: Node, old: Node) -> Value | None:
     op: Op = node.op
-    if not isinstance(op, ops.Elementwise | ops.Cast | ops.Concat | ops.Reduce) or op.label == "copy":
+    if not isinstance(op, ops.Elementwise | ops.Cast | ops.Bitcast | ops.Concat | ops.Reduce) or op.label == "copy":
         return None
     views = (x for x in node.inputs if isinstance(x.op, ops.View))
     computed = (x for x in views if not isinstance(ops.source_of(x).op, Parameter | ops.Constant))

@@ -26,7 +26,10 @@ def join_projections(graph: Graph) -> Graph:
 
     def feeds_attention(x: Value) -> bool:
         return all(
-            user and (isinstance(user.op, ops.Attention) or (isinstance(user.op, ops.View) and feeds_attention(*user.outputs)))
+            user
+            and (
+                isinstance(user.op, ops.Attention) or (isinstance(user.op, ops.View) and feeds_attention(*user.outputs))
+            )
             for user in users[x]
         )
 

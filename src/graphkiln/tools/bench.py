@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,7 +22,12 @@ from graphkiln.tools.samples import sample_feed
 from graphkiln.tools.summary import Tensor
 from graphkiln.tools.timing import Latency, latency, speed_up, time_rounds
 
+if TYPE_CHECKING:
+    from graphkiln.tools.roofline import Gauges, Roofline
+
 _PROFILE_SECONDS, _FEWEST_PROFILED, _MOST_PROFILED = 1.0, 3, 100
+# How often the machine's limits are measured between the profiled runs.
+_SAMPLES = 7
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Benchmark:
     memory: Footprint
     against: Comparison | None
     profile: tuple[KernelTime, ...] | None
+    roofline: "Roofline | None" = None
 
 
 def benchmark(
@@ -65,6 +71,7 @@ def benchmark(
     seconds: float = 2.0,
     against: str | None = None,
     by_kernel: bool = False,
+    roofline: bool = False,
     trace: Path | None = None,
     progress: Progress | None = None,
 ) -> Benchmark:
@@ -96,9 +103,13 @@ def benchmark(
             ours, theirs = time_rounds([lambda: executor.run(arrays), peer.run], seconds)
             comparison = Comparison(peer.name, peer.version, latency(theirs), speed_up(ours, theirs), error)
         profiler = Profiler(_MOST_PROFILED)
-        if by_kernel or trace:
+        gauges = _gauges(executor) if roofline else None
+        if by_kernel or trace or gauges:
             executor.subscribe(profiler)
-            _repeat(executor, arrays, min(seconds, _PROFILE_SECONDS))
+            for _ in range(_SAMPLES if gauges else 1):
+                _repeat(executor, arrays, min(seconds, _PROFILE_SECONDS) / (_SAMPLES if gauges else 1))
+                if gauges:
+                    gauges.sample()
         if trace:
             profiler.save_trace(trace)
         return Benchmark(
@@ -108,8 +119,17 @@ def benchmark(
             latency=latency(ours),
             memory=memory,
             against=comparison,
-            profile=profiler.kernels() if by_kernel else None,
+            profile=profiler.kernels() if by_kernel or gauges else None,
+            roofline=gauges.roofline(profiler.kernels()) if gauges else None,
         )
+
+
+def _gauges(executor: Executor) -> "Gauges":
+    from graphkiln.tools.roofline import Gauges  # it brings in the compiler
+
+    geometry = executor._runner.workspace.geometry
+    assert geometry is not None
+    return Gauges(geometry.loaded.variant.steps, geometry.loaded.variant.target, executor.threads)
 
 
 def _repeat(executor: Executor, feed: Feed, seconds: float) -> None:

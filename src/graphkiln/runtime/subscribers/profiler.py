@@ -25,6 +25,8 @@ class KernelTime:
     share: float
     gflops_per_second: float
     gigabytes_per_second: float
+    # The sum of the times for which its threads worked on it.
+    busy_ms: float
 
 
 class _Launch(NamedTuple):
@@ -75,7 +77,8 @@ class Profiler(Subscriber):
             event, ns = runs[0][0].event, times[key]
             flops = median(sum(x.flops for x in run) for run in runs)
             moved = median(sum(x.bytes_moved for x in run) for run in runs)
-            rates = (flops / ns, moved / ns) if ns else (0.0, 0.0)
+            busy = median(sum(end - start for x in run for _, start, end in x.event.spans) for run in runs)
+            rates = (*((flops / ns, moved / ns) if ns else (0.0, 0.0)), busy / 1e6)
             found.append(KernelTime(event.step, event.kind, event.strategy, event.nodes, ns / 1e6, ns / total, *rates))
         return tuple(sorted(found, key=lambda kernel: kernel.step))
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import F32
+from graphkiln.base.dtypes import F32, I64
 from graphkiln.fusion import Nest
 from graphkiln.graph import Type, Value
-from graphkiln.kernel import Builder, Pointer, Reg, fma, maths, select
+from graphkiln.kernel import Builder, Pointer, Reg, fma, maths, maximum, minimum, select
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
@@ -70,11 +70,13 @@ class _Panel:
 class TiledAttention(Tuned):
     """Queries must be contiguous along their last axis. Masks come as [*batch, t, s], contiguous or constant along s.
 
-    With `heads_inside` the result is [*batch, s, heads, e], as the projection after it wants.
+    With `heads_inside` the result is [*batch, s, heads, e], as the projection after it wants. If `bounded`, a last
+    operand [*batch, s, 1] says after how many keys the masks leave each query nothing more to see.
     """
 
     attention: ops.Attention
     heads_inside: bool
+    bounded: bool = False
 
     @property
     def label(self) -> str:
@@ -100,8 +102,10 @@ class TiledAttention(Tuned):
         deep, wide = (sym.ceildiv(n, lanes) * lanes for n in (d, e))
         state, scores = shell.tile(F32, group * (deep + wide + 2) * width), shell.tile(F32, _KEYS * width)
         tiles = _Tiles(k, width, lanes, tile_rows(width // lanes, target), scores)
+        seen = k.local(I64, group)
         for *index, number in shell.items([*batch, groups], 2 * group * width * t * (d + e)):
             q, keys, values, *masks = (_matrix(p, view, index) for p, view in zip(shell.operands, views))
+            bounds = masks.pop() if self.bounded else None
             first, last = (k.index(n * panels // groups) for n in (number, number + 1))
 
             def panel_at(n: Dim, first: Dim = first) -> _Panel:
@@ -111,11 +115,19 @@ class TiledAttention(Tuned):
 
             for n in k.range(first, last):
                 tiles.start(panel_at(n), q, d, wide, self.attention.scale)
-            for key, count in _key_blocks(k, t):
+                if bounds:
+                    seen[n - first] = 0
+                    for query in k.range(panel_at(n).count):
+                        seen[n - first] = maximum(seen[n - first], bounds.at(n * width + query, 0)[0].to(I64))
+            for key, whole in _key_blocks(k, t, self.bounded):
                 for n in k.range(first, last):
-                    panel = panel_at(n)
-                    peaks = tiles.score(panel, keys, key, count, d, list(zip(masks, self.attention.fills)))
-                    tiles.gather(panel, values, key, count, e, tiles.weigh(panel, peaks, count))
+                    panel, count = panel_at(n), whole
+                    if bounds:
+                        count = k.index(minimum(seen[n - first] - key, whole), None, _KEYS)
+                    with k.when(k.value(count) > 0):
+                        count = k.index(count, 1, _KEYS)
+                        peaks = tiles.score(panel, keys, key, count, d, list(zip(masks, self.attention.fills)))
+                        tiles.gather(panel, values, key, count, e, tiles.weigh(panel, peaks, count))
             for n in k.range(first, last):
                 for query, column, vector, live in tiles.results(panel_at(n), t, e, self.attention.zero_nan):
                     at = [*index[:-1], query, *index[-1:]] if self.heads_inside else [*index, query]
@@ -124,8 +136,8 @@ class TiledAttention(Tuned):
         return shell.finish(f"tiles of {group * width} queries x {_KEYS} keys")
 
 
-def _key_blocks(k: Builder, t: Dim) -> Iterator[tuple[Dim, Dim]]:
-    if isinstance(t, int):
+def _key_blocks(k: Builder, t: Dim, bounded: bool) -> Iterator[tuple[Dim, Dim]]:
+    if isinstance(t, int) and not bounded:
         # Even blocks, so that the last is not a sliver.
         yield from row_tiles(k, 0, t, _KEYS)
     else:

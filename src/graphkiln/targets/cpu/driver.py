@@ -18,6 +18,7 @@ from graphkiln.targets.cpu.target import Target
 
 # LLVM's time grows faster than a function does, so a long plan is cut into functions of this many tasks.
 _SEGMENT = 64
+_LARGE_WEIGHT = 128 << 10
 
 
 def build_entries(
@@ -52,11 +53,22 @@ def _proceed(status: Reg) -> None:
         status.k.leave(status)
 
 
+def _upcoming_weights(steps: Sequence[Launch]) -> dict[Launch, Buffer | None]:
+    """For each launch, the next large weight that a later one streams."""
+    found, upcoming = {}, None
+    for launch in reversed(steps):
+        found[launch] = upcoming
+        large = (b for b in launch.arguments[1:2] if b.home == "weight" and sym.nominal(b.size) >= _LARGE_WEIGHT)
+        upcoming = next(large, upcoming)
+    return found
+
+
 class _Driver:
     def __init__(self, plan: Plan, description: Description, measured: Sequence[Symbol], checked: bool) -> None:
         self.measured = {symbol: number for number, symbol in enumerate(measured)}
         self.plan, self.symbols, self.slots, self.checked = plan, description.symbols, abi.slots(description), checked
         self.steps = {launch: number for number, launch in enumerate(launches(plan.program.tasks))}
+        self.upcoming = _upcoming_weights(list(self.steps))
         self.first_writers: dict[Buffer, Launch] = {}
         for launch in self.steps:
             written = (leaf for buffer in launch.writes for leaf in (buffer, *plan.program.leaves(buffer)))
@@ -81,7 +93,7 @@ class _Driver:
     def function(self, tasks: Sequence[Task]) -> Function:
         """tasks(frame, team, seat): run these in order, and give the run's status as soon as it is not zero."""
         k = Builder("tasks")
-        context = frame, _, _ = k.pointer(I64), k.pointer(I64), k.parameter(I64)
+        context = frame, team, _ = k.pointer(I64), k.pointer(I64), k.parameter(I64)
         if len(tasks) > _SEGMENT:
             size = max(_SEGMENT, -(-len(tasks) // _SEGMENT))
             for start in range(0, len(tasks), size):
@@ -91,6 +103,7 @@ class _Driver:
             k.bind(symbol, frame[self.slots.symbols + number])
         arguments = k.local(I64, 1 + max((len(t.arguments) for t in tasks if isinstance(t, Launch)), default=0))
         arguments[0] = (frame + self.slots.symbols).address.bitcast(I64)
+        announced: Buffer | None = None
         for task in tasks:
             if isinstance(task, Launch):
                 # Read afresh, since the launch before may have measured them.
@@ -100,6 +113,10 @@ class _Driver:
                     k.bind(symbol, follow(frame[Frame.MEASURED])[self.measured[symbol]])
                 for number, buffer in enumerate(task.arguments, 1):
                     arguments[number] = self.address(frame, buffer)
+                if (upcoming := self.upcoming.get(task)) is not announced:
+                    announced = upcoming
+                    team[Team.UPCOMING] = self.address(frame, upcoming) if upcoming else 0
+                    team[Team.UPCOMING + 1] = upcoming.size if upcoming else 0
                 if self.checked:
                     self.poison(frame, task)
                 kernel, where = k.address_of(task.kernel.function).bitcast(I64), arguments.address.bitcast(I64)

@@ -1,5 +1,6 @@
 """What a tuned kernel hands its results to."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphkiln import ops
@@ -10,7 +11,6 @@ from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.points import Point, along
 from graphkiln.targets.cpu.shell import Context, Shell
-
 
 _ONE_LINE = ops.Window(1)
 
@@ -63,8 +63,32 @@ class Epilogue:
 
     def __call__(self, row: Dim, column: Dim, result: Reg, count: Dim) -> None:
         """Finish and store the first `count` lanes of a vector of results that starts at this row and column."""
+        self._point(row, column, result, count).write(self.nest.stores)
+
+    def tile(self, top: Dim, left: Dim, results: Sequence[Sequence[Reg]], counts: Sequence[Dim]) -> None:
+        """Rows of vectors, of which `counts` gives the live lanes. Whole ones go in pairs, which halves the IR."""
+        k, lanes, points = self.shell.k, self.shell.lanes, []
+        for i, row in enumerate(results):
+            for j in range(0, len(row), 2):
+                if list(counts[j : j + 2]) == [lanes] * 2:
+                    pair = k.shuffle(row[j], row[j + 1], range(2 * lanes))
+                    points.append(self._point(top + i, left + j * lanes, pair, 2 * lanes))
+                else:
+                    points += [
+                        self._point(top + i, left + n * lanes, row[n], counts[n]) for n in range(len(row))[j : j + 2]
+                    ]
+        # Requantising is one long chain of dependent instructions, so a few of those go in step.
+        in_step = 1 if results[0][0].dtype.is_float else 3
+        for first in range(0, len(points), in_step):
+            together = points[first : first + in_step]
+            for term in sorted(self.nest.reach(store.term for store in self.nest.stores)):
+                for point in together:
+                    point.value(term)
+            for point in together:
+                point.write(self.nest.stores)
+
+    def _point(self, row: Dim, column: Dim, result: Reg, count: Dim) -> Point:
         rows, columns = self.nest.axes
         known = {number: result for number, term in enumerate(self.nest.terms) if term.kind == "result"}
         lanes = along(columns, result.lanes, count)
-        point = Point(self.shell.k, self.nest, self.shell.operands, {rows: row, columns: column}, lanes, known=known)
-        point.write(self.nest.stores)
+        return Point(self.shell.k, self.nest, self.shell.operands, {rows: row, columns: column}, lanes, known=known)

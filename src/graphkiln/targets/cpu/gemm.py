@@ -199,9 +199,7 @@ class _Tiles:
             for column, counts in _panel_of(k, panel, op.columns, width, lanes):
                 sums = self.sums(lines, len(counts), piece, ahead)
                 with _when(k, piece.is_last):
-                    for i, totals in enumerate(sums):
-                        for j, (total, live) in enumerate(zip(totals, counts)):
-                            self.finish(top + i, left + column + j * lanes, total, live)
+                    self.finish.tile(top, left + column, sums, counts)
             return
         # The heights that a last tile may have share one epilogue, or the code would be several times as long.
         for candidate in range(1, self.most):

@@ -51,7 +51,10 @@ def panel_vectors(columns: int, target: Target, product: Product = FLOATS) -> in
         return whole // vectors * cycles(vectors) + (cycles(whole % vectors) if whole % vectors else 0)
 
     best = target.registers // 8
-    return min(range(1, min(whole, best + 1) + 1), key=lambda v: (round(total(v), 3), abs(v - best)))
+    # Integers gain nothing from a wider panel, whose remainder would double the code.
+    return min(
+        range(1, min(whole, best + product.left.is_float) + 1), key=lambda v: (round(total(v), 3), abs(v - best))
+    )
 
 
 def row_tiles(k: Builder, first: Dim, count: Dim, most: int) -> Iterator[tuple[Dim, int]]:
@@ -81,7 +84,8 @@ def multiply(
 ) -> None:
     """sums[i][j] += rows[i][offset] * (vector j of the panel's row), over nested runs. Rows are `pitch` apart."""
     k = panel.address.k
-    for steps in _steps(k, runs):
+    # LLVM would reorder the integer additions of several steps, and run out of registers.
+    for steps in _steps(k, runs, 1 if product.lowering == "paired" else _UNROLL):
         if ahead:
             for line in range(0, (ahead.step if isinstance(ahead.step, int) else 16) * len(steps), 64):
                 ahead.start.prefetch(steps[0][0] * ahead.step + line, level=2)
@@ -98,22 +102,24 @@ def multiply(
                 variable.value = total
 
 
-def _steps(k: Builder, runs: Sequence[Run], depth: Dim = 0, offset: Dim = 0) -> Iterator[list[tuple[Dim, Dim]]]:
+def _steps(
+    k: Builder, runs: Sequence[Run], unroll: int, depth: Dim = 0, offset: Dim = 0
+) -> Iterator[list[tuple[Dim, Dim]]]:
     """Loop over the runs. Each trip gives a few steps: (row of the panel, offset along the rows)."""
     total = sym.product(run.trips for run in runs)
-    if isinstance(total, int) and total <= _SHORT:
+    if isinstance(total, int) and total <= min(_SHORT, unroll * unroll):
         indices = (sym.unflatten(n, [run.trips for run in runs]) for n in range(total))
         yield [(depth + n, offset + sum(i * r.stride for i, r in zip(index, runs))) for n, index in enumerate(indices)]
     elif len(runs) > 1:
         inner = sym.product(run.trips for run in runs[1:])
         for trip in k.range(runs[0].trips):
-            yield from _steps(k, runs[1:], depth + trip * inner, offset + trip * runs[0].stride)
+            yield from _steps(k, runs[1:], unroll, depth + trip * inner, offset + trip * runs[0].stride)
     else:
-        stride, whole = runs[0].stride, total // _UNROLL * _UNROLL
-        for trip in k.range(total // _UNROLL):
-            yield [(depth + trip * _UNROLL + n, offset + (trip * _UNROLL + n) * stride) for n in range(_UNROLL)]
+        stride, whole = runs[0].stride, total // unroll * unroll
+        for trip in k.range(total // unroll):
+            yield [(depth + trip * unroll + n, offset + (trip * unroll + n) * stride) for n in range(unroll)]
         if isinstance(rest := total - whole, int):
-            yield from _steps(k, [Run(rest, stride)], depth + whole, offset + whole * stride) if rest else ()
+            yield from _steps(k, [Run(rest, stride)], unroll, depth + whole, offset + whole * stride) if rest else ()
         else:
-            for trip in k.range(total % _UNROLL):
+            for trip in k.range(total % unroll):
                 yield [(depth + whole + trip, offset + (whole + trip) * stride)]

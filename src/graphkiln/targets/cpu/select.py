@@ -1,8 +1,12 @@
 """Choosing a kernel for each heavy operator, and putting its operands in the form that it reads."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
 from graphkiln import ops
-from graphkiln.base.dtypes import BF16, F32
-from graphkiln.graph import Graph, Node, Value
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import BF16, F32, I32
+from graphkiln.graph import Graph, Node, Op, Value
 from graphkiln.ops.gradients import WeightGradient
 from graphkiln.passes import rewrite
 from graphkiln.passes.layout import memory_order
@@ -21,20 +25,24 @@ from graphkiln.targets.cpu.operands import (
 from graphkiln.targets.cpu.outer import outer_products
 from graphkiln.targets.cpu.panels import pack_panels
 from graphkiln.targets.cpu.products import choose_factors, in_whole_steps
-from graphkiln.targets.cpu.target import Target
+from graphkiln.targets.cpu.target import Choice, Target
 
 _Heavy = ops.MatMul | ops.Conv | ops.Pool | ops.Attention | WeightGradient
 # In bf16, a table of at least this many elements counts as a weight.
 _LARGE_TABLE = 1 << 14
+# Attention skips masked keys if there are this many. No score makes up for a mask so far below the highest in its row.
+_FEW_KEYS, _OUT_OF_SIGHT = 64, 1e30
 
 
-def select_kernels(graph: Graph, target: Target) -> Graph:
+def select_kernels(graph: Graph, target: Target, tuner: Callable[[Op, Sequence[Value]], Choice] | None = None) -> Graph:
     def rule(node: Node, old: Node) -> Value | None:
         if isinstance(node.op, ops.Gather) and target.precision == "bf16":
             return _narrow_lookup(node.op, *node.inputs)
         if not isinstance(node.op, _Heavy):
             return None
-        return ops.cast(_select(node.op, [ops.widen(x) for x in node.inputs], target), node.outputs[0].dtype)
+        inputs = [ops.widen(x) for x in node.inputs]
+        tuned = replace(target, choice=tuner(node.op, inputs)) if tuner else target
+        return ops.cast(_select(node.op, inputs, tuned), node.outputs[0].dtype)
 
     return rewrite(graph, rule)
 
@@ -90,5 +98,26 @@ def _attention(op: ops.Attention, q: Value, k: Value, v: Value, *masks: Value) -
     order = memory_order(q)
     heads_inside = q.rank > 2 and order is not None and order.index(q.rank - 2) < order.index(q.rank - 3)
     operands = with_contiguous_rows(q), readable(k), readable(v), *map(by_key, masks)
-    result = ops.apply(TiledAttention(op, heads_inside), *operands)
+    bounds = _keys_seen(op, masks)
+    result = ops.apply(
+        TiledAttention(op, heads_inside, bool(bounds)), *operands, *([readable(bounds)] if bounds else [])
+    )
     return ops.move_axis(result, -2, -3) if heads_inside else result
+
+
+def _keys_seen(op: ops.Attention, masks: Sequence[Value]) -> Value | None:
+    """For each query, the keys up to the last that the masks leave any weight, if that may save more than it costs."""
+    if not masks or sym.bounds(keys := masks[0].shape[-1])[1] < _FEW_KEYS:
+        return None
+    total = ops.lift(0.0)
+    for mask, fill in zip(map(unbroadcast, masks), op.fills):
+        total = total + mask if fill is None else ops.where(mask, total, fill)
+    if total.shape[-1] == 1 or (
+        not ops.is_constant(total) and total.shape[:-2] == masks[0].shape[:-2] and total.shape[-2] != 1
+    ):
+        return None
+    hidden = total - ops.reduce("max", total, [-1]) < -_OUT_OF_SIGHT
+    bounds = ops.reduce("max", ops.where(hidden, 0, ops.cast(ops.iota([keys]) + 1, I32)), [-1])
+    if (known := ops.array_of(bounds)) is not None and known.mean() > 0.9 * sym.nominal(keys):
+        return None
+    return ops.broadcast_to(bounds, (*masks[0].shape[:-1], 1))

@@ -5,17 +5,19 @@ It takes chunks from the front of its own range, and then from the back of the o
 are done, whoever did them, so a late or absent worker delays nothing.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
-from graphkiln.base.dtypes import I64
+from graphkiln.base.dtypes import I64, U8
 from graphkiln.format import abi
 from graphkiln.format.abi import LINE, Frame, Mailbox, Pool, Team
 from graphkiln.kernel import Builder, Function, Index, Pointer, Reg, select
 from graphkiln.targets.cpu.imports import call_import, call_python, clock, follow, watch
 
 _LOW_HALF = (1 << 32) - 1
+# About one panel.
+_UPCOMING_BYTES = 48 << 10
 # A waiting thread spins this often, then offers its core to others, and after that many offers naps.
 _SPINS, _YIELDS, _NAP_MICROSECONDS = 1 << 10, 1 << 12, 50
 
@@ -83,6 +85,16 @@ def _has_chunks(team: Pointer, seat: Reg) -> Reg:
     return claim >> 32 < claim & _LOW_HALF
 
 
+def _fetch_upcoming(k: Builder, frame: Pointer, team: Pointer, seat: Reg, idle: Callable[[], Reg]) -> None:
+    """For as long as a thread is idle, prefetch the start of what will be its share of the next large weight."""
+    with k.when((size := team[Team.UPCOMING + 1]) > 0):
+        start = follow(team[Team.UPCOMING]).viewed(U8) + size * seat // frame[Frame.THREADS]
+        for at in k.range(0, _UPCOMING_BYTES, 8 * abi.ALIGNMENT):
+            k.break_if(~idle())
+            for line in range(8):
+                start.prefetch(at + line * abi.ALIGNMENT, level=2)
+
+
 @cache
 def assist() -> Function:
     """assist(frame): a worker's whole part in a run of one stream."""
@@ -95,6 +107,7 @@ def assist() -> Function:
             with k.when(frame.atomic_load(Frame.FINISHED) != 0):
                 k.leave()
         k.call(_work(), frame, team, seat)
+        _fetch_upcoming(k, frame, team, seat, lambda: ~_has_chunks(team, seat))
     return k.finish()
 
 
@@ -209,6 +222,7 @@ def launch() -> Function:
         with k.when(frame[Frame.RECRUITED] == 0):
             _recruit(k, frame)
         k.call(_work(), frame, team, seat)
+        _fetch_upcoming(k, frame, team, seat, lambda: team.atomic_load(Team.PENDING) != 0)
         with _waiting(k, follow(frame[Frame.POOL])):
             k.break_if(team.atomic_load(Team.PENDING) == 0)
     with k.when(hook != 0):

@@ -1,0 +1,124 @@
+"""The option tune=: timing a few forms of each heavy kernel on this machine, and remembering the fastest."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from functools import cached_property
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F32, I32, U8, Array
+from graphkiln.base.errors import FileError, OptionError
+from graphkiln.base.files import cache_folder, write_atomically
+from graphkiln.graph import Graph, Op, Value, parameter
+from graphkiln.ops.core import concrete
+from graphkiln.passes.matching import unbroadcast
+from graphkiln.runtime.executor import Executor
+from graphkiln.runtime.model import Model
+from graphkiln.runtime.native import can_run
+from graphkiln.targets.cpu.target import BY_RULE, Choice, Target
+
+_FEWEST_FLOPS = 1 << 21
+_ROUNDS = 9
+# A candidate must beat the rule by this much, which is about the noise.
+_MARGIN = 0.97
+# In a model, weights have left the caches since their last use. Reading this much evicts them.
+_EVICTING_BYTES = 64 << 20
+
+
+class Tuner:
+    """Gives the choice for an operator on its operands. `build` compiles a graph for a target."""
+
+    def __init__(self, target: Target, build: Callable[[Graph, Target], Model]) -> None:
+        if not can_run(target.machine.architecture, target.flags):
+            raise OptionError(f"tune= times kernels, and this processor cannot run those for {target.name}")
+        self._target, self._build = replace(target, checked=False), build
+        self._known: dict[str, Choice] = {}
+
+    def __call__(self, op: Op, inputs: Sequence[Value]) -> Choice:
+        if not isinstance(op, ops.MatMul | ops.Conv) or inputs[0].dtype not in (F32, I32):
+            return BY_RULE
+        if sym.symbols(*(size for x in inputs for size in x.shape)):
+            return BY_RULE
+        depth = inputs[0].shape[-1] if isinstance(op, ops.MatMul) else sym.product(inputs[1].shape[1:])
+        if 2 * sym.nominal(sym.product(op.infer(*inputs).shape) * depth) < _FEWEST_FLOPS:
+            return BY_RULE
+        operands = [(x.type, unbroadcast(x).shape, ops.is_constant(x)) for x in inputs]
+        key = hashlib.sha256(repr((_processor(), self._target, op, operands)).encode()).hexdigest()[:32]
+        if key not in self._known:
+            path, candidates = Path(cache_folder(), "tuning", f"{key}.json"), list(_candidates(op, self._target))
+            self._known[key] = _recall(path, candidates) or _remember(path, self._fastest(op, inputs, candidates))
+        return self._known[key]
+
+    def _fastest(self, op: Op, inputs: Sequence[Value], candidates: Sequence[Choice]) -> Choice:
+        graph, executors = _alone(op, inputs), dict[bytes, tuple[Choice, Executor]]()
+        for choice in candidates:
+            model = self._build(graph, replace(self._target, choice=choice))
+            if (code := model._package.images[0].code) not in executors:
+                executors[code] = choice, Executor(model)
+        feed = [np.ones(concrete(x.shape, {}), x.dtype.numpy) for x in graph.inputs]
+        rounds = [[self._time(executor, feed) for _, executor in executors.values()] for _ in range(_ROUNDS)]
+        ratios = [median(times[n] / times[0] for times in rounds) for n in range(len(executors))]
+        return list(executors.values())[int(np.argmin(ratios))][0] if min(ratios) < _MARGIN else BY_RULE
+
+    def _time(self, executor: Executor, feed: Sequence[Array]) -> int:
+        self._ballast.max()
+        for array in feed:
+            array.fill(1)
+        start = time.perf_counter_ns()
+        executor.run(feed)
+        return time.perf_counter_ns() - start
+
+    @cached_property
+    def _ballast(self) -> Array:
+        return np.ones(_EVICTING_BYTES, np.uint8)
+
+
+def _candidates(op: Op, target: Target) -> Iterator[Choice]:
+    """The rule, and then one change to it at a time."""
+    yield BY_RULE
+    yield from (Choice(vectors=target.registers // 8 + more) for more in (0, 1))
+    yield from (Choice(rows_outer=True), Choice(rows_outer=False, depth=0), Choice(rows_outer=False, depth=256))
+    yield from (Choice(winograd=side) for side in (0, 2, 4) if isinstance(op, ops.Conv))
+
+
+def _alone(op: Op, inputs: Sequence[Value]) -> Graph:
+    """The operator with its own weights. Integer operands stand for bytes."""
+    parameters, operands = [], []
+    for number, x in enumerate(inputs):
+        if not ops.is_constant(x):
+            parameters.append(parameter(f"x{number}", U8 if x.dtype is I32 else F32, unbroadcast(x).shape))
+            x = ops.broadcast_to(ops.cast(parameters[-1], x.dtype), x.shape)
+        operands.append(x)
+    return Graph(tuple(parameters), (ops.apply(op, *operands),), ("y",))
+
+
+def _recall(path: Path, candidates: Sequence[Choice]) -> Choice | None:
+    with suppress(OSError, ValueError):
+        stored = json.loads(path.read_bytes())
+        return next((choice for choice in candidates if asdict(choice) == stored), None)
+    return None
+
+
+def _remember(path: Path, choice: Choice) -> Choice:
+    """A cache that cannot be written only costs time."""
+    with suppress(OSError, FileError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with write_atomically(path) as file:
+            file.write(json.dumps(asdict(choice)).encode())
+    return choice
+
+
+def _processor() -> tuple[str, int]:
+    name = ""
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        name = next((line for line in lines if line.startswith(("model name", "CPU part"))), "")
+    return name, len(os.sched_getaffinity(0))
