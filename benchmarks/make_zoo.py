@@ -140,7 +140,10 @@ def efficientnet(folder: Path) -> None:
     config = tf.EfficientNetConfig(
         num_labels=1000, width_coefficient=1.0, depth_coefficient=1.0, image_size=224, hidden_dim=1280
     )
-    export(folder, calibrated(tf.EfficientNetForImageClassification(config), image()), image())
+    model = tf.EfficientNetForImageClassification(config)
+    # The same mean. Its own pool has a window larger than the picture, which OpenVINO refuses.
+    model.efficientnet.pooler = torch.nn.AdaptiveAvgPool2d(1)
+    export(folder, calibrated(model, image()), image())
 
 
 def swin(folder: Path) -> None:

@@ -40,6 +40,16 @@ def test_the_profile_covers_every_kernel(cli):
     assert sum(kernel["share"] for kernel in profile) == pytest.approx(1)
 
 
+def test_the_roofline_holds_each_kernel_against_the_limits(cli):
+    found = cli(f"bench dense.kiln --roofline --json {BRIEFLY}").json()
+    roofline = found["roofline"]
+    for kernel, limit in zip(found["profile"], roofline["kernels"], strict=True):
+        assert limit["of_peak"] * roofline["peaks"]["float32"] == pytest.approx(kernel["gflops_per_second"])
+        assert limit["of_bandwidth"] * roofline["gigabytes_per_second"] == pytest.approx(kernel["gigabytes_per_second"])
+        assert 0 <= limit["waiting_ms"] <= kernel["ms"]
+    assert "of bandwidth" in " ".join(cli(f"bench dense.kiln --roofline {BRIEFLY}").out.split())
+
+
 def test_bench_as_text(cli):
     text = cli(f"bench dense.kiln --profile {BRIEFLY}").out
     assert all(part in text for part in ("p50", "p99", "runs/s", "arena", "Time by kind", "Time by kernel"))

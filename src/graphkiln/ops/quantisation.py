@@ -71,7 +71,7 @@ def centred(x: Value, zero: Value | None, dtype: DType) -> Value:
 
 
 def integer_matmul(a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> Value:
-    """(a - a_zero) @ (b - b_zero) in int32. A target knows these differences by their form, and multiplies the bytes."""
+    """(a - a_zero) @ (b - b_zero) in int32. A target knows such differences, and multiplies their bytes."""
     return matmul(centred(a, a_zero, I32), centred(b, b_zero, I32))
 
 

@@ -55,7 +55,8 @@ def _proceed(status: Reg) -> None:
 
 def _upcoming_weights(steps: Sequence[Launch]) -> dict[Launch, Buffer | None]:
     """For each launch, the next large weight that a later one streams."""
-    found, upcoming = {}, None
+    found: dict[Launch, Buffer | None] = {}
+    upcoming = None
     for launch in reversed(steps):
         found[launch] = upcoming
         large = (b for b in launch.arguments[1:2] if b.home == "weight" and sym.nominal(b.size) >= _LARGE_WEIGHT)

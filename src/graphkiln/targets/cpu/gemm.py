@@ -21,6 +21,8 @@ from graphkiln.targets.cpu.target import BY_RULE, Choice
 
 # Narrow weights are widened once into scratch memory if this many tiles read them, and else by each tile.
 _TILES_TO_WIDEN = 4
+# With fewer sums in a tile, each waits for its own last product.
+_FEWEST_SUMS = 7
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,7 @@ class Gemm(Tuned):
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
         shell = Shell(self.name, epilogue.operands, context)
-        tiles = _Tiles(self, *views, shell=shell, finish=Epilogue(shell, epilogue))
+        tiles = _Tiles(self, views[0], views[1], shell, Epilogue(shell, epilogue))
         order = tiles.cover_band() if context.banded else tiles.cover_all()
         kind = f" of {self.product}" * (self.product != FLOATS)
         return shell.finish(f"{tiles.most} x {tiles.width} register tiles{kind}, {order}")
@@ -88,6 +90,10 @@ class _Tiles:
             sym.product(self.row_shape),
             tile_rows(self.width // shell.lanes, shell.target, op.product),
         )
+        # Tiles that each lie within one line of an image have their rows at fixed distances, and need one address.
+        heights = range(self.most, _FEWEST_SUMS - 1, -1) if self.width == shell.lanes else [self.most]
+        self.in_line = next((n for n in heights if self.row_shape and self.row_shape[-1] % n == 0), None)
+        self.most = self.in_line or self.most
         self.last_sums = self.k.local(op.product.total, self.most * self.width)
 
     def cover_band(self) -> str:
@@ -191,8 +197,11 @@ class _Tiles:
         k, op, lanes, width = self.k, self.op, self.shell.lanes, self.width
         number = sym.flatten(index, self.batch)
         top, left = (first, number * op.columns) if op.side_by_side else (number * self.rows + first, 0)
-        rows = (first + sym.minimum(i, height - 1) for i in range(height if isinstance(height, int) else self.most - 1))
-        starts = [self.a.at([*index, *sym.unflatten(n, self.row_shape), *[0] * op.depth_rank]) for n in rows]
+        count = height if isinstance(height, int) else self.most - 1
+        rows = [sym.unflatten(first + sym.minimum(i, height - 1), self.row_shape) for i in range(count)]
+        if self.in_line and len(self.row_shape) > 1 and not self.shell.banded:
+            rows = [(*rows[0][:-1], rows[0][-1] + i) for i in range(count)]
+        starts = [self.a.at([*index, *row, *[0] * op.depth_rank]) for row in rows]
         origin = self.shell.operands[0] + (starts[0] + piece.offset)
         lines = [origin + (start - starts[0]) for start in starts]
         if isinstance(height, int):

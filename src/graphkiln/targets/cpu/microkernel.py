@@ -92,8 +92,8 @@ def multiply(
         values = [[total.value for total in row] for row in sums]
         lanes = values[0][0].lanes
         for depth, offset in steps:
-            line = panel + steps[0][0] * pitch + (depth - steps[0][0]) * pitch
-            vectors = [product.vector(line, j, lanes) for j in range(len(values[0]))]
+            step = panel + steps[0][0] * pitch + (depth - steps[0][0]) * pitch
+            vectors = [product.vector(step, j, lanes) for j in range(len(values[0]))]
             for row, totals in zip(rows, values):
                 element = product.element(row + steps[0][1] + (offset - steps[0][1]), lanes)
                 totals[:] = [product.add(total, element, vector) for vector, total in zip(vectors, totals)]

@@ -35,7 +35,7 @@ class Shell:
     """A kernel being built. Its arguments are the address of the symbols' values, and then each operand's."""
 
     def __init__(self, name: str, operands: Sequence[Operand], context: Context) -> None:
-        self.target = context.target
+        self.target, self.banded = context.target, context.banded
         self.k = k = Builder(name, checked=context.target.checked)
         arguments, self._chunk, self._scratch = k.pointer(ADDRESS), k.parameter(I64), k.pointer(U8)
         values = Pointer(arguments[0], I64)

@@ -46,8 +46,10 @@ class Sliding(Tuned):
         x, shape = views[0].shape, slid(views[0].shape, self.windows, 1)
         if len(self.windows) != 2 or not views[0].is_reshape:
             return None
-        sizes = map(sym.nominal, (sym.product(shape), sym.product(x[:-1]), shape[2], x[2], x[0]))
-        return Banding(*sizes, window=self.windows[0])  # type: ignore[misc]
+        images, depth, operand_line, height, line = map(sym.nominal, (*x[:3], *shape[1:3]))
+        return Banding(
+            images * height * line, images * depth * operand_line, line, operand_line, images, self.windows[0]
+        )
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
         x, lanes, window = views[0], context.target.lanes, self.windows[-1]
