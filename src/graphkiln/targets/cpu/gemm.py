@@ -134,7 +134,9 @@ class _Tiles:
                     following = (piece.source + length * self.pitch).viewed(U8)
                     piece = self.widened(piece, wide, length) if widens else piece
                     for tile in k.range(first_tile, last_tile):
-                        ahead = Lookahead(following + (tile - first_tile) * length * share, share)
+                        # A single tile reads the weights once and in order, which the processor prefetches best itself.
+                        start_at = following + (tile - first_tile) * length * share
+                        ahead = None if tiles == 1 else Lookahead(start_at, share)
                         own = (
                             replace(piece, kept=kept + (tile - first_tile) * self.most * self.width) if trips else piece
                         )
