@@ -14,6 +14,7 @@ from graphkiln.kernel import Builder
 from graphkiln.kernel.dots import dot
 from graphkiln.llvm import assembly
 from graphkiln.ops import Window
+from graphkiln.ops.attention import attend, band
 from graphkiln.ops.quantisation import dequantise, integer_conv, integer_matmul, quantise
 from graphkiln.runtime.native import can_run
 from graphkiln.targets.cpu.target import TARGETS
@@ -121,6 +122,20 @@ def test_bf16_convolution_and_lookup(target):
 
     model = check(function, np.arange(81).reshape(1, 9, 9) * 100, precision="bf16", target=target)
     assert model.memory.weight_bytes < 0.6 * table.nbytes
+
+
+def test_bf16_attention_multiplies_pairs():
+    def function(q, k, v):
+        mask = band(q.shape[2], k.shape[2], k.shape[2] - q.shape[2], None, 0)
+        return attend(q, k, v, [mask]).output, attend(q, k, v).output
+
+    feeds = [
+        [rounded(normal(1, h, n, d)) for h, n, d in ((4, s, 34), (2, t, 34), (2, t, 19))]
+        for s, t in ((70, 197), (1, 8))
+    ]
+    for shapes, also in ((None, []), ([(1, 4, "s", 34), (1, 2, "t", 34), (1, 2, "t", 19)], feeds[1:])):
+        model = check(function, *feeds[0], shapes=shapes, also=also, precision="bf16", target=EXTENDED, tolerance=3e-3)
+        assert [step.inputs[0].dtype for step in steps(model) if step.kind == "attention"] == [BF16] * 2
 
 
 def test_an_unknown_precision_is_refused():

@@ -28,7 +28,7 @@ def read_source(source: object, signature: Signature) -> Graph:
         except ModuleNotFoundError as error:
             if error.name != "torch":
                 raise
-            raise ModelError(f"{source}: reading it needs PyTorch. Run: pip install 'graphkiln[torch]'") from None
+            raise ModelError(f"{source}: reading it needs PyTorch. Run: pip install torch") from None
         return torch.import_program(source, signature)
     from graphkiln.frontends import onnx
 

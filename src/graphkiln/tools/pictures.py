@@ -57,7 +57,7 @@ def _decode(path: Path) -> Array:
     try:
         from PIL import Image, ImageOps
     except ImportError:
-        raise OptionError(f"reading {path} needs Pillow: pip install 'graphkiln[images]'") from None
+        raise OptionError(f"reading {path} needs Pillow: pip install pillow") from None
     try:
         with Image.open(path) as file:
             picture = ImageOps.exif_transpose(file)

@@ -38,7 +38,9 @@ class Product:
         return self.pack // 2 if self.lowering == "paired" else 0
 
     def element(self, at: Pointer, lanes: int) -> Reg:
-        return at[0] if self.pack == 1 else at.address.k.value(at.viewed(I32)[0], lanes=lanes).bitcast(at.dtype)
+        return (
+            at[0] if self.pack == 1 else at.address.k.value(at.viewed(I32)[0], lanes=lanes).bitcast(self.left.storage)
+        )
 
     def vector(self, at: Pointer, number: int, lanes: int) -> Reg:
         """One vector of a step of a panel, widened if it is narrower than the left operand."""
@@ -53,6 +55,8 @@ class Product:
 
 
 FLOATS = Product()
+# A tensor is cast whole for the sake of a part of this fraction, such as the keys among joined projections.
+_SHARERS = 8
 
 
 @dataclass(frozen=True)
@@ -77,16 +81,16 @@ def choose_factors(a: Value, b: Value, target: Target, zero_per_row: bool) -> Fa
             return Factors(FLOATS, a, b)
         if "bf16" not in target.extensions:
             return Factors(Product(F32, BF16), a, ops.constant(known, BF16))
-        return Factors(Product(BF16, BF16, target.lowering("bf16")), _recast(a, BF16), ops.constant(known, BF16))
+        return Factors(Product(BF16, BF16, target.lowering("bf16")), recast(a, BF16), ops.constant(known, BF16))
     if a.dtype is not I32 or not (_is_short(a) and _is_short(b)):
         return None
     lowering = target.lowering("vnni")
     if known is None or known.min() < I8.lowest or known.max() > I8.highest:
-        return Factors(Product(I16, I16, lowering), _recast(a, I16), _recast(b, I16))
+        return Factors(Product(I16, I16, lowering), recast(a, I16), recast(b, I16))
     codes, zero = _centred(a) or (None, None)
     steady = zero is None or zero.size == 1 or (zero_per_row and zero.shape[-1] == 1)
     if codes is None or not steady or ("vnni" not in target.extensions and (lowering == "plain" or _saturates(known))):
-        return Factors(Product(I16, I8, lowering), _recast(a, I16), ops.constant(known, I8))
+        return Factors(Product(I16, I8, lowering), recast(a, I16), ops.constant(known, I8))
     if codes.dtype is I8:
         source, view = ops.as_view(codes)
         codes = ops.view(ops.bitcast(source, U8) ^ 128, view)
@@ -111,10 +115,10 @@ def in_whole_steps(factors: Factors, groups: int = 1) -> Factors:
     return replace(factors, left=a, right=ops.pad(b, [(0, 0)] * (b.rank - 2) + [(0, extra)]))
 
 
-def _recast(x: Value, dtype: DType) -> Value:
+def recast(x: Value, dtype: DType) -> Value:
     """The cast goes before any view, where it can fuse with the kernel that makes `x`."""
     source, view = ops.as_view(x)
-    whole = sym.nonnegative(unbroadcast(x).size - source.size) and not isinstance(source.op, ops.View)
+    whole = sym.nonnegative(_SHARERS * unbroadcast(x).size - source.size) and not isinstance(source.op, ops.View)
     return ops.view(ops.cast(source, dtype), view) if whole else ops.cast(x, dtype)
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BF16, F32, I32
+from graphkiln.base.dtypes import BF16, F32, I32, U16, U32
 from graphkiln.graph import Graph, Node, Op, Value
 from graphkiln.ops.gradients import WeightGradient
 from graphkiln.passes import rewrite
@@ -24,7 +24,7 @@ from graphkiln.targets.cpu.operands import (
 )
 from graphkiln.targets.cpu.outer import outer_products
 from graphkiln.targets.cpu.panels import pack_panels
-from graphkiln.targets.cpu.products import choose_factors, in_whole_steps
+from graphkiln.targets.cpu.products import FLOATS, Product, choose_factors, in_whole_steps, recast
 from graphkiln.targets.cpu.target import Choice, Target
 
 _Heavy = ops.MatMul | ops.Conv | ops.Pool | ops.Attention | WeightGradient
@@ -49,7 +49,7 @@ def select_kernels(graph: Graph, target: Target, tuner: Callable[[Op, Sequence[V
 
 def _select(op: _Heavy, inputs: list[Value], target: Target) -> Value:
     if isinstance(op, ops.Attention):
-        return _attention(op, *inputs)
+        return _attention(op, target, *inputs)
     if isinstance(op, ops.MatMul):
         return _matmul(inputs[0], inputs[1], target)
     if isinstance(op, ops.Conv):
@@ -85,7 +85,7 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
     return factors.corrected(result, lambda: ops.reduce("add", distinct, [-2]))
 
 
-def _attention(op: ops.Attention, q: Value, k: Value, v: Value, *masks: Value) -> Value:
+def _attention(op: ops.Attention, target: Target, q: Value, k: Value, v: Value, *masks: Value) -> Value:
     def readable(x: Value) -> Value:
         return x if is_direct(x) and matrix_strides(ops.as_view(x)[1]) else with_contiguous_rows(x)
 
@@ -97,12 +97,28 @@ def _attention(op: ops.Attention, q: Value, k: Value, v: Value, *masks: Value) -
 
     order = memory_order(q)
     heads_inside = q.rank > 2 and order is not None and order.index(q.rank - 2) < order.index(q.rank - 3)
+    product = FLOATS
+    if target.precision == "bf16" and "bf16" in target.extensions and q.shape[-1] % 2 == 0:
+        product, (q, k, v) = Product(BF16, BF16, target.lowering("bf16")), (recast(x, BF16) for x in (q, k, v))
+        k, v = with_contiguous_rows(k), _in_pairs_of_rows(v)
     operands = with_contiguous_rows(q), readable(k), readable(v), *map(by_key, masks)
     bounds = _keys_seen(op, masks)
     result = ops.apply(
-        TiledAttention(op, heads_inside, bool(bounds)), *operands, *([readable(bounds)] if bounds else [])
+        TiledAttention(op, heads_inside, bool(bounds), product), *operands, *([readable(bounds)] if bounds else [])
     )
     return ops.move_axis(result, -2, -3) if heads_inside else result
+
+
+def _in_pairs_of_rows(x: Value) -> Value:
+    """The bfloat16s of each two rows as one row of 32-bit words."""
+    distinct, (rows, columns) = one_of_each(x, 2), x.shape[-2:]
+    padded = ops.pad(distinct, [*[(0, 0)] * (x.rank - 2), (0, rows % 2)])
+    shape = (*distinct.shape[:-2], sym.ceildiv(rows, 2), columns)
+    low, high = (
+        ops.cast(ops.bitcast(ops.reindex(padded, shape, lambda *i, n=n: (*i[:-2], 2 * i[-2] + n, i[-1])), U16), U32)
+        for n in (0, 1)
+    )
+    return ops.broadcast_to(low | ops.shift_left(high, 16), (*x.shape[:-2], *shape[-2:]))
 
 
 def _keys_seen(op: ops.Attention, masks: Sequence[Value]) -> Value | None:
