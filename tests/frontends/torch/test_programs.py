@@ -172,7 +172,7 @@ def test_command_line_without_pytorch(tmp_path):
     (path := tmp_path / "model.pt2").write_bytes(b"PK")
     script = "import sys; sys.modules['torch'] = None; from graphkiln.cli import main; main()"
     done = subprocess.run([sys.executable, "-c", script, "inspect", path], capture_output=True, text=True)
-    assert done.returncode and "graphkiln[torch]" in done.stderr and "Traceback" not in done.stderr
+    assert done.returncode and "pip install torch" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_refusals():
