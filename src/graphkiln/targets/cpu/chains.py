@@ -97,7 +97,7 @@ def _chain(links: tuple[_Link, ...], target: Target) -> Chain | None:
     overlap = sum(max(sym.nominal(x.banding.window.reach) - x.banding.window.stride, 0) for x in links[1:])
     chunks = min(max(lines // max(_LINES_PER_OVERLAP * overlap, 1), 1), 4 * target.cores)
     chunks = 1 << chunks.bit_length() - 1
-    for band in (n for n in (8, 4, 2, 1) if len(links) == 1 or chunks >= target.cores // 2):
+    for band in (n for n in (8, 4, 2, 1) if len(links) == 1 or chunks >= target.cores):
         spans = (_ranges(links, n * line, min(n + band, lines) * line) for n in range(lines if len(links) > 1 else 1))
         room = tuple(map(max, zip(*([sym.nominal(end - first) for first, end in span[:-1]] for span in spans))))
         if sum(count * link.row_bytes for count, link in zip(room, links)) <= spare:
