@@ -5,7 +5,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from oracle import NARROW, WIDE, assert_close, check, graph_of, normal, steps
+from oracle import NARROW, WIDE, assert_close, both_widths, check, graph_of, kinds, normal, steps
 
 import graphkiln as gk
 from graphkiln import ops
@@ -75,6 +75,20 @@ def test_integer_convolution_is_exact(channels, groups, limit, target):
         return integer_conv(ops.move_axis(x, 1, -1), zero, ops.constant(weights), None, windows, groups)
 
     check(function, codes(np.uint8, 2, channels, 9, 8), np.array(131, np.uint8), target=target)
+
+
+@both_widths
+@pytest.mark.parametrize(("codes_type", "weights_type"), [(np.uint8, np.int8), (np.int8, np.uint8)])
+def test_integer_winograd_is_exact(codes_type, weights_type, target):
+    weights = codes(weights_type, 259, 3, 3, 262)
+
+    def function(x, zero):
+        return integer_conv(x, zero, ops.constant(weights), None, [Window(3, 1, 1, 1, 1), Window(3, 1, 1, 3, 0)], 1)
+
+    model = check(
+        function, codes(codes_type, 2, 14, 13, 262), np.array(np.iinfo(codes_type).max, codes_type), target=target
+    )
+    assert "winograd_product" in kinds(model)
 
 
 def test_a_qdq_block_multiplies_bytes_and_passes_only_bytes_between_kernels():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import F32
+from graphkiln.base.dtypes import F32, I16
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
 from graphkiln.ops.gradients import WeightGradient
@@ -21,7 +21,7 @@ from graphkiln.targets.cpu.operands import (
 )
 from graphkiln.targets.cpu.outer import outer_products
 from graphkiln.targets.cpu.panels import pack_panels
-from graphkiln.targets.cpu.products import choose_factors, fits_float32, in_whole_steps
+from graphkiln.targets.cpu.products import choose_factors, in_whole_steps, recast, sums_stay_below
 from graphkiln.targets.cpu.sliding import MAX_TAPS, Sliding
 from graphkiln.targets.cpu.target import Target
 
@@ -43,13 +43,18 @@ def _can_slide(windows: Sequence[ops.Window]) -> bool:
 def convolve(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
     shape, groups, rank = op.infer(x, weights).shape, op.groups, len(op.windows)
     outputs, depthwise = shape[-1] // groups, groups > 1 and weights.shape[-1] == 1 and _can_slide(op.windows)
-    if depthwise and (x.dtype is F32 or fits_float32(x, weights, sym.product(weights.shape[1:]))):
+    # float32 holds every integer up to 2**24.
+    if depthwise and (x.dtype is F32 or sums_stay_below(1 << 24, x, weights, sym.product(weights.shape[1:]))):
         wide = ops.cast(x, F32)
         wide = wide if outputs == 1 else ops.copy(ops.along(wide, -1, shape[-1], lambda channel: channel // outputs))
         taps = ops.copy(ops.move_axis(ops.squeeze(ops.cast(weights, F32), [-1]), 0, -1))
         return ops.cast(ops.apply(Sliding("add", op.windows, "depthwise"), channels_last(wide), taps), x.dtype)
     if tile := winograd.choose_tile(op.windows, groups, x, shape[-1], ops.is_constant(weights), target):
-        return winograd.convolve(op, channels_last(x), weights, tile, target)
+        if x.dtype is F32:
+            return winograd.convolve(op, channels_last(x), weights, tile, target)
+        # Its sums are four times the true ones until the end.
+        if x.shape[-1] % 2 == 0 and sums_stay_below(1 << 29, x, weights, sym.product(weights.shape[1:])):
+            return winograd.convolve(op, channels_last(recast(x, I16)), weights, tile, target)
 
     # The filters are [groups, *window, channels, outputs], and the rows [groups, batch, *positions, *window, channels].
     filters = ops.reindex(weights, (groups, *weights.shape[1:], outputs), lambda g, *i: (g * outputs + i[-1], *i[:-1]))

@@ -98,10 +98,10 @@ def choose_factors(a: Value, b: Value, target: Target, zero_per_row: bool) -> Fa
     return Factors(Product(U8, I8, lowering), codes, ops.constant(known, I8), zero and ops.cast(zero, U8))
 
 
-def fits_float32(a: Value, b: Value, depth: sym.Dim) -> bool:
-    """Whether these are differences of 8-bit integers, and so few that float32 holds their dot product exactly."""
+def sums_stay_below(limit: int, a: Value, b: Value, depth: sym.Dim) -> bool:
+    """Whether these are differences of 8-bit integers, and so few that no dot product of them reaches the limit."""
     small = (_centred(x) if (known := ops.array_of(x)) is None else np.abs(known).max() <= 255 for x in (a, b))
-    return a.dtype is I32 and isinstance(depth, int) and depth * 255 * 255 <= 1 << 24 and all(small)
+    return a.dtype is I32 and isinstance(depth, int) and depth * 255 * 255 < limit and all(small)
 
 
 def in_whole_steps(factors: Factors, groups: int = 1) -> Factors:

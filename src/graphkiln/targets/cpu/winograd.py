@@ -12,7 +12,7 @@ from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import F32, Array
+from graphkiln.base.dtypes import F32, I16, I32, Array
 from graphkiln.fusion import Nest
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import Reg, fma, select
@@ -23,6 +23,7 @@ from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.gemm import Gemm
 from graphkiln.targets.cpu.outer import outer_products
 from graphkiln.targets.cpu.panels import pack_panels
+from graphkiln.targets.cpu.products import FLOATS, Product
 from graphkiln.targets.cpu.shell import Context, Shell
 from graphkiln.targets.cpu.target import Target
 
@@ -30,6 +31,10 @@ from graphkiln.targets.cpu.target import Target
 _PAIRS = {2: (1.0,), 4: (0.6875, 1.5)}
 # In floating-point operations: fetching a byte of weights from memory, and transforming one value.
 _BYTE_COST, _TRANSFORM_COST = 8, 40
+# By `m`: what a product of integers costs in the same units, and the bytes of a weight.
+_INTEGER_COSTS = {1: (1.0, 1), 2: (1.4, 2)}
+# Evaluated at those points, integer filters are multiples of a quarter.
+_FRACTION_BITS = 2
 # It must win by this much, to be worth its larger weights.
 _MARGIN = 0.8
 
@@ -40,10 +45,12 @@ def choose_tile(
     """The `m` at which Winograd is fastest, if it clearly beats direct convolution. `fixed` filters are constants."""
     if groups != 1 or [(w.size, w.stride, w.dilation) for w in windows] != [(3, 1, 1)] * 2:
         return None
-    if x.dtype is not F32 or sym.symbols(x.shape[-1], outputs):
+    # Integers stay exact with the smaller tile, in 16 bits, at which VNNI would be half as fast.
+    integers = x.dtype is I32 and fixed and "vnni" not in target.extensions
+    if not (x.dtype is F32 or integers) or sym.symbols(x.shape[-1], outputs):
         return None
     if target.choice.winograd is not None:
-        return target.choice.winograd
+        return min(target.choice.winograd, 2) if integers else target.choice.winograd
     batch, height, width, results = map(sym.nominal, slid(x.shape, windows, outputs))
     inputs = sym.nominal(x.shape[-1])
 
@@ -51,25 +58,24 @@ def choose_tile(
         tiles, points = batch * -(-height // m) * -(-width // m), (m + 2) ** 2
         transforms = _TRANSFORM_COST * tiles * (max(inputs, 16) + max(results, 16)) * (m > 1)
         # Other filters are transformed on every run, and go through memory once more.
-        filters = max(2 * tiles, 4 * _BYTE_COST) + 8 * _BYTE_COST * (m > 1 and not fixed)
+        work, size = _INTEGER_COSTS[m] if integers else (2, 4)
+        filters = max(work * tiles, size * _BYTE_COST) + 8 * _BYTE_COST * (m > 1 and not fixed)
         return points * (inputs * results * filters + transforms)
 
-    best = min(_PAIRS, key=cost)
+    best = 2 if integers else min(_PAIRS, key=cost)
     # Winograd stays in float32, since it would magnify the rounding of bfloat16, whose products take half the time.
-    halved = fixed and target.precision == "bf16" and "bf16" in target.extensions
+    halved = fixed and not integers and target.precision == "bf16" and "bf16" in target.extensions
     return best if cost(best) < _MARGIN * cost(1) / (1 + halved) else None
 
 
 def convolve(op: ops.Conv, x: Value, weights: Value, m: int, target: Target) -> Value:
-    """`x` must be strided, with contiguous channels."""
+    """`x` must be strided, with contiguous channels. Integer ones are int16, and have an even number of those."""
     shape, points, outputs = op.infer(x, weights).shape, (m + 2) ** 2, weights.shape[0]
-    panels = _evaluate_filters(weights, m, target)
-    grid = _grid(shape, m)
+    product = FLOATS if x.dtype is F32 else Product(I16, I16, target.lowering("vnni"))
+    panels, grid = _evaluate_filters(weights, m, product, target), _grid(shape, m)
     tiles = ops.apply(_Spread(m, grid, tuple(w.before for w in op.windows)), x)
-    product = Gemm(
-        (tiles.shape[0], points * outputs), outputs, side_by_side=True, name="winograd_product", choice=target.choice
-    )
-    return ops.apply(_Collect(m, grid, shape), ops.apply(product, ops.move_axis(tiles, 1, 0), panels))
+    gemm = Gemm((tiles.shape[0], points * outputs), outputs, 1, True, "winograd_product", product, target.choice)
+    return ops.apply(_Collect(m, grid, shape), ops.apply(gemm, ops.move_axis(tiles, 1, 0), panels))
 
 
 def weight_gradient(windows: Sequence[ops.Window], x: Value, dy: Value, m: int, target: Target) -> Value:
@@ -88,12 +94,14 @@ def _grid(shape: Shape, m: int) -> Shape:
     return shape[0], sym.ceildiv(shape[1], m), sym.ceildiv(shape[2], m)
 
 
-def _evaluate_filters(weights: Value, m: int, target: Target) -> Value:
+def _evaluate_filters(weights: Value, m: int, product: Product, target: Target) -> Value:
     """The packed panels of each point."""
     both_axes, inputs = np.kron(_filter_matrix(m), _filter_matrix(m)), weights.shape[-1]
     if (filters := ops.array_of(weights)) is not None:
-        evaluated = (both_axes @ filters.transpose(1, 2, 3, 0).reshape(9, -1)).astype(np.float32)
-        return pack_panels(ops.constant(evaluated.reshape(len(both_axes), -1, filters.shape[0])), target)
+        evaluated = both_axes @ filters.transpose(1, 2, 3, 0).reshape(9, -1)
+        evaluated = evaluated if product == FLOATS else np.rint(evaluated * (1 << _FRACTION_BITS))
+        known = ops.constant(evaluated.reshape(len(both_axes), -1, filters.shape[0]), product.right)
+        return pack_panels(known, target, 1, product)
     # The taps of each row of a panel make a panel themselves, of a GEMM that leaves its results packed.
     taps = pack_panels(ops.transpose(weights, (3, 1, 2, 0)), target, 3)
     panels, _, width = taps.shape
@@ -169,14 +177,15 @@ class _Spread(Tuned):
         return "winograd_input"
 
     def infer(self, *inputs: Value) -> Type:
-        return Type(F32, (sym.product(self.grid), (self.m + 2) ** 2, inputs[0].shape[-1]))
+        return Type(inputs[0].dtype, (sym.product(self.grid), (self.m + 2) ** 2, inputs[0].shape[-1]))
 
     def flops(self, views: tuple[ops.View, ...]) -> Dim:
         return 6 * sym.product(self.grid) * (self.m + 2) ** 2 * views[0].shape[-1]
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
         shell, (x,), side = Shell(self.label, epilogue.operands, context), views, self.m + 2
-        k, finish, lanes, (_, *lengths, channels) = shell.k, Epilogue(shell, epilogue), context.target.lanes, x.shape
+        k, finish, (_, *lengths, channels) = shell.k, Epilogue(shell, epilogue), x.shape
+        lanes = shell.lanes * 32 // shell.operands[0].dtype.bits
         reach, transform = (self.m, _distribute) if self.gradient else (side, _spread)
         for image, *tile in shell.items(self.grid, 8 * side * side * channels):
             down, across = ([t * self.m - before + n for n in range(reach)] for t, before in zip(tile, self.before))
@@ -215,7 +224,7 @@ class _Collect(Tuned):
         return "winograd_output"
 
     def infer(self, *inputs: Value) -> Type:
-        return Type(F32, self.shape)
+        return Type(inputs[0].dtype, self.shape)
 
     def flops(self, views: tuple[ops.View, ...]) -> Dim:
         return 4 * sym.product(views[0].shape)
@@ -240,5 +249,10 @@ class _Collect(Tuned):
                         top, left = down * m + y, across * m + x
                         with k.when((k.value(top) < height) & (k.value(left) < width)):
                             pixel = sym.flatten([image, top, left], self.shape[:-1])
-                            finish(k.index(pixel, 0, sym.product(self.shape[:-1]) - 1), channel, value, live)
+                            finish(
+                                k.index(pixel, 0, sym.product(self.shape[:-1]) - 1),
+                                channel,
+                                value if value.dtype is F32 else value >> _FRACTION_BITS,
+                                live,
+                            )
         return shell.finish(f"tiles of {m} x {m}")
