@@ -91,6 +91,25 @@ def test_integer_winograd_is_exact(codes_type, weights_type, target):
     assert "winograd_product" in kinds(model)
 
 
+@pytest.mark.parametrize("outliers", [0, 4])
+@pytest.mark.parametrize("l2_bytes", [512 << 10, 16 << 10])
+def test_joined_steps_are_exact_at_the_edge_of_16_bits(outliers, l2_bytes):
+    weights = codes(np.int8, 37, 3, 3, 56, limit=32)
+    for n in range(outliers):
+        weights[9 * n, n % 3, 2, 8 * n : 8 * n + 8] = 64 * (-1) ** n
+
+    def function(x):
+        matrix, windows = ops.constant(weights.reshape(37, -1).T), [Window(3, 2, 1, 1, 1)] * 2
+        rows = ops.reshape(x, (x.shape[0] * 7, weights[0].size))
+        return integer_conv(x, None, ops.constant(weights), None, windows, 1), integer_matmul(rows, None, matrix, None)
+
+    x = np.maximum(codes(np.uint8, 2, 9, 7, 56), np.uint8([[255], [0], [255], [0], [255], [255], [0]]))
+    model = check(function, x, shapes=[("n", 9, 7, 56)], target=replace(NARROW, l2_bytes=l2_bytes))
+    assert [len(step.inputs) for step in steps(model) if "tiles of uint8" in step.strategy] == [
+        4 if outliers else 2
+    ] * 2
+
+
 def test_a_qdq_block_multiplies_bytes_and_passes_only_bytes_between_kernels():
     def requantised(x, scale, zero):
         zero = ops.constant(zero, U8)

@@ -195,6 +195,9 @@ class _FunctionPrinter:
                 return f"{'fcmp' if kind == 0 else 'icmp'} {prefix}{detail} {typed[0]}, {pairs[1][1]}"
             case "select":
                 return f"select {', '.join(typed)}"
+            case "byte_pairs":
+                name = "avx2.pmadd.ub.sw" if result.lanes == 16 else "avx512.pmaddubs.w.512"
+                return self.intrinsic(type_, f"x86.{name}", *pairs)
             case "dot":
                 return self.dot(result, pairs, operands[1].type.dtype, fused=detail == "fused")
             case "convert":
@@ -239,15 +242,8 @@ class _FunctionPrinter:
             return self.intrinsic(
                 type_, f"x86.avx512.vpdp{'bu' if left is U8 else 'ws'}sd.{bits}", operands[0], *factors
             )
-        names = (
-            ("avx2.pmadd.ub.sw", "avx2.pmadd.wd") if bits == 256 else ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")
-        )
-        if left is U8:
-            factors = [
-                (shorts, self.temporary(self.intrinsic(shorts, f"x86.{names[0]}", *factors))),
-                (shorts, "splat (i16 1)"),
-            ]
-        return f"add {type_} {total}, {self.temporary(self.intrinsic(type_, f'x86.{names[1]}', *factors))}"
+        name = "avx2.pmadd.wd" if bits == 256 else "avx512.pmaddw.d.512"
+        return f"add {type_} {total}, {self.temporary(self.intrinsic(type_, f'x86.{name}', *factors))}"
 
     def convert(self, x: ir.Operand, result: ir.Type) -> str:
         source, target = x.type.dtype, result.dtype

@@ -20,7 +20,7 @@ from graphkiln.targets.cpu.operands import (
     unfold,
 )
 from graphkiln.targets.cpu.outer import outer_products
-from graphkiln.targets.cpu.panels import pack_panels
+from graphkiln.targets.cpu.outliers import pack_weights
 from graphkiln.targets.cpu.products import choose_factors, in_whole_steps, recast, sums_stay_below
 from graphkiln.targets.cpu.sliding import MAX_TAPS, Sliding
 from graphkiln.targets.cpu.target import Target
@@ -70,8 +70,8 @@ def convolve(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
         rows, packed = ops.move_axis(_rows(x, op, 0), -1, rank + 2), ops.move_axis(packed, -2, 1)
     else:
         rows = _rows(channels_last(x), op, 0 if zero is None else ops.reshape(zero, ()))
-    gemm = Gemm(shape, outputs, rank + 1, True, "conv", factors.product, target.choice)
-    result = ops.apply(gemm, rows, pack_panels(packed, target, rank + 1, factors.product))
+    product, panels = pack_weights(packed, target, rank + 1, factors.product)
+    result = ops.apply(Gemm(shape, outputs, rank + 1, True, "conv", product, target.choice), rows, *panels)
     return factors.corrected(result, lambda: ops.reduce("add", weights, range(1, weights.rank), keepdims=False))
 
 

@@ -30,7 +30,7 @@ class Gemm(Tuned):
     """a [*batch, *rows, *depth] times packed panels [*batch, panels, steps, width], of which `columns` are real.
 
     `a` is any view that is linear along the depth. The batches' results lie one after another, or, for the groups
-    of a convolution, side by side in each row.
+    of a convolution, side by side in each row. Two more operands, if any, are the panels' `outliers`.
     """
 
     shape: Shape
@@ -52,7 +52,7 @@ class Gemm(Tuned):
         return 2 * sym.product(views[0].shape) * self.columns
 
     def banding(self, views: tuple[ops.View, ...]) -> Banding | None:
-        a, b = views
+        a, b, *_ = views
         if not a.is_reshape or sym.product(b.shape[:-3]) != 1 or self.product.right.bits < self.product.left.bits:
             return None
         rows = sym.nominal(sym.product(a.shape[: -self.depth_rank]))
@@ -60,7 +60,7 @@ class Gemm(Tuned):
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
         shell = Shell(self.name, epilogue.operands, context)
-        tiles = _Tiles(self, views[0], views[1], shell, Epilogue(shell, epilogue))
+        tiles = _Tiles(self, views, shell, Epilogue(shell, epilogue))
         order = tiles.cover_band() if context.banded else tiles.cover_all()
         kind = f" of {self.product}" * (self.product != FLOATS)
         return shell.finish(f"{tiles.most} x {tiles.width} register tiles{kind}, {order}")
@@ -81,7 +81,9 @@ class _Piece:
 
 
 class _Tiles:
-    def __init__(self, op: Gemm, a: ops.View, b: ops.View, shell: Shell, finish: Epilogue) -> None:
+    def __init__(self, op: Gemm, views: tuple[ops.View, ...], shell: Shell, finish: Epilogue) -> None:
+        a, b = views[:2]
+        self.outliers = views[3].shape[1] if len(views) > 2 else 0
         self.op, self.a, self.b, self.shell, self.k, self.finish = op, a, b, shell, shell.k, finish
         *self.batch, self.panels, self.steps, pitch = b.shape
         self.pitch, self.width = sym.nominal(pitch), sym.nominal(pitch) // op.product.pack
@@ -166,7 +168,8 @@ class _Tiles:
             return None
         trips, count = sym.nominal(self.runs[0].trips), -(-self.steps // blocks.depth)
         count = next((n for n in range(count, 2 * count) if trips % n == 0), min(count, trips))
-        return -(-trips // count) if count > 1 else None
+        together = 1 + (self.op.product.joined and len(self.runs) == 1)
+        return -(-trips // (count * together)) * together if count > 1 else None
 
     def whole(self, index: list[Dim], panel: Dim) -> _Piece:
         return _Piece(self.shell.operands[1] + self.b.at([*index, panel, 0, 0]), self.op.product, self.runs)
@@ -208,14 +211,14 @@ class _Tiles:
         lines = [origin + (start - starts[0]) for start in starts]
         if isinstance(height, int):
             for column, counts in _panel_of(k, panel, op.columns, width, lanes):
-                sums = self.sums(lines, len(counts), piece, ahead)
+                sums = self.sums(lines, len(counts), panel, piece, ahead)
                 with _when(k, piece.is_last):
                     self.finish.tile(top, left + column, sums, counts)
             return
         # The heights that a last tile may have share one epilogue, or the code would be several times as long.
         for candidate in range(1, self.most):
             with k.when(k.value(height) == candidate):
-                for i, totals in enumerate(self.sums(lines[:candidate], width // lanes, piece, ahead)):
+                for i, totals in enumerate(self.sums(lines[:candidate], width // lanes, panel, piece, ahead)):
                     for j, total in enumerate(totals):
                         self.last_sums.store(i * width + j * lanes, total)
         with _when(k, piece.is_last):
@@ -225,10 +228,19 @@ class _Tiles:
                         total = self.last_sums.load(row * width + j * lanes, lanes)
                         self.finish(top + row, left + column + j * lanes, total, live)
 
-    def sums(self, lines: list[Pointer], vectors: int, piece: _Piece, ahead: Lookahead | None) -> list[list[Reg]]:
+    def sums(
+        self, lines: list[Pointer], vectors: int, panel: Dim, piece: _Piece, ahead: Lookahead | None
+    ) -> list[list[Reg]]:
         k, lanes = self.k, self.shell.lanes
         sums = [[k.variable(0, piece.product.total, lanes) for _ in range(vectors)] for _ in lines]
         multiply(sums, lines, piece.runs, piece.source, self.pitch, ahead, piece.product)
+        with _when(k, piece.is_last if self.outliers != 0 else None):
+            for number in k.range(panel * self.outliers, (panel + 1) * self.outliers):
+                step = k.index(self.shell.operands[3][number], 0, self.steps - 1)
+                trips = sym.unflatten(step, [run.trips for run in self.runs])
+                offset = k.index(sum(trip * run.stride for trip, run in zip(trips, self.runs)) - piece.offset, None)
+                weights, single = self.shell.operands[2] + number * self.pitch, replace(piece.product, joined=False)
+                multiply(sums, [line + offset for line in lines], [], weights, self.pitch, None, single)
         if piece.kept and piece.is_first is not None:
             places = [(i * self.width + j * lanes, total) for i, row in enumerate(sums) for j, total in enumerate(row)]
             with k.when(~piece.is_first):

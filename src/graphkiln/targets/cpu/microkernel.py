@@ -34,7 +34,7 @@ class Lookahead:
 
 def tile_rows(vectors: int, target: Target, product: Product = FLOATS) -> int:
     """The rows that fit in registers beside a row of the panel and one broadcast."""
-    return min((target.registers - product.spare_registers - vectors - 1) // vectors, MAX_ROWS)
+    return min((target.registers - product.spare_registers(vectors) - vectors - 1) // vectors, MAX_ROWS)
 
 
 def panel_vectors(columns: int, target: Target, product: Product = FLOATS) -> int:
@@ -51,6 +51,8 @@ def panel_vectors(columns: int, target: Target, product: Product = FLOATS) -> in
         return whole // vectors * cycles(vectors) + (cycles(whole % vectors) if whole % vectors else 0)
 
     best = target.registers // 8
+    if product.joined:
+        return min(whole, best)
     # Integers gain nothing from a wider panel, whose remainder would double the code.
     return min(
         range(1, min(whole, best + product.left.is_float) + 1), key=lambda v: (round(total(v), 3), abs(v - best))
@@ -85,18 +87,19 @@ def multiply(
     """sums[i][j] += rows[i][offset] * (vector j of the panel's row), over nested runs. Rows are `pitch` apart."""
     k = panel.address.k
     # LLVM would reorder the integer additions of several steps, and run out of registers.
-    for steps in _steps(k, runs, 1 if product.lowering == "paired" else _UNROLL):
+    for steps in _steps(k, runs, 1 + product.joined if product.lowering == "paired" else _UNROLL):
         if ahead:
             for line in range(0, (ahead.step if isinstance(ahead.step, int) else 16) * len(steps), 64):
                 ahead.start.prefetch(steps[0][0] * ahead.step + line, level=2)
         values = [[total.value for total in row] for row in sums]
         lanes = values[0][0].lanes
-        for depth, offset in steps:
-            step = panel + steps[0][0] * pitch + (depth - steps[0][0]) * pitch
-            vectors = [product.vector(step, j, lanes) for j in range(len(values[0]))]
+        first, start = panel + steps[0][0] * pitch, steps[0]
+        for taken in (steps[n : n + 1 + product.joined] for n in range(0, len(steps), 1 + product.joined)):
+            lines = [first + (depth - start[0]) * pitch for depth, _ in taken]
+            vectors = [[product.vector(line, j, lanes) for line in lines] for j in range(len(values[0]))]
             for row, totals in zip(rows, values):
-                element = product.element(row + steps[0][1] + (offset - steps[0][1]), lanes)
-                totals[:] = [product.add(total, element, vector) for vector, total in zip(vectors, totals)]
+                elements = [product.element(row + start[1] + (offset - start[1]), lanes) for _, offset in taken]
+                totals[:] = [product.add(total, list(zip(elements, own))) for own, total in zip(vectors, totals)]
         for variables, totals in zip(sums, values):
             for variable, total in zip(variables, totals):
                 variable.value = total
@@ -121,5 +124,6 @@ def _steps(
         if isinstance(rest := total - whole, int):
             yield from _steps(k, [Run(rest, stride)], unroll, depth + whole, offset + whole * stride) if rest else ()
         else:
-            for trip in k.range(total % unroll):
+            # Joined steps, which are unrolled by two, come in even numbers.
+            for trip in k.range(total % unroll if unroll > 2 else 0):
                 yield [(depth + whole + trip, offset + (whole + trip) * stride)]

@@ -20,13 +20,17 @@ from graphkiln.targets.cpu.target import Target
 _ROWS, _RUN = 16, 512
 
 
+def panel_width(columns: Dim, target: Target, product: Product) -> int:
+    return (target.choice.vectors or panel_vectors(max(sym.nominal(columns), 1), target, product)) * target.lanes
+
+
 def pack_panels(b: Value, target: Target, depth_rank: int = 1, product: Product = FLOATS) -> Value:
     """[*batch, *depth, columns] as [*batch, panels, steps, width], in memory. Constants are packed at compile time.
 
     The elements of a column that one step takes lie together, and count toward the width.
     """
     batch, depth, columns = b.shape[: -1 - depth_rank], sym.product(b.shape[-1 - depth_rank : -1]), b.shape[-1]
-    width = (target.choice.vectors or panel_vectors(max(sym.nominal(columns), 1), target, product)) * target.lanes
+    width = panel_width(columns, target, product)
     panels, (source, view) = sym.ceildiv(columns, width), ops.as_view(b)
     plain = not isinstance(source.op, ops.View) and (
         not isinstance(source.op, Parameter) or source.op.layout == "contiguous"

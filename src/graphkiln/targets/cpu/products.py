@@ -1,6 +1,6 @@
 """The element types that a GEMM can multiply, and the choice between them for a pair of operands."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from graphkiln.base.dtypes import BF16, F32, I8, I16, I32, U8, Array, DType
 from graphkiln.graph import Value
 from graphkiln.kernel import Pointer, Reg, fma
 from graphkiln.kernel.codecs import convert
-from graphkiln.kernel.dots import Lowering, dot
+from graphkiln.kernel.dots import Lowering, add_pairs, byte_pairs, dot
 from graphkiln.passes.matching import operands, unbroadcast
 from graphkiln.targets.cpu.target import Target
 
@@ -23,6 +23,8 @@ class Product:
     left: DType = F32
     right: DType = F32
     lowering: Lowering = "plain"
+    # Whether steps go in twos, whose products are added as int16.
+    joined: bool = False
 
     @property
     def total(self) -> DType:
@@ -32,10 +34,9 @@ class Product:
     def pack(self) -> int:
         return 32 // self.left.bits
 
-    @property
-    def spare_registers(self) -> int:
-        """For the products before they are added, and for the ones by which bytes' pairs are."""
-        return self.pack // 2 if self.lowering == "paired" else 0
+    def spare_registers(self, vectors: int) -> int:
+        """For the products before they are added, the ones by which bytes' pairs are, and a joined step's operands."""
+        return self.pack // 2 + self.joined * (vectors + 2) if self.lowering == "paired" else 0
 
     def element(self, at: Pointer, lanes: int) -> Reg:
         return (
@@ -47,7 +48,11 @@ class Product:
         loaded = at.load(number * lanes * self.pack, lanes * self.pack)
         return convert(loaded, self.right, self.left) if self.right.bits < self.left.bits else loaded
 
-    def add(self, total: Reg, element: Reg, vector: Reg) -> Reg:
+    def add(self, total: Reg, steps: Sequence[tuple[Reg, Reg]]) -> Reg:
+        """Take in the (element, vector) of one step, or of two joined ones."""
+        if self.joined:
+            return add_pairs(total, byte_pairs(*steps[0]) + byte_pairs(*steps[1]))
+        ((element, vector),) = steps
         return fma(element, vector, total) if self.pack == 1 else dot(total, element, vector, self.lowering)
 
     def __str__(self) -> str:

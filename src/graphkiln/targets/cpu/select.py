@@ -23,7 +23,7 @@ from graphkiln.targets.cpu.operands import (
     with_contiguous_rows,
 )
 from graphkiln.targets.cpu.outer import outer_products
-from graphkiln.targets.cpu.panels import pack_panels
+from graphkiln.targets.cpu.outliers import pack_weights
 from graphkiln.targets.cpu.products import FLOATS, Product, choose_factors, in_whole_steps, recast
 from graphkiln.targets.cpu.target import Choice, Target
 
@@ -76,12 +76,12 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
     a, b, product = factors.left, factors.right, factors.product
     # Trailing batch axes along which b repeats are just more rows.
     rank = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
-    panels = pack_panels(ops.squeeze(b, range(rank, b.rank - 2)), target, 1, product)
+    product, (panels, *outliers) = pack_weights(ops.squeeze(b, range(rank, b.rank - 2)), target, 1, product)
     panels = ops.broadcast_to(panels, a.shape[:rank] + panels.shape[rank:])
     # Floats are read one at a time, so an input that is not to be copied can keep whatever strides it has.
     in_place = product.pack == 1 and layout_of(a) == "strided" and matrix_strides(ops.as_view(a)[1])
     gemm = Gemm(shape, b.shape[-1], product=product, choice=target.choice)
-    result = ops.apply(gemm, a if in_place else with_contiguous_rows(a), panels)
+    result = ops.apply(gemm, a if in_place else with_contiguous_rows(a), panels, *outliers)
     return factors.corrected(result, lambda: ops.reduce("add", distinct, [-2]))
 
 
