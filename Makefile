@@ -9,10 +9,12 @@ ENGINES ?= graphkiln,ort,openvino
 # inductor is torch.compile, which runs only the graphs and needs a C++ compiler.
 GRAPH_ENGINES ?= $(ENGINES),inductor
 THREADS ?= 2
+PRECISION ?= f32
+ROUNDS ?= 30
 ZOO ?= $(HOME)/.cache/graphkiln-zoo
 FUSION ?= $(HOME)/.cache/graphkiln-fusion
 
-COMPARE = .venv-bench/bin/python benchmarks/compare.py --threads $(THREADS)
+COMPARE = .venv-bench/bin/python benchmarks/compare.py --threads $(THREADS) --precision $(PRECISION) --rounds $(ROUNDS)
 
 .PHONY: demo test bench models
 
@@ -37,14 +39,13 @@ ifneq ($(strip $(GRAPHS)),)
 endif
 
 # Real models with dynamic sizes, against ONNX Runtime. It downloads them, so CI leaves it out.
-INT8 = minilm_int8 resnet50_int8
 DYNAMIC = detector lstm_tagger gpt2_step piper_voice
 
 models: .venv-bench/installed
-	.venv-bench/bin/python benchmarks/make_zoo.py --out "$(ZOO)" minilm $(INT8)
+	.venv-bench/bin/python benchmarks/make_zoo.py --out "$(ZOO)" minilm
 	.venv-bench/bin/python benchmarks/make_dynamic_models.py --out "$(ZOO)" $(DYNAMIC)
 	.venv-bench/bin/python benchmarks/dynamic.py --threads $(THREADS) --sentences "$(ZOO)/minilm"
-	.venv-bench/bin/python benchmarks/dynamic.py --threads $(THREADS) $(INT8:%="$(ZOO)/%") $(DYNAMIC:%="$(ZOO)/%")
+	.venv-bench/bin/python benchmarks/dynamic.py --threads $(THREADS) $(DYNAMIC:%="$(ZOO)/%")
 
 .venv-test/installed: EXTRAS = [test]
 .venv-bench/installed: EXTRAS = [bench]

@@ -52,7 +52,7 @@ def test_integer_matmul_is_exact(left, right, limit, zero, target):
         return integer_matmul(a, a_zero, ops.constant(weights), ops.constant(zero, dtype_of(weights.dtype)))
 
     model = check(function, codes(left, 2, 19, 135), codes(left, 19, 1), target=target)
-    in_bytes = zero == 0 and ("vnni" in target.extensions or (limit and target.lowering("vnni") != "plain"))
+    in_bytes = zero == 0 and (limit if target.lowering("vnni") == "paired" else "vnni" in target.extensions)
     assert ("uint8 x int8" if in_bytes else "int16 x int") in strategies(model)
 
 
@@ -108,6 +108,17 @@ def test_joined_steps_are_exact_at_the_edge_of_16_bits(outliers, l2_bytes):
     assert [len(step.inputs) for step in steps(model) if "tiles of uint8" in step.strategy] == [
         4 if outliers else 2
     ] * 2
+
+
+@every_form
+def test_strided_inputs_are_converted_through_their_strides(target):
+    weights = codes(np.int8, 24, 9, limit=64)
+
+    def function(a, x):
+        return integer_matmul(a, None, ops.constant(weights), None), ops.matmul(x, ops.constant(weights, F32))
+
+    a = codes(np.int8, 48, 30)[::2, ::-3].T
+    check(function, a, np.asfortranarray(a, np.float32)[::2], strided=["x0", "x1"], precision="bf16", target=target)
 
 
 def test_a_qdq_block_multiplies_bytes_and_passes_only_bytes_between_kernels():

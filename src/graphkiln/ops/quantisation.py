@@ -10,7 +10,7 @@ from graphkiln.ops.contractions import matmul
 from graphkiln.ops.core import apply, constant, scalar_of
 from graphkiln.ops.elementwise import bitcast, cast, clip, rint
 from graphkiln.ops.reductions import widen
-from graphkiln.ops.views import as_view, broadcast_shapes, broadcast_to, view
+from graphkiln.ops.views import before_view, broadcast_shapes, broadcast_to
 from graphkiln.ops.windows import Window, conv
 
 # Added to a small float32, this rounds it to even and leaves it in the low bits, in two's complement.
@@ -66,8 +66,7 @@ def dequantise(x: Value, scale: Value, zero: Value | None) -> Value:
 def centred(x: Value, zero: Value | None, dtype: DType) -> Value:
     if zero is None or scalar_of(zero) == 0:
         return cast(x, dtype)
-    source, shown = as_view(zero)
-    return cast(x, dtype) - broadcast_to(view(cast(source, dtype), shown), x.shape)
+    return cast(x, dtype) - broadcast_to(before_view(zero, lambda source: cast(source, dtype)), x.shape)
 
 
 def integer_matmul(a: Value, a_zero: Value | None, b: Value, b_zero: Value | None) -> Value:

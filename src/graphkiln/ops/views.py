@@ -10,7 +10,7 @@ import numpy as np
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64, Array, DType
 from graphkiln.base.errors import ModelError
-from graphkiln.graph import Op, Type, Value
+from graphkiln.graph import Op, Parameter, Type, Value
 from graphkiln.ops.core import Lazy, apply, concrete, constant, normalize_axis, require
 from graphkiln.symbolic import Dim, Shape, Symbol
 
@@ -128,6 +128,14 @@ def view(x: Value, op: View) -> Value:
         if sum(1 for _ in sym.calls(offset)) <= MAX_DIVISIONS:
             x, op = x.node.inputs[0], View(op.shape, offset)
     return x if op.shape == x.shape and op.is_reshape else apply(op, x)
+
+
+def before_view(x: Value, function: Callable[[Value], Value]) -> Value:
+    """An elementwise function of `x`, applied to what `x` is a view of, unless that is a strided input."""
+    source, shown = as_view(x)
+    if isinstance(source.op, Parameter) and source.op.layout == "strided":
+        return function(x)
+    return view(function(source), shown)
 
 
 def reindex(x: Value, shape: Sequence[Dim], index: Callable[..., Sequence[Dim]]) -> Value:

@@ -55,8 +55,7 @@ def _scores(x: Value, masks_left: int) -> tuple[Value, float, list[Mask]] | None
         if (fill := ops.scalar_of(choice[2])) is not None:
             options.append((choice[1], (choice[0], fill)))
         elif (fill := ops.scalar_of(choice[1])) is not None:
-            source, view = ops.as_view(choice[0])
-            options.append((choice[2], (ops.view(~source, view), fill)))
+            options.append((choice[2], (ops.before_view(choice[0], Value.__invert__), fill)))
     for inner, mask in options if masks_left else []:
         if found := _scores(inner, masks_left - 1):
             return found[0], found[1], [*found[2], mask]

@@ -90,10 +90,8 @@ def _chain(links: tuple[_Link, ...], target: Target) -> Chain | None:
         if needed < banding.fewest or banding.line not in (1, needed):
             return None
         needed = needed if banding.line == 1 and banding.window.size == 1 else banding.operand_line
-    lines, spare = (
-        rows // line,
-        target.l2_bytes * 3 // 4 - sum(sym.nominal(x.group.inputs[1].nbytes) for x in links if len(x.group.inputs) > 1),
-    )
+    weights = sum(sym.nominal(x.nbytes) for link in links for x in link.group.inputs[1:2])
+    lines, spare = rows // line, target.l2_bytes * 3 // 4 - weights
     overlap = sum(max(sym.nominal(x.banding.window.reach) - x.banding.window.stride, 0) for x in links[1:])
     chunks = min(max(lines // max(_LINES_PER_OVERLAP * overlap, 1), 1), 4 * target.cores)
     chunks = 1 << chunks.bit_length() - 1

@@ -88,10 +88,8 @@ class _Tiles:
         *self.batch, self.panels, self.steps, pitch = b.shape
         self.pitch, self.width = sym.nominal(pitch), sym.nominal(pitch) // op.product.pack
         self.row_shape, self.runs = a.shape[len(self.batch) : -op.depth_rank], _runs(a, op.depth_rank, op.product.pack)
-        self.rows, self.most = (
-            sym.product(self.row_shape),
-            tile_rows(self.width // shell.lanes, shell.target, op.product),
-        )
+        self.rows = sym.product(self.row_shape)
+        self.most = tile_rows(self.width // shell.lanes, shell.target, op.product)
         # Tiles that each lie within one line of an image have their rows at fixed distances, and need one address.
         heights = range(self.most, _FEWEST_SUMS - 1, -1) if self.width == shell.lanes else [self.most]
         self.in_line = next((n for n in heights if self.row_shape and self.row_shape[-1] % n == 0), None)
@@ -113,9 +111,8 @@ class _Tiles:
         blocks = choose_blocks(size, self.shell.target, self.op.choice)
         trips = self.trips_in_a_piece(blocks)
         steps = self.steps // self.runs[0].trips * trips if trips else self.steps
-        kept = self.shell.tile(
-            self.op.product.total, sym.ceildiv(tiles, blocks.rows) * self.most * self.width * bool(trips)
-        )
+        tile_size = self.most * self.width
+        kept = self.shell.tile(self.op.product.total, sym.ceildiv(tiles, blocks.rows) * tile_size if trips else 0)
         widens = self.op.product.left is F32 and self.op.product.right is not F32
         widens = widens and sym.nominal(tiles // blocks.rows) >= _TILES_TO_WIDEN
         wide = self.shell.tile(F32, widens * steps * self.width * (self.panels if blocks.rows_outer else 1))
@@ -139,9 +136,7 @@ class _Tiles:
                         # A single tile reads the weights once and in order, which the processor prefetches best itself.
                         start_at = following + (tile - first_tile) * length * share
                         ahead = None if tiles == 1 else Lookahead(start_at, share)
-                        own = (
-                            replace(piece, kept=kept + (tile - first_tile) * self.most * self.width) if trips else piece
-                        )
+                        own = replace(piece, kept=kept + (tile - first_tile) * tile_size) if trips else piece
                         for first, height in _tile_of(k, tile, self.rows, self.most):
                             self.tile(index, first, height, panel, own, ahead)
         return f"{'rows' if blocks.rows_outer else 'panels'} streamed" + f" in pieces of {steps}" * bool(trips)
@@ -156,11 +151,8 @@ class _Tiles:
         for item in self.shell.items(grid, work):
             index, (down, across) = (item[1:-1], (item[0], 0)) if inside else (item[:-2], item[-2:][::order])
             own_tiles = [self.k.index(n * tiles // blocks.rows) for n in (down, down + 1)]
-            yield (
-                list(index),
-                own_tiles,
-                [self.k.index(n * self.panels // blocks.columns) for n in (across, across + 1)],
-            )
+            own_panels = [self.k.index(n * self.panels // blocks.columns) for n in (across, across + 1)]
+            yield list(index), own_tiles, own_panels
 
     def trips_in_a_piece(self, blocks: Blocks) -> int | None:
         """Of the depth's outermost loop, or None to take it whole. Equal pieces need less code."""
@@ -191,9 +183,8 @@ class _Tiles:
         lanes = self.shell.lanes
         for step in self.k.range(steps):
             for j in range(self.width // lanes):
-                wide.store(
-                    step * self.width + j * lanes, piece.product.vector(piece.source + step * self.width, j, lanes)
-                )
+                vector = piece.product.vector(piece.source + step * self.width, j, lanes)
+                wide.store(step * self.width + j * lanes, vector)
         return replace(piece, source=wide, product=FLOATS)
 
     def tile(

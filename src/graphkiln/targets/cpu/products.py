@@ -39,9 +39,9 @@ class Product:
         return self.pack // 2 + self.joined * (vectors + 2) if self.lowering == "paired" else 0
 
     def element(self, at: Pointer, lanes: int) -> Reg:
-        return (
-            at[0] if self.pack == 1 else at.address.k.value(at.viewed(I32)[0], lanes=lanes).bitcast(self.left.storage)
-        )
+        if self.pack == 1:
+            return at[0]
+        return at.address.k.value(at.viewed(I32)[0], lanes=lanes).bitcast(self.left.storage)
 
     def vector(self, at: Pointer, number: int, lanes: int) -> Reg:
         """One vector of a step of a panel, widened if it is narrower than the left operand."""
@@ -94,11 +94,11 @@ def choose_factors(a: Value, b: Value, target: Target, zero_per_row: bool) -> Fa
         return Factors(Product(I16, I16, lowering), recast(a, I16), recast(b, I16))
     codes, zero = _centred(a) or (None, None)
     steady = zero is None or zero.size == 1 or (zero_per_row and zero.shape[-1] == 1)
-    if codes is None or not steady or ("vnni" not in target.extensions and (lowering == "plain" or _saturates(known))):
+    exact = not _saturates(known) if lowering == "paired" else "vnni" in target.extensions
+    if codes is None or not steady or not exact:
         return Factors(Product(I16, I8, lowering), recast(a, I16), ops.constant(known, I8))
     if codes.dtype is I8:
-        source, view = ops.as_view(codes)
-        codes = ops.view(ops.bitcast(source, U8) ^ 128, view)
+        codes = ops.before_view(codes, lambda source: ops.bitcast(source, U8) ^ 128)
         zero = ops.cast((ops.lift(0, I32) if zero is None else ops.cast(zero, I32)) + 128, U8)
     return Factors(Product(U8, I8, lowering), codes, ops.constant(known, I8), zero and ops.cast(zero, U8))
 
@@ -122,9 +122,9 @@ def in_whole_steps(factors: Factors, groups: int = 1) -> Factors:
 
 def recast(x: Value, dtype: DType) -> Value:
     """The cast goes before any view, where it can fuse with the kernel that makes `x`."""
-    source, view = ops.as_view(x)
+    source, _ = ops.as_view(x)
     whole = sym.nonnegative(_SHARERS * unbroadcast(x).size - source.size) and not isinstance(source.op, ops.View)
-    return ops.view(ops.cast(source, dtype), view) if whole else ops.cast(x, dtype)
+    return ops.before_view(x, lambda y: ops.cast(y, dtype)) if whole else ops.cast(x, dtype)
 
 
 def _codes(x: Value) -> Value | None:

@@ -105,8 +105,8 @@ def _evaluate_filters(weights: Value, m: int, product: Product, target: Target) 
     # The taps of each row of a panel make a panel themselves, of a GEMM that leaves its results packed.
     taps = pack_panels(ops.transpose(weights, (3, 1, 2, 0)), target, 3)
     panels, _, width = taps.shape
-    product = Gemm((len(both_axes), panels * inputs * width), panels * inputs * width, name="winograd_filters")
-    evaluated_now = ops.apply(product, ops.constant(both_axes, F32), ops.reshape(taps, (panels * inputs, 9, width)))
+    gemm = Gemm((len(both_axes), panels * inputs * width), panels * inputs * width, name="winograd_filters")
+    evaluated_now = ops.apply(gemm, ops.constant(both_axes, F32), ops.reshape(taps, (panels * inputs, 9, width)))
     return ops.reshape(evaluated_now, (len(both_axes), panels, inputs, width))
 
 
