@@ -222,10 +222,12 @@ def walk(values: Iterable[Value], stop: Callable[[Node], bool] = lambda node: Fa
             stack.append((operand.node, iter(operand.node.inputs)))
 
 
-def label_new_nodes(values: Iterable[Value], origin: str) -> None:
-    """Give an origin to the nodes behind `values` that have none yet."""
+def label_new_nodes(values: Iterable[Value], origin: str, nested: bool = False) -> None:
+    """Give an origin to the nodes behind `values` that have none yet, and with `nested` to those in their regions."""
     for node in list(walk(values, stop=lambda node: node.origin is not None)):
         node.origin = origin
+        for region in node.op.regions if nested else ():
+            label_new_nodes([*region.measures, *region.outputs], origin, nested)
 
 
 def readers(graph: Graph, nested: bool = False) -> dict[Value, list[Node | None]]:

@@ -1,6 +1,6 @@
 """The translation of a graph's nodes, in order: the main graph's, a subgraph's, or a function body's."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -14,7 +14,7 @@ from graphkiln.frontends.onnx.functions import Functions, expand
 from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes
 from graphkiln.frontends.onnx.registry import Subgraph, canonical_domain, translate
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_tensor
-from graphkiln.graph import Value, walk
+from graphkiln.graph import label_new_nodes
 from graphkiln.ops.dynamic import LARGEST
 from graphkiln.ops.items import Item, Pattern, tensors_in
 
@@ -39,13 +39,13 @@ def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context)
         if name in used:
             with within(f"initializer {name!r}"):
                 values[name] = constant = ops.constant(read_tensor(tensor, context.storage))
-            _label([constant], name)
+            label_new_nodes([constant], name, nested=True)
     for index in order:
         node, measured = graph.node[index], len(context.scope.measures)
         origin = context.path + label(node, index)
         with within(describe(node, index)):
             results = _import_node(node, values, replace(context, path=f"{origin}/"))
-        _label([*tensors_in(results), *context.scope.measures[measured:]], origin)
+        label_new_nodes([*tensors_in(results), *context.scope.measures[measured:]], origin, nested=True)
         values.update(zip(filter(None, node.output), results))
     return [values[x.name] for x in graph.output]
 
@@ -83,11 +83,3 @@ def _declared(x: ValueInfoProto) -> Pattern | None:
         return None
     shape = tuple(n.dim_value if 0 < n.dim_value < LARGEST else None for n in tensor.shape.dim)
     return Pattern(ELEMENT_TYPES[tensor.elem_type], shape if tensor.HasField("shape") else None)
-
-
-def _label(values: Iterable[Value], origin: str) -> None:
-    """Give an origin to new nodes, and to what they have added to their regions."""
-    for node in list(walk(values, stop=lambda node: node.origin is not None)):
-        node.origin = origin
-        for region in node.op.regions:
-            _label([*region.measures, *region.outputs], origin)

@@ -21,7 +21,7 @@ from graphkiln.frontends.torch.registry import aten_op, find_adapter
 from graphkiln.frontends.torch.scalars import as_tensor
 from graphkiln.frontends.torch.symbols import conform, expression_of
 from graphkiln.frontends.torch.tensors import element_type, to_array
-from graphkiln.graph import Value, walk
+from graphkiln.graph import Value, label_new_nodes
 from graphkiln.ops.state import State
 from graphkiln.symbolic import Condition, Dim
 
@@ -66,7 +66,9 @@ def interpret(module: fx.GraphModule, arguments: Sequence[Any], context: Context
                 result = _call(node, values, replace(context, path=f"{origin}/"))
             result = _checked(node, result, context)
         results = result if isinstance(result, list | tuple) else [result]
-        _label([*(x for x in results if isinstance(x, Value)), *context.scope.measures[measured:]], origin)
+        label_new_nodes(
+            [*(x for x in results if isinstance(x, Value)), *context.scope.measures[measured:]], origin, nested=True
+        )
         values[node] = result
     outputs = fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
@@ -146,13 +148,6 @@ def _checked(node: fx.Node, result: Any, context: Context) -> Any:
     # because it takes every symbol to be at least 2.
     sizes = [None if isinstance(e := expression_of(n), int) else e for n in example.shape]
     return conform("its result", result, sizes, context.sizes, context.scope)
-
-
-def _label(values: Sequence[Value], origin: str) -> None:
-    for node in list(walk(values, stop=lambda node: node.origin is not None)):
-        node.origin = origin
-        for region in node.op.regions:
-            _label([*region.measures, *region.outputs], origin)
 
 
 def nodes_in(module: fx.GraphModule) -> Iterator[fx.Node]:

@@ -17,7 +17,7 @@ from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.microkernel import Run, multiply, row_tiles, tile_rows
-from graphkiln.targets.cpu.shell import Context, Shell
+from graphkiln.targets.cpu.shell import Context, Shell, block
 from graphkiln.targets.cpu.target import Target
 
 # A strip of each operand at this depth fits in L1.
@@ -86,8 +86,8 @@ class OuterGemm(Tuned):
         )
         grid = [self.pieces, *batch, sym.ceildiv(m, self.rows), sym.ceildiv(n, self.channels)]
         for piece, *index, down, across in shell.items(grid, 2 * self.rows * columns * depth // self.pieces):
-            top, height = _block(k, down, self.rows, m)
-            first, breadth = _block(k, across, self.channels, n)
+            top, height = block(k, down, self.rows, m)
+            first, breadth = block(k, across, self.channels, n)
             for at in k.range(0, self.rows * totals.pitch, lanes):
                 totals.start.store(at, k.constant(0.0, F32, lanes))
             begin, end = (k.index(number * depth // self.pieces) for number in (piece, piece + 1))
@@ -144,12 +144,6 @@ class _Strip:
 
     def row(self, number: Dim) -> Pointer:
         return self.start + number * self.pitch
-
-
-def _block(k: Builder, number: Dim, size: int, total: Dim) -> tuple[Dim, Dim]:
-    if isinstance(total, int) and (total <= size or total % size == 0):
-        return number * size, min(size, total)
-    return number * size, k.index(sym.minimum(size, total - number * size), 1, size)
 
 
 def _last_step(x: ops.View) -> Dim:
