@@ -41,6 +41,7 @@ _TABLE_PIECE = 32 << 10
 # Magic, version, then the bytes of the index, the code and the whole file. The checksum follows.
 _HEADER = struct.Struct("<8sIQQQ")
 _PREAMBLE = _HEADER.size + 4
+_LISTED = 4
 
 
 def _align(offset: int, alignment: int) -> int:
@@ -135,7 +136,24 @@ def read_package(
                 for advice in (mmap.MADV_RANDOM, mmap.MADV_NOHUGEPAGE):
                     mapping.madvise(advice, base + start - (base + start) % mmap.PAGESIZE, size)
     mapped = frozenset(() if isinstance(source, bytes) else (n for n, key in enumerate(keys) if key not in given))
-    return Package(description, images, tuple(weights), keys, mapped)
+    return Package(description, images, tuple(weights), keys, mapped, tuple(c for *_, c in index["weights"]))
+
+
+def check_weights(path: FilePath, weight_folder: FilePath | None = None) -> int:
+    """Test what loading skips, the checksum of each weight, and give their number."""
+    package = read_package(path, weight_folder)
+    damaged = [
+        f"number {number} ({weight.size:,} bytes, key {key})"
+        for number, (weight, key, checksum) in enumerate(zip(package.weights, package.keys, package.checksums))
+        if zlib.crc32(weight.data) != checksum
+    ]
+    if damaged:
+        listed = ", ".join(damaged[:_LISTED]) + f" and {len(damaged) - _LISTED} more" * (len(damaged) > _LISTED)
+        raise FileError(
+            f"{name_of(path)} is damaged: {len(damaged)} of its {len(package.weights)} weights fail their checksums: "
+            f"{listed}. Copy or compile it again."
+        )
+    return len(package.weights)
 
 
 def name_of(source: FilePath | bytes) -> str:
