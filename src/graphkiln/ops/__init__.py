@@ -20,8 +20,10 @@ from graphkiln.ops.core import (
     sizes_of,
     source_of,
 )
+from graphkiln.ops.cumulative import cumulate
 from graphkiln.ops.determinant import determinant
 from graphkiln.ops.dynamic import Entropy, Get, Measure, Put, Scope, get, put
+from graphkiln.ops.einsum import einsum
 from graphkiln.ops.elementwise import (
     FUNCTIONS,
     Bitcast,
@@ -66,9 +68,9 @@ from graphkiln.ops.movement import Concat, Gather, concat, gather, pad, partial_
 from graphkiln.ops.randomness import normal, uniform
 from graphkiln.ops.reductions import Reduce, identity, mean, reduce, widen
 from graphkiln.ops.routines import Routine
-from graphkiln.ops.running import cumulate, nonzero
 from graphkiln.ops.scattering import scatter
-from graphkiln.ops.sorting import sort, sort_rows
+from graphkiln.ops.selection import nonzero
+from graphkiln.ops.sorting import sort
 from graphkiln.ops.suppression import Suppress
 from graphkiln.ops.trigonometry import acos, acosh, asin, asinh, atanh, cosh, sinh, tan
 from graphkiln.ops.views import (
@@ -162,6 +164,7 @@ __all__ = [
     "cosh",
     "cumulate",
     "determinant",
+    "einsum",
     "equal",
     "erf",
     "evaluate",
@@ -219,7 +222,6 @@ __all__ = [
     "slice",
     "softmax",
     "sort",
-    "sort_rows",
     "source_of",
     "split",
     "sqrt",

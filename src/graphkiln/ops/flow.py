@@ -8,6 +8,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, I64
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Value
+from graphkiln.ops.checks import checked, insist
 from graphkiln.ops.control import Branch, Loop
 from graphkiln.ops.core import apply_many, constant, require, scalar_of, sizes, sizes_of
 from graphkiln.ops.dynamic import NotKnownError, Scope, get, put
@@ -16,15 +17,7 @@ from graphkiln.ops.forms import Form, RankError, axes, filled, form_of, join, pa
 from graphkiln.ops.items import Closure, Item, Pattern
 from graphkiln.ops.movement import take
 from graphkiln.ops.reductions import reduce
-from graphkiln.ops.regions import (
-    Crossing,
-    Region,
-    changing_sizes,
-    checked,
-    insist,
-    measured_in,
-    operands_of,
-)
+from graphkiln.ops.regions import Crossing, Region, changing_sizes, measured_in, operands_of
 from graphkiln.ops.views import full, reshape
 from graphkiln.symbolic import Dim
 

@@ -6,6 +6,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64, U8, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Value
+from graphkiln.ops.checks import checked
 from graphkiln.ops.core import normalize_axis, require
 from graphkiln.ops.dynamic import HEAP, Scope, get, put
 from graphkiln.ops.elementwise import cast, lift, maximum, where
@@ -14,7 +15,7 @@ from graphkiln.ops.forms import axes, common, filled, pattern_of, rows_of, store
 from graphkiln.ops.items import Closure, Item, List, Listed, Pattern, Table
 from graphkiln.ops.movement import concat, take
 from graphkiln.ops.reductions import reduce
-from graphkiln.ops.regions import checked, measured_in
+from graphkiln.ops.regions import measured_in
 from graphkiln.ops.views import iota, move_axis, narrow, reshape, unsqueeze
 from graphkiln.symbolic import Dim, Shape
 

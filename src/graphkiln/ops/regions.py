@@ -1,57 +1,18 @@
 """Tracing a closure into a closed region, and passing tensors of changing shape across its border."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import I64, Array
-from graphkiln.base.errors import RunError, UnsupportedError
-from graphkiln.graph import Graph, Parameter, Type, Value, parameter, walk
-from graphkiln.ops.core import Constant, Sizes, apply, require, scalar_of, sizes, source_of
+from graphkiln.base.errors import UnsupportedError
+from graphkiln.graph import Graph, Parameter, Value, parameter, walk
+from graphkiln.ops.core import Constant, Sizes, sizes, source_of
 from graphkiln.ops.dynamic import Measure, NotKnownError, Scope, get, put
-from graphkiln.ops.elementwise import lift
 from graphkiln.ops.forms import Form, axes, filled, flatten, form_of, unflatten
 from graphkiln.ops.items import Closure, Item, Pattern, tensors_in
 from graphkiln.ops.movement import concat
-from graphkiln.ops.routines import Routine, Tensor, Workshop
 from graphkiln.ops.views import reshape
-from graphkiln.symbolic import Condition, Symbol
-
-
-@dataclass(frozen=True)
-class Check(Routine):
-    """An int64 zero if a bool scalar holds, and otherwise the run fails."""
-
-    problem: str
-    foldable = False
-
-    def infer(self, *inputs: Value) -> Type:
-        return Type(I64, ())
-
-    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
-        if not arrays[0]:
-            raise RunError(self.problem)
-        return (~arrays[0]).astype(I64.numpy)
-
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        workshop.k.require(inputs[0].data[0], self.problem)
-        outputs[0].data[0] = 0
-
-
-def checked(x: Value, condition: Value, problem: str) -> Value:
-    """An int64 tensor, provided that a condition about data holds."""
-    return x if scalar_of(condition) else x + apply(Check(problem), reshape(condition, ()))
-
-
-def insist(scope: Scope, condition: Value, problem: str) -> None:
-    """Fail the run unless a condition about data holds, whether or not any result depends on it."""
-    scope.measure(checked(lift(0), condition, problem))
-
-
-def demand(scope: Scope, condition: Condition, problem: str) -> None:
-    """Fail the run unless a condition about sizes holds, whether or not any result depends on it."""
-    if not condition.proved:
-        scope.measures.append(require(lift(0), condition, problem))
+from graphkiln.symbolic import Symbol
 
 
 def measured_in(scope: Scope) -> dict[Symbol, Value]:

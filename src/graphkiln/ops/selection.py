@@ -1,18 +1,54 @@
 """Choosing elements by their values."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import I64
-from graphkiln.graph import Value
-from graphkiln.ops.core import sizes
+from graphkiln.base.dtypes import BOOL, I64, Array
+from graphkiln.graph import Type, Value
+from graphkiln.ops.core import apply_many, require, sizes
+from graphkiln.ops.cumulative import cumulate
 from graphkiln.ops.dynamic import Scope
 from graphkiln.ops.elementwise import cast, equal, is_nan, not_equal, remainder
 from graphkiln.ops.movement import concat, take
 from graphkiln.ops.reductions import reduce, widen
-from graphkiln.ops.running import cumulate, nonzero
+from graphkiln.ops.routines import Routine, Tensor, Workshop
 from graphkiln.ops.scattering import scatter
 from graphkiln.ops.sorting import sort, sort_rows
 from graphkiln.ops.views import along, iota, move_axis, narrow, reshape, unsqueeze
 from graphkiln.symbolic import Shape
+
+
+@dataclass(frozen=True)
+class Compact(Routine):
+    """A bool vector -> (the positions of its true elements and then zeros, how many are true)."""
+
+    def infer(self, *inputs: Value) -> tuple[Type, Type]:
+        return Type(I64, inputs[0].shape), Type(I64, ())
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> tuple[Array, Array]:
+        found = np.flatnonzero(arrays[0]).astype(np.int64)
+        return np.pad(found, (0, arrays[0].size - found.size)), np.array(found.size, np.int64)
+
+    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, (mask,), (positions, count) = workshop.k, inputs, outputs
+        found = k.variable(0)
+        for i in k.range(mask.shape[0]):
+            # Every position is written, and kept only by moving on, so that there is no branch to mispredict.
+            positions.data[found.value] = i
+            found.value += mask.data[i].to(I64)
+        count.data[0] = found.value
+        for i in k.range(found.value, mask.shape[0]):
+            positions.data[i] = 0
+
+
+def nonzero(x: Value, scope: Scope) -> Value:
+    """The row-major positions of the elements that are not zero. How many there are is measured."""
+    positions, found = apply_many(Compact(), reshape(cast(x, BOOL), [x.size]))
+    (count,) = scope.measure(found)
+    return narrow(require(positions, sym.at_most(count, x.size), "too many elements were found"), 0, 0, count)
 
 
 def coordinates(positions: Value, shape: Shape) -> Value:

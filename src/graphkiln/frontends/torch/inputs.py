@@ -17,7 +17,7 @@ from graphkiln.frontends.torch.guards import demand_guards
 from graphkiln.frontends.torch.symbols import bounds_in, conform, expression_of, is_symbol, to_dim
 from graphkiln.frontends.torch.tensors import check_tensor, element_type
 from graphkiln.graph import Parameter, Value, label_new_nodes
-from graphkiln.ops.regions import demand
+from graphkiln.ops.checks import demand
 from graphkiln.symbolic import Dim
 
 # An input's name, and one of its axes.

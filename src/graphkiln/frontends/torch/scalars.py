@@ -20,7 +20,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.torch.registry import aten_op
 from graphkiln.frontends.torch.symbols import bounds_of, is_integer
 from graphkiln.graph import Value
-from graphkiln.ops.regions import demand, insist
+from graphkiln.ops.checks import demand, insist
 from graphkiln.symbolic import Condition, Dim
 
 Scalar: TypeAlias = Value | Condition | Dim | float

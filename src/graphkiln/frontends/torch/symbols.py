@@ -11,7 +11,7 @@ import torch
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.graph import Value
-from graphkiln.ops.regions import demand
+from graphkiln.ops.checks import demand
 from graphkiln.symbolic import Dim
 
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {

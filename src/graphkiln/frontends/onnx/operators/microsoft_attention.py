@@ -9,7 +9,7 @@ from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.onnx.operators import attention as standard
 from graphkiln.frontends.onnx.operators.attention import after_past, by_head, per_sequence
 from graphkiln.frontends.onnx.operators.microsoft_layers import DOMAIN, plus, required
-from graphkiln.frontends.onnx.operators.nn import rms_norm
+from graphkiln.frontends.onnx.operators.norms import rms_norm
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
 from graphkiln.ops.attention import attend, band, merge_heads, rotate, split_heads

@@ -4,7 +4,7 @@ from graphkiln import ops
 from graphkiln.base.dtypes import I32
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.operators.activations import swish
-from graphkiln.frontends.onnx.operators.nn import layer_norm, rms_norm
+from graphkiln.frontends.onnx.operators.norms import layer_norm, rms_norm
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
 

@@ -94,6 +94,11 @@ def multinomial(
     return ops.reduce("add", ops.cast(passed, result), [2], keepdims=False)
 
 
+@onnx_op("Dropout", since=7, until=12)
+def dropout_by_attribute(x: Value, *, ratio: float = 0.5, opset: int) -> list[Value]:
+    return [x, ops.full(x.shape, 1, BOOL if opset >= 10 else x.dtype)]
+
+
 @onnx_op("Dropout", since=12)
 def dropout(
     x: Value,

@@ -68,11 +68,6 @@ def _only(axes: Ints) -> int:
     return axes[0]
 
 
-@onnx_op("Det")
-def det(x: Value) -> Value:
-    return ops.determinant(x)
-
-
 @onnx_op("Hardmax")
 def hardmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
     axis = ops.normalize_axis((-1 if opset >= 13 else 1) if axis is None else axis, x.rank)

@@ -12,8 +12,8 @@ from graphkiln.frontends.onnx.registry import Subgraph, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
 from graphkiln.ops import lists
+from graphkiln.ops.checks import insist
 from graphkiln.ops.items import Closure, Item, List, Maybe
-from graphkiln.ops.regions import insist
 
 
 @onnx_op("Identity")

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.onnx.operators.nn import per_channel
+from graphkiln.frontends.onnx.operators.norms import per_channel
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
 from graphkiln.ops import Window, overlaps, sampling

@@ -12,7 +12,7 @@ from graphkiln.frontends.torch.operators.operands import DTypes, Results, aten, 
 from graphkiln.frontends.torch.operators.reductions import vector_norm
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops import attention, equations, training
+from graphkiln.ops import attention, training
 from graphkiln.ops.extremes import log_sum_exp
 from graphkiln.symbolic import Shape
 
@@ -43,7 +43,7 @@ def linear(x: Value, weights: Value, bias: Value | None = None) -> Value:
 
 @aten("einsum")
 def einsum(equation: str, operands: Sequence[Value], *, path: object = None, result: DType) -> Value:
-    return equations.einsum(equation, [ops.cast(x, result) for x in operands])
+    return ops.einsum(equation, [ops.cast(x, result) for x in operands])
 
 
 @aten("_trilinear")
@@ -51,7 +51,7 @@ def trilinear(a: Value, b: Value, c: Value, *settings: Sequence[int]) -> Value:
     """The settings are the axes that each operand lacks, and then those to sum over."""
     labels = string.ascii_lowercase[: a.rank + len(settings[0])]
     terms = ["".join(label for axis, label in enumerate(labels) if axis not in lacking) for lacking in settings[:4]]
-    return equations.einsum(f"{','.join(terms[:3])}->{terms[3]}", [a, b, c])
+    return ops.einsum(f"{','.join(terms[:3])}->{terms[3]}", [a, b, c])
 
 
 @aten("linalg_det")

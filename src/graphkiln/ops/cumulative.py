@@ -1,4 +1,4 @@
-"""Running totals along an axis, and the compaction of a mask."""
+"""Running totals along an axis."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,16 +7,14 @@ from typing import Literal
 import numpy as np
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL, F64, I64, Array, DType, dtype_of
+from graphkiln.base.dtypes import BOOL, F64, Array, DType, dtype_of
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import Reg, maximum, minimum, select
-from graphkiln.ops.core import apply, apply_many, normalize_axis, require
-from graphkiln.ops.dynamic import Scope
+from graphkiln.ops.core import apply, normalize_axis
 from graphkiln.ops.elementwise import cast
 from graphkiln.ops.reductions import UFUNCS, identity, widen
 from graphkiln.ops.routines import Routine, Tensor, Workshop
-from graphkiln.ops.views import narrow, reshape
 
 Step = Literal["add", "mul", "max", "min", "logaddexp"]
 _STEPS: dict[str, np.ufunc] = {**UFUNCS, "logaddexp": np.logaddexp}
@@ -70,33 +68,3 @@ class Cumulate(Routine):
 
 def cumulate(step: Step, x: Value, axis: int, exclusive: bool = False, reverse: bool = False) -> Value:
     return cast(apply(Cumulate(step, normalize_axis(axis, x.rank), exclusive, reverse), widen(x)), x.dtype)
-
-
-@dataclass(frozen=True)
-class Compact(Routine):
-    """A bool vector -> (the positions of its true elements and then zeros, how many are true)."""
-
-    def infer(self, *inputs: Value) -> tuple[Type, Type]:
-        return Type(I64, inputs[0].shape), Type(I64, ())
-
-    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> tuple[Array, Array]:
-        found = np.flatnonzero(arrays[0]).astype(np.int64)
-        return np.pad(found, (0, arrays[0].size - found.size)), np.array(found.size, np.int64)
-
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k, (mask,), (positions, count) = workshop.k, inputs, outputs
-        found = k.variable(0)
-        for i in k.range(mask.shape[0]):
-            # Every position is written, and kept only by moving on, so that there is no branch to mispredict.
-            positions.data[found.value] = i
-            found.value += mask.data[i].to(I64)
-        count.data[0] = found.value
-        for i in k.range(found.value, mask.shape[0]):
-            positions.data[i] = 0
-
-
-def nonzero(x: Value, scope: Scope) -> Value:
-    """The row-major positions of the elements that are not zero. How many there are is measured."""
-    positions, found = apply_many(Compact(), reshape(cast(x, BOOL), [x.size]))
-    (count,) = scope.measure(found)
-    return narrow(require(positions, sym.at_most(count, x.size), "too many elements were found"), 0, 0, count)

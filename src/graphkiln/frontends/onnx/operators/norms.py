@@ -1,48 +1,14 @@
-"""Matrix products, normalisation and dropout."""
+"""Normalisation."""
 
 from collections.abc import Sequence
 from typing import Literal
 
 from graphkiln import ops
-from graphkiln.base.dtypes import BOOL, F64
+from graphkiln.base.dtypes import F64
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-
-
-@onnx_op("MatMul")
-def matmul(a: Value, b: Value) -> Value:
-    return ops.matmul(a, b)
-
-
-@onnx_op("Gemm")
-def gemm(
-    a: Value,
-    b: Value,
-    c: Value | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    opset: int,
-) -> Value:
-    if b.rank != 2 or (a.rank != 2 and opset < 29):
-        raise ModelError(f"{list(a.shape)} and {list(b.shape)} must be matrices")
-    a = ops.move_axis(a, -1, -2) if transA and a.rank > 1 else a
-    product = ops.matmul(a, ops.move_axis(b, -1, -2) if transB else b)
-    # Integers stay exact unless a factor may be a fraction.
-    inexact = a.dtype.is_integer and (alpha != 1 or beta not in (0, 1))
-
-    def scaled(x: Value, factor: float) -> Value:
-        x = ops.cast(x, F64) if inexact else x
-        return x if factor == 1 else x * factor
-
-    result = scaled(product, alpha)
-    if c is not None and beta != 0:
-        result += ops.broadcast_to(scaled(c, beta), result.shape)
-    return ops.cast(result, a.dtype)
 
 
 def per_channel(vector: Value, x: Value) -> Value:
@@ -148,8 +114,3 @@ def lp_norm(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     wide = ops.widen(x)
     norm = ops.reduce("add", abs(wide), [axis]) if p == 1 else ops.sqrt(ops.reduce("add", wide * wide, [axis]))
     return ops.cast(ops.where(ops.equal(norm, 0), 0, wide / norm), x.dtype)
-
-
-@onnx_op("Dropout", since=7, until=12)
-def dropout_by_attribute(x: Value, *, ratio: float = 0.5, opset: int) -> list[Value]:
-    return [x, ops.full(x.shape, 1, BOOL if opset >= 10 else x.dtype)]
