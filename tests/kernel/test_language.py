@@ -10,7 +10,7 @@ from kernel_harness import AVX2, AVX512, apply, load, map_kernel
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F16, F32, F64, I8, I32, I64, U8, U32, U64
 from graphkiln.kernel import Builder, Reg, fma, maths, maximum, minimum
-from graphkiln.llvm import assembly, build_image
+from graphkiln.llvm import build_image, listings
 
 # Control flow
 
@@ -273,7 +273,7 @@ def test_avx512_uses_its_wide_registers_and_masks():
     x, n = k.pointer(F32), k.index(k.parameter(I64))
     for start, count in k.tiles(n, 16):
         x.store(start, maths.gelu(x.load(start, 16, count)), count)
-    wide = assembly([k.finish()], AVX512)
+    wide = listings([k.finish()], AVX512).assembly
     assert "zmm" in wide and "{%k" in wide
-    assert "zmm" not in assembly([k.finish()], AVX2)
+    assert "zmm" not in listings([k.finish()], AVX2).assembly
     assert list(build_image([k.finish()], AVX512).entries) == ["gelu"]

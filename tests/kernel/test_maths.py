@@ -14,7 +14,7 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.base.dtypes import F32
 from graphkiln.kernel import maths
-from graphkiln.llvm import assembly
+from graphkiln.llvm import listings
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 every_lane_count = pytest.mark.parametrize("lanes", [1, 8, 16])
@@ -250,6 +250,6 @@ def test_fmod_is_exact(dtype, lanes):
     ],
 )
 def test_hot_functions_stay_short(function, budget):
-    text = assembly([map_kernel(function, [F32], 8)[0].finish()], AVX2)
+    text = listings([map_kernel(function, [F32], 8)[0].finish()], AVX2).assembly
     arithmetic = re.findall(r"^\s+v(?!mov|p?broadcast).*ymm", text, re.MULTILINE)
     assert 0 < len(arithmetic) <= budget

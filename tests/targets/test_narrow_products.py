@@ -12,7 +12,7 @@ from graphkiln import ops
 from graphkiln.base.dtypes import BF16, F32, I8, I16, I32, U8, dtype_of
 from graphkiln.kernel import Builder
 from graphkiln.kernel.dots import dot
-from graphkiln.llvm import assembly
+from graphkiln.llvm import listings
 from graphkiln.ops import Window
 from graphkiln.ops.attention import attend, band
 from graphkiln.ops.quantisation import dequantise, integer_conv, integer_matmul, quantise
@@ -204,4 +204,4 @@ def test_the_special_instructions_assemble(name, left, extension, instruction):
     total, a, b = (k.pointer(x.storage) for x in (F32 if left is BF16 else I32, left, I8 if left is U8 else left))
     factors = (x.load(0, target.lanes * 32 // left.bits) for x in (a, b))
     total.store(0, dot(total.load(0, target.lanes), *factors, target.lowering(extension)))
-    assert instruction in assembly([k.finish()], target.machine)
+    assert instruction in listings([k.finish()], target.machine).assembly

@@ -242,6 +242,8 @@ class Image:
 
     code: bytes
     entries: dict[str, int]
+    # The offset, length and name of every function, for profilers.
+    functions: Sequence[tuple[int, int, str]] = ()
 
 
 @record

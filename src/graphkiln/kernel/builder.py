@@ -38,8 +38,8 @@ class Builder:
         # Results that can be used again here: those of this block and the blocks round it.
         self._known: ChainMap[Any, Reg] = ChainMap()
 
-    def finish(self) -> ir.Function:
-        return ir.Function(self.name, tuple(self._parameters), self._body, tuple(self._failures))
+    def finish(self, *, shared: bool = False) -> ir.Function:
+        return ir.Function(self.name, tuple(self._parameters), self._body, tuple(self._failures), shared)
 
     # Values
 

@@ -1,7 +1,8 @@
 """Run LLVM: kernel IR in, linked machine code out."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import llvmlite.binding as llvm
 
@@ -32,21 +33,48 @@ BASELINES = {
 }
 
 
-def host_features() -> frozenset[str]:
-    return frozenset(name for name, present in llvm.get_host_cpu_features().items() if present)
+@dataclass(frozen=True)
+class Listings:
+    """The code of some entries as text: LLVM IR before and after its optimiser, and assembly."""
+
+    printed: str
+    optimised: str
+    assembly: str
 
 
-def build_image(entries: Sequence[Function], machine: Machine) -> Image:
-    module, target = _optimise(entries, machine)
-    return link(target.emit_object(module))
+def build_image(entries: Sequence[Function], machine: Machine, labels: Mapping[Function, str] | None = None) -> Image:
+    """`labels` name functions in the image's list, in place of their own names."""
+    own, needed = _compile([entry for entry in entries if not entry.shared], machine, labels or {})
+    pending, shared = [*needed, *(entry for entry in entries if entry.shared)], dict[Function, bytes]()
+    while pending:
+        function = pending.pop()
+        if function not in shared:
+            shared[function], needed = _compile_shared(function, machine)
+            pending += needed
+    return link([own, *shared.values()], [entry.name for entry in entries])
 
 
-def assembly(entries: Sequence[Function], machine: Machine) -> str:
-    module, target = _optimise(entries, machine)
-    return str(target.emit_assembly(module))
+def listings(entries: Sequence[Function], machine: Machine, labels: Mapping[Function, str] | None = None) -> Listings:
+    text = print_module(entries, machine.triple, machine.vector_bits, labels or {}).text
+    module, target = _optimise(text, machine)
+    return Listings(text, str(module), str(target.emit_assembly(module)))
 
 
-def _optimise(entries: Sequence[Function], machine: Machine) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+def _compile(
+    entries: Sequence[Function], machine: Machine, labels: Mapping[Function, str]
+) -> tuple[bytes, tuple[Function, ...]]:
+    """An object, and the shared functions that it calls."""
+    printed = print_module(entries, machine.triple, machine.vector_bits, labels)
+    module, target = _optimise(printed.text, machine)
+    return target.emit_object(module), printed.imports
+
+
+@cache
+def _compile_shared(function: Function, machine: Machine) -> tuple[bytes, tuple[Function, ...]]:
+    return _compile([function], machine, {})
+
+
+def _optimise(text: str, machine: Machine) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in machine.features)
@@ -54,7 +82,7 @@ def _optimise(entries: Sequence[Function], machine: Machine) -> tuple[llvm.Modul
         cpu=machine.cpu, features=features, opt=2, reloc="pic", codemodel="small"
     )
     # A context of its own, so that the module's types and constants are freed with it.
-    module = llvm.parse_assembly(print_module(entries, machine.triple, machine.vector_bits), llvm.create_context())
+    module = llvm.parse_assembly(text, llvm.create_context())
     module.data_layout = str(target.target_data)
     module.verify()
     # Kernels arrive vectorised and unrolled. The light pipeline is for variables, constants and loop invariants.

@@ -1,16 +1,19 @@
-"""Turn one relocatable ELF object into a position-independent image."""
+"""Turn relocatable ELF objects into one position-independent image."""
 
 import struct
 from collections import namedtuple
+from collections.abc import Collection, Iterable
 
 from graphkiln.format.description import Image
 
 _Section = namedtuple("_Section", "name type flags address offset size link info alignment entry_size")
 _Symbol = namedtuple("_Symbol", "name info other section value size")
+# The destination is an offset in the image, or the name of a function in another object.
+_Reference = namedtuple("_Reference", "place kind destination addend")
 
 _PROGBITS, _SYMTAB, _RELA = 1, 2, 4
 _ALLOC = 2
-_FUNCTION, _GLOBAL = 2, 1
+_FUNCTION = 2
 # Relocations. The two architectures' numbers do not overlap.
 _RELATIVE_WORDS = (2, 4, 261)  # X86_64_PC32, X86_64_PLT32, AARCH64_PREL32
 _BRANCHES = (282, 283)  # AARCH64_JUMP26, AARCH64_CALL26
@@ -21,19 +24,34 @@ _PAGE_OFFSETS = {277: 1, 278: 1, 284: 2, 285: 4, 286: 8, 299: 16}
 _PAGE = 4096
 
 
-def link(elf: bytes) -> Image:
+def link(objects: Iterable[bytes], entries: Collection[str]) -> Image:
     """Lay out code and constants side by side, and resolve their references to each other.
 
     Generated code reaches the outside only through pointers that it is handed, so any undefined symbol, such as
     a call to memcpy that LLVM thought of, is a fault of the compiler and fails the link.
     """
+    image, references, functions = bytearray(), list[_Reference](), list[tuple[int, int, str]]()
+    for elf in objects:
+        _append(elf, image, references, functions)
+    starts = {name: start for start, _, name in functions}
+    for place, kind, destination, addend in references:
+        if isinstance(destination, str):
+            if destination not in starts:
+                raise AssertionError(f"generated code needs the outside symbol {destination}")
+            destination = starts[destination]
+        _relocate(image, place, kind, destination + addend)
+    return Image(bytes(image), {name: starts[name] for name in entries}, tuple(sorted(functions)))
+
+
+def _append(elf: bytes, image: bytearray, references: list[_Reference], functions: list[tuple[int, int, str]]) -> None:
+    """Add an object's sections to the image, and its references and functions to their lists."""
     (table,), (count,) = struct.unpack_from("<Q", elf, 0x28), struct.unpack_from("<H", elf, 0x3C)
     sections = [_Section(*struct.unpack_from("<IIQQQQIIQQ", elf, table + 64 * i)) for i in range(count)]
 
     def contents(section: _Section) -> bytes:
         return elf[section.offset : section.offset + section.size]
 
-    image, starts = bytearray(), {}
+    starts = {}
     for number, section in enumerate(sections):
         if section.type == _PROGBITS and section.flags & _ALLOC:
             image += bytes(-len(image) % max(section.alignment, 1))
@@ -49,13 +67,11 @@ def link(elf: bytes) -> Image:
 
     for section in (s for s in sections if s.type == _RELA and s.info in starts):
         for offset, kind, number, addend in struct.iter_unpack("<QIIq", contents(section)):
-            symbol, place = symbols[number], starts[section.info] + offset
-            if symbol.section not in starts:
-                raise AssertionError(f"generated code needs the outside symbol {name(symbol)}")
-            _relocate(image, place, kind, starts[symbol.section] + symbol.value + addend)
-
-    entries = {name(s): starts[s.section] + s.value for s in symbols if s.info == _GLOBAL << 4 | _FUNCTION}
-    return Image(bytes(image), entries)
+            symbol = symbols[number]
+            destination = starts[symbol.section] + symbol.value if symbol.section in starts else name(symbol)
+            references.append(_Reference(starts[section.info] + offset, kind, destination, addend))
+    defined = (s for s in symbols if s.info & 15 == _FUNCTION and s.section in starts)
+    functions += [(starts[s.section] + s.value, s.size, name(s)) for s in defined]
 
 
 def _relocate(image: bytearray, place: int, kind: int, destination: int) -> None:

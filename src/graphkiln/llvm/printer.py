@@ -1,7 +1,9 @@
 """Kernel IR as LLVM IR text."""
 
+import re
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -23,29 +25,47 @@ _BINARY = {
     "xor": ("", "xor", "xor"),
 }
 _FLOAT_INTRINSICS = {"fma", "sqrt", "floor", "ceil", "roundeven", "copysign"}
+# Labels hold names from the model, which must mean nothing to LLVM, an assembler or a profiler.
+_UNSAFE, _LONGEST_NAME = re.compile(r"^[^A-Za-z]|^llvm|[^A-Za-z0-9_./:-]"), 120
 
 
-def print_module(entries: Iterable[ir.Function], triple: str, vector_bits: int) -> str:
-    """A module that exports the entries, with every function that they mention."""
+@dataclass(frozen=True)
+class Module:
+    """LLVM's text, and the shared functions that it declares and leaves to the linker."""
+
+    text: str
+    imports: tuple[ir.Function, ...]
+
+
+def print_module(
+    entries: Iterable[ir.Function], triple: str, vector_bits: int, labels: Mapping[ir.Function, str]
+) -> Module:
+    """A module that exports the entries, with every function that they mention, under its label if it has one."""
     exported = list(entries)
     names = {function: function.name for function in exported}
-    pending, declarations, texts = list(exported), set[str](), []
+    pending, imports, declarations, texts = list(exported), list[ir.Function](), set[str](), []
 
     def name_of(function: ir.Function) -> str:
         if function not in names:
-            names[function] = f"{function.name}.{len(names)}"
-            pending.append(function)
+            label = _UNSAFE.sub("_", labels.get(function, function.name))[:_LONGEST_NAME]
+            names[function] = function.name if function.shared else f"{label}.{len(names)}"
+            (imports if function.shared else pending).append(function)
         return f'@"{names[function]}"'
 
     while pending:
         function = pending.pop()
         linkage = "hidden" if function in exported else "internal"
         texts.append(_FunctionPrinter(name_of, declarations, triple).print(function, linkage))
+    for function in imports:
+        types = ", ".join(_type(parameter.type) for parameter in function.parameters)
+        declarations.add(f"declare hidden i64 {name_of(function)}({types}) nounwind")
     attributes = (
         f'attributes #0 = {{ nounwind noinline "no-builtins" "no-jump-tables"="true" "probe-stack"="inline-asm" '
         f'"prefer-vector-width"="{vector_bits}" "min-legal-vector-width"="{vector_bits}" }}'
     )
-    return "\n".join([f'target triple = "{triple}"', *texts, *sorted(declarations), attributes, ""])
+    return Module(
+        "\n".join([f'target triple = "{triple}"', *texts, *sorted(declarations), attributes, ""]), (*imports,)
+    )
 
 
 def _scalar_type(dtype: DType) -> str:

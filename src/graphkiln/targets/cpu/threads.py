@@ -77,7 +77,7 @@ def _work() -> Function:
     with k.when(done.value > 0):
         _note_time(k, frame, team[Team.STEP], seat, 1)
         team.atomic_add(Team.PENDING, -done.value)
-    return k.finish()
+    return k.finish(shared=True)
 
 
 def _has_chunks(team: Pointer, seat: Reg) -> Reg:
@@ -108,7 +108,7 @@ def assist() -> Function:
                 k.leave()
         k.call(_work(), frame, team, seat)
         _fetch_upcoming(k, frame, team, seat, lambda: ~_has_chunks(team, seat))
-    return k.finish()
+    return k.finish(shared=True)
 
 
 def _mailboxes(k: Builder, pool: Pointer) -> Iterator[Pointer]:
@@ -229,7 +229,7 @@ def launch() -> Function:
         call_python(k, frame, Frame.HOOK, step, 1, arguments)
     watch(k, frame, seat)
     k.leave(frame.atomic_load(Frame.STATUS))
-    return k.finish()
+    return k.finish(shared=True)
 
 
 @cache
@@ -252,4 +252,4 @@ def worker() -> Function:
             k.call(follow(state)[Frame.ASSIST], state)
             mailbox.atomic_store(Mailbox.STATE, abi.IDLE)
             deadline.value = clock(pool) + pool[Pool.SPIN_NANOSECONDS]
-    return k.finish()
+    return k.finish(shared=True)
