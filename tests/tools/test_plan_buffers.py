@@ -96,6 +96,17 @@ def test_awkward_ids_survive_the_csv_and_the_svg():
     assert "</text><b>&" in ElementTree.parse("out.svg").getroot().itertext()
 
 
+def test_no_cell_of_the_csv_is_a_formula():
+    ids = ["=1+1", "'=1+1", "''=1+1", "'a", "+cmd|x", "-2+3", "-2", "'-2", "@SUM(A1)", "\uff1d1", "a\0\u2028b"]
+    gk.plan_buffers(record(name, -3, 1, 8, gaps="-2--1", **{"=note": name}) for name in ids).write_csv("out.csv")
+    with open("out.csv", newline="", encoding="utf-8") as file:
+        cells = {cell for row in csv.reader(file) for cell in row}
+    assert {cell for cell in cells if cell[0] in "=+-@\uff1d"} == {"-2", "-3", "-2--1"}
+    again = check_buffers("out.csv")
+    again.write_csv("again.csv")
+    assert list(again.offsets) == ids and Path("again.csv").read_bytes() == Path("out.csv").read_bytes()
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

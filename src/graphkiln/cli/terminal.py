@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from graphkiln.base.text import visible
 from graphkiln.tools.models import Progress
 
 # A file or a pipe has no width to wrap at.
@@ -26,7 +27,7 @@ def _console(stderr: bool = False) -> Console:
 
 def _text(words: str, style: str = "") -> Text:
     """The words with their control characters spelt out, since a terminal would obey them."""
-    return Text("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in words), style)
+    return Text("\n".join(map(visible, words.split("\n"))), style)
 
 
 def print_line(words: str = "", style: str = "") -> None:

@@ -162,16 +162,22 @@ class Memory:
 
 @record
 class BufferReport:
-    """Where a temporary lies, and when. Its offset is None if the arena is laid out at entry."""
+    """Where a temporary lies, and when. In an arena that is laid out at entry, `offset` counts from its `placement`."""
 
     name: str
     memory: str
-    offset: Dim | None
+    offset: Dim
     size: Dim
     first_step: int
     last_step: int
     streams: tuple[int, ...]
     note: str
+    placement: int | None = None
+    # The numbers of the steps that use it.
+    writers: tuple[int, ...] = ()
+    readers: tuple[int, ...] = ()
+    # Half-open ranges of steps within its lifetime that cannot need it, such as the other arm of a branch.
+    idle: tuple[tuple[int, int], ...] = ()
 
 
 @record

@@ -1,6 +1,8 @@
 """What a plan comes to, for `model.memory` and `inspect --memory`."""
 
 from bisect import bisect_left
+from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 
@@ -41,6 +43,11 @@ def alive_at_the_peak(plan: Plan) -> list[tuple[str, int]]:
 def list_buffers(plan: Plan) -> tuple[BufferReport, ...]:
     ticks = [plan.lifetimes.spans[launch][0] for launch in launches(plan.program.tasks)]
     wholes = {member: group.whole.name for group in plan.program.groups for member in group.members}
+    readers, writers = defaultdict[Buffer, list[int]](list), defaultdict[Buffer, list[int]](list)
+    for number, launch in enumerate(launches(plan.program.tasks)):
+        for users, used in zip((readers, writers), plan.program.accesses(launch)):
+            for buffer in used:
+                users[buffer].append(number)
     rows = []
     for storage in plan.storage:
         for buffer in (b for b in storage.offsets if b in plan.lifetimes.ranges and b.home == "arena"):
@@ -56,9 +63,20 @@ def list_buffers(plan: Plan) -> tuple[BufferReport, ...]:
             streams = sorted({plan.streams.stream[user] for user in plan.lifetimes.users[buffer]})
             notes += ["reused only after events from each of its streams"] * (len(streams) > 1)
             where = f"{place.base.home} {place.base.name}" if isinstance(place.base, Buffer) else storage.pool
-            first, last = bisect_left(ticks, ranges[0][0]), bisect_left(ticks, ranges[-1][1]) - 1
-            offset = place.offset if place.placement is None else None
-            rows.append(
-                BufferReport(buffer.name, where, offset, buffer.size, first, last, tuple(streams), "; ".join(notes))
+            spans = [(bisect_left(ticks, start), bisect_left(ticks, end)) for start, end in ranges]
+            row = BufferReport(
+                name=buffer.name,
+                memory=where,
+                offset=place.offset,
+                size=buffer.size,
+                first_step=spans[0][0],
+                last_step=spans[-1][1] - 1,
+                streams=tuple(streams),
+                note="; ".join(notes),
+                placement=place.placement,
+                writers=tuple(writers[buffer]),
+                readers=tuple(readers[buffer]),
+                idle=tuple((end, start) for (_, end), (start, _) in pairwise(spans) if end < start),
             )
+            rows.append(row)
     return tuple(sorted(rows, key=lambda row: row.first_step))

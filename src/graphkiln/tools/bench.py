@@ -13,12 +13,11 @@ from graphkiln.base.errors import OptionError
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.feed import Feed, accept, arrange
 from graphkiln.runtime.frames import Frame, public_inputs
-from graphkiln.runtime.model import Model
 from graphkiln.runtime.subscribers.profiler import KernelTime, Profiler
 from graphkiln.tools.accuracy import relative_error
-from graphkiln.tools.models import Options, Progress, is_compiled, open_model
+from graphkiln.tools.models import Options, Progress
 from graphkiln.tools.peers import check_peer, open_onnxruntime
-from graphkiln.tools.samples import sample_feed
+from graphkiln.tools.samples import open_sized, sample_feed
 from graphkiln.tools.summary import Tensor
 from graphkiln.tools.timing import Latency, latency, speed_up, time_rounds
 
@@ -80,7 +79,8 @@ def benchmark(
         raise OptionError(f"the time to measure for must be a positive number of seconds, not {seconds}")
     if against is not None:
         check_peer(against, path)
-    model, feed = _open(path, feed, options, progress)
+    model, sizing = open_sized(path, feed, options, progress)
+    feed = sample_feed(model, **sizing) if feed is None else feed
     # Converted once here, and not in every timed run.
     ports = [port for port in public_inputs(model._package.description) if not port.default or port.name in feed]
     items = zip(arrange(feed, ports, {})[0], ports)
@@ -138,13 +138,6 @@ def _repeat(executor: Executor, feed: Feed, seconds: float) -> None:
         if done >= _FEWEST_PROFILED and time.perf_counter() >= deadline:
             break
         executor.run(feed)
-
-
-def _open(path: Path, feed: Feed | None, options: Options, progress: Progress | None) -> tuple[Model, Feed]:
-    # For a model that is already compiled, sizes can only be meant for the inputs that are made up.
-    sizing = ("shapes", "dims") if feed is None and is_compiled(path) else ()
-    model = open_model(path, {name: value for name, value in options.items() if name not in sizing}, progress)
-    return model, sample_feed(model, *map(options.get, sizing)) if feed is None else feed
 
 
 def _peak_resident_bytes() -> int | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from graphkiln.base.errors import FileError
 from graphkiln.base.files import write_atomically
+from graphkiln.base.text import visible
 from graphkiln.runtime.model import Model
 from graphkiln.tools.graphs import Diagram, Vertex, diagrams
 
@@ -67,5 +68,4 @@ def _nested(vertices: Sequence[Vertex], depth: int) -> Iterator[str]:
 def _quote(*lines: str) -> str:
     """A string that shows these lines as they are, whatever characters a model's names hold."""
     cut = (line if len(line) <= _LONGEST_LINE else f"...{line[-_LONGEST_LINE:]}" for line in lines)
-    visible = ("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in cut)
-    return '"' + "\\n".join(line.translate(_ESCAPES) for line in visible) + '"'
+    return '"' + "\\n".join(visible(line).translate(_ESCAPES) for line in cut) + '"'

@@ -45,28 +45,32 @@ class Diagram:
 
 def diagrams(model: Model) -> tuple[Diagram, ...]:
     description = model._package.description
-    return step_graph(model), _init(description), _checkpoint(description), _broadcast(description)
+    main = step_graph(description, model._variants[0].steps)
+    return main, _init(description), _checkpoint(description), _broadcast(description)
 
 
-def step_graph(model: Model) -> Diagram:
-    """Of the first variant that this processor would run. A variable stands once as it is read and once as written."""
-    description, steps = model._package.description, model._variants[0].steps
+def step_graph(description: Description, steps: Sequence[Step]) -> Diagram:
+    """A variable stands once as it is read and once as written. Every edge but a carried one leads to a later vertex."""
     variables = [variable.port for variable in description.variables]
     vertices = [_port(f"input {n}", "input", port) for n, port in enumerate(description.inputs)]
     vertices += [_port(f"variable {n}", "variable", port) for n, port in enumerate(variables)]
     edges, writers = list[Edge](), defaultdict[str, list[tuple[int, Operand]]](list)
-    entered = set[int]()
+    entered, every_writer = set[int](), defaultdict[str, list[tuple[int, Operand]]](list)
+    for number, step in enumerate(steps):
+        for x in step.outputs:
+            for buffer in x.buffers:
+                every_writer[buffer].append((number, x))
 
     def read(buffer: str, label: str, target: str, number: int, within: tuple[Block, ...]) -> None:
-        edges.extend(Edge(f"step {n}", target, _type(x)) for n, x in writers[buffer])
+        edges.extend(Edge(f"step {n}", target, type_of(x)) for n, x in writers[buffer])
         if not writers[buffer] and buffer.startswith(("input", "variable")):
             edges.append(Edge(buffer, target, label))
         for depth in (depth for depth, block in enumerate(within, 1) if block.arm is None):
             # What comes from before a loop, and is written again inside it, is carried from trip to trip.
             if all(steps[n].within[:depth] != within[:depth] for n, _ in writers[buffer]):
-                later = (n for n in range(number, len(steps)) if steps[n].within[:depth] == within[:depth])
-                written = ((n, x) for n in later for x in steps[n].outputs if buffer in x.buffers)
-                edges.extend(Edge(f"step {n}", target, _type(x), carried=True) for n, x in written)
+                later = ((n, x) for n, x in every_writer[buffer] if n >= number)
+                written = ((n, x) for n, x in later if steps[n].within[:depth] == within[:depth])
+                edges.extend(Edge(f"step {n}", target, type_of(x), carried=True) for n, x in written)
 
     for number, step in enumerate(steps):
         for depth, block in enumerate(step.within):
@@ -85,9 +89,9 @@ def step_graph(model: Model) -> Diagram:
                 if buffer.startswith("weight"):
                     # Drawn beside each reader, since one constant often serves kernels that lie far apart.
                     vertices.append(Vertex(key := f"{buffer} of {number}", "weight", x.name, within=step.within))
-                    edges.append(Edge(key, f"step {number}", _type(x)))
+                    edges.append(Edge(key, f"step {number}", type_of(x)))
                 else:
-                    read(buffer, _type(x), f"step {number}", number, step.within)
+                    read(buffer, type_of(x), f"step {number}", number, step.within)
         for x in step.outputs:
             for buffer in x.buffers:
                 # An earlier writer stays if this one writes only a part, or may not run when it has.
@@ -100,7 +104,7 @@ def step_graph(model: Model) -> Diagram:
         if home == "variable" and last:
             vertices.append(Vertex(f"new {buffer}", "variable", variables[int(place)].name, ("updated",)))
         if home in ("output", "variable"):
-            edges += [Edge(f"step {n}", f"{'new ' * (home == 'variable')}{home} {place}", _type(x)) for n, x in last]
+            edges += [Edge(f"step {n}", f"{'new ' * (home == 'variable')}{home} {place}", type_of(x)) for n, x in last]
     return Diagram("main", tuple(dict.fromkeys(vertices)), tuple(dict.fromkeys(edges)))
 
 
@@ -114,7 +118,7 @@ def _init(description: Description) -> Diagram:
     for number, variable in enumerate(description.variables):
         title = "zeros" if variable.initial is None else f"weight {variable.initial}"
         vertices.append(Vertex(f"first {number}", "kernel" if variable.initial is None else "weight", title))
-        edges.append(Edge(f"first {number}", f"variable {number}", _type(variable.port)))
+        edges.append(Edge(f"first {number}", f"variable {number}", type_of(variable.port)))
     return Diagram("init", tuple(vertices), tuple(edges))
 
 
@@ -148,7 +152,7 @@ def _variables(description: Description, afterwards: str = "") -> Iterator[Verte
 
 def _through(description: Description, first: str, last: str, numbers: Sequence[int] | None = None) -> Iterator[Edge]:
     for number in range(len(description.variables)) if numbers is None else numbers:
-        yield Edge(f"variable {number}", first, _type(description.variables[number].port))
+        yield Edge(f"variable {number}", first, type_of(description.variables[number].port))
         yield Edge(last, f"new variable {number}")
 
 
@@ -157,10 +161,11 @@ def _sizes(description: Description) -> list[int]:
 
 
 def _port(key: str, role: Role, port: Port) -> Vertex:
-    return Vertex(key, role, port.name, (_type(port),))
+    return Vertex(key, role, port.name, (type_of(port),))
 
 
-def _type(x: Port | Operand) -> str:
+def type_of(x: Port | Operand) -> str:
+    """As in "float32[batch, 8]". For a piece of a concatenation, the shape is the piece's."""
     shape = list(x.shape)
     if isinstance(x, Operand) and x.part:
         shape[x.part.axis] = x.part.stop - x.part.start

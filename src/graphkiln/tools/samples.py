@@ -1,30 +1,36 @@
 """Made-up inputs, for timing a model when none are given."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import OptionError, suggest
-from graphkiln.format.description import ImagePort
+from graphkiln.format.description import ImagePort, Port
 from graphkiln.format.images import fixed_size, frame_shape
+from graphkiln.runtime.feed import Feed
 from graphkiln.runtime.frames import Frame, public_inputs
 from graphkiln.runtime.model import Model
+from graphkiln.tools.models import Options, Progress, is_compiled, open_model
+
+Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
+Dims: TypeAlias = Mapping[str, int | tuple[int, int]]
 
 
-def sample_feed(
-    model: Model,
-    shapes: Mapping[str, Sequence[int | str]] | None = None,
-    dims: Mapping[str, int | tuple[int, int]] | None = None,
-) -> dict[str, Any]:
-    """Random floats, and ones for the rest: 1 is a valid index, a valid divisor and an open mask.
+def open_sized(
+    path: Path, feed: Feed | None, options: Options, progress: Progress | None = None
+) -> tuple[Model, dict[str, Any]]:
+    """The model, and the arguments for its made-up inputs: for a .kiln file, sizes can be meant only for those."""
+    names = ("shapes", "dims") if feed is None and is_compiled(path) else ()
+    model = open_model(path, {name: value for name, value in options.items() if name not in names}, progress)
+    return model, {name: options[name] for name in names if name in options}
 
-    A symbol that neither `shapes` nor `dims` fixes takes its upper bound, or else 1.
-    """
-    ports = {port.name: port for port in public_inputs(model._package.description) if not port.default}
-    images = {port.original.name: port for port in model._package.description.images}
-    ports |= {name: port.original for name, port in images.items()}
+
+def sample_sizes(model: Model, shapes: Shapes | None = None, dims: Dims | None = None) -> dict[str, int]:
+    """A value for each of the inputs' symbols. One that neither argument fixes takes its upper bound, or else 1."""
+    ports = _ports(model)
     symbols = sym.symbols(*(size for port in ports.values() for size in port.shape))
     sizes = {s.name: s.high if isinstance(s.high, int) else max(s.low or 0, 1) for s in symbols}
     for name, size in (dims or {}).items():
@@ -38,7 +44,13 @@ def sample_feed(
         if len(shape) != len(declared) or any(isinstance(a, int) and a != b for a, b in zip(declared, shape)):
             raise OptionError(f"input {name!r} has the shape {list(declared)}, so it cannot be {list(shape)}")
         sizes |= {s.name: n for size, n in zip(declared, shape) if isinstance(n, int) for s in sym.symbols(size)}
+    return sizes
 
+
+def sample_feed(model: Model, shapes: Shapes | None = None, dims: Dims | None = None) -> dict[str, Any]:
+    """Random floats, and ones for the rest: 1 is a valid index, a valid divisor and an open mask."""
+    ports, sizes = _ports(model), sample_sizes(model, shapes, dims)
+    images = {port.original.name: port for port in model._package.description.images}
     random, feed = np.random.default_rng(0), dict[str, Any]()
     for name, port in ports.items():
         extents = [sym.evaluate(size, sizes) for size in port.shape]
@@ -51,6 +63,12 @@ def sample_feed(
         except (MemoryError, ValueError) as error:
             raise OptionError(f"input {name!r} does not fit in memory with the shape {extents}") from error
     return feed
+
+
+def _ports(model: Model) -> dict[str, Port]:
+    description = model._package.description
+    ports = {port.name: port for port in public_inputs(description) if not port.default}
+    return ports | {port.original.name: port.original for port in description.images}
 
 
 def _frames(port: ImagePort, batch: int, random: np.random.Generator) -> Any:

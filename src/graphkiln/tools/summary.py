@@ -83,7 +83,7 @@ def list_temporaries(model: Model) -> tuple[Temporary, ...]:
         Temporary(
             row.name,
             row.memory,
-            None if row.offset is None else _plain(row.offset),
+            _plain(row.offset) if row.placement is None else None,
             _plain(row.size),
             row.first_step,
             row.last_step,

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from graphkiln.base.errors import OptionError
 from graphkiln.base.files import write_atomically
+from graphkiln.base.text import visible
 from graphkiln.runtime.subscribers.events import KernelEvent, ModelEvent, Subscriber
 
 
@@ -88,7 +89,7 @@ class Profiler(Subscriber):
         width = max(len(kind) for kind in ("kind", *(kernel.kind for kernel in kernels)))
         rows = (
             f"{k.step:4} {k.ms:9.3f} {k.share:6.1%} {k.gflops_per_second:8.1f} {k.gigabytes_per_second:6.1f}  "
-            f"{k.kind:{width}}  {', '.join(k.nodes)}"
+            f"{k.kind:{width}}  {visible(', '.join(k.nodes))}"
             for k in kernels
         )
         return "\n".join([f"step        ms  share  GFLOP/s   GB/s  {'kind':{width}}  nodes", *rows])

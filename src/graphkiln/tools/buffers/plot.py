@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from graphkiln.base.text import visible
 from graphkiln.tools.buffers.buffer import Buffer
 from graphkiln.tools.buffers.check import uses
 
@@ -104,7 +105,4 @@ def _text(x: float, y: float, words: str, style: str = "") -> str:
 
 
 def _escape(words: str) -> str:
-    """XML has no way to hold most control characters, so they are spelt out."""
-    if not words.isprintable():
-        words = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in words)
-    return html.escape(words)
+    return html.escape(visible(words))

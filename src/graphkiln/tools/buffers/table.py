@@ -28,6 +28,10 @@ ROLES |= {name: name for name in ("alignment", "offset", "gaps", "pool", "hint")
 
 _DELIMITERS = ",;\t|"
 _TITLE_LINES = 100
+# A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first. A cell that has apostrophes
+# there already gets one more, so that reading can always take one off.
+_FORMULA = re.compile(r"'*[-+=@\uff0d\uff0b\uff1d\uff20]")
+_NUMBER = re.compile(r"[-+][0-9]+(\.[0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ def read_csv(path: str | os.PathLike[str]) -> Table:
     reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
     rows, places, line = [], [], skipped + 1
     try:
-        headings = [_heading(cell) for cell in next(reader)]
+        headings = [_heading(_unguarded(cell)) for cell in next(reader)]
         _check_headings(headings, f"{path}, line {line}")
         width, line = len(headings), skipped + reader.line_num + 1
         for row in reader:
@@ -63,7 +67,7 @@ def read_csv(path: str | os.PathLike[str]) -> Table:
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: the row cannot be read ({error}). Check its quotes.") from None
-    columns = [[row[n].strip() for row in rows] for n in range(width)]
+    columns = [[_unguarded(row[n]) for row in rows] for n in range(width)]
     kept = [n for n in range(width) if headings[n] or any(columns[n])]
     return Table(str(path), [headings[n] for n in kept], [columns[n] for n in kept], places)
 
@@ -88,6 +92,9 @@ def write_csv(path: str | os.PathLike[str], table: Table, offsets: Iterable[int]
     headings, columns = list(table.headings), list(table.columns)
     at = headings.index("offset") if "offset" in headings else len(headings)
     headings[at : at + 1], columns[at : at + 1] = ["offset"], [list(map(str, offsets))]
+    # Gaps were checked to be numbers, and minimalloc must be able to read them.
+    columns = [cells if name == "gaps" else list(map(_guarded, cells)) for name, cells in zip(headings, columns)]
+    headings = list(map(_guarded, headings))
     # Before Python 3.13, csv leaves a lone carriage return unquoted.
     quote_all = any("\r" in "".join(cells) for cells in (headings, *columns))
     text = io.StringIO()
@@ -96,6 +103,15 @@ def write_csv(path: str | os.PathLike[str], table: Table, offsets: Iterable[int]
     writer.writerows(zip(*columns))
     with write_atomically(path) as file:
         file.write(text.getvalue().encode(errors="backslashreplace"))
+
+
+def _guarded(cell: str) -> str:
+    return f"'{cell}" if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell) else cell
+
+
+def _unguarded(cell: str) -> str:
+    cell = cell.strip()
+    return cell[1:] if cell.startswith("'") and _FORMULA.match(cell) else cell
 
 
 def _read_text(path: str | os.PathLike[str]) -> str:
