@@ -12,6 +12,7 @@ from graphkiln.ops.core import (
     apply_many,
     array_of,
     constant,
+    distinct_axes,
     is_constant,
     normalize_axis,
     require,
@@ -95,6 +96,7 @@ from graphkiln.ops.views import (
     transpose,
     unsqueeze,
     view,
+    with_shape,
 )
 from graphkiln.ops.windows import Conv, Pool, Window, conv, pool
 
@@ -164,6 +166,7 @@ __all__ = [
     "cosh",
     "cumulate",
     "determinant",
+    "distinct_axes",
     "einsum",
     "equal",
     "erf",
@@ -235,4 +238,5 @@ __all__ = [
     "view",
     "where",
     "widen",
+    "with_shape",
 ]

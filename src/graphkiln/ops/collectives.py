@@ -51,10 +51,11 @@ def all_reduce(values: Sequence[Value], mean: bool = True, bucket_bytes: int = B
             if mean:
                 piece = piece * (1 / count) if dtype.is_float else piece / count
             totals[x] = cast(piece, x.dtype)
-    return [
-        x if x not in sources else totals[x] if sources[x] is x else view(totals[sources[x]], as_view(x)[1])
-        for x in values
-    ]
+
+    def summed(x: Value) -> Value:
+        return totals[x] if sources[x] is x else view(totals[sources[x]], as_view(x)[1])
+
+    return [summed(x) if x in sources else x for x in values]
 
 
 def _stored(x: Value) -> Value:

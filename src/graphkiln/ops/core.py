@@ -101,6 +101,14 @@ def normalize_axis(axis: int, rank: int) -> int:
     return int(axis) % rank
 
 
+def distinct_axes(axes: Iterable[int], rank: int) -> list[int]:
+    """The axes, counted from the front and in their own order, of which no two may be the same."""
+    axes = list(axes)
+    if len(set(normal := [normalize_axis(axis, rank) for axis in axes])) < len(axes):
+        raise ModelError(f"the axes {axes} repeat")
+    return normal
+
+
 def source_of(x: Value) -> Value:
     """The value whose elements `x` shows."""
     while isinstance(x.op, Lazy):

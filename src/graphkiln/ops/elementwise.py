@@ -225,11 +225,11 @@ def elementwise(function: str, *operands: Operand) -> Value:
     """Apply one of FUNCTIONS with NumPy's broadcasting. Plain numbers take the type of the tensors."""
     conditions = [lift(operands[0])] if function == "select" else []
     rest = operands[len(conditions) :]
-    dtype = next((x for x in rest if isinstance(x, Value)), None) or lift(rest[0])
-    values = [*conditions, *(lift(x, dtype.dtype) for x in rest)]
-    if dtype.dtype.is_coded and function not in _MOVES and all(x.dtype is dtype.dtype for x in values):
-        result = elementwise(function, *(cast(x, x.dtype.wide) for x in values))
-        return result if FUNCTIONS[function].gives_bool else cast(result, dtype.dtype)
+    dtype = (next((x for x in rest if isinstance(x, Value)), None) or lift(rest[0])).dtype
+    values = [*conditions, *(lift(x, dtype) for x in rest)]
+    if dtype.is_coded and function not in _MOVES and all(x.dtype is dtype for x in values):
+        result = elementwise(function, *(cast(x, dtype.wide) for x in values))
+        return result if FUNCTIONS[function].gives_bool else cast(result, dtype)
     shape = broadcast_shapes(*(x.shape for x in values))
     return apply(Elementwise(function), *(broadcast_to(x, shape) for x in values))
 
@@ -250,7 +250,10 @@ def power(x: Operand, exponent: Operand) -> Value:
     n = scalar_of(exponent) if isinstance(exponent, Value) else exponent
     if isinstance(x, Value) and isinstance(n, int | float) and n in (1, 2, 3, 4):
         x = broadcast_to(x, broadcast_shapes(x.shape, lift(exponent).shape))
-        return x if n == 1 else x * x if n == 2 else x * x * x if n == 3 else (square := x * x) * square
+        if n <= 2:
+            return x if n == 1 else x * x
+        square = x * x
+        return square * (x if n == 3 else square)
     return elementwise("pow", x, exponent)
 
 

@@ -17,7 +17,7 @@ from graphkiln.ops.movement import pad
 from graphkiln.ops.overlaps import conv_transpose, spread_length
 from graphkiln.ops.reductions import widen
 from graphkiln.ops.routines import Routine, Tensor, Workshop
-from graphkiln.ops.views import full, move_axis, reindex, reshape
+from graphkiln.ops.views import full, move_axis, reindex, reshape, with_shape
 from graphkiln.ops.windows import Window, check_windows, slid, taps_of
 from graphkiln.symbolic import Dim, Shape
 
@@ -31,11 +31,9 @@ def _matched(x: Value, dy: Value, windows: Sequence[Window], channels: Dim) -> V
     """`dy` with the shape of what the windows make of `x`."""
     shape = slid(x.shape, windows, channels)
     problem = f"{dy.type} cannot be the gradient of a result of {x.dtype}{list(shape)}"
-    if dy.rank != x.rank or dy.dtype is not x.dtype or not x.dtype.is_float:
+    if dy.dtype is not x.dtype or not x.dtype.is_float:
         raise ModelError(problem)
-    for have, want in zip(dy.shape, shape):
-        dy = require(dy, sym.equal(have, want), problem)
-    return reindex(dy, shape, lambda *i: i)
+    return with_shape(dy, shape, problem)
 
 
 def conv_input_gradient(dy: Value, weights: Value, windows: Sequence[Window], groups: int, space: Shape) -> Value:
@@ -158,7 +156,8 @@ class MaxPoolGradient(Routine):
 def _grid(k: Builder, shape: Sequence[Dim]) -> Iterator[tuple[Dim, ...]]:
     if not shape:
         yield ()
-    for first in k.range(shape[0]) if shape else ():
+        return
+    for first in k.range(shape[0]):
         for rest in _grid(k, shape[1:]):
             yield first, *rest
 

@@ -14,7 +14,19 @@ from graphkiln.graph import Type, Value
 from graphkiln.graph.ir import Operand
 from graphkiln.ops.core import Rearrangement, apply, array_of, concrete, normalize_axis, require, sizes_of
 from graphkiln.ops.elementwise import cast, lift, where
-from graphkiln.ops.views import View, along, axes_of, broadcast_to, index_of, iota, narrow, offsets_of, reindex, squeeze
+from graphkiln.ops.views import (
+    View,
+    along,
+    axes_of,
+    broadcast_to,
+    index_of,
+    iota,
+    narrow,
+    offsets_of,
+    reindex,
+    squeeze,
+    with_shape,
+)
 from graphkiln.symbolic import Dim, Shape, Symbol
 
 OUT_OF_RANGE = "an index is out of range"
@@ -77,10 +89,7 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
         problem = f"cannot join {first.type} and {x.type} along axis {axis}"
         if x.rank != first.rank or x.dtype is not first.dtype:
             raise ModelError(problem)
-        shape = (*first.shape[:axis], x.shape[axis], *first.shape[axis + 1 :])
-        for have, want in zip(x.shape, shape):
-            x = x if have == want else require(x, sym.equal(have, want), problem)
-        agreed.append(x if x.shape == shape else reindex(x, shape, lambda *i: i))
+        agreed.append(with_shape(x, (*first.shape[:axis], x.shape[axis], *first.shape[axis + 1 :]), problem))
     agreed = [x for x in agreed if x.shape[axis] != 0] or agreed[:1]
     return agreed[0] if len(agreed) == 1 else apply(Concat(axis), *agreed)
 
@@ -135,17 +144,24 @@ def _extension(mode: str, before: Dim, size: Dim) -> Callable[[Dim], Dim]:
 
 def gather(x: Value, shape: Sequence[Dim], index: Callable[..., Sequence[Dim | Value]]) -> Value:
     """Like `reindex`, but an entry of the index may be an integer tensor that broadcasts to `shape`."""
+    shape = tuple(shape)
+    offset, picks, indices = pick_map(x, index(*index_of(shape)))
+    return gather_at(x, Gather(shape, offset, picks), [broadcast_to(entry, shape) for entry in indices])
+
+
+def pick_map(x: Value, index: Sequence[Dim | Value]) -> tuple[Dim, tuple[Symbol, ...], list[Value]]:
+    """The offset in `x` of an index, with a pick standing for each tensor in it; those picks; the tensors as int64."""
     picks: list[Symbol] = []
-    shape, operands, at = tuple(shape), [], []
-    for size, entry in zip(x.shape, index(*index_of(shape)), strict=True):
+    tensors, at = [], []
+    for size, entry in zip(x.shape, index, strict=True):
         if isinstance(entry, Value):
             if not entry.dtype.is_integer:
                 raise ModelError(f"indices must be integers, not {entry.dtype}")
             picks.append(sym.axis(f"#pick{len(picks)}", size))
-            operands.append(broadcast_to(cast(entry, I64), shape))
+            tensors.append(cast(entry, I64))
             entry = picks[-1].expr
         at.append(entry)
-    return gather_at(x, Gather(shape, sym.flatten(at, x.shape), tuple(picks)), operands)
+    return sym.flatten(at, x.shape), tuple(picks), tensors
 
 
 def gather_at(x: Value, op: Gather, indices: Sequence[Value]) -> Value:

@@ -19,7 +19,7 @@ from graphkiln.ops.elementwise import cast, clip, equal, floor, lift, maximum, m
 from graphkiln.ops.movement import concat, gather
 from graphkiln.ops.reductions import widen
 from graphkiln.ops.scattering import scatter
-from graphkiln.ops.views import broadcast_to, full, iota, move_axis, narrow, reshape, transpose, unsqueeze
+from graphkiln.ops.views import broadcast_to, full, iota, move_axis, narrow, reshape, transpose, unsqueeze, with_shape
 from graphkiln.ops.windows import Window
 from graphkiln.symbolic import Dim, Shape
 
@@ -150,8 +150,7 @@ def affine_grid(theta: Value, space: Shape, align_corners: bool) -> Value:
     rank, wide = len(space), widen(theta)
     if theta.rank != 3:
         raise ModelError(f"{list(theta.shape)} is not a batch of matrices")
-    for have, want in zip(theta.shape[1:], (rank, rank + 1)):
-        wide = require(wide, sym.equal(have, want), f"{list(theta.shape)} cannot transform {rank} axes")
+    wide = with_shape(wide, (theta.shape[0], rank, rank + 1), f"{list(theta.shape)} cannot transform {rank} axes")
 
     def column(number: int) -> Value:
         return cast(reshape(narrow(wide, 2, number, 1), (theta.shape[0], *[1] * rank, rank)), F64)
@@ -178,11 +177,10 @@ def deform_conv(
     result = tuple(w.positions(n) for w, n in zip(windows, space))
     cells, taps = sym.product(result), sym.product(kernel)
     problem = f"cannot convolve {list(x.shape)} with {list(weights.shape)} at the offsets {list(offsets.shape)}"
-    if min(groups, offset_groups) < 1 or offsets.rank != x.rank:
+    if min(groups, offset_groups) < 1:
         raise ModelError(problem)
     x = require(x, sym.equal(channels, weights.shape[1] * groups), problem)
-    for have, want in zip(offsets.shape, (batch, offset_groups * taps * rank, *result)):
-        offsets = require(offsets, sym.equal(have, want), problem)
+    offsets = with_shape(offsets, (batch, offset_groups * taps * rank, *result), problem)
 
     def per_tap(tensor: Value, count: int) -> Value:
         return transpose(reshape(widen(tensor), (batch, offset_groups, taps, count, cells)), [0, 4, 2, 1, 3])

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL, I64, Array
+from graphkiln.base.dtypes import BOOL, Array
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import select
 from graphkiln.ops.core import apply
 from graphkiln.ops.elementwise import cast
-from graphkiln.ops.movement import OUT_OF_RANGE, picked_offsets
+from graphkiln.ops.movement import OUT_OF_RANGE, pick_map, picked_offsets
 from graphkiln.ops.reductions import UFUNCS, Combiner, widen
 from graphkiln.ops.routines import Routine, Tensor, Workshop
 from graphkiln.ops.views import axes_of, broadcast_to, index_of, unsqueeze
@@ -93,20 +93,14 @@ def scatter(
         raise ModelError(f"cannot scatter {updates.dtype} into {x.dtype}")
     if 0 in updates.shape:
         return x
-    picks: list[Symbol] = []
-    operands, at = [], []
-    for size, entry in zip(x.shape, index(*index_of(updates.shape)), strict=True):
-        if isinstance(entry, Value):
-            if not entry.dtype.is_integer:
-                raise ModelError(f"indices must be integers, not {entry.dtype}")
-            entry = unsqueeze(cast(entry, I64), range(updates.rank - entry.rank))
-            operands.append(broadcast_to(entry, [1 if n == 1 else m for n, m in zip(entry.shape, updates.shape)]))
-            picks.append(sym.axis(f"#pick{len(picks)}", size))
-            entry = picks[-1].expr
-        at.append(entry)
+    offset, picks, indices = pick_map(x, index(*index_of(updates.shape)))
+    operands = []
+    for entry in indices:
+        entry = unsqueeze(entry, range(updates.rank - entry.rank))
+        operands.append(broadcast_to(entry, [1 if n == 1 else m for n, m in zip(entry.shape, updates.shape)]))
     if x.dtype is BOOL and combiner in ("add", "mul"):
         combiner = "max" if combiner == "add" else "min"
-    op = Scatter(updates.shape, sym.flatten(at, x.shape), tuple(picks), combiner)
-    return (
-        cast(apply(op, *map(widen, (x, updates)), *operands), x.dtype) if combiner else apply(op, x, updates, *operands)
-    )
+    op = Scatter(updates.shape, offset, picks, combiner)
+    if combiner is None:
+        return apply(op, x, updates, *operands)
+    return cast(apply(op, widen(x), widen(updates), *operands), x.dtype)

@@ -1,6 +1,5 @@
 """Views: one primitive, an index map, behind reshape, transpose, slice and broadcast."""
 
-import builtins
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,7 +10,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64, Array, DType
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Op, Parameter, Type, Value
-from graphkiln.ops.core import Lazy, apply, concrete, constant, normalize_axis, require
+from graphkiln.ops.core import Lazy, apply, concrete, constant, distinct_axes, normalize_axis, require
 from graphkiln.symbolic import Dim, Shape, Symbol
 
 # Two views become one only while the joint map has at most this many divisions: it can double with each.
@@ -147,6 +146,17 @@ def reindex(x: Value, shape: Sequence[Dim], index: Callable[..., Sequence[Dim]])
     return view(x, View(shape, sym.flatten(at, x.shape)))
 
 
+def with_shape(x: Value, shape: Sequence[Dim], problem: str) -> Value:
+    """`x` with this shape, which it must have already, though perhaps in other symbols."""
+    if x.shape == tuple(shape):
+        return x
+    if x.rank != len(shape):
+        raise ModelError(problem)
+    for have, want in zip(x.shape, shape):
+        x = require(x, sym.equal(have, want), problem)
+    return reindex(x, shape, lambda *i: i)
+
+
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     """One size may be -1, for whatever is left."""
     shape, problem = tuple(shape), f"cannot reshape {list(x.shape)} to {list(shape)}"
@@ -180,8 +190,7 @@ def move_axis(x: Value, source: int, destination: int) -> Value:
 def unsqueeze(x: Value, axes: Sequence[int]) -> Value:
     """Insert axes of size one, at these places in the result."""
     rank, old = x.rank + len(axes), iter(x.shape)
-    if len(new := {normalize_axis(axis, rank) for axis in axes}) < len(axes):
-        raise ModelError(f"the axes {list(axes)} repeat")
+    new = distinct_axes(axes, rank)
     shape = [1 if axis in new else next(old) for axis in range(rank)]
     return reindex(x, shape, lambda *i: [i[axis] for axis in range(rank) if axis not in new])
 
@@ -191,9 +200,8 @@ def squeeze(x: Value, axes: Sequence[int]) -> Value:
     for axis in gone:
         x = require(x, sym.equal(x.shape[axis], 1), f"cannot squeeze axis {axis} of {list(x.shape)}")
     kept = [axis for axis in range(x.rank) if axis not in gone]
-    return reindex(
-        x, [x.shape[a] for a in kept], lambda *i: [0 if a in gone else i[kept.index(a)] for a in range(x.rank)]
-    )
+    shape = [x.shape[axis] for axis in kept]
+    return reindex(x, shape, lambda *i: [0 if axis in gone else i[kept.index(axis)] for axis in range(x.rank)])
 
 
 def along(x: Value, axis: int, size: Dim, position: Callable[[Dim], Dim]) -> Value:
@@ -220,10 +228,11 @@ def slice(x: Value, axis: int, start: Dim | None = None, stop: Dim | None = None
             return default
         if isinstance(end, int) and not isinstance(size, int) and abs(end) >= (1 << 31) - 1:
             return high if end > 0 else low  # how exporters spell "no end"
-        return sym.minimum(sym.maximum(end + size * sym.minimum(sym.maximum(-end, 0), 1), low), high)
+        is_negative = sym.minimum(sym.maximum(-end, 0), 1)
+        return sym.minimum(sym.maximum(end + size * is_negative, low), high)
 
     first, last = (clamp(start, low), clamp(stop, high)) if step > 0 else (clamp(start, high), clamp(stop, low))
-    count = sym.maximum(sym.ceildiv(last - first if step > 0 else first - last, builtins.abs(step)), 0)
+    count = sym.maximum(sym.ceildiv(last - first if step > 0 else first - last, abs(step)), 0)
     return narrow(x, axis, first, count, step)
 
 

@@ -5,31 +5,20 @@ from collections.abc import Sequence
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64
-from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
 from graphkiln.ops.dynamic import NotKnownError
 from graphkiln.symbolic import Dim, Shape
 
 
-def not_known(x: Value, what: str) -> UnsupportedError:
-    """The error for an operand that arrives too late."""
-    return NotKnownError(f"`{what}` must be known at compile time", [x])
-
-
-def known_sizes(x: Value, what: str) -> Shape:
-    """The elements of an integer tensor, which may be symbolic."""
+def known_ints(x: Value, what: str) -> tuple[int, ...]:
+    """The elements of an integer tensor, none of which may come from data or be symbolic."""
     if not x.dtype.is_integer:
         raise ModelError(f"`{what}` must hold integers, not {x.dtype}")
-    if (items := () if x.size == 0 else ops.sizes_of(x)) is None:
-        raise not_known(x, what)
-    return items
-
-
-def known_ints(x: Value, what: str) -> tuple[int, ...]:
-    items = known_sizes(x, what)
-    if len(ints := tuple(n for n in items if isinstance(n, int))) < len(items):
-        raise not_known(x, what)
-    return ints
+    items = () if x.size == 0 else ops.sizes_of(x)
+    if items is None or sym.symbols(*items):
+        raise NotKnownError(f"`{what}` must be known at compile time", [x])
+    return tuple(map(sym.nominal, items))
 
 
 def entries(x: Value, what: str) -> list[Dim | Value]:

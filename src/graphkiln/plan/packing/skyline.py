@@ -22,9 +22,8 @@ T = TypeVar("T")
 
 class _Word(IntEnum):
     BLOCKS_LEFT = 0
-    SECTIONS = 1
-    BLOCK_LEAVES = 2
-    SECTION_LEAVES = 3
+    BLOCK_LEAVES = 1
+    SECTION_LEAVES = 2
 
 
 class _Arrays(NamedTuple, Generic[T]):
@@ -73,7 +72,7 @@ class Skyline:
     def place(self, order: Array, finish: bool = False) -> Array | None:
         """Offsets, or None if the budget ran out first and `finish` is not set."""
         a, table = self._arrays, self._table
-        a.words[:], a.order[:] = (len(table), table.sections, *self._leaves), order
+        a.words[:], a.order[:] = (len(table), *self._leaves), order
         a.end[0], a.begin[table.sections] = table.sections, 0
         for tree, leaves in ((a.ranks, np.argsort(order)), (a.uppers, table.upper), (a.heights, words(1))):
             _plant(tree, leaves)

@@ -1,6 +1,6 @@
 """Slicing, joining, padding and gathering."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
 from graphkiln import ops
@@ -16,14 +16,6 @@ from graphkiln.symbolic import Dim, Shape
 PadMode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
 
 
-def _distinct_axes(axes: Ints | None, count: int, rank: int) -> list[int]:
-    """The axes, which are the first `count` if none are given."""
-    normal = [ops.normalize_axis(axis, rank) for axis in (range(count) if axes is None else axes)]
-    if len(set(normal)) < len(normal):
-        raise ModelError(f"the axes {normal} repeat")
-    return normal
-
-
 @onnx_op("Slice", until=10)
 def slice_by_attributes(x: Value, *, starts: Ints, ends: Ints, axes: Ints | None = None, scope: ops.Scope) -> Value:
     return slice_(x, ops.constant(starts, I64), ops.constant(ends, I64), axes, scope=scope)
@@ -34,7 +26,8 @@ def slice_(
     x: Value, starts: Value, ends: Value, axes: Ints | None = None, steps: Offsets | None = None, *, scope: ops.Scope
 ) -> Value:
     firsts, lasts = entries(starts, "starts"), entries(ends, "ends")
-    along, steps = _distinct_axes(axes, len(firsts), x.rank), (1,) * len(firsts) if steps is None else steps
+    along = ops.distinct_axes(range(len(firsts)) if axes is None else axes, x.rank)
+    steps = (1,) * len(firsts) if steps is None else steps
     if not len(firsts) == len(lasts) == len(along) == len(steps):
         raise ModelError("starts, ends, axes and steps must have the same length")
     late, spans = [], list[Value]()
@@ -96,7 +89,7 @@ def pad_by_attributes(x: Value, *, pads: Ints, mode: PadMode = "constant", value
 def pad(
     x: Value, pads: Offsets, fill: Value | None = None, axes: Ints | None = None, *, mode: PadMode = "constant"
 ) -> Value:
-    along = _distinct_axes(axes, x.rank, x.rank)
+    along = ops.distinct_axes(range(x.rank) if axes is None else axes, x.rank)
     if len(pads) != 2 * len(along):
         raise ModelError(f"{len(along)} axes need {2 * len(along)} pads, not {len(pads)}")
     widths = dict(zip(along, zip(pads, pads[len(along) :])))
@@ -111,12 +104,18 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @onnx_op("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    x, index = along_axis(x, indices, axis)
+    return ops.gather(x, indices.shape, index)
+
+
+def along_axis(x: Value, indices: Value, axis: int) -> tuple[Value, Callable[..., Sequence[Dim | Value]]]:
+    """`x`, provided that the indices fit it, and the index in which they replace the position along one axis."""
     axis, problem = ops.normalize_axis(axis, x.rank), f"indices {list(indices.shape)} do not fit {list(x.shape)}"
     if indices.rank != x.rank:
         raise ModelError(problem)
     for other, (count, size) in enumerate(zip(indices.shape, x.shape)):
         x = x if other == axis else ops.require(x, sym.at_most(count, size), problem)
-    return ops.gather(x, indices.shape, lambda *i: (*i[:axis], indices, *i[axis + 1 :]))
+    return x, lambda *i: (*i[:axis], indices, *i[axis + 1 :])
 
 
 @onnx_op("GatherND")

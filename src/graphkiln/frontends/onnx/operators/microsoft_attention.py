@@ -28,9 +28,9 @@ def _kept(mask: Value, batch: Dim, length: Dim, total: Dim) -> Value:
     if mask.rank == 1:
         # A vector holds each sequence's end and, if it is twice as long as the batch, then each one's start.
         forms = (sym.equal(mask.size, size) for size in (batch, 2 * batch, 3 * batch + 2))
-        mask = ops.require(
-            ops.cast(mask, I64), sym.one_of(*forms), f"{mask.size} lengths cannot mask {batch} sequences"
-        )
+        problem = f"{mask.size} lengths cannot mask {batch} sequences"
+        mask = ops.require(ops.cast(mask, I64), sym.one_of(*forms), problem)
+        # 1 if the size is twice the batch, and otherwise 0.
         has_starts = 1 - sym.minimum(sym.maximum(mask.size - 2 * batch, 2 * batch - mask.size), 1)
         ends, starts = (per_sequence(ops.narrow(mask, 0, first, batch), batch) for first in (0, has_starts * batch))
         keys = ops.iota([total])
@@ -82,9 +82,8 @@ def attention(
     q, k, v = (split_heads(part, num_heads) for part in parts)
     if past is not None:
         k, v = after_past(k, v, *(ops.squeeze(half, [0]) for half in ops.split(past, 0, [1, 1])))
-    masks = _masks(
-        q, k, mask_index, attention_bias, mask_filter_value, k.shape[2] - q.shape[2] if unidirectional else None
-    )
+    causal_from = k.shape[2] - q.shape[2] if unidirectional else None
+    masks = _masks(q, k, mask_index, attention_bias, mask_filter_value, causal_from)
     y = ops.cast(merge_heads(attend(q, k, v, masks, scale or None).output), x.dtype)
     return [y] if output_count < 2 else [y, ops.concat([ops.unsqueeze(k, [0]), ops.unsqueeze(v, [0])], 0)]
 
@@ -170,10 +169,8 @@ def group_query_attention(
         counts = [num_heads, kv_num_heads, kv_num_heads]
         q, k, v = ops.split(split_heads(query, sum(counts)), 1, counts)
     else:
-        q, k, v = (
-            split_heads(query, num_heads),
-            *(split_heads(x, kv_num_heads) for x in (key, required(value, "value"))),
-        )
+        q = split_heads(query, num_heads)
+        k, v = (split_heads(x, kv_num_heads) for x in (key, required(value, "value")))
     q, k = (
         x if gain is None else rms_norm(x, gain, epsilon=qk_norm_epsilon)
         for x, gain in ((q, q_norm_weight), (k, k_norm_weight))

@@ -130,9 +130,9 @@ def qgemm(
     total = _product(a, b, a_zero, b_zero)
     total = total if c is None else total + ops.broadcast_to(c, total.shape)
     y = dequantise(total, ops.broadcast_to(ops.reshape(a_scale, ()) * b_scale * alpha, total.shape), None)
-    return (
-        y if y_scale is None and y_zero is None else _codes(y, y_scale, y_zero, U8 if y_zero is None else y_zero.dtype)
-    )
+    if y_scale is None and y_zero is None:
+        return y
+    return _codes(y, y_scale, y_zero, U8 if y_zero is None else y_zero.dtype)
 
 
 @onnx_op("MatMulIntegerToFloat", domain=DOMAIN)

@@ -17,15 +17,9 @@ from graphkiln.symbolic import Shape
 def _digits(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int]:
     if bits is not None and radix is None and group_size is None and 1 <= bits <= 8:
         return 1 << bits, 1
-    if (
-        bits is None
-        and radix
-        and group_size
-        and 2 <= radix <= 256
-        and 0 < group_size < 63
-        and radix**group_size < 2**63
-    ):
-        return radix, group_size
+    if bits is None and radix is not None and group_size is not None:
+        if 2 <= radix <= 256 and 0 < group_size < 63 and radix**group_size < 2**63:
+            return radix, group_size
     raise ModelError("it needs either bits from 1 to 8, or a radix from 2 to 256 and a group_size that fit 63 bits")
 
 

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Literal
 
 from graphkiln import ops
-from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.onnx.operators.activations import elu, hard_sigmoid, leaky_relu, relu, softplus, softsign
 from graphkiln.frontends.onnx.registry import Floats, Strings, onnx_op
@@ -55,12 +54,7 @@ def _clipped(function: Activation, limit: float | None) -> Activation:
 
 def _shaped(x: Value, shape: Shape, name: str) -> Value:
     """`x` in at least float32, provided that it has this shape."""
-    problem = f"`{name}` must have the shape {list(shape)}, not {list(x.shape)}"
-    if x.rank != len(shape):
-        raise ModelError(problem)
-    for have, want in zip(x.shape, shape):
-        x = ops.require(x, sym.equal(have, want), problem)
-    return ops.widen(ops.reshape(x, shape))
+    return ops.widen(ops.with_shape(x, shape, f"`{name}` must have the shape {list(shape)}, not {list(x.shape)}"))
 
 
 def _layer(
@@ -81,11 +75,8 @@ def _layer(
     dtype, x = x.dtype, ops.widen(ops.move_axis(x, layout, 0))
     (steps, batch, _), count, size = x.shape, len(cells), r.shape[2] if hidden_size is None else hidden_size
     w, r = _shaped(w, (count, gates * size, w.shape[-1]), "W"), _shaped(r, (count, gates * size, size), "R")
-    bias = (
-        ops.full((count, 2 * gates * size), 0, x.dtype)
-        if bias is None
-        else _shaped(bias, (count, 2 * gates * size), "B")
-    )
+    both_biases = (count, 2 * gates * size)
+    bias = ops.full(both_biases, 0, x.dtype) if bias is None else _shaped(bias, both_biases, "B")
     lengths = None if lengths is None else within(_shaped(lengths, (batch,), "sequence_lens"), steps + 1)
     shape = (count, batch, size)
     states = [

@@ -24,13 +24,6 @@ _MODES: dict[str, Mode] = {
 }
 
 
-def _distinct_axes(axes: Ints, x: Value) -> list[int]:
-    chosen = [ops.normalize_axis(axis, x.rank) for axis in axes or range(x.rank)]
-    if len(set(chosen)) < len(chosen):
-        raise ModelError(f"the axes {list(axes)} repeat")
-    return chosen
-
-
 def _scalars(x: Value, count: int, name: str) -> list[Value]:
     x = ops.require(x, sym.equal(x.size, count), f"`{name}` must have {count} elements, not {x.size}")
     return [ops.reshape(part, ()) for part in ops.split(ops.reshape(x, [count]), 0, [1] * count)]
@@ -68,7 +61,7 @@ def resize(
     nearest_mode: Rounding = "round_prefer_floor",
     scope: ops.Scope,
 ) -> Value:
-    chosen, alignment = _distinct_axes(axes, x), coordinate_transformation_mode
+    chosen, alignment = ops.distinct_axes(axes or range(x.rank), x.rank), coordinate_transformation_mode
     lengths = tuple(x.shape[axis] for axis in chosen)
     if not sizes:
         if scales is None:
@@ -113,7 +106,7 @@ def upsample_by_attribute(
 
 @onnx_op("CenterCropPad")
 def center_crop_pad(x: Value, shape: Shape, *, axes: Ints = ()) -> Value:
-    chosen = _distinct_axes(axes, x)
+    chosen = ops.distinct_axes(axes or range(x.rank), x.rank)
     if len(shape) != len(chosen):
         raise ModelError(f"`shape` must have {len(chosen)} elements, not {len(shape)}")
     for axis, size in zip(chosen, shape):

@@ -7,6 +7,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F64, I64, U64
 from graphkiln.base.errors import ModelError
+from graphkiln.frontends.onnx.operators.indexing import along_axis
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
 from graphkiln.ops.dynamic import NotKnownError
@@ -19,12 +20,8 @@ Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Value:
-    axis, problem = ops.normalize_axis(axis, x.rank), f"indices {list(indices.shape)} do not fit {list(x.shape)}"
-    if indices.rank != x.rank:
-        raise ModelError(problem)
-    for other, (count, size) in enumerate(zip(indices.shape, x.shape)):
-        x = x if other == axis else ops.require(x, sym.at_most(count, size), problem)
-    return _scatter(x, _shaped(updates, indices.shape), lambda *i: (*i[:axis], indices, *i[axis + 1 :]), reduction)
+    x, index = along_axis(x, indices, axis)
+    return _scatter(x, _shaped(updates, indices.shape), index, reduction)
 
 
 @onnx_op("ScatterND")
@@ -91,10 +88,4 @@ def tensor_scatter(
 
 
 def _shaped(x: Value, shape: Shape, what: str = "updates") -> Value:
-    """`x` with this shape, which it must have, though perhaps in other symbols."""
-    problem = f"the {what} must have the shape {list(shape)}, not {list(x.shape)}"
-    if x.rank != len(shape):
-        raise ModelError(problem)
-    for have, want in zip(x.shape, shape):
-        x = ops.require(x, sym.equal(have, want), problem)
-    return ops.reindex(x, shape, lambda *i: i)
+    return ops.with_shape(x, shape, f"the {what} must have the shape {list(shape)}, not {list(x.shape)}")

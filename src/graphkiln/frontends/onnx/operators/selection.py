@@ -53,12 +53,10 @@ def non_max_suppression(
     scope: ops.Scope,
 ) -> Value:
     problem = f"boxes {list(boxes.shape)} do not fit scores {list(scores.shape)}"
-    if boxes.rank != 3 or scores.rank != 3:
+    if scores.rank != 3:
         raise ModelError(problem)
     images, _, size = scores.shape
-    for have, want in zip(boxes.shape, (images, size, 4)):
-        boxes = ops.require(boxes, sym.equal(have, want), problem)
-    a, b = ops.split(ops.reindex(boxes, (images, size, 4), lambda *i: i), 2, [2, 2])
+    a, b = ops.split(ops.with_shape(boxes, (images, size, 4), problem), 2, [2, 2])
     a, b = (a - b * 0.5, a + b * 0.5) if center_point_box else (a, b)
     corners = ops.concat([ops.minimum(a, b), ops.maximum(a, b)], 2)
     (count,) = (0,) if limit is None else scope.measure(ops.maximum(ops.reshape(limit, ()), 0))
@@ -66,6 +64,5 @@ def non_max_suppression(
     kept = ops.apply(ops.Suppress(sym.minimum(count, size)), corners, scores, *(ops.reshape(x, ()) for x in settings))
     slots = ops.nonzero(kept >= 0, scope)
     numbers = ops.unsqueeze(ops.take(ops.reshape(kept, [kept.size]), slots, 0), [0])
-    return ops.transpose(
-        ops.concat([ops.narrow(selection.coordinates(slots, kept.shape), 0, 0, 2), numbers], 0), (1, 0)
-    )
+    image_and_class = ops.narrow(selection.coordinates(slots, kept.shape), 0, 0, 2)
+    return ops.transpose(ops.concat([image_and_class, numbers], 0), (1, 0))

@@ -81,8 +81,7 @@ def split_to_sequence(
         parts = ops.minimum(ops.lift(size) - starts, ops.lift(step))
     else:
         count, parts = split.size, ops.cast(split, I64)
-        earlier = ops.iota([count, count], lambda i, j: i - j) > 0
-        starts = ops.reduce("add", ops.where(earlier, parts, 0), [1], keepdims=False)
+        starts = ops.cumulate("add", parts, 0, exclusive=True)
         total = ops.reduce("add", parts, keepdims=False)
         insist(scope, ops.equal(total, ops.lift(size)), "the parts in `split` do not add up to the size of the axis")
 

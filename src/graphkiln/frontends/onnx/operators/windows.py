@@ -182,11 +182,10 @@ def max_unpool(
     windows = _windows(x, kernel_shape, strides, (), pads, "NOTSET")
     shape = output_shape or (*x.shape[:2], *map(overlaps.spread_length, windows, x.shape[2:]))
     problem = f"cannot unpool {list(x.shape)} at {list(indices.shape)} into {list(shape)}"
-    if indices.rank != x.rank or len(shape) != x.rank:
+    if len(shape) != x.rank:
         raise ModelError(problem)
-    for have, want in zip(indices.shape, x.shape):
-        x = ops.require(x, sym.equal(have, want), problem)
-    flat = ops.scatter(ops.full([sym.product(shape)], 0, x.dtype), x, lambda *_: [ops.reshape(indices, x.shape)])
+    indices = ops.with_shape(indices, x.shape, problem)
+    flat = ops.scatter(ops.full([sym.product(shape)], 0, x.dtype), x, lambda *_: [indices])
     return ops.reshape(flat, shape)
 
 
