@@ -11,6 +11,8 @@ from oracle import assert_close, check, graph_of, kinds, normal, steps
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.compiler.forms import Form
+from graphkiln.compiler.options import Options as CompileOptions
 from graphkiln.compiler.package import describe, describe_variant
 from graphkiln.format.description import Package
 from graphkiln.llvm import build_image
@@ -210,8 +212,8 @@ def run_by_hand(build, traits, feeds):
     tasks = tuple(plain_launch(kernels.copy(64), "copy", "copy", "copy", [a], [b]) for a, b in build(x, *outputs))
     plan = make_plan(clear_together(Program(tasks, traits=traits), lambda b: clear_launch(kernels, b)), Options())
     graph = graph_of(lambda x: [x, x], [normal(16)])
-    description = describe(graph, cpu.Weights())
-    variant = describe_variant(graph, cpu.Lowered(plan.program), plan, target)
+    description = describe([Form(graph)], cpu.Weights(), CompileOptions())
+    variant = describe_variant(Form(graph), graph, cpu.Lowered(plan.program), plan, target)
     image = build_image(cpu.build_entries(plan, description, target), target.machine)
     with gk.Executor(gk.Model(Package(replace(description, variants=(variant,)), (image,), ())), 1) as executor:
         return np.array([list(executor.run([feed]).values()) for feed in feeds])

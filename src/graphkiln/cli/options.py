@@ -75,6 +75,8 @@ def _compile_options(
     no_fuse: Annotated[bool, _option("--no-fuse", "Do not fuse operators, to find faults.")] = False,
     no_reuse_memory: Annotated[bool, _option("--no-reuse-memory", "Give each tensor its own memory.")] = False,
     checked: Annotated[bool, _option("--checked", "Check the bounds of every access. Slow.")] = False,
+    dump_ir: Annotated[Path | None, _option("--dump-ir", "Write every stage, down to assembly, there.", "DIR")] = None,
+    no_cache: Annotated[bool, _option("--no-cache", "Neither read nor fill the compile cache.")] = False,
 ) -> Options:
     """The keyword arguments of `compile` that were asked for. The others keep their defaults."""
     values = {
@@ -101,6 +103,8 @@ def _compile_options(
         "fuse": False if no_fuse else None,
         "reuse_memory": False if no_reuse_memory else None,
         "checked": True if checked else None,
+        "dump_ir": dump_ir,
+        "cache": False if no_cache else None,
     }
     return {name: value for name, value in values.items() if value is not None}
 

@@ -1,5 +1,5 @@
 """The pipeline, from a source model to a Model."""
 
-from graphkiln.compiler.pipeline import compile
+from graphkiln.compiler.entry import compile
 
 __all__ = ["compile"]

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError, OptionError, UnsupportedError, suggest
+from graphkiln.compiler.images import choose_images, take_frames
+from graphkiln.compiler.options import Options
 from graphkiln.compiler.sources import read_source
-from graphkiln.format.description import Gear
+from graphkiln.format.description import Gear, ImagePort
+from graphkiln.format.schedule import Schedule, read_schedules
 from graphkiln.frontends.signature import Signature
 from graphkiln.graph import Graph
+from graphkiln.passes import set_input_layouts
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,31 @@ class Form:
     graph: Graph
     gears: tuple[Gear, ...] = ()
     overridable: bool = False
+    images: tuple[ImagePort, ...] = ()
+    schedules: Mapping[str, Schedule] = field(default_factory=dict)
+
+    @property
+    def suffix(self) -> str:
+        """What tells it from the general form."""
+        return "".join(f"-{gear.symbol}={gear.size}" for gear in self.gears) + "-overridable" * self.overridable
 
 
-def read_forms(source: object, signature: Signature, gears: Any) -> list[Form]:
+def read_forms(source: object, options: Options) -> list[Form]:
     """The general form comes first, and the one with the most inputs last."""
+    schedules = read_schedules(options.schedules or ())
+    signature = Signature(options.shapes or {}, options.dims or {}, options.constants or {})
+    general, *special = _read_all(source, signature, options.gears or ())
+    images = choose_images(options.image_inputs or {}, general.graph, (options.strided, options.mapped))
+
+    def with_inputs(form: Form) -> Form:
+        graph = set_input_layouts(form.graph, options.strided or (), options.mapped or ())
+        return replace(form, graph=take_frames(graph, images), images=images)
+
+    # Schedules name the general form's groups and axes, which the others need not have.
+    return [with_inputs(form) for form in (replace(general, schedules=schedules), *special)]
+
+
+def _read_all(source: object, signature: Signature, gears: Any) -> list[Form]:
     general = read_source(source, signature)
     forms = [Form(general)]
     for sizes in _gears(gears, general):

@@ -8,7 +8,7 @@ from types import MethodType
 from typing import Any, overload
 
 from graphkiln.base.errors import InputError, ModelError, OptionError, suggest
-from graphkiln.compiler.pipeline import compile
+from graphkiln.compiler.entry import compile
 from graphkiln.frontends.jit import Graph, Traced, number_input
 from graphkiln.frontends.jit.trees import Outline, flatten, rebuild
 from graphkiln.runtime.executor import Executor

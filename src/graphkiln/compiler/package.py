@@ -6,19 +6,21 @@ from dataclasses import replace
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import OptionError, suggest
+from graphkiln.compiler.forms import Form
+from graphkiln.compiler.options import Options
 from graphkiln.compiler.steps import describe_steps
 from graphkiln.format import abi
-from graphkiln.format.description import Default, Description, Port, Variable, Variant
+from graphkiln.format.description import Default, Description, Image, Package, Port, Variable, Variant
 from graphkiln.graph import Graph, Parameter
 from graphkiln.plan import Plan, launches
 from graphkiln.plan.report import list_buffers, summarise_memory
+from graphkiln.runtime.model import Model
 from graphkiln.targets.cpu import Lowered, Target, Weights
 
 
-def describe(
-    graph: Graph, weights: Weights, donate: Sequence[str] = (), in_place: Mapping[str, str] | None = None
-) -> Description:
+def describe(forms: Sequence[Form], weights: Weights, options: Options) -> Description:
     """All that the variants of a model have in common."""
+    graph, donate = forms[-1 if forms[-1].overridable else 0].graph, options.donate
     inputs = tuple(Port(x.op.name, x.dtype, x.shape, x.op.layout) for x in graph.inputs if isinstance(x.op, Parameter))
     plain = [port.name for port in inputs if port.layout == "contiguous"]
     if not isinstance(donate, list | tuple | set | frozenset):
@@ -30,7 +32,7 @@ def describe(
     stored = {name: Default(weights.add(array), array.shape) for name, array in defaults.items()}
     inputs = tuple(replace(port, donated=port.name in donate, default=stored.get(port.name)) for port in inputs)
     outputs = tuple(Port(name, x.dtype, x.shape) for name, x in zip(graph.output_names, graph.outputs, strict=True))
-    outputs = _pair(inputs, outputs, in_place or {})
+    outputs = _pair(inputs, outputs, options.in_place or {})
     variables = tuple(
         Variable(
             Port(name, dtype_of(x.dtype), x.shape), None if _is_zeros(x) else weights.add(x), graph.aliases.get(name)
@@ -41,7 +43,7 @@ def describe(
     for port in (port for port in inputs if port.layout == "strided"):
         span, origin, strides = abi.stride_symbols(port.name, len(port.shape))
         symbols += [span, origin, *strides]
-    return Description(inputs, outputs, variables, tuple(symbols), ())
+    return Description(inputs, outputs, variables, tuple(symbols), (), images=forms[0].images)
 
 
 def _is_zeros(array: Array) -> bool:
@@ -70,7 +72,7 @@ def _pair(inputs: tuple[Port, ...], outputs: tuple[Port, ...], in_place: Mapping
     return tuple(paired.values())
 
 
-def describe_variant(graph: Graph, lowered: Lowered, plan: Plan, target: Target) -> Variant:
+def describe_variant(form: Form, graph: Graph, lowered: Lowered, plan: Plan, target: Target) -> Variant:
     placed = list(launches(plan.program.tasks))
     return Variant(
         target=target.name,
@@ -86,7 +88,14 @@ def describe_variant(graph: Graph, lowered: Lowered, plan: Plan, target: Target)
         measured=lowered.measured,
         phases=lowered.phases,
         cells=lowered.cells,
+        gears=form.gears,
+        overridable=form.overridable,
         architecture=target.machine.architecture,
         weights=tuple(sorted({b.number for launch in placed for b in launch.arguments if b.home == "weight"})),
         collectives=tuple(n for n, launch in enumerate(placed) if launch.step.kind == "allreduce"),
     )
+
+
+def assemble(description: Description, built: Sequence[tuple[Variant, Image]], weights: Weights) -> Model:
+    variants, images = zip(*built)
+    return Model(Package(replace(description, variants=variants, tables=weights.tables), images, tuple(weights.arrays)))

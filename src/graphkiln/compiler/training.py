@@ -5,7 +5,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from graphkiln.base.errors import OptionError
-from graphkiln.compiler.pipeline import compile
+from graphkiln.compiler.entry import compile
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.native import libc
 

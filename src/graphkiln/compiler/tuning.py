@@ -23,7 +23,7 @@ from graphkiln.ops.core import concrete
 from graphkiln.passes.matching import unbroadcast
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.model import Model
-from graphkiln.runtime.native import can_run
+from graphkiln.runtime.native import can_run, processor_identity
 from graphkiln.targets.cpu.target import BY_RULE, Choice, Target
 
 _FEWEST_FLOPS = 1 << 21
@@ -52,7 +52,9 @@ class Tuner:
         if 2 * sym.nominal(sym.product(op.infer(*inputs).shape) * depth) < _FEWEST_FLOPS:
             return BY_RULE
         operands = [(x.type, unbroadcast(x).shape, ops.is_constant(x)) for x in inputs]
-        key = hashlib.sha256(repr((_processor(), self._target, op, operands)).encode()).hexdigest()[:32]
+        key = hashlib.sha256(
+            repr((processor_identity(), len(os.sched_getaffinity(0)), self._target, op, operands)).encode()
+        ).hexdigest()[:32]
         if key not in self._known:
             path, candidates = Path(cache_folder(), "tuning", f"{key}.json"), list(_candidates(op, self._target))
             self._known[key] = _recall(path, candidates) or _remember(path, self._fastest(op, inputs, candidates))
@@ -115,10 +117,3 @@ def _remember(path: Path, choice: Choice) -> Choice:
         with write_atomically(path) as file:
             file.write(json.dumps(asdict(choice)).encode())
     return choice
-
-
-def _processor() -> tuple[str, int]:
-    name = ""
-    with suppress(OSError), open("/proc/cpuinfo") as lines:
-        name = next((line for line in lines if line.startswith(("model name", "CPU part"))), "")
-    return name, len(os.sched_getaffinity(0))

@@ -79,7 +79,9 @@ def _write(package: Package, keys: Sequence[str], folder: str | None, file: Bina
             start = _align(end, PAGE if weight.size >= PAGE else abi.ALIGNMENT)
             end = start + weight.size
         places.append((start, weight.size, zlib.crc32(weight.data)))
-    images = [{"bytes": len(image.code), "entries": image.entries} for image in package.images]
+    images = [
+        {"bytes": len(image.code), "entries": image.entries, "functions": image.functions} for image in package.images
+    ]
     contents = {"description": encode(package.description), "images": images, "weights": places}
     index = json.dumps(contents | {"keys": keys, "weight_folder": folder}, separators=(",", ":")).encode()
     code = b"".join(image.code for image in package.images)
@@ -188,6 +190,6 @@ def _read_head(file: BinaryIO, actual: int, name: str) -> tuple[dict[str, Any], 
 
     index, images, at = json.loads(body[:index_bytes]), [], index_bytes
     for image in index["images"]:
-        images.append(Image(body[at : at + image["bytes"]], image["entries"]))
+        images.append(Image(body[at : at + image["bytes"]], image["entries"], image["functions"]))
         at += image["bytes"]
     return index, tuple(images), _align(_PREAMBLE + len(body), PAGE)

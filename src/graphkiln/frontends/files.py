@@ -57,17 +57,22 @@ class Storage:
     mapped: dict[str, memoryview] = field(default_factory=dict)
 
     def read(self, location: object, offset: int, length: int) -> memoryview:
-        if offset < 0 or length < 0 or not location or not isinstance(location, str) or "\0" in location:
+        if offset < 0 or length < 0:
             raise ModelError(f"{length} bytes at {offset} in {location!r} does not describe external data")
-        if location not in self.mapped:
-            self.mapped[location] = _map(_locate(location, self.path), location)
-        data = self.mapped[location]
+        data = self.whole(location)
         if offset + length > len(data):
             raise FileError(
                 f"the external data file {location!r} is cut short: it has {len(data)} bytes, "
                 f"and the tensor ends at {offset + length}"
             )
         return data[offset : offset + length]
+
+    def whole(self, location: object) -> memoryview:
+        if not location or not isinstance(location, str) or "\0" in location:
+            raise ModelError(f"the location {location!r} does not describe external data")
+        if location not in self.mapped:
+            self.mapped[location] = _map(_locate(location, self.path), location)
+        return self.mapped[location]
 
 
 def _locate(location: str, model: Path | None) -> Path:

@@ -196,6 +196,8 @@ class Graph:
     defaults: Mapping[str, Array] = field(default_factory=dict)
     # Variables that are only another name for an earlier one.
     aliases: Mapping[str, str] = field(default_factory=dict)
+    # The external data files that its constants came from, as its source names them.
+    files: tuple[str, ...] = ()
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:

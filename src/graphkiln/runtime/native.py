@@ -12,7 +12,7 @@ from functools import cache
 import numpy as np
 
 from graphkiln.base.dtypes import Array
-from graphkiln.base.errors import RunError
+from graphkiln.base.errors import FileError, RunError
 from graphkiln.format import abi
 from graphkiln.format.description import Image
 
@@ -36,9 +36,9 @@ def map_pages(size: int) -> int:
     return address
 
 
-def map_code(code: bytes) -> int:
+def map_code(image: Image) -> int:
     """Copy code into pages that are first writable and then executable, never both."""
-    address = map_pages(len(code))
+    address = map_pages(len(code := image.code))
     ctypes.memmove(address, code, len(code))
     if ARCHITECTURE == "aarch64":
         # Arm's instruction cache does not see stores. Without libgcc this is left to Linux, which also cleans a
@@ -47,16 +47,35 @@ def map_code(code: bytes) -> int:
             ctypes.CDLL("libgcc_s.so.1")["__clear_cache"](*map(ctypes.c_void_p, (address, address + len(code))))
     if libc.mprotect(address, len(code), mmap.PROT_READ | mmap.PROT_EXEC):
         raise RunError(f"this system forbids generated code: mprotect says {os.strerror(ctypes.get_errno())}")
+    if _names_wanted():
+        _write_perf_map(address, image)
     return address
+
+
+def _names_wanted() -> bool:
+    return os.environ.get("GRAPHKILN_PERF_MAP", "0") not in ("", "0")
+
+
+def _write_perf_map(address: int, image: Image) -> None:
+    """Name the functions in the file where `perf` looks for those of generated code."""
+    path = f"/tmp/perf-{os.getpid()}.map"
+    lines = "".join(f"{address + start:x} {size:x} graphkiln:{name}\n" for start, size, name in image.functions)
+    try:
+        with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600), "wb") as file:
+            file.write(lines.encode())
+    except OSError as error:
+        raise FileError(f"GRAPHKILN_PERF_MAP is set, and {path} cannot be written: {error.strerror}") from error
 
 
 class Code:
     """An image in memory. Keep it for as long as its functions are in use."""
 
     def __init__(self, image: Image) -> None:
-        self.image, self._address = image, map_code(image.code)
-        # Not at exit, when a daemon thread may still be inside it.
-        weakref.finalize(self, libc.munmap, self._address, len(image.code)).atexit = False
+        self.image, self._address = image, map_code(image)
+        # An address that has a name must never hold other code.
+        if not _names_wanted():
+            # Not at exit, when a daemon thread may still be inside it.
+            weakref.finalize(self, libc.munmap, self._address, len(image.code)).atexit = False
 
     def function(self, entry: str, arguments: int) -> Callable[..., int]:
         """An entry whose arguments are addresses or int64s. Calling it releases the GIL."""
@@ -99,8 +118,17 @@ def can_run(architecture: str, features: tuple[str, ...]) -> bool:
 @cache
 def processor_flags() -> frozenset[str]:
     """The features that both the processor and the kernel support."""
+    return frozenset(_processor_fact("flags", "Features").split())
+
+
+def processor_identity() -> tuple[str, str, list[str], int | None]:
+    """What tells this processor from one for which target="native" or tuning might choose otherwise."""
+    return ARCHITECTURE, _processor_fact("model name", "CPU part"), sorted(processor_flags()), os.cpu_count()
+
+
+def _processor_fact(*names: str) -> str:
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
-            if line.startswith(("flags", "Features")):
-                return frozenset(line.partition(":")[2].split())
-    return frozenset()
+            if line.startswith(names):
+                return line.partition(":")[2].strip()
+    return ""

@@ -43,7 +43,7 @@ class _Pool:
         """Start workers up to this number. If the system refuses a thread, runs finish with those that there are."""
         with self._lock:
             # Every image holds the same worker loop.
-            self._entry = self._entry or map_code(image.code) + image.entries["worker"]
+            self._entry = self._entry or map_code(image) + image.entries["worker"]
             while self.workers < workers and self._start(abi.Pool.MAILBOXES + self.workers * abi.LINE):
                 self.workers += 1
                 self._words[abi.Pool.SPIN_NANOSECONDS] = min(_SPIN_NANOSECONDS, _SPIN_BUDGET // self.workers)

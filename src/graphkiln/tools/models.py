@@ -33,14 +33,14 @@ def compile_source(source: "Path | Graph", options: Options, progress: Progress 
         raise OptionError(f"{source} is a .kiln file, so it is already compiled. Give the model that it came from.")
     from graphkiln.compiler import compile  # here, so that commands on a .kiln file never load the compiler
 
-    return compile(source, progress=progress, **options)
+    return compile(source, progress=progress, **{"cache": True, **options})
 
 
 def open_model(path: Path, options: Options, progress: Progress | None = None) -> Model:
     """A .kiln file, mapped, or a source model, compiled. One for another processor opens, but does not run."""
     if not is_compiled(path):
         return compile_source(path, options, progress)
-    if options:
+    if options.keys() - {"cache"}:
         raise OptionError(
             f"{path} is already compiled, so compile options have no effect on it. "
             "Leave them out, or give the model that it came from."

@@ -80,7 +80,8 @@ def _translate(program: Program, signature: Signature, keys: Set[str], writable:
         state[key] = machine.variables[key]
     names = tuple(f"output{number}" for number in range(len(outputs)))
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
-    return state.close(Graph(parameters, outputs, names, measures=tuple(machine.scope.measures))), machine.written
+    measures, files = tuple(machine.scope.measures), tuple(program.storage.mapped)
+    return state.close(Graph(parameters, outputs, names, measures=measures, files=files)), machine.written
 
 
 def _declare(program: Program, path: tuple[Any, ...], recorded: Any) -> Declared:

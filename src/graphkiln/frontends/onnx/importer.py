@@ -60,7 +60,14 @@ def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
         outputs[name] = y
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
     measures = tuple(context.scope.measures)
-    return Graph(parameters, tuple(outputs.values()), tuple(outputs), measures=measures, defaults=defaults)
+    return Graph(
+        parameters,
+        tuple(outputs.values()),
+        tuple(outputs),
+        measures=measures,
+        defaults=defaults,
+        files=tuple(storage.mapped),
+    )
 
 
 def open_model(model: ModelProto, storage: Storage) -> Context:

@@ -7,7 +7,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, I64, U8
 from graphkiln.format import abi
 from graphkiln.format.abi import Frame, Team
-from graphkiln.format.description import Description
+from graphkiln.format.description import Description, Step
 from graphkiln.kernel import Builder, Function, Pointer, Reg
 from graphkiln.plan import Buffer, Launch, Plan, Switch, Task, launches
 from graphkiln.symbolic import Symbol
@@ -46,6 +46,17 @@ def build_entries(
     if description.variables:
         entries.append(fit_entry(main, driver.slots))
     return [main, *entries]
+
+
+def label_kernels(plan: Plan) -> dict[Function, str]:
+    """What assembly and profilers call each kernel: after the first group that uses it, and how many others do."""
+    users: dict[Function, list[Step]] = {}
+    for launch in launches(plan.program.tasks):
+        users.setdefault(launch.kernel.function, []).append(launch.step)
+    return {
+        function: f"{function.name}:{first.group}" + f":and_{len(others)}_more" * bool(others)
+        for function, (first, *others) in users.items()
+    }
 
 
 def _proceed(status: Reg) -> None:

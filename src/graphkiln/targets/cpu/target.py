@@ -12,6 +12,7 @@ from graphkiln.kernel.dots import Lowering
 from graphkiln.llvm import BASELINES, Machine
 from graphkiln.runtime.native import can_run
 
+_PRECISIONS = ("f32", "bf16")
 _TRIPLE = "x86_64-unknown-linux-gnu"
 _V3_FLAGS = ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe")
 _V4_FLAGS = (*_V3_FLAGS, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
@@ -90,11 +91,13 @@ for _name, _extension in (("x86-64-v3", "vnni"), ("x86-64-v4", "vnni"), ("x86-64
     TARGETS[f"{_name}+{_extension}"] = _extended(TARGETS[_name], _extension)
 
 
-def find_targets(names: str | Target | Sequence[str | Target]) -> list[Target]:
+def find_targets(names: str | Target | Sequence[str | Target], precision: str, checked: bool) -> list[Target]:
     """One target or a list of them, without repeats."""
+    if precision not in _PRECISIONS:
+        raise OptionError(f"there is no precision {precision!r}. {suggest(precision, _PRECISIONS)}")
     found: dict[str, Target] = {}
     for target in map(find_target, names if isinstance(names, list | tuple) else [cast(str, names)]):
-        found.setdefault(target.name, target)
+        found.setdefault(target.name, replace(target, precision=precision, checked=checked))
     if not found:
         raise OptionError(f"target= needs at least one of native, {', '.join(TARGETS)}")
     return list(found.values())

@@ -1,0 +1,57 @@
+"""The option dump_ir=: the result of every stage, as numbered text files."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from pathlib import Path
+
+from graphkiln.base.errors import FileError, OptionError
+from graphkiln.base.files import write_atomically
+from graphkiln.graph import Graph, print_graph
+from graphkiln.kernel import Function
+from graphkiln.llvm import Machine, listings
+from graphkiln.plan import Plan, Program
+from graphkiln.plan.printer import print_plan, print_program
+
+
+@dataclass(frozen=True)
+class Dump:
+    """Each file is written as its stage ends, so a failure leaves those before it. With no folder it does nothing."""
+
+    folder: Path | None
+    numbers: Iterator[int] = field(default_factory=count)
+
+    def stage(self, name: str, result: Graph | Program | Plan) -> None:
+        if self.folder is None:
+            return
+        if isinstance(result, Graph):
+            self._write(f"{name}.graph", print_graph(result))
+        else:
+            self._write(f"{name}.txt", print_plan(result) if isinstance(result, Plan) else print_program(result))
+
+    def code(self, entries: Sequence[Function], machine: Machine, labels: Mapping[Function, str]) -> None:
+        if self.folder is not None:
+            texts = listings(entries, machine, labels)
+            self._write("kernels.ll", texts.printed)
+            self._write("optimised.ll", texts.optimised)
+            self._write("code.s", texts.assembly)
+
+    def _write(self, name: str, text: str) -> None:
+        assert self.folder is not None
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+        except (OSError, ValueError) as error:
+            raise FileError(f"cannot make the folder {self.folder}: {getattr(error, 'strerror', error)}") from error
+        with write_atomically(self.folder / f"{next(self.numbers):02}-{name}") as file:
+            file.write(f"{text}\n".encode(errors="backslashreplace"))
+
+
+def open_dump(option: object, variant: str | None) -> Dump:
+    """A model of several variants has a folder for each."""
+    if option is None:
+        return Dump(None)
+    if not isinstance(option, str | os.PathLike):
+        raise OptionError(f"dump_ir= takes the path of a folder, not {option!r}")
+    return Dump(Path(os.path.expanduser(option), re.sub(r"[^\w=+.-]", "_", variant or "")[:200]))

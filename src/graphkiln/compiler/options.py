@@ -1,0 +1,44 @@
+"""The options of `compile`. docs/api.md describes them, and the stage that uses each one checks it."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+# Told the name of each stage as it starts, its number, and how many there are.
+Progress: TypeAlias = Callable[[str, int, int], object]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    # What the inputs are.
+    shapes: Mapping[str, Sequence[int | str]] | None = None
+    dims: Mapping[str, int | tuple[int, int]] | None = None
+    gears: Sequence[Mapping[str, int]] = ()
+    constants: Mapping[str, Any] | None = None
+    strided: Sequence[str] = ()
+    mapped: Sequence[str] = ()
+    image_inputs: Any = None
+    # Which kernels to make.
+    precision: str = "f32"
+    target: str | Sequence[str] = "native"
+    schedules: Any = None
+    tune: bool = False
+    # Their order, and their memory.
+    streams: int = 1
+    priority: str = "speed"
+    memory_limit: int | None = None
+    in_place: Mapping[str, str] | None = None
+    donate: Sequence[str] = ()
+    borrow_outputs: bool = False
+    no_reuse: Sequence[str] = ()
+    pools: Mapping[str, Sequence[str]] | None = None
+    pins: Mapping[str, int] | None = None
+    # For finding faults.
+    fuse: bool = True
+    reuse_memory: bool = True
+    checked: bool = False
+    # These leave the result as it is.
+    cache: bool | str | os.PathLike[str] = False
+    dump_ir: str | os.PathLike[str] | None = None
+    progress: Progress | None = None

@@ -1,0 +1,31 @@
+"""What the stages are told of the options, and what the caller is told of the stages."""
+
+from collections.abc import Sequence
+
+from graphkiln import plan
+from graphkiln.base.errors import OptionError
+from graphkiln.compiler.options import Options
+from graphkiln.format.description import Port
+
+_STAGES = ("read", "optimise", "build kernels", "plan memory", "generate code")
+
+
+def announce(stage: str, options: Options) -> None:
+    if options.progress is not None:
+        if not callable(options.progress):
+            raise OptionError(f"progress= takes a function of (stage, done, total), not {options.progress!r}")
+        options.progress(stage, _STAGES.index(stage), len(_STAGES))
+
+
+def for_the_planner(options: Options, inputs: Sequence[Port] = ()) -> plan.Options:
+    return plan.Options(
+        streams=options.streams,
+        priority=options.priority,
+        memory_limit=options.memory_limit,
+        reuse_memory=options.reuse_memory,
+        no_reuse=options.no_reuse,
+        pools=options.pools or {},
+        pins=options.pins or {},
+        donated=[number for number, port in enumerate(inputs) if port.donated],
+        borrow_outputs=options.borrow_outputs,
+    )
