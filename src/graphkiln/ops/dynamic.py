@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import I64, TOKEN, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Op, Type, Value
@@ -18,8 +19,8 @@ from graphkiln.ops.movement import partial_sizes_of
 from graphkiln.ops.views import reshape
 from graphkiln.symbolic import Dim, Shape, Symbol
 
-# Measured numbers are clamped to this, far beyond any real size, so that index arithmetic on them cannot overflow.
-LARGEST = 1 << 40
+# Measured numbers are clamped to this, which no tensor's size can be, so that sums of them cannot overflow.
+LARGEST = limits.ELEMENTS + 1
 # The position at which `put` appends to a cell.
 END = -1
 # The cell that holds the tensors of all lists. It is only appended to, so a position is all the order that it needs.
@@ -95,12 +96,15 @@ class Scope:
     """A graph or region under construction. Its `measures` go into the finished Graph."""
 
     measures: list[Value] = field(default_factory=list)
+    depth: int = 0
     _numbers: Iterator[int] = field(default_factory=lambda: itertools.count(HEAP + 1))
     _known: dict[tuple[Value, bool], Shape] = field(default_factory=dict)
 
     def nested(self) -> "Scope":
         """The scope of a region inside this one. It may use this one's symbols, but not the reverse."""
-        return Scope(_numbers=self._numbers)
+        if self.depth == limits.REGION_DEPTH:
+            raise limits.exceeded("branches and loops are nested too deep", limits.REGION_DEPTH)
+        return Scope(depth=self.depth + 1, _numbers=self._numbers)
 
     def cell(self) -> int:
         """A new cell: growable memory that is empty when a run starts."""
@@ -110,6 +114,7 @@ class Scope:
         """The elements of a short integer tensor as sizes, which are new symbols unless they are known already."""
         if not x.dtype.is_integer:
             raise ModelError(f"sizes must be integers, not {x.dtype}")
+        limits.parts(x.size if isinstance(x.size, int) else 0)
         if (known := () if x.size == 0 else sizes_of(x)) is not None:
             return known
         if not isinstance(count := x.size, int):

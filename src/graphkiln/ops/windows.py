@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Op, Type, Value
@@ -40,6 +41,12 @@ def slid(shape: Shape, windows: Sequence[Window], channels: Dim) -> Shape:
     return (shape[0], *(w.positions(n) for w, n in zip(windows, shape[1:-1], strict=True)), channels)
 
 
+def _effort(x: Value, windows: Sequence[Window]) -> int:
+    """The elements that `taps_of` goes through, with a turn of Python's loop as a thousand."""
+    padded = (n + w.before + w.after for n, w in zip(x.shape[1:], windows))
+    return sym.nominal(sym.product(w.size for w in windows) * (x.shape[0] * x.shape[-1] * sym.product(padded) + 1000))
+
+
 def taps_of(
     x: Array, windows: Sequence[Window], fill: float, sizes: Mapping[str, int]
 ) -> Iterator[tuple[tuple[int, ...], Array]]:
@@ -63,6 +70,9 @@ class Conv(Op):
         x, weights = inputs
         return Type(x.dtype, slid(x.shape, self.windows, weights.shape[0]))
 
+    def effort(self, *inputs: Value) -> int:
+        return _effort(inputs[0], self.windows)
+
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
         x, weights = map(precise, arrays)
         grouped = weights.reshape(self.groups, -1, *weights.shape[1:])
@@ -84,6 +94,9 @@ class Pool(Op):
         (x,) = inputs
         return Type(x.dtype, slid(x.shape, self.windows, x.shape[-1]))
 
+    def effort(self, *inputs: Value) -> int:
+        return _effort(inputs[0], self.windows)
+
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
         x, fill = precise(arrays[0]), identity(self.combiner, dtype_of(arrays[0].dtype))
         total = np.full(concrete(slid(x.shape, self.windows, x.shape[-1]), sizes), fill, x.dtype)
@@ -98,6 +111,10 @@ def check_windows(x: Value, windows: Sequence[Window]) -> Value:
     for window, length in zip(windows, x.shape[1:]):
         if window.stride < 1 or window.dilation < 1:
             raise ModelError(f"strides and dilations must be positive, not {window.stride} and {window.dilation}")
+        if (
+            most := max(map(sym.nominal, (window.stride, window.reach, window.before, window.after)))
+        ) > limits.ELEMENTS:
+            raise limits.exceeded(f"a window's stride, reach or padding is {most:,}", limits.ELEMENTS)
         for least, size in ((1, window.size), (0, window.before), (0, window.after)):
             x = require(x, sym.at_most(least, size), "a window cannot be empty, nor its padding negative")
         padded = length + window.before + window.after

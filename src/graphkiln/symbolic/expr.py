@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, TypeAlias
 
+from graphkiln.base import limits
+
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Bounds: TypeAlias = tuple[float, float]
 
@@ -97,6 +99,7 @@ class Atom:
 
     key: str
     free: frozenset[Symbol]
+    length, depth = 1, 0
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -137,6 +140,8 @@ class Call(Atom):
     def __post_init__(self) -> None:
         self.key = f"{self.op}({_key(self.a)},{_key(self.b)})"
         self.free = frozenset().union(*(x.free for x in (self.a, self.b) if isinstance(x, Expr)))
+        (a, under_a), (b, under_b) = complexity(self.a), complexity(self.b)
+        self.length, self.depth = 1 + a + b, 1 + max(under_a, under_b)
 
     def __repr__(self) -> str:
         if self.op in ("min", "max"):
@@ -147,6 +152,18 @@ class Call(Atom):
 
 def symbol(name: str, low: int | None = 0, high: Dim | None = None) -> Expr:
     return Symbol(name, low, high).expr
+
+
+def complexity(x: Dim) -> tuple[int, int]:
+    """How many atoms `x` has when it is written out, and how deep they nest."""
+    atoms = [atom for monomial in x.terms for atom in monomial] if isinstance(x, Expr) else []
+    return sum(atom.length for atom in atoms), max((atom.depth for atom in atoms), default=0)
+
+
+def is_modest(x: Dim) -> bool:
+    """Whether to go on computing with `x` as a formula. Each step may double it, or numbers that must wrap round."""
+    (length, depth), fits = complexity(x), all(n.bit_length() < 64 for n in _terms(x).values())
+    return fits and 4 * length <= limits.FORMULA_LENGTH and 2 * depth <= limits.FORMULA_DEPTH
 
 
 def _key(x: Dim | None) -> str:
@@ -256,11 +273,22 @@ def nonnegative(x: Dim, depth: int = 8) -> bool:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    return a if nonnegative(b - a) else b if nonnegative(a - b) else Call("min", *sorted((a, b), key=_key)).expr
+    return a if nonnegative(b - a) else b if nonnegative(a - b) else _extreme("min", a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return b if nonnegative(b - a) else a if nonnegative(a - b) else Call("max", *sorted((a, b), key=_key)).expr
+    return b if nonnegative(b - a) else a if nonnegative(a - b) else _extreme("max", a, b)
+
+
+def _extreme(op: Literal["min", "max"], a: Dim, b: Dim) -> Dim:
+    # max(max(x, 0) - 1, 0) is max(x - 1, 0), so a chain of crops does not nest.
+    if isinstance(a, Expr) and isinstance(b, int) and len(a.terms) == 2 and (shift := a.terms.get(())):
+        inner, pick = _atom(a - shift), min if op == "min" else max
+        if isinstance(inner, Call) and inner.op == op:
+            for fixed, other in ((inner.a, inner.b), (inner.b, inner.a)):
+                if isinstance(fixed, int) and pick(fixed + shift, b) == b:
+                    a = other + shift
+    return Call(op, *sorted((a, b), key=_key)).expr
 
 
 # Division

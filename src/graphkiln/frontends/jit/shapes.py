@@ -7,6 +7,7 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import BOOL
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.jit.operands import (
@@ -149,7 +150,7 @@ def vstack(tup: Like) -> Value:
 @implements(np.split)
 def split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Value]:
     if isinstance(count := indices_or_sections, int) and count > 0:
-        return ops.split(ary, axis, [ary.shape[ops.normalize_axis(axis, ary.rank)] // count] * count)
+        return ops.split(ary, axis, [ary.shape[ops.normalize_axis(axis, ary.rank)] // count] * limits.parts(count))
     return array_split(ary, indices_or_sections, axis)
 
 
@@ -159,7 +160,7 @@ def array_split(ary: Value, indices_or_sections: Any, axis: int = 0) -> list[Val
     if isinstance(cuts, int):
         if cuts < 1:
             raise ModelError(f"cannot split into {cuts} parts")
-        cuts = list(accumulate((size + cuts - 1 - number) // cuts for number in range(cuts - 1)))
+        cuts = list(accumulate((size + cuts - 1 - number) // cuts for number in range(limits.parts(cuts) - 1)))
     return [ops.slice(ary, axis, start, stop) for start, stop in pairwise([0, *shape_of(cuts), None])]
 
 

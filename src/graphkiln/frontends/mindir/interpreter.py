@@ -7,6 +7,7 @@ from typing import Any
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import BOOL, I64
 from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.frontends.mindir import flow
@@ -47,6 +48,8 @@ def call(machine: Machine, function: Function, place: Place) -> Any:
         raise UnsupportedError(
             f"the graph {name!r} calls itself and then uses the result. General recursion is not supported: use a loop."
         )
+    if len(place.stack) > limits.CALL_DEPTH:
+        raise limits.exceeded(f"calls are nested {len(place.stack)} deep", limits.CALL_DEPTH)
     inner = replace(place, stack=(*place.stack, name))
     if not (members := machine.program.cycle(name, place.headers)):
         return _run(machine, function, inner)
@@ -67,6 +70,7 @@ def _run(machine: Machine, function: Partial, place: Place) -> Any:
     def evaluate(node: Node, place: Place) -> Any:
         measured, overwritten = len(machine.scope.measures), len(machine.overwritten)
         with within(node.place):
+            limits.count_node()
             inputs = [look_up(name) for name in node.inputs]
             if node.operator is None:
                 result = call(machine, _partial(machine, *inputs), place)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper
 
-from graphkiln.base import dtypes
+from graphkiln.base import dtypes, limits
 from graphkiln.base.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.files import Storage, stored_shape
@@ -84,13 +84,14 @@ def _read_sparse(tensor: SparseTensorProto, storage: Storage) -> Array:
         _read_dense(tensor.values, storage),
         _read_dense(tensor.indices, storage),
     )
+    limits.generate(math.prod(shape) * values.itemsize, values.nbytes + indices.nbytes)
     try:
         dense = np.zeros(shape, values.dtype)
         if indices.ndim == 2:
             dense[tuple(indices.T)] = values
         else:
             dense.reshape(-1)[indices] = values
-    except (IndexError, ValueError, MemoryError) as error:
+    except (IndexError, ValueError) as error:
         raise ModelError(f"the sparse tensor cannot be filled in: {error}") from None
     return dense
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import BOOL, F32, I64
 from graphkiln.frontends.mindir.operators.codes import TypeCode, dtype_or, promote
 from graphkiln.frontends.mindir.operators.creation import scalar
@@ -48,7 +49,8 @@ def _register(name: str, tensor_form: str, size_form: Callable[[Any, Any], Any] 
     @mindir_op(f"Scalar{name}")
     def adapter(a: Any, b: Any) -> Any:
         if size_form and _is_size(a) and _is_size(b) and (name not in ("FloorDiv", "Mod") or sym.nonnegative(b)):
-            return size_form(a, b)
+            if sym.is_modest(result := size_form(a, b)):
+                return result
         return to_host(mindir_op.adapters[tensor_form, None](a, b))
 
 
@@ -91,7 +93,8 @@ def to_vector(items: Any, code: TypeCode = None) -> Value:
 
 @mindir_op("TensorToTuple", "TensorToList")
 def to_tuple(x: Value) -> tuple[Any, ...]:
-    return tuple(to_host(part) for part in ops.split(ops.reshape(x, [x.size]), 0, [1] * operator.index(x.size)))  # type: ignore[arg-type]
+    count = limits.parts(operator.index(x.size))  # type: ignore[arg-type]
+    return tuple(to_host(part) for part in ops.split(ops.reshape(x, [count]), 0, [1] * count))
 
 
 @mindir_op("Shape")

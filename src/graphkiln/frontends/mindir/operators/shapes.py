@@ -5,6 +5,7 @@ from typing import Any
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.mindir.operators.codes import decode, promote
 from graphkiln.frontends.mindir.registry import Ints, Shape, Values, mindir_op
@@ -135,7 +136,7 @@ def unstack_by_attribute(x: Value, *, axis: int) -> Sequence[Value]:
 
 @mindir_op("Split")
 def split_equally(x: Value, axis: int, count: int) -> Sequence[Value]:
-    return ops.split(x, axis, [x.shape[axis] // count] * count)
+    return ops.split(x, axis, [x.shape[axis] // count] * limits.parts(count))
 
 
 @mindir_op("SplitWithSize", "SplitWithSizeView")
@@ -147,7 +148,7 @@ def split(x: Value, sizes: Shape, axis: int) -> Sequence[Value]:
 def split_every(x: Value, size: Dim, axis: int) -> Sequence[Value]:
     if not isinstance(count := sym.ceildiv(length := x.shape[axis], size), int):
         raise ModelError(f"the number of parts depends on the size {length}. Fix that size when compiling.")
-    return ops.split(x, axis, [sym.minimum(size, length - i * size) for i in range(max(count, 1))])
+    return ops.split(x, axis, [sym.minimum(size, length - i * size) for i in range(max(limits.parts(count), 1))])
 
 
 @mindir_op("Chunk", "ChunkView")

@@ -6,6 +6,7 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import F32, F64, I64, Array
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import Floats, Ints, onnx_op
@@ -80,9 +81,10 @@ def tf_idf(
     if x.rank not in (1, 2):
         raise ModelError(f"{list(x.shape)} is not a sequence or a batch of them")
     rows, counts = ops.cast(x if x.rank == 2 else ops.unsqueeze(x, [0]), I64), []
+    skips = min(max_skip_count, rows.shape[1]) if isinstance(rows.shape[1], int) else max_skip_count
     for n, pool in enumerate(pools, 1):
         table = ops.constant(np.reshape(pool, (-1, n)), I64)
-        steps = range(1, 2 if n == 1 else max_skip_count + 2) if min_gram_length <= n <= max_gram_length else ()
+        steps = range(1, 2 if n == 1 else limits.parts(skips) + 2) if min_gram_length <= n <= max_gram_length else ()
         none = ops.full((rows.shape[0], len(pool) // n), 0, F32)
         counts.append(sum((_occurrences(rows, table, step) for step in steps), none))
     width, places = max(ngram_indexes) + 1, ops.constant(ngram_indexes, I64)

@@ -156,9 +156,11 @@ def expand(x: Value, shape: Shape) -> Value:
 def tile(x: Value, repeats: Shape) -> Value:
     if len(repeats) != x.rank:
         raise ModelError(f"cannot tile {list(x.shape)} by {list(repeats)}")
-    pairs = list(zip(repeats, x.shape))
-    copies = ops.broadcast_to(ops.unsqueeze(x, range(0, 2 * x.rank, 2)), [n for pair in pairs for n in pair])
-    return ops.reshape(copies, [count * size for count, size in pairs])
+    # Axes of size 1 are left out, so that the rank stays low.
+    sizes = [(have, want) for count, size in zip(repeats, x.shape) for have, want in ((1, count), (size, size))]
+    spread = ops.reshape(x, [have for have, want in sizes if want != 1])
+    copies = ops.broadcast_to(spread, [want for _, want in sizes if want != 1])
+    return ops.reshape(copies, [count * size for count, size in zip(repeats, x.shape)])
 
 
 @onnx_op("DepthToSpace")
