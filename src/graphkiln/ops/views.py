@@ -15,6 +15,8 @@ from graphkiln.symbolic import Dim, Shape, Symbol
 
 # Two views become one only while the joint map has at most this many divisions: it can double with each.
 MAX_DIVISIONS = 12
+# No axis is this long, so such a step takes one element. Dividing by it could overflow in generated code.
+_ENDLESS_STEP = 1 << 48
 
 
 @lru_cache(maxsize=1 << 12)
@@ -232,8 +234,10 @@ def slice(x: Value, axis: int, start: Dim | None = None, stop: Dim | None = None
         return sym.minimum(sym.maximum(end + size * is_negative, low), high)
 
     first, last = (clamp(start, low), clamp(stop, high)) if step > 0 else (clamp(start, high), clamp(stop, low))
-    count = sym.maximum(sym.ceildiv(last - first if step > 0 else first - last, abs(step)), 0)
-    return narrow(x, axis, first, count, step)
+    distance = last - first if step > 0 else first - last
+    if abs(step) >= _ENDLESS_STEP:
+        return narrow(x, axis, first, sym.minimum(sym.maximum(distance, 0), 1))
+    return narrow(x, axis, first, sym.maximum(sym.ceildiv(distance, abs(step)), 0), step)
 
 
 def split(x: Value, axis: int, parts: Sequence[Dim]) -> list[Value]:
