@@ -5,7 +5,7 @@ import pytest
 from oracle import both_widths, check, graph_of, normal
 
 from graphkiln import ops
-from graphkiln.ops import Window, gradients, training
+from graphkiln.ops import Window, gradients, norms, training
 from graphkiln.ops.attention import attend, band
 
 
@@ -76,21 +76,21 @@ def test_a_tie_goes_to_the_first_maximum():
 
 @pytest.mark.parametrize("axes", [(0, 1), (2,)])
 def test_norms(axes):
-    def statistics(x):
-        centre, variance = training.moments(x, axes)
-        return centre, 1 / ops.sqrt(variance + 1e-5)
-
     def forward(x, gain):
         return ops.layer_norm(x, axes, 1e-5) * gain
 
+    def backward(dy, x, gain):
+        centre, variance = norms.moments(x, axes)
+        return norms.norm_gradients(dy, x, centre, norms.inverse_deviation(variance, 1e-5), gain, axes, (0, 1))
+
     arrays = [normal(4, 5, 19) + 3, normal(1, 1, 19)]
-    check_gradient(forward, lambda dy, x, gain: training.norm_gradient(dy * gain, x, *statistics(x), axes), arrays)
-    check_gradient(forward, lambda dy, x, gain: training.gain_gradient(dy, x, *statistics(x), (0, 1)), arrays, 1)
+    check_gradient(forward, lambda *operands: backward(*operands)[0], arrays)
+    check_gradient(forward, lambda *operands: backward(*operands)[1], arrays, 1)
 
 
 def test_a_small_variance_survives_a_large_mean():
     x = normal(500, 3) + 10_000
-    variance = check(lambda x: training.moments(x, [0]), x).run([x])["y1"]
+    variance = check(lambda x: norms.moments(x, [0]), x).run([x])["y1"]
     np.testing.assert_allclose(variance[0], x.astype(np.float64).var(0), rtol=1e-4)
 
 

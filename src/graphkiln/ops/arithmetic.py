@@ -3,12 +3,18 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from graphkiln.base.dtypes import BOOL, F64
 from graphkiln.graph import Value
 from graphkiln.ops.elementwise import (
+    atan,
     cast,
+    ceil,
     equal,
     exp,
+    floor,
+    is_nan,
     lift,
     log,
     log1p,
@@ -49,7 +55,63 @@ def sign(x: Value) -> Value:
 
 
 def signbit(x: Value) -> Value:
-    return (x < 0) | (1 / x < 0)
+    return (x < 0) | (1 / x < 0) if x.dtype.is_float else x < 0
+
+
+def copysign(size: Value, signed: Value) -> Value:
+    return where(signbit(signed), -abs(size), abs(size))
+
+
+def atan2(y: Value, x: Value) -> Value:
+    # Equal sizes have a ratio even when both are infinite.
+    angle = atan(where(equal(abs(y), abs(x)), cast(abs(y) > 0, y.dtype), abs(y / x)))
+    angle = where(signbit(x), math.pi - angle, angle)
+    return where(signbit(y), -angle, angle)
+
+
+def fmax(a: Value, b: Value) -> Value:
+    return where(is_nan(a) | (a < b), b, a)
+
+
+def fmin(a: Value, b: Value) -> Value:
+    return where(is_nan(a) | (a > b), b, a)
+
+
+def round_down(x: Value) -> Value:
+    """Unlike `floor`, it takes integers too."""
+    return floor(x) if x.dtype.is_float else x
+
+
+def round_up(x: Value) -> Value:
+    return ceil(x) if x.dtype.is_float else x
+
+
+def trunc(x: Value) -> Value:
+    return where(x < 0, ceil(x), floor(x)) if x.dtype.is_float else x
+
+
+def round_to(x: Value, decimals: int) -> Value:
+    """Ties go to even. The scale is never a fraction, which would not be exact."""
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return cast(rint((x if x.dtype.is_float else cast(x, F64)) / scale) * scale, x.dtype)
+    if not x.dtype.is_float:
+        return x
+    return rint(x * scale) / scale if decimals else rint(x)
+
+
+def nan_to_num(x: Value, nan: float, above: float | None, below: float | None) -> Value:
+    """An infinity with no replacement becomes the finite number nearest to it."""
+    if not x.dtype.is_float:
+        return x
+    largest = x.dtype.largest if x.dtype.is_coded else float(np.finfo(x.dtype.numpy).max)
+    result = where(equal(x, math.inf), largest if above is None else above, x)
+    result = where(equal(x, -math.inf), -largest if below is None else below, result)
+    return where(is_nan(x), nan, result)
+
+
+def is_finite(x: Value) -> Value:
+    return ~(is_inf(x) | is_nan(x))
 
 
 def logarithm(base: int) -> Callable[[Value], Value]:

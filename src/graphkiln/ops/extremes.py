@@ -4,11 +4,21 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+from graphkiln import symbolic as sym
 from graphkiln.graph import Value
-from graphkiln.ops.core import normalize_axis
+from graphkiln.ops.core import normalize_axis, require
 from graphkiln.ops.elementwise import equal, exp, is_nan, log, where
 from graphkiln.ops.reductions import reduce
 from graphkiln.ops.views import iota
+
+
+def nonempty(x: Value, axes: Sequence[int]) -> Value:
+    """`x`, provided that it has an extreme along these axes."""
+    for axis in axes:
+        x = require(
+            x, sym.at_most(1, x.shape[normalize_axis(axis, x.rank)]), f"axis {axis} of {list(x.shape)} is empty"
+        )
+    return x
 
 
 def attains(x: Value, extreme: Value) -> Value:

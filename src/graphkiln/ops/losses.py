@@ -5,10 +5,10 @@ from typing import Literal
 from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
-from graphkiln.ops.elementwise import cast, lift, not_equal, where
+from graphkiln.ops.elementwise import cast, equal, lift, not_equal, where
 from graphkiln.ops.movement import gather, take
 from graphkiln.ops.reductions import reduce, widen
-from graphkiln.ops.views import broadcast_to, reshape
+from graphkiln.ops.views import broadcast_to, full, iota, reshape, unsqueeze
 
 Reduction = Literal["none", "sum", "mean"]
 
@@ -32,3 +32,20 @@ def nll_loss(log_p: Value, labels: Value, weights: Value | None, ignored: int | 
     if reduction == "mean":
         loss /= reduce("add", broadcast_to(where(counts, weight, 0), labels.shape), keepdims=False)
     return cast(loss, log_p.dtype)
+
+
+def nll_weight(log_p: Value, labels: Value, weights: Value | None, ignored: int | None) -> Value:
+    """The total weight of the labels that count, by which the mean is divided."""
+    return nll_loss(full(log_p.shape, -1, log_p.dtype), labels, weights, ignored, "sum")
+
+
+def nll_gradient(dy: Value, log_p: Value, labels: Value, weights: Value | None, ignored: int) -> Value:
+    """Of `log_p`, given that of each label's loss or of their sum.
+
+    It is a comparison with each class, which fuses with the gradient of the softmax as a scatter would not.
+    """
+    share = unsqueeze(broadcast_to(-dy, labels.shape), [1])
+    if weights is not None:
+        share *= reshape(cast(weights, dy.dtype), (log_p.shape[1], *[1] * (log_p.rank - 2)))
+    labels = unsqueeze(cast(labels, I64), [1])
+    return where(equal(iota(log_p.shape, lambda *i: i[1]), where(equal(labels, ignored), -1, labels)), share, 0)

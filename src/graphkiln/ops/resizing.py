@@ -4,7 +4,7 @@ Coordinates are float64 tensors, which fold into tables when the sizes are known
 single division, so one that should be a rounding tie is exactly that.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
@@ -12,6 +12,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, F64, I64
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
+from graphkiln.ops.contractions import matmul
 from graphkiln.ops.core import array_of, require, scalar_of
 from graphkiln.ops.dynamic import Scope, is_measured
 from graphkiln.ops.elementwise import cast, ceil, clip, equal, floor, lift, maximum, minimum, where
@@ -93,6 +94,13 @@ def resize(x: Value, stretches: Mapping[int, Stretch], how: Interpolation, scope
     for axis in sorted(changed, reverse=grows):
         result = _resize_axis(result, axis, stretches[axis], how, scope)
     return blended(result, x.dtype)
+
+
+def resize_gradient(dy: Value, axis: int, length: Dim, resize_rows: Callable[[Value], Value]) -> Value:
+    """For an input of this length along one axis. `resize_rows` resizes the first axis of a matrix in the same way."""
+    # Resizing is linear, and its matrix is what it makes of the identity.
+    identity = cast(equal(iota((length, length), lambda i, j: i - j), 0), dy.dtype)
+    return move_axis(matmul(move_axis(dy, axis, -1), resize_rows(identity)), -1, axis)
 
 
 def _resize_axis(x: Value, axis: int, stretch: Stretch, how: Interpolation, scope: Scope) -> Value:

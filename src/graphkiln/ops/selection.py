@@ -17,7 +17,7 @@ from graphkiln.ops.reductions import reduce, widen
 from graphkiln.ops.routines import Routine, Tensor, Workshop
 from graphkiln.ops.scattering import scatter
 from graphkiln.ops.sorting import sort, sort_rows
-from graphkiln.ops.views import along, iota, move_axis, narrow, reshape, unsqueeze
+from graphkiln.ops.views import along, broadcast_shapes, broadcast_to, iota, move_axis, narrow, reshape, unsqueeze
 from graphkiln.symbolic import Shape
 
 
@@ -49,6 +49,12 @@ def nonzero(x: Value, scope: Scope) -> Value:
     positions, found = apply_many(Compact(), reshape(cast(x, BOOL), [x.size]))
     (count,) = scope.measure(found)
     return narrow(require(positions, sym.at_most(count, x.size), "too many elements were found"), 0, 0, count)
+
+
+def masked_select(x: Value, mask: Value, scope: Scope) -> Value:
+    """The vector of the elements under a mask. The two broadcast against each other."""
+    shape = broadcast_shapes(x.shape, mask.shape)
+    return take(reshape(broadcast_to(x, shape), [sym.product(shape)]), nonzero(broadcast_to(mask, shape), scope), 0)
 
 
 def coordinates(positions: Value, shape: Shape) -> Value:

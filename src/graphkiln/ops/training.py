@@ -1,7 +1,4 @@
-"""The training forms of norms, softmax, attention and dropout, and their gradients.
-
-Gains, biases and statistics must broadcast against `x`, and results over some axes keep those with size 1.
-"""
+"""The gradients of softmax, GELU and attention, and the masks of dropout."""
 
 import math
 from collections.abc import Sequence
@@ -12,45 +9,15 @@ from graphkiln.graph import Type, Value
 from graphkiln.graph.ir import Operand
 from graphkiln.ops.attention import attend, share_heads
 from graphkiln.ops.contractions import matmul
-from graphkiln.ops.core import apply, normalize_axis
-from graphkiln.ops.elementwise import cast, erf, exp, lift, maximum, shift_right, sigmoid, sqrt
+from graphkiln.ops.core import apply
+from graphkiln.ops.elementwise import cast, erf, exp, lift, shift_right, sigmoid, sqrt
 from graphkiln.ops.randomness import Uniform
-from graphkiln.ops.reductions import mean, reduce, widen
-from graphkiln.ops.views import iota, move_axis, narrow, reindex, reshape, squeeze
+from graphkiln.ops.reductions import reduce, widen
+from graphkiln.ops.views import iota, move_axis, narrow, reshape, squeeze
 from graphkiln.symbolic import Shape
 
 # The shifts and factors of the 32-bit hash "lowbias32" (Wellons, 2018).
 _ROUNDS = ((16, 0x7FEB352D), (15, 0x846CA68B))
-
-
-def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
-    """The mean and the biased variance, in at least float32, from one pass over `x`."""
-    x, axes = widen(x), [normalize_axis(axis, x.rank) for axis in axes]
-    # Measured from one of the elements, the squares do not swamp a small variance.
-    kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    origin = lift(0, x.dtype) if 0 in x.shape else reindex(x, kept, lambda *i: i)
-    drift = mean(x - origin, axes)
-    return origin + drift, maximum(mean((x - origin) * (x - origin), axes) - drift * drift, 0)
-
-
-def norm_gradient(dy: Value, x: Value, centre: Value, inverse_deviation: Value, axes: Sequence[int]) -> Value:
-    """Of `x`, for (x - centre) * inverse_deviation, whose statistics are those of `x` along the axes.
-
-    A gain that varies along the axes must have been applied to `dy`. One that does not is cheaper after this.
-    """
-    wide, centred = widen(dy), widen(x) - centre
-    slope = mean(wide * centred, axes) * (inverse_deviation * inverse_deviation)
-    return cast((wide - mean(wide, axes) - centred * slope) * inverse_deviation, dy.dtype)
-
-
-def gain_gradient(dy: Value, x: Value, centre: Value, inverse_deviation: Value, axes: Sequence[int]) -> Value:
-    """Of the gain after a norm, where the gain is shared along the axes."""
-    products, axes = widen(dy) * (widen(x) - centre), [normalize_axis(axis, x.rank) for axis in axes]
-    shape = (1,) * (x.rank - inverse_deviation.rank) + inverse_deviation.shape
-    if all(shape[axis] == 1 for axis in axes):
-        # As in a batch norm, where this is the very sum that `norm_gradient` needs.
-        return reduce("add", products, axes) * inverse_deviation
-    return reduce("add", products * inverse_deviation, axes)
 
 
 def softmax_gradient(dy: Value, y: Value, axis: int) -> Value:

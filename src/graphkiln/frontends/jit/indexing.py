@@ -1,7 +1,6 @@
 """NumPy's indexing: slices make views, and integer arrays make gathers."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from graphkiln.base.dtypes import BOOL, I64
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.jit.operands import Like, Weak, flat_if_none, implements, size_of, tensor
 from graphkiln.graph import Value
+from graphkiln.ops.indexing import by_arrays
 from graphkiln.symbolic import Dim
 
 
@@ -34,8 +34,7 @@ def index(x: Value, key: Like) -> Value:
         elif entry != slice(None):
             x = _slice(x, axis, entry)
     if len(arrays) > 1 and any(indices.rank for indices in arrays.values()):
-        # The arrays' common axes take their place if they stand together, and otherwise go first.
-        return _gather(x, arrays, min(arrays) if together else 0)
+        return ops.gather(x, *by_arrays(x, arrays, together))
     for axis in reversed(arrays):
         x = ops.take(x, arrays[axis], axis)
     return x
@@ -71,18 +70,6 @@ def _slice(x: Value, axis: int, entry: slice) -> Value:
 
     step: Any = bound(entry.step)
     return ops.slice(x, axis, bound(entry.start), bound(entry.stop), 1 if step is None else operator.index(step))
-
-
-def _gather(x: Value, arrays: dict[int, Value], place: int) -> Value:
-    common = ops.broadcast_shapes(*(indices.shape for indices in arrays.values()))
-    kept = [size for axis, size in enumerate(x.shape) if axis not in arrays]
-    spread = {axis: ops.reshape(a, a.shape + (1,) * (len(kept) - place)) for axis, a in arrays.items()}
-
-    def source(*i: Dim) -> Sequence[Dim | Value]:
-        others = iter(i[:place] + i[place + len(common) :])
-        return [spread[axis] if axis in spread else next(others) for axis in range(x.rank)]
-
-    return ops.gather(x, [*kept[:place], *common, *kept[place:]], source)
 
 
 @implements(np.take)

@@ -1,16 +1,16 @@
 """NumPy's reductions, running totals and sorts."""
 
-import math
 from typing import Any, Literal
 
 import numpy as np
 
 from graphkiln import ops
-from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F64, I64, U64
 from graphkiln.base.errors import UnsupportedError
 from graphkiln.frontends.jit.operands import Rule, axes_of, element_type, flat_if_none, implements
 from graphkiln.graph import Value
+from graphkiln.ops.extremes import nonempty, position_of
+from graphkiln.ops.statistics import variance, vector_norm
 
 Extreme = Literal["max", "min"]
 
@@ -46,9 +46,7 @@ def _sorting(result: int) -> Rule:
 def _extreme(combiner: Extreme) -> Rule:
     def rule(a: Value, axis: Any = None, *, keepdims: bool = False) -> Value:
         axes = axes_of(axis, a.rank)
-        for number in axes:
-            a = ops.require(a, sym.at_most(1, a.shape[number]), f"axis {number} of {list(a.shape)} is empty")
-        return ops.reduce(combiner, a, axes, keepdims)
+        return ops.reduce(combiner, nonempty(a, axes), axes, keepdims)
 
     return rule
 
@@ -63,10 +61,7 @@ def _quantifier(combiner: Extreme) -> Rule:
 def _position(combiner: Extreme) -> Rule:
     def rule(a: Value, axis: int | None = None, *, keepdims: bool = False) -> Value:
         x, along = flat_if_none(a, axis)
-        # The first NaN wins, if there is one.
-        found = ops.equal(x, _extreme(combiner)(x, along, keepdims=True)) | ops.is_nan(x)
-        positions = ops.where(found, ops.iota(x.shape, lambda *i: i[along]), x.shape[along])
-        first = ops.reduce("min", positions, [along], keepdims)
+        first = position_of(combiner, nonempty(x, [along]), along, keepdims)
         return ops.reshape(first, [1] * a.rank) if keepdims and axis is None else first
 
     return rule
@@ -103,9 +98,8 @@ def mean(a: Value, axis: Any = None, dtype: Any = None, *, keepdims: bool = Fals
 @implements(np.var)
 def var(a: Value, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Value:
     a, axes = _as_float(a, dtype), axes_of(axis, a.rank)
-    wide = ops.widen(a)
-    freedom = ops.maximum(ops.lift(sym.product(a.shape[n] for n in axes), wide.dtype) - ddof, 0)
-    return ops.cast(ops.reduce("add", (wide - ops.mean(wide, axes)) ** 2, axes, keepdims) / freedom, a.dtype)
+    result = ops.cast(variance(a, axes, ddof), a.dtype)
+    return result if keepdims else ops.squeeze(result, axes)
 
 
 @implements(np.std)
@@ -117,15 +111,8 @@ def std(a: Value, axis: Any = None, dtype: Any = None, *, ddof: int = 0, keepdim
 @implements(np.linalg.norm)
 def norm(x: Value, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Value:
     x, axes = _as_float(x), axes_of(axis, x.rank)
-    wide = ops.widen(x)
-    if ord is None or (ord, len(axes)) in ((2, 1), ("fro", 2)):
-        result = ops.sqrt(ops.reduce("add", wide * wide, axes, keepdims))
-    elif len(axes) != 1 or isinstance(ord, str):
+    euclidean = ord is None or (ord == "fro" and len(axes) == 2)
+    if not euclidean and (len(axes) != 1 or isinstance(ord, str)):
         raise UnsupportedError(f"norm does not support ord={ord!r} over {len(axes)} axes. Give one axis.")
-    elif math.isinf(ord):
-        result = ops.reduce("max" if ord > 0 else "min", abs(wide), axes, keepdims)
-    elif ord == 0:
-        result = count_nonzero(x, axes, keepdims=keepdims)
-    else:
-        result = ops.reduce("add", abs(wide) ** ord, axes, keepdims) ** (1 / ord)
-    return ops.cast(result, x.dtype)
+    result = ops.cast(vector_norm(x, 2 if euclidean else ord, axes), x.dtype)
+    return result if keepdims else ops.squeeze(result, axes)

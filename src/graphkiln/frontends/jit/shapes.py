@@ -22,6 +22,7 @@ from graphkiln.frontends.jit.operands import (
     tensor,
 )
 from graphkiln.graph import Value
+from graphkiln.ops import arranging
 
 
 @implements(np.asarray, np.array, np.copy)
@@ -37,7 +38,7 @@ def reshape(a: Value, shape: Any) -> Value:
 
 @implements(np.ravel)
 def ravel(a: Value) -> Value:
-    return ops.reshape(a, [a.size])
+    return arranging.flat(a)
 
 
 @implements(np.transpose)
@@ -47,10 +48,7 @@ def transpose(a: Value, axes: Any = None) -> Value:
 
 @implements(np.swapaxes)
 def swapaxes(a: Value, axis1: int, axis2: int) -> Value:
-    order = list(range(a.rank))
-    first, second = ops.normalize_axis(axis1, a.rank), ops.normalize_axis(axis2, a.rank)
-    order[first], order[second] = second, first
-    return ops.transpose(a, order)
+    return arranging.swap_axes(a, axis1, axis2)
 
 
 @implements(np.moveaxis)
@@ -81,8 +79,7 @@ def broadcast_to(array: Value, shape: Any) -> Value:
 
 @implements(np.flip)
 def flip(m: Value, axis: Any = None) -> Value:
-    axes = axes_of(axis, m.rank)
-    return ops.reindex(m, m.shape, lambda *i: [m.shape[a] - 1 - i[a] if a in axes else i[a] for a in range(m.rank)])
+    return arranging.flip(m, axes_of(axis, m.rank))
 
 
 def _at_least(x: Value, rank: int) -> Value:
@@ -91,11 +88,7 @@ def _at_least(x: Value, rank: int) -> Value:
 
 @implements(np.tile)
 def tile(A: Value, reps: Any) -> Value:
-    counts = shape_of(reps)
-    x = _at_least(A, len(counts))
-    pairs = list(zip((1,) * (x.rank - len(counts)) + counts, x.shape))
-    copies = ops.broadcast_to(ops.unsqueeze(x, range(0, 2 * x.rank, 2)), [n for pair in pairs for n in pair])
-    return ops.reshape(copies, [count * size for count, size in pairs])
+    return arranging.tile(A, shape_of(reps))
 
 
 @implements(np.repeat)
@@ -114,9 +107,7 @@ def roll(a: Value, shift: Any, axis: Any = None) -> Value:
     if axis is None:
         return ops.reshape(roll(ravel(a), shift, 0), a.shape)
     for places, along in np.broadcast(np.array(shape_of(shift), object), axis):
-        size = a.shape[ops.normalize_axis(along, a.rank)]
-        moved = places % sym.maximum(size, 1)
-        a = ops.concat([ops.narrow(a, along, size - moved, moved), ops.narrow(a, along, 0, size - moved)], along)
+        a = arranging.roll(a, places, along)
     return a
 
 
@@ -195,8 +186,8 @@ def diff(a: Value, n: int = 1, axis: int = -1) -> Value:
 
 
 def _diagonals(m: Value) -> Value:
-    """The number of the diagonal that each cell lies on."""
-    return ops.iota(m.shape[-2:] if m.rank > 1 else m.shape * 2, lambda row, column: column - row)
+    """A vector stands for the square matrix that has it in every row."""
+    return arranging.diagonal_numbers(*(m.shape[-2:] if m.rank > 1 else m.shape * 2))
 
 
 @implements(np.tril)

@@ -13,7 +13,8 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.jit.operands import Like, element_type, implements, promote, tensor, weak_type
 from graphkiln.frontends.jit.products import matmul
 from graphkiln.graph import Value
-from graphkiln.ops.arithmetic import floor_divmod, fmod, hypot, is_inf, logaddexp, logarithm, sign, signbit
+from graphkiln.ops import arithmetic
+from graphkiln.ops.arithmetic import floor_divmod, logarithm
 
 
 def _power(x: Value, exponent: Value) -> Value:
@@ -22,10 +23,6 @@ def _power(x: Value, exponent: Value) -> Value:
         raise ModelError("integers cannot be raised to a negative power. Convert them with astype.")
     n = ops.scalar_of(exponent) if exponent.rank == 0 else None
     return ops.sqrt(x) if n == 0.5 else 1 / x if n == -1 else x**exponent
-
-
-def _of_floats(rule: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: rule(x) if x.dtype.is_float else x
 
 
 def _logical(rule: Callable[..., Value]) -> Callable[..., Value]:
@@ -50,7 +47,7 @@ UFUNCS: dict[str, Callable[..., Any]] = COMPARISONS | {
     "floor_divide": lambda a, b: floor_divmod(a, b)[0],
     "remainder": lambda a, b: floor_divmod(a, b)[1],
     "divmod": floor_divmod,
-    "fmod": fmod,
+    "fmod": arithmetic.fmod,
     "power": _power,
     "float_power": _power,
     "matmul": matmul,
@@ -58,19 +55,19 @@ UFUNCS: dict[str, Callable[..., Any]] = COMPARISONS | {
     "positive": lambda x: x,
     "absolute": lambda x: x if x.dtype.kind in ("bool", "uint") else abs(x),
     "fabs": abs,
-    "sign": sign,
-    "copysign": lambda a, b: ops.where(signbit(b), -abs(a), abs(a)),
+    "sign": arithmetic.sign,
+    "copysign": arithmetic.copysign,
     "square": lambda x: x * x,
     "sqrt": ops.sqrt,
     "reciprocal": lambda x: 1 / x,
-    "hypot": hypot,
+    "hypot": arithmetic.hypot,
     "maximum": ops.maximum,
     "minimum": ops.minimum,
-    "fmax": lambda a, b: ops.where((a >= b) | ops.is_nan(b), a, b),
-    "fmin": lambda a, b: ops.where((a <= b) | ops.is_nan(b), a, b),
-    "floor": _of_floats(ops.floor),
-    "ceil": _of_floats(ops.ceil),
-    "trunc": _of_floats(lambda x: ops.where(x < 0, ops.ceil(x), ops.floor(x))),
+    "fmax": arithmetic.fmax,
+    "fmin": arithmetic.fmin,
+    "floor": arithmetic.round_down,
+    "ceil": arithmetic.round_up,
+    "trunc": arithmetic.trunc,
     "rint": ops.rint,
     "exp": ops.exp,
     "exp2": lambda x: 2**x,
@@ -79,13 +76,14 @@ UFUNCS: dict[str, Callable[..., Any]] = COMPARISONS | {
     "log2": logarithm(2),
     "log10": logarithm(10),
     "log1p": ops.log1p,
-    "logaddexp": logaddexp,
+    "logaddexp": arithmetic.logaddexp,
     "sin": ops.sin,
     "cos": ops.cos,
     "tan": ops.tan,
     "arcsin": ops.asin,
     "arccos": ops.acos,
     "arctan": ops.atan,
+    "arctan2": arithmetic.atan2,
     "sinh": ops.sinh,
     "cosh": ops.cosh,
     "tanh": ops.tanh,
@@ -97,8 +95,8 @@ UFUNCS: dict[str, Callable[..., Any]] = COMPARISONS | {
     "erf": ops.erf,
     "expit": ops.sigmoid,
     "isnan": ops.is_nan,
-    "isinf": is_inf,
-    "isfinite": lambda x: ~(is_inf(x) | ops.is_nan(x)),
+    "isinf": arithmetic.is_inf,
+    "isfinite": arithmetic.is_finite,
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
@@ -165,17 +163,9 @@ def clip(a: Value, a_min: Like = None, a_max: Like = None, *, min: Like = None, 
 
 @implements(np.round, np.around)
 def round_(a: Value, decimals: int = 0) -> Value:
-    scale = 10.0 ** abs(decimals)
-    if decimals >= 0:
-        return ops.rint(a * scale) / scale if a.dtype.is_float else a
-    return ops.cast(ops.rint((a if a.dtype.is_float else ops.cast(a, F64)) / scale) * scale, a.dtype)
+    return arithmetic.round_to(a, decimals)
 
 
 @implements(np.nan_to_num)
 def nan_to_num(x: Value, *, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Value:
-    if not x.dtype.is_float:
-        return x
-    largest = float(np.finfo(x.dtype.numpy).max)
-    result = ops.where(ops.equal(x, math.inf), largest if posinf is None else posinf, x)
-    result = ops.where(ops.equal(x, -math.inf), -largest if neginf is None else neginf, result)
-    return ops.where(ops.is_nan(x), nan, result)
+    return arithmetic.nan_to_num(x, nan, posinf, neginf)

@@ -53,12 +53,7 @@ class Machine:
     def write(self, key: str, value: Value) -> None:
         if key not in self.writable or key not in self.variables:
             raise ModelError(f"the parameter {key!r} cannot be assigned here")
-        old = self.variables[key]
-        if value.dtype is not old.dtype:
-            raise ModelError(f"cannot assign {value.type} to the parameter {key!r}, which is {old.type}")
         self.written.add(key)
-        # MindSpore takes a scalar and a vector of one element for each other.
-        value = ops.reshape(value, old.shape) if value.size == old.size == 1 else ops.broadcast_to(value, old.shape)
         self.variables = {**self.variables, key: value}
 
     def draw(self) -> Value:

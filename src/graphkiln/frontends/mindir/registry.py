@@ -12,7 +12,7 @@ a constant, a `Dim` for a host integer that is symbolic, and a tuple for a tuple
     Ints, Shape      A tuple of host integers, even when the file gives a tensor or a single number. Ints must be
                      known at compile time; a Shape may hold symbols. `| None` lets None through.
     int, float, bool A host number, even when the file gives a constant tensor of one element. `| None` likewise.
-    Ref              A handle on a parameter, for an operator that writes it: get and set its `.value`.
+    Ref              A handle on a parameter, for an operator that writes it: read its `value`, and call `store`.
 
 Anything else arrives as it is, but for a parameter, which is read.
 
@@ -27,6 +27,7 @@ An adapter returns a Value, a host value or a (nested) tuple of them. Results th
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from graphkiln import ops
 from graphkiln.frontends.adapters import OVERRIDES, Registry
 from graphkiln.graph import Value
 from graphkiln.symbolic import Dim
@@ -40,6 +41,12 @@ mindir_op = Registry(overrides=OVERRIDES["mindir"])
 
 @dataclass
 class Ref:
-    """What an adapter leaves in `value` is assigned to the parameter once it returns."""
+    """What an adapter stores here is assigned to the parameter once it returns."""
 
     value: Value
+
+    def store(self, new: Value) -> Value:
+        old, new = self.value, ops.cast(new, self.value.dtype)
+        # MindSpore takes a scalar and a vector of one element for each other.
+        self.value = ops.reshape(new, old.shape) if new.size == old.size == 1 else ops.broadcast_to(new, old.shape)
+        return self.value

@@ -20,6 +20,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.torch.registry import aten_op
 from graphkiln.frontends.torch.symbols import bounds_of, is_integer
 from graphkiln.graph import Value
+from graphkiln.ops.arithmetic import trunc
 from graphkiln.ops.checks import demand, insist
 from graphkiln.symbolic import Condition, Dim
 
@@ -73,10 +74,6 @@ def _arithmetic(plain: Callable[..., Any], tensors: Callable[..., Value], sizes:
     return adapter
 
 
-def _truncate(x: Value) -> Value:
-    return ops.where(x < 0, ops.ceil(x), ops.floor(x))
-
-
 def _power(a: Dim, b: Dim) -> Dim | None:
     return sym.product([a] * b) if isinstance(b, int) and b >= 0 else None
 
@@ -110,9 +107,9 @@ _ARITHMETIC: dict[str, tuple[Any, Any, Any]] = {
     "operator.ge": (operator.ge, operator.ge, lambda a, b: sym.at_most(b, a)),
     "math.floor": (math.floor, ops.floor, _same),
     "math.ceil": (math.ceil, ops.ceil, _same),
-    "math.trunc": (math.trunc, _truncate, _same),
+    "math.trunc": (math.trunc, trunc, _same),
     "builtins.round": (round, ops.rint, _same),
-    "torch.sym_int": (int, _truncate, _same),
+    "torch.sym_int": (int, trunc, _same),
     "torch.sym_float": (float, _same, None),
     "torch.sym_max": (max, ops.maximum, sym.maximum),
     "torch.sym_min": (min, ops.minimum, sym.minimum),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphkiln import ops
-from graphkiln.frontends.mindir.operators.arithmetic import register_binary, register_unary
+from graphkiln.frontends.mindir.operators.arithmetic import register_binary, register_real, register_unary
 from graphkiln.frontends.mindir.operators.codes import TypeCode, decode, dtype_or, per_channel
 from graphkiln.frontends.mindir.registry import Ints, Values, mindir_op
 from graphkiln.graph import Value
@@ -58,9 +58,9 @@ _GRADIENTS: dict[str, Callable[[Value, Value], Value]] = {
     "TanhGrad": lambda y, dy: dy * (1 - y * y),
 }
 
-register_unary("ReLU", lambda x: ops.maximum(x, 0), lambda x: x)
+register_unary("ReLU", lambda x: ops.maximum(x, 0))
 for _names, _function in _FUNCTIONS.items():
-    register_unary(_names, _function)
+    register_real(_names, _function)
 for _names, _gradient in _GRADIENTS.items():
     register_binary(_names, _gradient)
 
@@ -71,7 +71,7 @@ def gelu_tanh_gradient(dy: Value, x: Value, y: Any) -> Value:
 
 
 def _is_tanh(code: int) -> bool:
-    return bool(decode({0: False, 1: True}, code, "approximation"))
+    return decode({0: False, 1: True}, code, "approximation")
 
 
 @mindir_op("GeluExt")

@@ -1,29 +1,33 @@
 """Elementwise arithmetic, comparisons, logic and casts, and their gradients."""
 
-import math
 import operator
 from collections.abc import Callable
 from functools import reduce
 from typing import Any
-
-import numpy as np
 
 from graphkiln import ops
 from graphkiln.base.dtypes import BOOL, F32, F64
 from graphkiln.frontends.mindir.operators.codes import TypeCode, decode, dtype_or, promote, real
 from graphkiln.frontends.mindir.registry import Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops.arithmetic import floor_divmod, fmod, is_inf, logaddexp, logarithm, sign, signbit
+from graphkiln.ops import arithmetic, special
+from graphkiln.ops.arithmetic import floor_divmod, fmod, is_inf, logaddexp, logarithm, sign, trunc
 
 
-def _trunc(x: Value) -> Value:
-    return ops.where(x < 0, ops.ceil(x), ops.floor(x)) if x.dtype.is_float else x
+def _add(a: Value, b: Value) -> Value:
+    return a | b if a.dtype is BOOL else a + b
 
 
-def _atan2(y: Value, x: Value) -> Value:
-    y, x = real(y), real(x)
-    angle = ops.where(ops.equal(y, 0) & ops.equal(x, 0), y, ops.atan(y / x))
-    return ops.where(signbit(x), angle + ops.where(signbit(y), ops.lift(-math.pi, y.dtype), math.pi), angle)
+def _true_divide(a: Value, b: Value) -> Value:
+    return real(a) / real(b)
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    return floor_divmod(a, b)[0]
+
+
+def _truncate_divide(a: Value, b: Value) -> Value:
+    return trunc(a / b)
 
 
 def xlogy(x: Value, y: Value) -> Value:
@@ -44,15 +48,18 @@ _REAL: dict[str, Callable[[Value], Value]] = {
     "Atanh": ops.atanh,
     "Cos": ops.cos,
     "Cosh": ops.cosh,
+    "Digamma": special.digamma,
     "Erf": ops.erf,
-    "Erfc": lambda x: ops.cast(1 - ops.erf(ops.cast(x, F64)), x.dtype),
+    "Erfc": special.erfc,
+    "Erfinv": special.erf_inverse,
     "Exp": ops.exp,
     "Exp2": lambda x: 2**x,
     "Expm1": ops.expm1,
+    "Lgamma": special.log_gamma,
     "Log": ops.log,
-    "Log10": lambda x: ops.cast(logarithm(10)(x), x.dtype),
+    "Log10": logarithm(10),
     "Log1p": ops.log1p,
-    "Log2": lambda x: ops.cast(logarithm(2)(x), x.dtype),
+    "Log2": logarithm(2),
     "Reciprocal Inv": lambda x: 1 / x,
     "Rsqrt": lambda x: 1 / ops.sqrt(x),
     "Sin": ops.sin,
@@ -63,35 +70,35 @@ _REAL: dict[str, Callable[[Value], Value]] = {
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": operator.abs,
     "BitwiseNot Invert": operator.invert,
-    "Ceil": lambda x: ops.ceil(x) if x.dtype.is_float else x,
-    "Floor": lambda x: ops.floor(x) if x.dtype.is_float else x,
+    "Ceil": arithmetic.round_up,
+    "Floor": arithmetic.round_down,
     "Identity Clone Contiguous Copy": lambda x: x,
-    "IsFinite": lambda x: abs(real(x)) < math.inf,
+    "IsFinite": arithmetic.is_finite,
     "IsInf": is_inf,
     "IsNan": lambda x: ops.is_nan(real(x)),
     "LogicalNot": lambda x: ~_truth(x),
     "Neg": operator.neg,
     "Sign": sign,
     "Square": lambda x: x * x,
-    "Trunc": _trunc,
+    "Trunc": trunc,
 }
 # Either operand may be a host number.
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    "Add AddV2": lambda a, b: a | b if a.dtype is BOOL else a + b,
+    "Add AddV2": _add,
     "Sub": operator.sub,
     "Mul Muls": lambda a, b: a & b if a.dtype is BOOL else a * b,
-    "Div Divs": lambda a, b: real(a) / real(b),
+    "Div Divs": _true_divide,
     "RealDiv": operator.truediv,
     "DivNoNan": lambda a, b: ops.where(ops.equal(b, 0), 0, a / ops.where(ops.equal(b, 0), 1, b)),
-    "FloorDiv FloorDivScalar": lambda a, b: floor_divmod(a, b)[0],
-    "TruncateDiv": lambda a, b: _trunc(a / b),
+    "FloorDiv FloorDivScalar": _floor_divide,
+    "TruncateDiv": _truncate_divide,
     "FloorMod RemainderTensorTensor RemainderTensorScalar RemainderScalarTensor": lambda a, b: floor_divmod(a, b)[1],
     "Mod FmodTensor FmodScalar": fmod,
     "Pow PowTensorScalar PowScalarTensor": ops.power,
     "Maximum": ops.maximum,
     "Minimum": ops.minimum,
     "SquaredDifference": lambda a, b: (a - b) * (a - b),
-    "Atan2 Atan2Ext": _atan2,
+    "Atan2 Atan2Ext": lambda y, x: arithmetic.atan2(real(y), real(x)),
     "Xlogy XLogYScalarOther XLogYScalarSelf": xlogy,
     "LogAddExp": logaddexp,
     "Equal EqScalar": ops.equal,
@@ -119,10 +126,15 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def register_unary(names: str, function: Callable[[Value], Value], prepare: Callable[[Value], Value] = real) -> None:
+def register_real(names: str, function: Callable[[Value], Value]) -> None:
+    """For a function that makes floats of integers, and may compute in a wider type than it gives."""
+    register_unary(names, lambda x: ops.cast(function(real(x)), real(x).dtype))
+
+
+def register_unary(names: str, function: Callable[[Value], Value]) -> None:
     @mindir_op(*names.split())
     def unary(x: Value) -> Value:
-        return function(prepare(x))
+        return function(x)
 
 
 def register_binary(names: str, function: Callable[[Value, Value], Value]) -> None:
@@ -132,9 +144,9 @@ def register_binary(names: str, function: Callable[[Value, Value], Value]) -> No
 
 
 for _names, _real in _REAL.items():
-    register_unary(_names, _real)
+    register_real(_names, _real)
 for _names, _unary in _UNARY.items():
-    register_unary(_names, _unary, lambda x: x)
+    register_unary(_names, _unary)
 for _names, _binary in _BINARY.items():
     register_binary(_names, _binary)
 
@@ -149,7 +161,7 @@ def scaled(x: Value, factor: Any) -> Value:
 @mindir_op("AddExt", "AddScalar")
 def add(a: Any, b: Any, alpha: Any = 1) -> Value:
     a, b = promote(a, b)
-    return _BINARY["Add AddV2"](a, scaled(b, alpha))
+    return _add(a, scaled(b, alpha))
 
 
 @mindir_op("SubExt", "SubScalar")
@@ -160,8 +172,8 @@ def subtract(a: Any, b: Any, alpha: Any = 1) -> Value:
 
 @mindir_op("DivMod", "DivMods")
 def divide(a: Any, b: Any, rounding: int | None = None) -> Value:
-    name = decode({None: "Div Divs", 1: "TruncateDiv", 2: "FloorDiv FloorDivScalar"}, rounding, "rounding mode")
-    return _BINARY[name](*promote(a, b))
+    rules = {None: _true_divide, 1: _truncate_divide, 2: _floor_divide}
+    return decode(rules, rounding, "rounding mode")(*promote(a, b))
 
 
 @mindir_op("AddN")
@@ -188,9 +200,7 @@ def lerp(start: Value, end: Value, weight: Any) -> Value:
 
 @mindir_op("Round")
 def round_(x: Value, decimals: int = 0) -> Value:
-    if not x.dtype.is_float:
-        return x
-    return ops.rint(x * 10.0**decimals) / 10.0**decimals if decimals else ops.rint(x)
+    return arithmetic.round_to(x, decimals) if x.dtype.is_float else x
 
 
 @mindir_op("ClampScalar", "ClampTensor", "ClipByValue")
@@ -201,12 +211,7 @@ def clamp(x: Value, low: Any, high: Any) -> Value:
 
 @mindir_op("NanToNum")
 def nan_to_num(x: Value, nan: float | None, above: float | None, below: float | None) -> Value:
-    if not x.dtype.is_float:
-        return x
-    largest = x.dtype.largest if x.dtype.is_coded else float(np.finfo(x.dtype.numpy).max)
-    high = ops.where(ops.equal(x, math.inf), largest if above is None else above, x)
-    low = ops.where(ops.equal(x, -math.inf), -largest if below is None else below, high)
-    return ops.where(ops.is_nan(x), nan or 0, low)
+    return arithmetic.nan_to_num(x, nan or 0, above, below)
 
 
 @mindir_op("IsClose")

@@ -1,8 +1,8 @@
 """MindSpore's integer codes for options, and its rules for the types of results."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from graphkiln import ops
 from graphkiln.base.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
@@ -14,6 +14,8 @@ from graphkiln.ops.losses import Reduction
 Code: TypeAlias = int | str
 TypeCode: TypeAlias = int | DType | None
 
+T = TypeVar("T")
+
 _DTYPES = {30: BOOL, 32: I8, 33: I16, 34: I32, 35: I64, 37: U8, 38: U16, 39: U32, 40: U64}
 _DTYPES |= {42: F16, 43: F32, 44: F64, 45: BF16}
 _CHANNELS_LAST: dict[Code, bool] = {0: False, "NCHW": False, 14: False, "NCDHW": False, 1: True, "NHWC": True}
@@ -21,7 +23,7 @@ _REDUCTIONS: dict[Code, Reduction] = {0: "sum", 1: "mean", 2: "none", "sum": "su
 _KINDS = {"bool": 0, "uint": 1, "int": 1, "float": 2}
 
 
-def decode(table: dict[Any, Any], code: Any, what: str) -> Any:
+def decode(table: Mapping[Any, T], code: Any, what: str) -> T:
     if code not in table:
         raise UnsupportedError(f"the {what} {code!r} is not supported")
     return table[code]
@@ -32,8 +34,7 @@ def dtype_or(code: TypeCode, default: DType) -> DType:
 
 
 def reduction_of(code: Code) -> Reduction:
-    reduction: Reduction = decode(_REDUCTIONS, code, "reduction")
-    return reduction
+    return decode(_REDUCTIONS, code, "reduction")
 
 
 def channel_axis(code: Code) -> int:
@@ -70,7 +71,3 @@ def promote(*operands: Any) -> list[Value]:
 
 def real(x: Value) -> Value:
     return x if x.dtype.is_float else ops.cast(x, F32)
-
-
-def promoting(function: Callable[[Value, Value], Value]) -> Callable[[Any, Any], Value]:
-    return lambda a, b: function(*promote(a, b))

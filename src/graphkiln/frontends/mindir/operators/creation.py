@@ -10,6 +10,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.mindir.operators.codes import TypeCode, dtype_or, promote
 from graphkiln.frontends.mindir.registry import Shape, mindir_op
 from graphkiln.graph import Value
+from graphkiln.ops.arranging import diagonal_numbers
 
 
 def scalar(x: Any, dtype: DType) -> Value:
@@ -46,7 +47,7 @@ _register("Ones", 1)
 
 @mindir_op("Eye")
 def eye(rows: Shape, columns: Shape, dtype: TypeCode) -> Value:
-    return ops.cast(ops.equal(ops.iota(rows + columns, lambda i, j: i - j), 0), dtype_or(dtype, F32))
+    return ops.cast(ops.equal(diagonal_numbers(*rows, *columns), 0), dtype_or(dtype, F32))
 
 
 @mindir_op("Arange")
@@ -56,9 +57,8 @@ def arange(start: Any, end: Any, step: Any, dtype: TypeCode = None, *, scope: op
     if (known := ops.scalar_of(stride)) == 0 or not math.isfinite(known or 1):
         raise ModelError(f"the step of a range cannot be {known}")
     if own.is_float or known is None:
-        (count,) = scope.measure(
-            ops.maximum(ops.cast(ops.ceil(ops.cast(last - first, F64) / ops.cast(stride, F64)), I64), 0)
-        )
+        steps = ops.ceil(ops.cast(last - first, F64) / ops.cast(stride, F64))
+        (count,) = scope.measure(ops.maximum(ops.cast(steps, I64), 0))
     else:
         (distance,) = scope.measure(last - first if known > 0 else first - last, signed=True)
         count = sym.maximum(sym.ceildiv(distance, abs(int(known))), 0)
@@ -86,18 +86,14 @@ def one_hot(indices: Value, depth: Shape, on: Value, off: Value, axis: int = -1,
     return ops.where(ops.equal(ops.unsqueeze(chosen, [axis]), classes), on, off)
 
 
-def _diagonals(x: Value) -> Value:
-    return ops.iota(x.shape[-2:], lambda row, column: column - row)
-
-
 @mindir_op("Triu")
 def upper_triangle(x: Value, edge: Any = 0) -> Value:
-    return ops.where(_diagonals(x) >= scalar(edge, I64), x, 0)
+    return ops.where(diagonal_numbers(*x.shape[-2:]) >= scalar(edge, I64), x, 0)
 
 
 @mindir_op("TrilExt")
 def lower_triangle(x: Value, edge: Any = 0) -> Value:
-    return ops.where(_diagonals(x) <= scalar(edge, I64), x, 0)
+    return ops.where(diagonal_numbers(*x.shape[-2:]) <= scalar(edge, I64), x, 0)
 
 
 @mindir_op("Tril")

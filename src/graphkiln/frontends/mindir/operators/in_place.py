@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from graphkiln.frontends.mindir.operators.updates import store
 from graphkiln.frontends.mindir.registry import Ref, mindir_op
 from graphkiln.graph import Value
 
@@ -24,7 +23,7 @@ _OTHER_NAME = {
 def _register(name: str, plain: str) -> None:
     @mindir_op(f"Inplace{name}")
     def adapter(x: Ref, *rest: Any) -> Value:
-        return store(x, mindir_op.adapters[plain, None](x.value, *rest))
+        return x.store(mindir_op.adapters[plain, None](x.value, *rest))
 
 
 for _name in [*_SAME_NAME.split(), *_OTHER_NAME]:
@@ -33,4 +32,4 @@ for _name in [*_SAME_NAME.split(), *_OTHER_NAME]:
 
 @mindir_op("InplaceCopy")
 def copy(x: Ref, source: Value, *_: Any) -> Value:
-    return store(x, source)
+    return x.store(source)

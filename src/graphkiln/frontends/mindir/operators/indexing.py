@@ -1,31 +1,28 @@
 """Gathers, and the scatters that are their gradients."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.mindir.operators.codes import Code, decode
 from graphkiln.frontends.mindir.operators.creation import fill_like, scalar
 from graphkiln.frontends.mindir.registry import Shape, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops.selection import coordinates
-from graphkiln.symbolic import Dim
+from graphkiln.ops import selection
+from graphkiln.ops.indexing import Index, by_elements
+from graphkiln.ops.reductions import Combiner
 
-Index: TypeAlias = Callable[..., Sequence[Dim | Value]]
-
-_COMBINERS = {0: None, 1: "add", 2: "mul", "none": None, "add": "add"}
+_COMBINERS: dict[Code, Combiner | None] = {0: None, 1: "add", 2: "mul", "none": None, "add": "add"}
 
 
-def _covering(x: Value, shape: Shape, but: int | None = None) -> Value:
-    """`x`, provided that each axis but one is as long as in `shape`. Nothing else checks an index that is no tensor."""
+def _covering(x: Value, shape: Shape) -> Value:
+    """`x`, provided that its first axes are as long as in `shape`. Nothing else checks an index that is no tensor."""
     problem = f"indices of the shape {list(shape)} do not fit {list(x.shape)}"
-    if len(shape) > x.rank or (but is not None and len(shape) < x.rank):
+    if len(shape) > x.rank:
         raise ModelError(problem)
-    for axis, count in enumerate(shape):
-        x = x if axis == but else ops.require(x, sym.at_most(count, x.shape[axis]), problem)
+    for count, size in zip(shape, x.shape):
+        x = ops.require(x, sym.at_most(count, size), problem)
     return x
 
 
@@ -49,7 +46,8 @@ def index_select(x: Value, axis: int, indices: Value) -> Value:
 def index_add(x: Value, axis: int, indices: Value, rows: Value, alpha: float = 1) -> Value:
     axis = ops.normalize_axis(axis, x.rank)
     chosen = ops.reshape(indices, [rows.shape[axis]] + [1] * (x.rank - axis - 1))
-    return ops.scatter(_covering(x, rows.shape, axis), rows * alpha, _along(axis, chosen), "add")
+    x, target = by_elements(x, axis, chosen, rows.shape)
+    return ops.scatter(x, rows * alpha, target, "add")
 
 
 @mindir_op("Embedding")
@@ -77,22 +75,18 @@ def segment_sum(x: Value, segments: Value, count: Shape) -> Value:
     return ops.scatter(ops.full(count + row, 0, x.dtype), terms, lambda *i: (target, *i[lead:]), "add")
 
 
-def _along(axis: int, indices: Value) -> Index:
-    return lambda *i: (*i[:axis], indices, *i[axis + 1 :])
-
-
 @mindir_op("GatherD")
 def gather_elements(x: Value, axis: int, indices: Value) -> Value:
-    axis = ops.normalize_axis(axis, x.rank)
-    return ops.gather(_covering(x, indices.shape, axis), indices.shape, _along(axis, indices))
+    x, source = by_elements(x, axis, indices)
+    return ops.gather(x, indices.shape, source)
 
 
 @mindir_op("Scatter", "ScatterValue")
 def scatter_elements(x: Value, axis: int, indices: Value, source: Any, reduce: Code = 0) -> Value:
-    axis, source = ops.normalize_axis(axis, x.rank), source if isinstance(source, Value) else scalar(source, x.dtype)
+    source = source if isinstance(source, Value) else scalar(source, x.dtype)
     updates = ops.reindex(_covering(source, indices.shape[: source.rank]), indices.shape, lambda *i: i[: source.rank])
-    x = _covering(x, indices.shape, axis)
-    return ops.scatter(x, updates, _along(axis, indices), decode(_COMBINERS, reduce, "reduction"))
+    x, target = by_elements(x, axis, indices)
+    return ops.scatter(x, updates, target, decode(_COMBINERS, reduce, "reduction"))
 
 
 @mindir_op("ScatterAddExt")
@@ -147,11 +141,9 @@ def tensor_scatter_add(x: Value, indices: Value, updates: Value) -> Value:
 
 @mindir_op("NonZero")
 def non_zero(x: Value, *, scope: ops.Scope) -> Value:
-    return ops.transpose(coordinates(ops.nonzero(x, scope), x.shape), (1, 0))
+    return ops.transpose(selection.coordinates(ops.nonzero(x, scope), x.shape), (1, 0))
 
 
 @mindir_op("MaskedSelect")
 def masked_select(x: Value, mask: Value, *, scope: ops.Scope) -> Value:
-    shape = ops.broadcast_shapes(x.shape, mask.shape)
-    chosen = ops.nonzero(ops.broadcast_to(mask, shape), scope)
-    return ops.take(ops.reshape(ops.broadcast_to(x, shape), [sym.product(shape)]), ops.cast(chosen, I64), 0)
+    return selection.masked_select(x, mask, scope)

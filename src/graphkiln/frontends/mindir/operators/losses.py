@@ -9,7 +9,7 @@ from graphkiln.frontends.mindir.operators.codes import Code, per_channel, reduct
 from graphkiln.frontends.mindir.registry import Values, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops.arithmetic import sign, softplus
-from graphkiln.ops.losses import nll_loss
+from graphkiln.ops.losses import nll_gradient, nll_loss, nll_weight
 
 # What MindSpore adds to a probability before it takes the logarithm.
 _TINY = 1e-12
@@ -50,25 +50,21 @@ def cross_entropy(x: Value, target: Value) -> Values:
 
 @mindir_op("NLLLoss", "NLLLoss2d")
 def negative_log_likelihood(x: Value, labels: Value, weights: Value, reduction: Code, ignored: int) -> Values:
-    total = nll_loss(ops.full(x.shape, -1, x.dtype), labels, weights, ignored, "sum")
-    return nll_loss(x, labels, weights, ignored, reduction_of(reduction)), total
+    return nll_loss(x, labels, weights, ignored, reduction_of(reduction)), nll_weight(x, labels, weights, ignored)
 
 
 @mindir_op("NLLLossGrad")
-def nll_gradient(
+def likelihood_gradient(
     x: Value, dy: Value, labels: Value, weights: Value, total: Value, reduction: Code, ignored: int
 ) -> Value:
-    how = reduction_of(reduction)
-    share = ops.unsqueeze(dy, [1]) if how == "none" else dy / total if how == "mean" else dy
-    chosen = _is_label(x, labels) & ops.unsqueeze(ops.not_equal(ops.cast(labels, I64), ignored), [1])
-    return ops.where(chosen, -share * per_channel(weights, x), 0)
+    return nll_gradient(dy / total if reduction_of(reduction) == "mean" else dy, x, labels, weights, ignored)
 
 
 @mindir_op("NLLLoss2dGrad")
-def nll_gradient_2d(
+def likelihood_gradient_2d(
     dy: Value, x: Value, labels: Value, weights: Value, reduction: Code, ignored: int, total: Value
 ) -> Value:
-    return nll_gradient(x, dy, labels, weights, total, reduction, ignored)
+    return likelihood_gradient(x, dy, labels, weights, total, reduction, ignored)
 
 
 @mindir_op("MSELossExt")
@@ -124,9 +120,8 @@ def binary_cross_entropy_gradient(p: Value, target: Value, dy: Value, weights: V
 def logistic_loss(
     x: Value, target: Value, weights: Value | None = None, positive: Value | None = None, reduction: Code = "none"
 ) -> Value:
-    return _reduced(
-        _weighted((1 - target) * softplus(x) + _weighted(target, positive) * softplus(-x), weights), reduction
-    )
+    losses = (1 - target) * softplus(x) + _weighted(target, positive) * softplus(-x)
+    return _reduced(_weighted(losses, weights), reduction)
 
 
 @mindir_op("BinaryCrossEntropyWithLogitsBackward")

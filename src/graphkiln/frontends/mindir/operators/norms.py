@@ -1,36 +1,23 @@
 """Normalisation layers and their gradients."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from graphkiln import ops
-from graphkiln.base.errors import ModelError
 from graphkiln.frontends.mindir.operators.codes import Code, channel_axis, other_axes, per_channel
-from graphkiln.frontends.mindir.operators.updates import store
 from graphkiln.frontends.mindir.registry import Ints, Ref, Shape, Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops import training
+from graphkiln.ops import norms
+from graphkiln.ops.norms import grouped, inverse_deviation
 
 
-def _inverse(variance: Value, epsilon: float) -> Value:
-    return 1 / ops.sqrt(ops.widen(variance) + epsilon)
-
-
-def _like(x: Value, other: Value) -> Value:
-    return ops.cast(ops.reshape(x, other.shape), other.dtype)
+def _for_gain(gradients: Values, gain: Value) -> Values:
+    """The gradients of a norm, with those of its gain and bias in the gain's shape and type."""
+    dx, *totals = gradients
+    return dx, *(ops.cast(ops.reshape(total, gain.shape), gain.dtype) for total in totals)
 
 
 def _affine(normal: Value, gain: Value | None, bias: Value | None = None) -> Value:
-    wide = ops.widen(normal)
-    wide = wide if gain is None else wide * ops.cast(gain, wide.dtype)
-    return ops.cast(wide if bias is None else wide + ops.cast(bias, wide.dtype), normal.dtype)
-
-
-def _parameter_gradients(
-    dy: Value, x: Value, centre: Value, inverse: Value, axes: Sequence[int], gain: Value
-) -> Values:
-    totals = training.gain_gradient(dy, x, centre, inverse, axes), ops.reduce("add", ops.widen(dy), axes)
-    return tuple(_like(total, gain) for total in totals)
+    return ops.cast(norms.affine(ops.widen(normal), gain, bias), normal.dtype)
 
 
 @mindir_op("BatchNorm", mode="inference")
@@ -45,14 +32,9 @@ def batch_norm(
     _: Any,
     format: Code,
 ) -> Values:
-    vectors = (per_channel(vector, x, channel_axis(format)) for vector in (gain, bias, mean, variance))
-    return (
-        ops.batch_norm(x, next(vectors), next(vectors), next(vectors), next(vectors), epsilon),
-        gain,
-        bias,
-        mean,
-        variance,
-    )
+    vectors = gain, bias, mean, variance
+    gain, bias, mean, variance = (per_channel(vector, x, channel_axis(format)) for vector in vectors)
+    return ops.batch_norm(x, gain, bias, mean, variance, epsilon), *vectors
 
 
 @mindir_op("BatchNorm", mode="training")
@@ -68,38 +50,37 @@ def train_batch_norm(
     format: Code,
 ) -> Values:
     axis = channel_axis(format)
-    centre, spread = training.moments(x, other_axes(x, axis))
-    factor, shift = (ops.cast(per_channel(vector, x, axis), centre.dtype) for vector in (gain, bias))
-    y = ops.cast((ops.widen(x) - centre) * (factor * _inverse(spread, epsilon)) + shift, x.dtype)
-    count = ops.lift(x.size // gain.size, centre.dtype)
-    for running, new in ((mean, centre), (variance, spread * (count / ops.maximum(count - 1, 1)))):
-        store(running, running.value * (1 - momentum) + _like(new, running.value) * momentum)
+    factor, shift = per_channel(gain, x, axis), per_channel(bias, x, axis)
+    y, centre, spread = norms.train_batch_norm(x, factor, shift, other_axes(x, axis), epsilon)
+    running = norms.follow_batch((mean.value, variance.value), (centre, spread), x.size // gain.size, momentum)
+    mean.store(running[0])
+    variance.store(running[1])
     return y, gain, bias, ops.reshape(centre, gain.shape), ops.reshape(spread, gain.shape)
 
 
 def _batch_norm_gradients(
     dy: Value, x: Value, gain: Value, mean: Value, inverse: Value, batch: bool, axis: int
 ) -> Values:
-    axes, (centre, inverse, factor) = (
-        other_axes(x, axis),
-        (ops.widen(per_channel(v, x, axis)) for v in (mean, inverse, gain)),
-    )
-    dx = training.norm_gradient(ops.widen(dy), x, centre, inverse, axes) if batch else ops.widen(dy) * inverse
-    return ops.cast(dx * factor, dy.dtype), *_parameter_gradients(dy, x, centre, inverse, axes, gain)
+    mean, inverse, factor = (ops.widen(per_channel(vector, x, axis)) for vector in (mean, inverse, gain))
+    return _for_gain(norms.batch_norm_gradients(dy, x, mean, inverse, factor, other_axes(x, axis), batch), gain)
 
 
 @mindir_op("BatchNormGrad")
 def batch_norm_gradients(
     dy: Value, x: Value, gain: Value, mean: Value, variance: Value, _: Any, batch: bool, epsilon: float, format: Code
 ) -> Values:
-    return _batch_norm_gradients(dy, x, gain, mean, _inverse(variance, epsilon), batch, channel_axis(format))
+    return _batch_norm_gradients(dy, x, gain, mean, inverse_deviation(variance, epsilon), batch, channel_axis(format))
 
 
 @mindir_op("BatchNormExt", mode="inference")
 def batch_norm_ext(
     x: Value, gain: Value, bias: Value, mean: Value, variance: Value, is_training: bool, _: Any, epsilon: float
 ) -> Values:
-    return batch_norm(x, gain, bias, mean, variance, False, epsilon, _, "NCHW")[0], mean, _inverse(variance, epsilon)
+    return (
+        batch_norm(x, gain, bias, mean, variance, False, epsilon, _, "NCHW")[0],
+        mean,
+        inverse_deviation(variance, epsilon),
+    )
 
 
 @mindir_op("BatchNormExt", mode="training")
@@ -107,7 +88,7 @@ def train_batch_norm_ext(
     x: Value, gain: Value, bias: Value, mean: Ref, variance: Ref, is_training: bool, momentum: float, epsilon: float
 ) -> Values:
     y, *_, centre, spread = train_batch_norm(x, gain, bias, mean, variance, True, epsilon, momentum, "NCHW")
-    return y, centre, _inverse(spread, epsilon)
+    return y, centre, inverse_deviation(spread, epsilon)
 
 
 @mindir_op("BatchNormGradExt")
@@ -116,31 +97,31 @@ def batch_norm_gradients_ext(dy: Value, x: Value, gain: Value, *rest: Any) -> Va
     return _batch_norm_gradients(dy, x, gain, mean, inverse, batch, 1)
 
 
-def _from(axis: int, x: Value) -> range:
+def _axes_from(axis: int, x: Value) -> range:
     return range(ops.normalize_axis(axis, x.rank), x.rank)
 
 
 def _layer_norm_gradients(dy: Value, x: Value, mean: Value, inverse: Value, gain: Value, axis: int) -> Values:
-    dx = training.norm_gradient(_affine(dy, gain), x, mean, inverse, _from(axis, x))
-    return dx, *_parameter_gradients(dy, x, mean, inverse, range(x.rank - gain.rank), gain)
+    shared = range(x.rank - gain.rank)
+    return _for_gain(norms.norm_gradients(dy, x, mean, inverse, gain, _axes_from(axis, x), shared), gain)
 
 
 @mindir_op("LayerNorm")
 def layer_norm(x: Value, gain: Value | None, bias: Value | None, axis: int, _: Any, epsilon: float) -> Values:
-    return _affine(ops.layer_norm(x, _from(axis, x), epsilon), gain, bias), *training.moments(x, _from(axis, x))
+    return _affine(ops.layer_norm(x, _axes_from(axis, x), epsilon), gain, bias), *norms.moments(x, _axes_from(axis, x))
 
 
 @mindir_op("LayerNormGrad")
 def layer_norm_gradients(
     x: Value, dy: Value, variance: Value, mean: Value, gain: Value, axis: int, _: Any, *, epsilon: float = 1e-12
 ) -> Values:
-    return _layer_norm_gradients(dy, x, mean, _inverse(variance, epsilon), gain, axis)
+    return _layer_norm_gradients(dy, x, mean, inverse_deviation(variance, epsilon), gain, axis)
 
 
 @mindir_op("LayerNormExt")
 def layer_norm_ext(x: Value, shape: Shape, gain: Value | None, bias: Value | None, epsilon: float) -> Values:
     y, mean, variance = layer_norm(x, gain, bias, -len(shape), None, epsilon)
-    return y, mean, _inverse(variance, epsilon)
+    return y, mean, inverse_deviation(variance, epsilon)
 
 
 @mindir_op("LayerNormGradExt")
@@ -151,44 +132,35 @@ def layer_norm_gradients_ext(
     return _layer_norm_gradients(dy, x, mean, inverse, gain, -len(shape))
 
 
-def _grouped(x: Value, groups: int) -> Value:
-    if x.rank < 2 or groups < 1:
-        raise ModelError(f"cannot divide the channels of {list(x.shape)} into {groups} groups")
-    return ops.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-
-
 @mindir_op("GroupNorm")
 def group_norm(x: Value, groups: int, gain: Value | None, bias: Value | None, epsilon: float) -> Values:
-    grouped = _grouped(x, groups)
-    normal, mean, variance = layer_norm(grouped, None, None, 2, None, epsilon)
+    normal, mean, variance = layer_norm(grouped(x, groups), None, None, 2, None, epsilon)
     gain, bias = (None if vector is None else per_channel(vector, x) for vector in (gain, bias))
-    statistics = (ops.reshape(s, grouped.shape[:2]) for s in (mean, _inverse(variance, epsilon)))
+    statistics = (ops.reshape(s, normal.shape[:2]) for s in (mean, inverse_deviation(variance, epsilon)))
     return _affine(ops.reshape(normal, x.shape), gain, bias), *statistics
 
 
 @mindir_op("GroupNormGrad")
 def group_norm_gradients(dy: Value, x: Value, mean: Value, inverse: Value, gain: Value, groups: int, *_: Any) -> Values:
-    grouped, spread = _grouped(x, groups), range(2, x.rank + 1)
-    mean, inverse, scaled = (
-        ops.unsqueeze(mean, spread),
-        ops.unsqueeze(inverse, spread),
-        _affine(dy, per_channel(gain, x)),
+    axes, factor = range(2, x.rank + 1), grouped(ops.unsqueeze(per_channel(gain, x), [0]), groups)
+    mean, inverse = ops.unsqueeze(mean, axes), ops.unsqueeze(inverse, axes)
+    dx, *totals = norms.norm_gradients(
+        grouped(dy, groups), grouped(x, groups), mean, inverse, factor, axes, [0, *axes[1:]]
     )
-    dx = ops.reshape(training.norm_gradient(_grouped(scaled, groups), grouped, mean, inverse, spread), x.shape)
-    return dx, *_parameter_gradients(_grouped(dy, groups), grouped, mean, inverse, [0, *spread[1:]], gain)
+    return _for_gain((ops.reshape(dx, x.shape), *totals), gain)
 
 
 @mindir_op("RmsNorm")
 def rms_norm(x: Value, gain: Value, epsilon: float) -> Values:
     wide = ops.widen(x)
-    inverse = _inverse(ops.mean(wide * wide, _from(-gain.rank, x)), epsilon)
+    inverse = inverse_deviation(ops.mean(wide * wide, _axes_from(-gain.rank, x)), epsilon)
     return ops.cast(_affine(wide * inverse, gain), x.dtype), inverse
 
 
 @mindir_op("RmsNormGrad")
 def rms_norm_gradients(dy: Value, x: Value, inverse: Value, gain: Value) -> Values:
     normal, scaled = ops.widen(x) * inverse, _affine(ops.widen(dy), gain)
-    dx = (scaled - normal * ops.mean(scaled * normal, _from(-gain.rank, x))) * inverse
+    dx = (scaled - normal * ops.mean(scaled * normal, _axes_from(-gain.rank, x))) * inverse
     return ops.cast(dx, x.dtype), ops.reduce("add", ops.widen(dy) * normal, range(x.rank - gain.rank), keepdims=False)
 
 
@@ -209,9 +181,8 @@ def l2_normalize_gradient(x: Value, y: Value, dy: Value, *, axis: Ints, epsilon:
 def _neighbours(x: Value, radius: int) -> Value:
     """The sum over the channels within a radius of each."""
     padded = ops.pad(x, [(0, 0), (radius, radius), *[(0, 0)] * (x.rank - 2)])
-    return ops.reduce(
-        "add", ops.reindex(padded, (2 * radius + 1, *x.shape), lambda t, n, c, *i: (n, c + t, *i)), [0], False
-    )
+    shifted = ops.reindex(padded, (2 * radius + 1, *x.shape), lambda t, n, c, *i: (n, c + t, *i))
+    return ops.reduce("add", shifted, [0], keepdims=False)
 
 
 @mindir_op("LRN")

@@ -1,17 +1,17 @@
 """Reductions, running totals, sorting, and the positions of extremes."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
 from graphkiln import ops
-from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, I32, I64
 from graphkiln.frontends.mindir.operators.codes import TypeCode, dtype_or, real
 from graphkiln.frontends.mindir.registry import Ints, Shape, Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops.extremes import log_sum_exp, position_of
+from graphkiln.ops import statistics
+from graphkiln.ops.arranging import flat
+from graphkiln.ops.extremes import log_sum_exp, nonempty, position_of
 
 
 def _axes(x: Value, axes: Ints | None) -> Sequence[int]:
@@ -75,10 +75,8 @@ def mean(x: Value, axes: Ints | None, keep: bool, dtype: TypeCode) -> Value:
 
 @mindir_op("VarMean")
 def variance_and_mean(x: Value, axes: Ints | None, correction: int, keep: bool) -> Values:
-    wide, along = ops.widen(x), _axes(x, axes)
-    count, centred = sym.product(x.shape[axis] for axis in along), wide - ops.mean(wide, along)
-    variance = ops.reduce("add", centred * centred, along, keep) / sym.maximum(count - int(correction), 0)
-    return ops.cast(variance, x.dtype), ops.mean(x, along, keep)
+    variance = _reduced(x, axes, keep, partial(statistics.variance, correction=correction))
+    return ops.cast(variance, x.dtype), _reduced(x, axes, keep, ops.mean)
 
 
 @mindir_op("StdMean", "ReduceStd")
@@ -100,11 +98,7 @@ def deviation(x: Value, axes: Ints | None, correction: int, keep: bool) -> Value
 @mindir_op("Norm", "LinalgVectorNorm")
 def norm(x: Value, p: float, axes: Ints | None, keep: bool, dtype: TypeCode = None) -> Value:
     x = ops.cast(x, dtype_or(dtype, x.dtype))
-    size, along = abs(ops.widen(x)), _axes(x, axes)
-    if math.isinf(p):
-        return ops.reduce("max" if p > 0 else "min", abs(x), along, keep)
-    total = ops.reduce("add", size**p if p else ops.cast(size > 0, size.dtype), along, keep)
-    return ops.cast(total if p in (0, 1) else ops.sqrt(total) if p == 2 else total ** (1 / p), x.dtype)
+    return ops.cast(_reduced(x, axes, keep, lambda x, along: statistics.vector_norm(x, p, along)), x.dtype)
 
 
 @mindir_op("LpNorm")
@@ -115,13 +109,13 @@ def lp_norm(x: Value, *, p: float, axis: Ints, keep_dims: bool, epsilon: float) 
 def _register_extreme(title: str, extreme: Literal["max", "min"]) -> None:
     @mindir_op(f"Arg{extreme}")
     def position(x: Value, axis: int, dtype: TypeCode) -> Value:
-        return ops.cast(position_of(extreme, x, axis, False), dtype_or(dtype, I32))
+        return ops.cast(position_of(extreme, nonempty(x, [axis]), axis, False), dtype_or(dtype, I32))
 
     @mindir_op(f"Arg{title}Ext")
     def position_ext(x: Value, axis: int | None, keep: bool) -> Value:
         if axis is None or not x.rank:
-            return ops.reshape(position_of(extreme, ops.reshape(x, [x.size]), 0, False), [1] * (x.rank * keep))
-        return position_of(extreme, x, axis, keep)
+            return ops.reshape(position_ext(flat(x), 0, False), [1] * (x.rank * keep))
+        return position_of(extreme, nonempty(x, [axis]), axis, keep)
 
     @mindir_op(f"{title}Dim")
     def value_and_position(x: Value, axis: int, keep: bool) -> Values:

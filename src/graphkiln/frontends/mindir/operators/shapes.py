@@ -10,6 +10,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.mindir.operators.codes import decode, promote
 from graphkiln.frontends.mindir.registry import Ints, Shape, Values, mindir_op
 from graphkiln.graph import Value
+from graphkiln.ops import arranging
 from graphkiln.symbolic import Dim
 
 
@@ -44,14 +45,12 @@ def squeeze(x: Value, axes: Ints) -> Value:
 
 @mindir_op("Transpose", "TransposeView")
 def transpose(x: Value, order: Ints) -> Value:
-    return ops.transpose(x, [ops.normalize_axis(axis, x.rank) for axis in order])
+    return ops.transpose(x, order)
 
 
 @mindir_op("TransposeExtView")
 def swap_axes(x: Value, a: int, b: int) -> Value:
-    order = list(range(x.rank))
-    order[a], order[b] = order[b], order[a]
-    return ops.transpose(x, order)
+    return arranging.swap_axes(x, a, b)
 
 
 @mindir_op("TExt")
@@ -71,15 +70,12 @@ def expand_as(x: Value, like: Value) -> Value:
 
 @mindir_op("Tile", "Repeat")
 def tile(x: Value, counts: Shape) -> Value:
-    x = ops.unsqueeze(x, range(len(counts) - x.rank))
-    counts = (1,) * (x.rank - len(counts)) + counts
-    spread = ops.reindex(x, [n for pair in zip(counts, x.shape) for n in pair], lambda *i: i[1::2])
-    return ops.reshape(spread, [count * size for count, size in zip(counts, x.shape)])
+    return arranging.tile(x, counts)
 
 
 @mindir_op("RepeatInterleaveInt")
 def repeat_each(x: Value, count: int, axis: int | None, size: Any) -> Value:
-    x, axis = (ops.reshape(x, [x.size]), 0) if axis is None else (x, axis)
+    x, axis = (arranging.flat(x), 0) if axis is None else (x, axis)
     return ops.along(x, axis, x.shape[axis] * count, lambda i: i // max(count, 1))
 
 
@@ -94,18 +90,15 @@ def repeat_each_gradient(dy: Value, counts: Ints, axis: int) -> Value:
 
 @mindir_op("ReverseV2")
 def reverse(x: Value, axes: Ints) -> Value:
-    for axis in axes:
-        x = ops.slice(x, axis, step=-1)
-    return x
+    return arranging.flip(x, axes)
 
 
 @mindir_op("Roll")
 def roll(x: Value, shifts: Shape, axes: Ints | None) -> Value:
     if not axes:
-        return ops.reshape(roll(ops.reshape(x, [x.size]), shifts, (0,)), x.shape)
+        return ops.reshape(roll(arranging.flat(x), shifts, (0,)), x.shape)
     for shift, axis in zip(shifts, axes, strict=True):
-        cut = -shift % sym.maximum(x.shape[axis], 1)
-        x = ops.concat(ops.split(x, axis, [cut, x.shape[axis] - cut])[::-1], axis)
+        x = arranging.roll(x, shift, axis)
     return x
 
 

@@ -10,12 +10,13 @@ from graphkiln.frontends.mindir.operators.codes import decode
 from graphkiln.frontends.mindir.operators.creation import scalar
 from graphkiln.frontends.mindir.registry import Ints, Shape, mindir_op
 from graphkiln.graph import Value
+from graphkiln.ops import arranging
 from graphkiln.symbolic import Dim
 
 Widths: TypeAlias = list[tuple[Dim, Dim]]
 PadMode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
 
-_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "edge", "circular": "wrap"}
+_PAD_MODES: dict[str, PadMode] = {"reflect": "reflect", "edge": "edge", "circular": "wrap"}
 
 
 def _entries(rank: int, begin: Shape, end: Shape, strides: Ints, masks: Ints) -> list[Any]:
@@ -33,11 +34,7 @@ def _entries(rank: int, begin: Shape, end: Shape, strides: Ints, masks: Ints) ->
 
 @mindir_op("SelectExtView")
 def select(x: Value, axis: int, index: Dim) -> Value:
-    size, problem = x.shape[axis], f"index {index} is out of range for axis {axis} of {list(x.shape)}"
-    x = ops.require(ops.require(x, sym.at_most(-size, index), problem), sym.at_most(index + 1, size), problem)
-    if not sym.nonnegative(index):
-        index = index + size if sym.nonnegative(-1 - index) else index % sym.maximum(size, 1)
-    return ops.squeeze(ops.narrow(x, axis, index, 1), [axis])
+    return arranging.select(x, axis, index)
 
 
 @mindir_op("StridedSlice")
@@ -53,15 +50,10 @@ def strided_slice(x: Value, begin: Shape, end: Shape, strides: Ints, *masks: int
     return x
 
 
-def _through(shape: Shape, move: Callable[[Value], Value]) -> Value:
-    """The offset, in a tensor of this shape, of each element of what `move` makes of it."""
-    return move(ops.iota(shape, lambda *i: sym.flatten(i, shape)))
-
-
 def _sent_back(dy: Value, shape: Shape, move: Callable[[Value], Value]) -> Value:
     """The gradient of any function that only moves elements."""
-    offsets, zeros = _through(shape, move), ops.full([sym.product(shape)], 0, dy.dtype)
-    return ops.reshape(ops.scatter(zeros, ops.reshape(dy, offsets.shape), lambda *_: [offsets], "add"), shape)
+    offsets = arranging.sources_of(shape, move)
+    return arranging.put_at(ops.full(shape, 0, dy.dtype), offsets, ops.reshape(dy, offsets.shape), accumulate=True)
 
 
 @mindir_op("StridedSliceGrad")
@@ -97,9 +89,8 @@ def _placed(block: Value, shape: Shape, starts: Shape) -> Value:
 
 @mindir_op("TensorCopySlices")
 def copy_slices(x: Value, value: Value, begin: Shape, end: Shape, strides: Ints) -> Value:
-    offsets = _through(x.shape, lambda x: strided_slice(x, begin, end, strides))
-    value = ops.reshape(value, offsets.shape) if value.size == offsets.size else ops.broadcast_to(value, offsets.shape)
-    return ops.reshape(ops.scatter(ops.reshape(x, [x.size]), value, lambda *_: [offsets]), x.shape)
+    offsets = arranging.sources_of(x.shape, lambda x: strided_slice(x, begin, end, strides))
+    return arranging.put_at(x, offsets, ops.reshape(value, offsets.shape) if value.size == offsets.size else value)
 
 
 @mindir_op("SliceExt", "SliceExtView")

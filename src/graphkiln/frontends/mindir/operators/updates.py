@@ -7,13 +7,6 @@ from graphkiln.frontends.mindir.registry import Ref, Values, mindir_op
 from graphkiln.graph import Value
 
 
-def store(target: Ref, value: Value) -> Value:
-    """A scalar and a vector of one element stand in for each other."""
-    old, value = target.value, ops.cast(value, target.value.dtype)
-    target.value = ops.reshape(value, old.shape) if value.size == old.size == 1 else ops.broadcast_to(value, old.shape)
-    return target.value
-
-
 def _like(w: Ref, *tensors: Value) -> list[Value]:
     """In the weights' type, and with rank 0 if there is one element."""
     return [ops.cast(ops.reshape(x, ()) if x.size == 1 else x, w.value.dtype) for x in tensors]
@@ -21,17 +14,17 @@ def _like(w: Ref, *tensors: Value) -> list[Value]:
 
 @mindir_op("Assign")
 def assign(x: Ref, value: Value) -> Value:
-    return store(x, value)
+    return x.store(value)
 
 
 @mindir_op("AssignAdd")
 def assign_add(x: Ref, value: Value) -> Value:
-    return store(x, x.value + ops.cast(value, x.value.dtype))
+    return x.store(x.value + ops.cast(value, x.value.dtype))
 
 
 @mindir_op("AssignSub")
 def assign_sub(x: Ref, value: Value) -> Value:
-    return store(x, x.value - ops.cast(value, x.value.dtype))
+    return x.store(x.value - ops.cast(value, x.value.dtype))
 
 
 @mindir_op("SGD")
@@ -50,9 +43,9 @@ def sgd(
     g, rate, momentum = _like(w, g, rate, momentum)
     g = g + w.value * weight_decay if weight_decay else g
     moving = ops.where(fresh.value > 0, g, velocity.value * momentum + g * (1 - dampening))
-    velocity.value = ops.where(momentum > 0, moving, velocity.value)
-    fresh.value = ops.where(momentum > 0, 0, fresh.value)
-    return store(w, w.value - rate * ops.where(momentum > 0, g + moving * momentum if nesterov else moving, g))
+    velocity.store(ops.where(momentum > 0, moving, velocity.value))
+    fresh.store(ops.where(momentum > 0, 0, fresh.value))
+    return w.store(w.value - rate * ops.where(momentum > 0, g + moving * momentum if nesterov else moving, g))
 
 
 @mindir_op("ApplyMomentum")
@@ -60,12 +53,12 @@ def apply_momentum(
     w: Ref, velocity: Ref, rate: Value, g: Value, momentum: Value, *, use_nesterov: bool = False
 ) -> Value:
     rate, g, momentum = _like(w, rate, g, momentum)
-    velocity.value = velocity.value * momentum + g
-    return store(w, w.value - rate * (g + velocity.value * momentum if use_nesterov else velocity.value))
+    velocity.store(velocity.value * momentum + g)
+    return w.store(w.value - rate * (g + velocity.value * momentum if use_nesterov else velocity.value))
 
 
 def _follow(average: Ref, x: Value, decay: Value) -> Value:
-    return store(average, average.value + (x - average.value) * (1 - decay))
+    return average.store(average.value + (x - average.value) * (1 - decay))
 
 
 @mindir_op("Adam")
@@ -73,15 +66,16 @@ def adam(w: Ref, m: Ref, v: Ref, *settings: Value, use_nesterov: bool = False) -
     power1, power2, rate, beta1, beta2, epsilon, g = _like(w, *settings)
     step, square = _follow(m, g, beta1), _follow(v, g * g, beta2)
     step = step * beta1 + g * (1 - beta1) if use_nesterov else step
-    store(w, w.value - rate * ops.sqrt(1 - power2) / (1 - power1) * step / (ops.sqrt(square) + epsilon))
+    w.store(w.value - rate * ops.sqrt(1 - power2) / (1 - power1) * step / (ops.sqrt(square) + epsilon))
     return w.value, m.value, v.value
 
 
 @mindir_op("ApplyAdamWithAmsgradV2")
 def amsgrad(w: Ref, m: Ref, v: Ref, top: Ref, *settings: Value) -> Values:
     power1, power2, rate, beta1, beta2, epsilon, g = _like(w, *settings)
-    step, top.value = _follow(m, g, beta1), ops.maximum(top.value, _follow(v, g * g, beta2))
-    store(w, w.value - rate * ops.sqrt(1 - power2) / (1 - power1) * step / (ops.sqrt(top.value) + epsilon))
+    step = _follow(m, g, beta1)
+    top.store(ops.maximum(top.value, _follow(v, g * g, beta2)))
+    w.store(w.value - rate * ops.sqrt(1 - power2) / (1 - power1) * step / (ops.sqrt(top.value) + epsilon))
     return w.value, m.value, v.value, top.value
 
 
@@ -100,42 +94,42 @@ def adam_weight_decay(
 ) -> Values:
     """The weights may be narrower than their moments."""
     rate, beta1, beta2, epsilon, decay, g, old = _like(m, rate, beta1, beta2, epsilon, decay, g, w.value)
-    store(w, old - rate * (_follow(m, g, beta1) / (ops.sqrt(_follow(v, g * g, beta2)) + epsilon) + decay * old))
+    w.store(old - rate * (_follow(m, g, beta1) / (ops.sqrt(_follow(v, g * g, beta2)) + epsilon) + decay * old))
     return w.value, m.value, v.value
 
 
 @mindir_op("ApplyAdaMax")
 def adamax(w: Ref, m: Ref, v: Ref, *settings: Value) -> Values:
     power1, rate, beta1, beta2, epsilon, g = _like(w, *settings)
-    v.value = ops.maximum(v.value * beta2, abs(g))
-    return store(w, w.value - rate / (1 - power1) * _follow(m, g, beta1) / (v.value + epsilon)), m.value, v.value
+    v.store(ops.maximum(v.value * beta2, abs(g)))
+    return w.store(w.value - rate / (1 - power1) * _follow(m, g, beta1) / (v.value + epsilon)), m.value, v.value
 
 
 @mindir_op("ApplyRMSProp")
 def rms_prop(w: Ref, square: Ref, velocity: Ref, *settings: Value) -> Value:
     rate, g, decay, momentum, epsilon = _like(w, *settings)
-    velocity.value = velocity.value * momentum + rate * g / ops.sqrt(_follow(square, g * g, decay) + epsilon)
-    return store(w, w.value - velocity.value)
+    velocity.store(velocity.value * momentum + rate * g / ops.sqrt(_follow(square, g * g, decay) + epsilon))
+    return w.store(w.value - velocity.value)
 
 
 @mindir_op("ApplyCenteredRMSProp")
 def centred_rms_prop(w: Ref, mean: Ref, square: Ref, velocity: Ref, *settings: Value) -> Value:
     g, rate, decay, momentum, epsilon = _like(w, *settings)
     variance = _follow(square, g * g, decay) - _follow(mean, g, decay) ** 2 + epsilon
-    velocity.value = ops.where(variance > 0, velocity.value * momentum + rate * g / ops.sqrt(variance), velocity.value)
-    return store(w, ops.where(variance > 0, w.value - velocity.value, w.value))
+    velocity.store(ops.where(variance > 0, velocity.value * momentum + rate * g / ops.sqrt(variance), velocity.value))
+    return w.store(ops.where(variance > 0, w.value - velocity.value, w.value))
 
 
 @mindir_op("ApplyAdagrad")
 def adagrad(w: Ref, total: Ref, rate: Value, g: Value, *, update_slots: bool = True) -> Values:
     rate, g = _like(w, rate, g)
     if update_slots:
-        total.value += g * g
-    return store(w, w.value - rate * g / ops.sqrt(total.value)), total.value
+        total.store(total.value + g * g)
+    return w.store(w.value - rate * g / ops.sqrt(total.value)), total.value
 
 
 @mindir_op("ApplyAdadelta")
 def adadelta(w: Ref, square: Ref, steps: Ref, *settings: Value) -> Values:
     rate, decay, epsilon, g = _like(w, *settings)
     step = ops.sqrt(steps.value + epsilon) / ops.sqrt(_follow(square, g * g, decay) + epsilon) * g
-    return store(w, w.value - rate * step), square.value, _follow(steps, step * step, decay)
+    return w.store(w.value - rate * step), square.value, _follow(steps, step * step, decay)

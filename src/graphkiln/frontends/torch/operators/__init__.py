@@ -4,6 +4,7 @@ from graphkiln.frontends.torch.operators import (
     activations,
     arithmetic,
     convolution,
+    counting,
     creation,
     embeddings,
     indexing,
@@ -14,7 +15,6 @@ from graphkiln.frontends.torch.operators import (
     recurrent,
     reductions,
     resampling,
-    special,
     strides,
     views,
 )
@@ -23,6 +23,7 @@ __all__ = [
     "activations",
     "arithmetic",
     "convolution",
+    "counting",
     "creation",
     "embeddings",
     "indexing",
@@ -33,7 +34,6 @@ __all__ = [
     "recurrent",
     "reductions",
     "resampling",
-    "special",
     "strides",
     "views",
 ]

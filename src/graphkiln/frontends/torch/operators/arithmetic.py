@@ -9,20 +9,7 @@ from graphkiln.base.dtypes import BOOL, DType
 from graphkiln.frontends.torch.operators.operands import aten, common_type, pointwise, scaled, typed
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops import arithmetic
-
-
-def _rounding(rule: Callable[[Value], Value]) -> Callable[[Value], Value]:
-    return lambda x: rule(x) if x.dtype.is_float else x
-
-
-def _truncate(x: Value) -> Value:
-    return ops.where(x < 0, ops.ceil(x), ops.floor(x)) if x.dtype.is_float else x
-
-
-def _sign_bit(x: Value) -> Value:
-    return arithmetic.signbit(x) if x.dtype.is_float else x < 0
-
+from graphkiln.ops import arithmetic, special
 
 # These mean the same in ATen and, where it has them, in prims.
 _POINTWISE: dict[str, Callable[..., Value]] = {
@@ -33,20 +20,24 @@ _POINTWISE: dict[str, Callable[..., Value]] = {
     "asin": ops.asin,
     "asinh": ops.asinh,
     "atan": ops.atan,
+    "atan2": arithmetic.atan2,
     "atanh": ops.atanh,
-    "ceil": _rounding(ops.ceil),
-    "copysign": lambda a, b: ops.where(_sign_bit(b), -abs(a), abs(a)),
+    "ceil": arithmetic.round_up,
+    "copysign": arithmetic.copysign,
     "cos": ops.cos,
     "cosh": ops.cosh,
+    "digamma": special.digamma,
     "erf": ops.erf,
+    "erfc": special.erfc,
     "exp": ops.exp,
     "exp2": lambda x: 2**x,
     "expm1": ops.expm1,
-    "floor": _rounding(ops.floor),
-    "fmax": lambda a, b: ops.where(ops.is_nan(a) | (a < b), b, a),
-    "fmin": lambda a, b: ops.where(ops.is_nan(a) | (a > b), b, a),
+    "floor": arithmetic.round_down,
+    "fmax": arithmetic.fmax,
+    "fmin": arithmetic.fmin,
     "fmod": ops.remainder,
     "hypot": arithmetic.hypot,
+    "lgamma": special.log_gamma,
     "log": ops.log,
     "log10": arithmetic.logarithm(10),
     "log1p": ops.log1p,
@@ -63,7 +54,7 @@ _POINTWISE: dict[str, Callable[..., Value]] = {
     "sqrt": ops.sqrt,
     "tan": ops.tan,
     "tanh": ops.tanh,
-    "trunc": _truncate,
+    "trunc": arithmetic.trunc,
 }
 _BITWISE: dict[str, Callable[..., Value]] = {
     "bitwise_and __and__ prims.bitwise_and": operator.and_,
@@ -87,8 +78,8 @@ _TESTS: dict[str, Callable[..., Value]] = {
     "ge": operator.ge,
     "isnan": ops.is_nan,
     "isinf": arithmetic.is_inf,
-    "isfinite": lambda x: ~(arithmetic.is_inf(x) | ops.is_nan(x)),
-    "signbit": _sign_bit,
+    "isfinite": arithmetic.is_finite,
+    "signbit": arithmetic.signbit,
 }
 
 
@@ -103,6 +94,7 @@ def _test(rule: Callable[..., Value]) -> Callable[..., Value]:
     return lambda *operands: rule(*(typed(x, common_type(*operands)) for x in operands))
 
 
+pointwise("erfinv prims.erf_inv")(special.erf_inverse)
 for _name, _rule in _POINTWISE.items():
     pointwise(f"{_name} prims.{_name}")(_rule)
 for _name, _rule in _BITWISE.items():
@@ -128,7 +120,9 @@ def rsub(a: Value, b: Value, alpha: Operand = 1) -> Value:
 
 @pointwise("div prims.div")
 def div(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
-    return floor_divide(a, b) if rounding_mode == "floor" else _truncate(a / b) if rounding_mode else a / b
+    if rounding_mode == "floor":
+        return floor_divide(a, b)
+    return arithmetic.trunc(a / b) if rounding_mode == "trunc" else a / b
 
 
 @pointwise("floor_divide")
@@ -163,18 +157,7 @@ def sign(x: Value) -> Value:
 
 @pointwise("round prims.round")
 def round_(x: Value, *, decimals: int = 0) -> Value:
-    if not x.dtype.is_float:
-        return x
-    scale = 10.0 ** abs(decimals)
-    return ops.rint(x * scale) / scale if decimals > 0 else ops.rint(x / scale) * scale if decimals else ops.rint(x)
-
-
-@pointwise("atan2 prims.atan2")
-def atan2(y: Value, x: Value) -> Value:
-    # Equal sizes have a ratio even when both are infinite.
-    angle = ops.atan(ops.where(ops.equal(abs(y), abs(x)), ops.cast(abs(y) > 0, y.dtype), abs(y / x)))
-    angle = ops.where(_sign_bit(x), math.pi - angle, angle)
-    return ops.where(_sign_bit(y), -angle, angle)
+    return arithmetic.round_to(x, decimals) if x.dtype.is_float else x
 
 
 @pointwise("clamp clamp_min")

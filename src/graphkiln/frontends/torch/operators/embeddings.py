@@ -2,7 +2,8 @@
 
 from graphkiln import ops
 from graphkiln.base.dtypes import I64
-from graphkiln.frontends.torch.operators.indexing import index_add, index_reduce, run_numbers
+from graphkiln.frontends.torch.operators.counting import run_numbers
+from graphkiln.frontends.torch.operators.indexing import index_add, index_reduce
 from graphkiln.frontends.torch.operators.operands import DTypes, Results, aten, converted, from_front
 from graphkiln.graph import Value
 from graphkiln.symbolic import Dim

@@ -1,8 +1,7 @@
 """Losses and their gradients. Those that are plain arithmetic are left to torch's decompositions."""
 
 from graphkiln import ops
-from graphkiln.base.dtypes import I64
-from graphkiln.frontends.torch.operators.operands import aten, per_channel
+from graphkiln.frontends.torch.operators.operands import aten
 from graphkiln.graph import Value
 from graphkiln.ops import losses
 
@@ -21,7 +20,7 @@ def nll_loss(log_p: Value, labels: Value, weights: Value | None, reduction: int,
     loss = losses.nll_loss(scores, labels, weights, ignored, _REDUCTIONS[reduction])
     if not reduction and log_p.rank > 1:
         return loss, ops.lift(0, log_p.dtype)
-    total = losses.nll_loss(ops.full(scores.shape, -1, log_p.dtype), labels, weights, ignored, "sum")
+    total = losses.nll_weight(scores, labels, weights, ignored)
     return ops.reshape(loss, ()), total
 
 
@@ -29,11 +28,6 @@ def nll_loss(log_p: Value, labels: Value, weights: Value | None, reduction: int,
 def nll_loss_backward(
     dy: Value, log_p: Value, labels: Value, weights: Value | None, reduction: int, ignored: int, total: Value
 ) -> Value:
-    """A comparison with each class, which fuses with the gradient of the softmax as a scatter would not."""
     scores, labels = _batched(log_p, labels)
-    share = -(dy / total if _REDUCTIONS[reduction] == "mean" else dy)
-    share = ops.unsqueeze(ops.broadcast_to(share, labels.shape), [1])
-    share = share if weights is None else share * per_channel(weights, scores)
-    labels = ops.unsqueeze(ops.cast(labels, I64), [1])
-    chosen = ops.equal(ops.iota(scores.shape, lambda *i: i[1]), ops.where(ops.equal(labels, ignored), -1, labels))
-    return ops.reshape(ops.where(chosen, share, 0), log_p.shape)
+    share = dy / total if _REDUCTIONS[reduction] == "mean" else dy
+    return ops.reshape(losses.nll_gradient(share, scores, labels, weights, ignored), log_p.shape)

@@ -4,15 +4,12 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.frontends.torch.operators.operands import DTypes, Results, aten, converted, flat, per_channel, typed
+from graphkiln.frontends.torch.operators.operands import DTypes, Results, aten, converted, per_channel
 from graphkiln.graph import Value
-from graphkiln.ops import training
+from graphkiln.ops import norms
+from graphkiln.ops.arranging import flat
+from graphkiln.ops.norms import affine, grouped, inverse_deviation
 from graphkiln.symbolic import Dim, Shape
-
-
-def _affine(x: Value, gain: Value | None, bias: Value | None) -> Value:
-    x = x if gain is None else x * ops.cast(gain, x.dtype)
-    return x if bias is None else x + ops.cast(bias, x.dtype)
 
 
 def _channels(x: Value | None, like: Value) -> Value | None:
@@ -41,20 +38,21 @@ def batch_norm_fixed(
     return converted([ops.batch_norm(x, gain, bias, mean, variance, epsilon), nothing, nothing, nothing], result)
 
 
-def _batch_norm(x: Value, gain: Value | None, bias: Value | None, epsilon: float) -> list[Value]:
-    """By the batch's own statistics. Gives the result, and their mean, inverse deviation and variance."""
+def _batch_norm(x: Value, gain: Value | None, bias: Value | None, epsilon: float) -> tuple[Value, Value, Value]:
+    """By the batch's own statistics. Gives the result, the mean and the variance."""
     wide = ops.widen(x)
-    mean, variance = training.moments(wide, _all_but_channels(x))
-    inverse = 1 / ops.sqrt(variance + epsilon)
-    y = _affine(wide - mean, _affine(inverse, _channels(gain, wide), None), _channels(bias, wide))
-    return [y, flat(mean), flat(inverse), flat(variance)]
+    y, mean, variance = norms.train_batch_norm(
+        x, _channels(gain, wide), _channels(bias, wide), _all_but_channels(x), epsilon
+    )
+    return y, flat(mean), flat(variance)
 
 
 @aten("_native_batch_norm_legit.no_stats")
 def batch_norm_untracked(
     x: Value, gain: Value | None, bias: Value | None, train: bool, momentum: float, epsilon: float, *, result: DTypes
 ) -> Results:
-    return converted(_batch_norm(x, gain, bias, epsilon), result)
+    y, mean, variance = _batch_norm(x, gain, bias, epsilon)
+    return converted([y, mean, inverse_deviation(variance, epsilon)], result)
 
 
 @aten("_native_batch_norm_legit_functional")
@@ -73,11 +71,10 @@ def batch_norm_tracked(
     if not train:
         fixed = batch_norm_fixed(x, gain, bias, old_mean, old_variance, momentum, epsilon, result=result[:3])
         return [*fixed, old_mean, old_variance]
-    y, mean, inverse, variance = _batch_norm(x, gain, bias, epsilon)
-    count = typed(sym.product(x.shape[axis] for axis in _all_but_channels(x)), y.dtype)
-    share = typed(momentum, y.dtype)
-    news = ((old_mean, mean), (old_variance, variance * (count / (count - 1))))
-    return converted([y, mean, inverse, *(ops.cast(a, y.dtype) * (1 - share) + b * share for a, b in news)], result)
+    y, mean, variance = _batch_norm(x, gain, bias, epsilon)
+    count = sym.product(x.shape[axis] for axis in _all_but_channels(x))
+    running = norms.follow_batch((old_mean, old_variance), (mean, variance), count, momentum)
+    return converted([y, mean, inverse_deviation(variance, epsilon), *running], result)
 
 
 @aten("_batch_norm_with_update_functional")
@@ -113,15 +110,12 @@ def batch_norm_backward(
     *,
     result: DTypes,
 ) -> Results:
-    dy, axes = ops.widen(dy), _all_but_channels(x)
-    if train:
-        mean, inverse = per_channel(mean, dy), per_channel(inverse, dy)
-        dx = training.norm_gradient(dy, x, mean, inverse, axes)
-    else:
-        mean, inverse = per_channel(running_mean, dy), 1 / ops.sqrt(per_channel(running_variance, dy) + epsilon)
-        dx = dy * inverse
-    dgain, dbias = training.gain_gradient(dy, x, mean, inverse, axes), ops.reduce("add", dy, axes)
-    return converted([_affine(dx, _channels(gain, dy), None), flat(dgain), flat(dbias)], result)
+    wide = ops.widen(dy)
+    if not train:
+        mean, inverse = running_mean, inverse_deviation(running_variance, epsilon)
+    mean, inverse, gain = per_channel(mean, wide), per_channel(inverse, wide), _channels(gain, wide)
+    dx, dgain, dbias = norms.batch_norm_gradients(wide, x, mean, inverse, gain, _all_but_channels(x), train)
+    return converted([dx, flat(dgain), flat(dbias)], result)
 
 
 def _normalised(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
@@ -129,7 +123,7 @@ def _normalised(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, V
     wide = ops.widen(x)
     mean = ops.mean(wide, axes)
     centred = wide - mean
-    return ops.layer_norm(wide, axes, epsilon), mean, 1 / ops.sqrt(ops.mean(centred * centred, axes) + epsilon)
+    return ops.layer_norm(wide, axes, epsilon), mean, inverse_deviation(ops.mean(centred * centred, axes), epsilon)
 
 
 @aten("native_layer_norm")
@@ -137,7 +131,7 @@ def layer_norm(
     x: Value, shape: Shape, gain: Value | None, bias: Value | None, epsilon: float, *, result: DTypes
 ) -> Results:
     y, mean, inverse = _normalised(x, range(x.rank - len(shape), x.rank), epsilon)
-    return converted([_affine(y, gain, bias), mean, inverse], result)
+    return converted([affine(y, gain, bias), mean, inverse], result)
 
 
 def _gradients(
@@ -147,8 +141,7 @@ def _gradients(
     dy = ops.widen(dy)
     kept = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
     mean, inverse = (ops.reshape(ops.cast(v, dy.dtype), kept) for v in (mean, inverse))
-    dx = training.norm_gradient(_affine(dy, gain, None), x, mean, inverse, axes)
-    sums = training.gain_gradient(dy, x, mean, inverse, shared), ops.reduce("add", dy, shared)
+    dx, *sums = norms.norm_gradients(dy, x, mean, inverse, gain, axes, shared)
     return [dx, *(ops.squeeze(total, shared) for total in sums)]
 
 
@@ -169,10 +162,6 @@ def layer_norm_backward(
     return converted(_gradients(dy, x, mean, inverse, gain, range(first, x.rank), range(first)), result)
 
 
-def _grouped(x: Value, groups: int) -> Value:
-    return ops.reshape(x, (x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]))
-
-
 @aten("native_group_norm")
 def group_norm(
     x: Value,
@@ -186,9 +175,9 @@ def group_norm(
     *,
     result: DTypes,
 ) -> Results:
-    y, *statistics = _normalised(_grouped(x, groups), range(2, x.rank + 1), epsilon)
+    y, *statistics = _normalised(grouped(x, groups), range(2, x.rank + 1), epsilon)
     y = ops.reshape(y, x.shape)
-    y = _affine(y, _channels(gain, y), _channels(bias, y))
+    y = affine(y, _channels(gain, y), _channels(bias, y))
     return converted([y, *(ops.reshape(v, (x.shape[0], groups)) for v in statistics)], result)
 
 
@@ -207,7 +196,7 @@ def group_norm_backward(
     *,
     result: DTypes,
 ) -> Results:
-    gain = None if gain is None else _grouped(per_channel(gain, ops.widen(x)), groups)
+    gain = None if gain is None else grouped(per_channel(gain, ops.widen(x)), groups)
     axes, shared = range(2, x.rank + 1), [0, *range(3, x.rank + 1)]
-    dx, dgain, dbias = _gradients(_grouped(dy, groups), _grouped(x, groups), mean, inverse, gain, axes, shared)
+    dx, dgain, dbias = _gradients(grouped(dy, groups), grouped(x, groups), mean, inverse, gain, axes, shared)
     return converted([ops.reshape(dx, x.shape), flat(dgain), flat(dbias)], result)

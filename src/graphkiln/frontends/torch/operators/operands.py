@@ -84,10 +84,6 @@ def at_least_vector(x: Value) -> Value:
     return x if x.rank else ops.unsqueeze(x, [0])
 
 
-def flat(x: Value) -> Value:
-    return ops.reshape(x, [x.size])
-
-
 def per_channel(x: Value, like: Value) -> Value:
     """A vector, to broadcast along axis 1 of `like` and in its type."""
     return ops.reshape(ops.cast(x, like.dtype), (1, x.size, *[1] * (like.rank - 2)))

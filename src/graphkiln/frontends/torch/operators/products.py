@@ -8,11 +8,12 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, DType
 from graphkiln.frontends.torch.operators.creation import Draw, dropout
-from graphkiln.frontends.torch.operators.operands import DTypes, Results, aten, converted, flat, scaled
+from graphkiln.frontends.torch.operators.operands import DTypes, Results, aten, converted, scaled
 from graphkiln.frontends.torch.operators.reductions import vector_norm
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
 from graphkiln.ops import attention, training
+from graphkiln.ops.arranging import flat
 from graphkiln.ops.extremes import log_sum_exp
 from graphkiln.symbolic import Shape
 

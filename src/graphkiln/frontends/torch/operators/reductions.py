@@ -1,15 +1,16 @@
 """Reductions, running totals and sorting."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, DType
-from graphkiln.frontends.torch.operators.operands import Axes, at_least_vector, aten, axes_in, flat, typed, working_type
+from graphkiln.frontends.torch.operators.operands import Axes, at_least_vector, aten, axes_in, working_type
 from graphkiln.graph import Value
-from graphkiln.ops.extremes import attains, log_sum_exp, position_of
+from graphkiln.ops import statistics
+from graphkiln.ops.arranging import flat
+from graphkiln.ops.extremes import attains, log_sum_exp, nonempty, position_of
 from graphkiln.symbolic import Dim
 
 
@@ -33,13 +34,13 @@ _register_total("logsumexp", log_sum_exp)
 def _register_extreme(extreme: Literal["max", "min"], quantifier: str) -> None:
     @aten(f"a{extreme} {extreme}.default prims.a{extreme}")
     def value(x: Value, dims: Axes = None, keepdim: bool = False, **_: Any) -> Value:
-        return ops.reduce(extreme, _filled(x, axes_in(x, dims)), axes_in(x, dims), keepdim)
+        return ops.reduce(extreme, nonempty(x, axes_in(x, dims)), axes_in(x, dims), keepdim)
 
     @aten(f"arg{extreme}")
     def position(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
         if dim is None or not x.rank:
             return ops.reshape(position(flat(x), 0), [1] * x.rank if keepdim else [])
-        return position_of(extreme, _filled(x, [dim]), dim, keepdim)
+        return position_of(extreme, nonempty(x, [dim]), dim, keepdim)
 
     @aten(f"{extreme}.dim")
     def both(x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:
@@ -58,23 +59,15 @@ def _register_extreme(extreme: Literal["max", "min"], quantifier: str) -> None:
         return ops.cast(ops.reduce(extreme, ops.cast(x, BOOL), [] if dims == [] else axes_in(x, dims), keepdim), result)
 
 
-def _filled(x: Value, axes: Sequence[int]) -> Value:
-    for axis in axes:
-        x = ops.require(x, sym.at_most(1, x.shape[axis]), f"axis {axis} of {list(x.shape)} is empty")
-    return x
-
-
 _register_extreme("max", "any")
 _register_extreme("min", "all")
 
 
 @aten("var_mean.correction")
 def var_mean(x: Value, dims: Axes = None, *, correction: float | None = None, keepdim: bool = False) -> list[Value]:
-    wide, axes = ops.widen(x), axes_in(x, dims)
-    mean = ops.mean(wide, axes)
-    count = typed(sym.product(x.shape[axis] for axis in axes), wide.dtype) - (1 if correction is None else correction)
-    variance = ops.reduce("add", (wide - mean) * (wide - mean), axes) / ops.maximum(count, 0)
-    return [_kept(y, axes, keepdim, x.dtype) for y in (variance, mean)]
+    axes = axes_in(x, dims)
+    variance = statistics.variance(x, axes, 1 if correction is None else correction)
+    return [_kept(y, axes, keepdim, x.dtype) for y in (variance, ops.mean(ops.widen(x), axes))]
 
 
 @aten("var.correction prims.var")
@@ -84,15 +77,8 @@ def var(x: Value, dims: Axes = None, correction: float | None = None, *, keepdim
 
 @aten("linalg_vector_norm")
 def vector_norm(x: Value, p: float = 2, dims: Axes = None, keepdim: bool = False, *, result: DType, **_: Any) -> Value:
-    size, axes = abs(ops.cast(x, working_type(result))), axes_in(x, dims)
-    if math.isinf(p):
-        norm = ops.reduce("max" if p > 0 else "min", size, axes)
-    elif p == 0:
-        norm = ops.reduce("add", ops.cast(ops.not_equal(size, 0), size.dtype), axes)
-    else:
-        total = ops.reduce("add", size**p, axes)
-        norm = ops.sqrt(total) if p == 2 else total ** (1 / p)
-    return _kept(norm, axes, keepdim, result)
+    axes = axes_in(x, dims)
+    return _kept(statistics.vector_norm(ops.cast(x, working_type(result)), p, axes), axes, keepdim, result)
 
 
 def _register_running(name: str, step: Literal["add", "mul", "logaddexp"]) -> None:
@@ -126,7 +112,7 @@ def kth_value(x: Value, rank: Dim, dim: int = -1, keepdim: bool = False) -> list
 @aten("median.dim")
 def median_along(x: Value, dim: int, keepdim: bool = False) -> list[Value]:
     """The lower of the two in the middle, or the first NaN."""
-    rows = _filled(at_least_vector(x), [dim])
+    rows = nonempty(at_least_vector(x), [dim])
     value, position = kth_value(rows, (rows.shape[dim] + 1) // 2, dim, True)
     top = ops.reduce("max", rows, [dim])
     pairs = ((top, value), (position_of("max", rows, dim, True), position))

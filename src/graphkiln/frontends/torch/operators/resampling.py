@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 from graphkiln import ops
@@ -39,30 +40,34 @@ def _plan(
     how: Interpolation, space: Shape, sizes: Shape | None, settings: Sequence[Any]
 ) -> tuple[Interpolation, list[Stretch]]:
     """The settings are align_corners, except for the nearest cell, and then the factors, loose or as a list."""
+    corners = False
     if how.mode != "nearest":
-        how, settings = replace(how, alignment="align_corners") if settings[0] else how, settings[1:]
-    factors: list[Any] = [
-        *(settings[0] if settings and isinstance(settings[0], list) else settings),
-        *[None] * len(space),
-    ]
-    stretches = []
+        corners, *settings = settings
+    given = settings[0] if settings and isinstance(settings[0], list) else settings
+    factors = [*given, *[None] * len(space)]
     sizes = sizes or tuple(map(_times, space, factors))
-    if how.antialias and how.alignment == "align_corners":
-        # Here torch takes only the scale from the corners.
-        scales = [
-            (typed(sym.maximum(m - 1, 1), F64), typed((n - 1) * sym.minimum(m - 1, 1), F64))
-            for n, m in zip(space, sizes)
-        ]
-        return replace(how, alignment="half_pixel"), [
-            Stretch(m, None if m == n else s) for n, m, s in zip(space, sizes, scales)
-        ]
-    for length, size, factor in zip(space, sizes, factors):
-        plain = not factor or how.alignment == "align_corners" or (size == length and how.mode == "linear")
-        if not plain:
-            top, bottom = factor.as_integer_ratio()
-            plain = bottom <= 256 and size * bottom == length * top
-        stretches.append(Stretch(size, None if plain else (typed(factor, F64), typed(1, F64))))
-    return how, stretches
+    if corners and how.antialias:
+        return how, list(map(_stretch_by_corners, space, sizes))
+    if corners:
+        return replace(how, alignment="align_corners"), list(map(Stretch, sizes))
+    return how, [_stretch(how, *row) for row in zip(space, sizes, factors)]
+
+
+def _stretch_by_corners(length: Dim, size: Dim) -> Stretch:
+    """When it filters, torch takes only the scale from the corners, and still aligns the cells' centres."""
+    if size == length:
+        return Stretch(size)
+    return Stretch(size, (typed(sym.maximum(size - 1, 1), F64), typed((length - 1) * sym.minimum(size - 1, 1), F64)))
+
+
+def _stretch(how: Interpolation, length: Dim, size: Dim, factor: float | None) -> Stretch:
+    """A factor counts only where it differs from the ratio of the sizes."""
+    if not factor or (size == length and how.mode == "linear"):
+        return Stretch(size)
+    top, bottom = factor.as_integer_ratio()
+    if bottom <= 256 and size * bottom == length * top:
+        return Stretch(size)
+    return Stretch(size, (typed(factor, F64), typed(1, F64)))
 
 
 def _resize(x: Value, stretches: dict[int, Stretch], how: Interpolation, scope: ops.Scope) -> Value:
@@ -93,10 +98,8 @@ def _register(names: str, method: Interpolation) -> None:
                 copies = ops.reshape(dx, (*dx.shape[:axis], length, stretch.size // length, *dx.shape[axis + 1 :]))
                 dx = ops.reduce("add", copies, [axis + 1], keepdims=False)
             else:
-                # Resizing is linear, and its matrix is what it makes of the identity.
-                identity = ops.cast(ops.equal(ops.iota((length, length), lambda i, j: i - j), 0), dx.dtype)
-                matrix = _resize(identity, {0: stretch}, how, scope)
-                dx = ops.move_axis(ops.matmul(ops.move_axis(dx, axis, -1), matrix), -1, axis)
+                resize_rows = partial(_resize, stretches={0: stretch}, how=how, scope=scope)
+                dx = resizing.resize_gradient(dx, axis, length, resize_rows)
         return ops.cast(dx, dy.dtype)
 
 

@@ -5,9 +5,10 @@ from typing import Any
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import UnsupportedError
-from graphkiln.frontends.torch.operators.operands import aten, flat
+from graphkiln.frontends.torch.operators.operands import aten
 from graphkiln.frontends.torch.operators.views import write_view
 from graphkiln.graph import Value
+from graphkiln.ops.arranging import flat
 from graphkiln.symbolic import Dim, Shape
 
 _ADVICE = "Call contiguous() or clone() on it first."

@@ -6,10 +6,11 @@ from typing import Literal
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, DType, dtype_of
-from graphkiln.frontends.torch.operators.operands import Axes, Ints, at_least_vector, aten, axes_in, flat, typed
+from graphkiln.frontends.torch.operators.operands import Axes, Ints, at_least_vector, aten, axes_in, typed
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops import overlaps
+from graphkiln.ops import arranging, overlaps
+from graphkiln.ops.arranging import flat
 from graphkiln.symbolic import Dim, Shape
 
 
@@ -58,10 +59,7 @@ def permute(x: Value, dims: Ints) -> Value:
 
 @aten("t t_copy transpose transpose_copy")
 def transpose(x: Value, first: int = 0, second: int = -1) -> Value:
-    order = list(range(x.rank))
-    if order:
-        order[first], order[second] = order[second], order[first]
-    return ops.transpose(x, order)
+    return arranging.swap_axes(x, first, second) if x.rank else x
 
 
 @aten("expand expand_copy")
@@ -99,17 +97,9 @@ def slice_(x: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = N
     return ops.slice(x, dim, start, end, step)
 
 
-def _position(x: Value, dim: int, index: Dim) -> tuple[Value, Dim]:
-    """`x`, provided that it has the index, and that index counted from the front."""
-    size, problem = x.shape[dim], f"index {index} is out of range for axis {dim} of {list(x.shape)}"
-    x = ops.require(ops.require(x, sym.at_most(-size, index), problem), sym.at_most(index + 1, size), problem)
-    return x, index + size * sym.minimum(sym.maximum(-index, 0), 1)
-
-
 @aten("select select_copy")
 def select(x: Value, dim: int, index: Dim) -> Value:
-    x, at = _position(x, dim, index)
-    return ops.squeeze(ops.narrow(x, dim, at, 1), [dim])
+    return arranging.select(x, dim, index)
 
 
 @aten("split_with_sizes split_with_sizes_copy unsafe_split_with_sizes")
@@ -142,16 +132,12 @@ def stack(parts: Sequence[Value], dim: int = 0, *, result: DType) -> Value:
 
 @aten("flip prims.rev")
 def flip(x: Value, dims: Ints) -> Value:
-    for axis in axes_in(x, dims) if dims else ():
-        x = ops.narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
-    return x
+    return arranging.flip(x, dims if x.rank else ())
 
 
 @aten("repeat")
 def repeat(x: Value, counts: Shape) -> Value:
-    x = ops.unsqueeze(x, range(len(counts) - x.rank))
-    copies = ops.reindex(x, [n for pair in zip(counts, x.shape) for n in pair], lambda *i: i[1::2])
-    return ops.reshape(copies, [count * n for count, n in zip(counts, x.shape)])
+    return arranging.tile(x, counts)
 
 
 @aten("unfold unfold_copy")
@@ -183,8 +169,7 @@ def diagonal(x: Value, offset: int = 0, first: int = 0, second: int = 1) -> Valu
 
 def write_view(x: Value, update: Value, take_view: Callable[[Value], Value]) -> Value:
     """`x` with the elements that a view of it shows replaced."""
-    offsets = take_view(ops.iota(x.shape, lambda *i: sym.flatten(i, x.shape)))
-    return ops.reshape(ops.scatter(flat(x), copy(ops.cast(offsets, x.dtype), update), lambda *_: [offsets]), x.shape)
+    return arranging.put_at(x, arranging.sources_of(x.shape, take_view), ops.cast(update, x.dtype))
 
 
 @aten("diagonal_scatter")
@@ -206,7 +191,8 @@ def slice_scatter(
 
 @aten("select_scatter")
 def select_scatter(x: Value, update: Value, dim: int, index: Dim) -> Value:
-    update, (x, at) = ops.unsqueeze(copy(select(x, dim, index), update), [dim]), _position(x, dim, index)
+    update = ops.unsqueeze(copy(select(x, dim, index), update), [dim])
+    x, at = arranging.check_position(x, dim, index)
     return ops.concat([ops.narrow(x, dim, 0, at), update, ops.narrow(x, dim, at + 1, x.shape[dim] - at - 1)], dim)
 
 
@@ -243,10 +229,8 @@ def _register_pad(name: str, mode: Literal["edge", "reflect"]) -> None:
         for axis in range(x.rank - len(pads) // 2, x.rank):
             sources = pad(ops.iota([x.shape[axis]]), _widths(x.rank, pads)[axis])
             rows = ops.move_axis(dy, axis, 0)
-            zeros, at = (
-                ops.full((x.shape[axis], *rows.shape[1:]), 0, dy.dtype),
-                ops.unsqueeze(sources, range(1, x.rank)),
-            )
+            zeros = ops.full((x.shape[axis], *rows.shape[1:]), 0, dy.dtype)
+            at = ops.unsqueeze(sources, range(1, x.rank))
             dy = ops.move_axis(ops.scatter(zeros, rows, lambda _, *i, at=at: (at, *i), "add"), 0, axis)
         return dy
 
