@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from graphkiln.base.errors import UnsupportedError
+from graphkiln.base.errors import RunError, UnsupportedError
 
 # NumPy's own.
 RANK = 64
@@ -36,6 +36,11 @@ def exceeded(what: str, limit: int, advice: str = "") -> UnsupportedError:
     return UnsupportedError(f"{what}, and graphkiln's limit is {limit:,}{'. ' * bool(advice)}{advice}")
 
 
+def check_rank(rank: int) -> None:
+    if rank > RANK:
+        raise exceeded(f"a tensor has rank {rank:,}", RANK)
+
+
 def parts(count: int) -> int:
     """The number of pieces or sizes that something is about to be taken apart into."""
     if count > PARTS:
@@ -46,15 +51,18 @@ def parts(count: int) -> int:
 class _Spent:
     nodes = primitives = generated_bytes = 0
 
+    def __init__(self, reading: bool = False) -> None:
+        self.reading = reading
+
 
 # Values do not know what graph they will end up in, so the totals go with the thread that compiles.
 _spent: ContextVar[_Spent | None] = ContextVar("spent", default=None)
 
 
 @contextmanager
-def counting() -> Iterator[None]:
-    """Hold what happens inside to the limits on totals."""
-    token = _spent.set(_Spent())
+def counting(reading: bool) -> Iterator[None]:
+    """Hold what happens inside to the limits on totals. Passes remake nodes, so those count only while `reading`."""
+    token = _spent.set(_Spent(reading))
     try:
         yield
     finally:
@@ -66,6 +74,13 @@ def check_nodes(count: int) -> None:
         raise exceeded(f"with functions expanded and loops unrolled the model has at least {count:,} nodes", NODES)
 
 
+def check_depth(calls: int = 0, regions: int = 0) -> None:
+    if calls > CALL_DEPTH:
+        raise exceeded(f"calls of functions are nested {calls} deep", CALL_DEPTH)
+    if regions > REGION_DEPTH:
+        raise exceeded(f"branches and loops are nested {regions} deep", REGION_DEPTH)
+
+
 def count_node() -> None:
     if spent := _spent.get():
         spent.nodes += 1
@@ -73,7 +88,7 @@ def count_node() -> None:
 
 
 def count_primitive() -> None:
-    if spent := _spent.get():
+    if (spent := _spent.get()) and spent.reading:
         spent.primitives += 1
         if spent.primitives > PRIMITIVES:
             raise exceeded("the model's nodes expand into too many primitive operations", PRIMITIVES)
@@ -96,3 +111,15 @@ def generate(size: int, stored: int) -> None:
         if size > GENERATED_BYTES:
             raise exceeded(f"it would make a constant of {size:,} bytes from {stored:,}", GENERATED_BYTES)
         raise exceeded("the constants that the model generates come to too many bytes", ALL_GENERATED_BYTES)
+
+
+def no_memory(job: str, error: BaseException) -> RunError:
+    return RunError(f"there is not enough memory to {job}{f': {error}' * bool(str(error))}")
+
+
+@contextmanager
+def needing_memory(job: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise no_memory(job, error) from None

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import product
 
 from graphkiln import passes
+from graphkiln.base import limits
 from graphkiln.compiler import stages
 from graphkiln.compiler.dump import Dump, open_dump
 from graphkiln.compiler.forms import Form, read_forms
@@ -18,6 +19,7 @@ from graphkiln.runtime.model import Model
 from graphkiln.targets import cpu
 
 
+@limits.needing_memory("compile the model")
 def build_model(source: object, options: Options) -> tuple[Model, Sequence[str]]:
     """The model, with a variant for each target and form, and the external data files that went into it."""
     targets = cpu.find_targets(options.target, options.precision, options.checked)
@@ -31,6 +33,7 @@ def build_model(source: object, options: Options) -> tuple[Model, Sequence[str]]
     return assemble(description, variants, weights), sorted({name for form in forms for name in form.graph.files})
 
 
+@limits.counting(reading=False)
 def _build_variant(
     form: Form, target: cpu.Target, description: Description, weights: cpu.Weights, options: Options, dump: Dump
 ) -> tuple[Variant, Image]:

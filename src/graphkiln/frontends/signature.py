@@ -8,8 +8,9 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import DType
-from graphkiln.base.errors import InputError, OptionError, UnsupportedError, suggest
+from graphkiln.base.errors import InputError, OptionError, UnsupportedError, suggest, within
 from graphkiln.format.description import Port
 from graphkiln.graph import Parameter, Value, parameter
 from graphkiln.ops.dynamic import NotKnownError
@@ -68,7 +69,11 @@ def bind_inputs(declared: Sequence[Declared], signature: Signature) -> dict[str,
     def resolve(size: int | str) -> Dim:
         return dims.get(size, sym.symbol(size)) if isinstance(size, str) else size
 
-    return {x.name: constants.get(x.name) or parameter(x.name, x.dtype, map(resolve, shapes[x.name])) for x in declared}
+    def bind(x: Declared) -> Value:
+        with within(f"input {x.name!r}"):
+            return constants.get(x.name) or parameter(x.name, x.dtype, map(resolve, shapes[x.name]))
+
+    return {x.name: bind(x) for x in declared}
 
 
 def with_advice(error: NotKnownError, scope: ops.Scope) -> UnsupportedError:
@@ -89,7 +94,7 @@ def _constant(x: Declared, value: Any) -> Value:
 
 
 def _is_size(n: object) -> bool:
-    return isinstance(n, int | np.integer) and not isinstance(n, bool) and 0 <= int(n) < 1 << 48
+    return isinstance(n, int | np.integer) and not isinstance(n, bool) and 0 <= int(n) <= limits.ELEMENTS
 
 
 def _refine(x: Declared, shape: Any, implied: dict[str, int | str]) -> list[int | str]:

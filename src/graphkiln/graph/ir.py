@@ -8,13 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, ClassVar, TypeAlias
 
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import Array, DType
 from graphkiln.format.description import Check, Layout
 from graphkiln.symbolic import Dim, Expr, Shape
+
+_FIX = "Fix the symbols with shapes= or dims=."
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,10 @@ class Op:
 
     def with_regions(self, regions: tuple[Graph, ...]) -> Op:
         return self
+
+    def effort(self, *inputs: Value) -> int:
+        """How many elements `evaluate` goes through, if that can be far more than it takes and gives."""
+        return 0
 
     def infer(self, *inputs: Value) -> Type | tuple[Type, ...]:
         """The type of the result, or of each of several. Operands that break the rule raise ModelError."""
@@ -76,6 +83,26 @@ class Node:
         self.origin: str | None = None
         types = op.infer(*self.inputs)
         self.outputs = tuple(Value(self, t.dtype, t.shape) for t in (types if isinstance(types, tuple) else [types]))
+        limits.count_primitive()
+        for x in self.outputs:
+            check_shape(x.shape)
+
+
+@lru_cache(maxsize=1 << 12)
+def check_shape(shape: Shape) -> None:
+    """Refuse what is past the limits. What depends on the values of symbols is tested again when they have them."""
+    limits.check_rank(len(shape))
+    elements = terms = 1
+    for size in shape:
+        if isinstance(size, Expr):
+            (length, depth), terms = sym.complexity(size), terms * len(size.terms)
+            if depth > limits.FORMULA_DEPTH:
+                raise limits.exceeded(f"the formula of a size is nested {depth} deep", limits.FORMULA_DEPTH, _FIX)
+            if (length := max(length, terms)) > limits.FORMULA_LENGTH:
+                raise limits.exceeded(f"the formula of a size has {length:,} terms", limits.FORMULA_LENGTH, _FIX)
+        elements *= int(max(sym.bounds(size)[0], 1))
+    if elements > limits.ELEMENTS:
+        raise limits.exceeded(f"a tensor of shape {list(shape)} has too many elements", limits.ELEMENTS)
 
 
 @dataclass(frozen=True, eq=False, repr=False, slots=True)

@@ -25,6 +25,13 @@ from graphkiln.kernel.values import Index, Operand, Pointer, Reg, Variable, maxi
 from graphkiln.symbolic import Dim, Expr, Symbol
 
 
+def _identity(x: ir.Operand) -> object:
+    if isinstance(x, ir.Register):
+        return x.number
+    # Numbers go by their text, since 0.0 == -0.0.
+    return x.type, x.value if isinstance(x.value, ir.Function) else repr(x.value)
+
+
 class Builder:
     """Builds one function. In `checked` mode every access through a bounded pointer is tested first."""
 
@@ -273,9 +280,7 @@ class Builder:
 
     def pure(self, op: str, type_: ir.Type, *operands: Reg, detail: Any = None) -> Reg:
         """An instruction whose result depends on its operands alone, so that an earlier one can stand in."""
-        # Literals go by their text, since 0.0 == -0.0.
-        names = (x.operand.number if isinstance(x.operand, ir.Register) else repr(x.operand) for x in operands)
-        key = (op, type_, detail, *names)
+        key = (op, type_, detail, *(_identity(x.operand) for x in operands))
         if (result := self._known.get(key)) is None:
             result = self._known[key] = self.emit(op, type_, *operands, detail=detail)
         return result

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import I64, Array, DType, dtype_of
 from graphkiln.base.errors import ModelError, RunError
 from graphkiln.graph import Node, Op, Type, Value
@@ -23,6 +24,8 @@ class Constant(Op):
     """An array that no pass writes to. It is often a view of the mapped source file."""
 
     array: Array
+    # If it was folded, the bytes of the model's own data that went into it.
+    stored: int | None = None
 
     def infer(self, *inputs: Value) -> Type:
         return Type(dtype_of(self.array.dtype), self.array.shape)
@@ -116,15 +119,32 @@ def source_of(x: Value) -> Value:
     return x
 
 
-def is_constant(x: Value) -> bool:
+def _shown_bytes(x: Value) -> int | None:
+    """The size of the largest of a constant and the views that lead from it to `x`, if `x` is such a view."""
+    largest = 0
     while isinstance(x.op, Lazy) and x.op.foldable:
-        x = x.node.inputs[0]
-    return isinstance(x.op, Constant)
+        largest, x = max(largest, sym.nominal(x.nbytes)), x.node.inputs[0]
+    return largest if isinstance(x.op, Constant) else None
+
+
+def _stored_bytes(sources: Iterable[Value]) -> int:
+    """About how much of the model's own data lies behind these. Folded constants may all come from the same."""
+    known = [x.op for x in set(sources) if isinstance(x.op, Constant)]
+    own = sum(op.array.nbytes for op in known if op.stored is None)
+    return own + max((op.stored or 0 for op in known), default=0)
+
+
+def is_constant(x: Value) -> bool:
+    """A view that repeats a constant until it is too large to make does not count."""
+    if (shown := _shown_bytes(x)) is None:
+        return False
+    return shown <= max(limits.GENERATED_BYTES, limits.EXPANSION * _stored_bytes([source_of(x)]))
 
 
 def array_of(x: Value) -> Array | None:
     """The elements of a constant, with no copy if strides can express its views."""
-    return _known(x) if is_constant(x) else None
+    shown = _shown_bytes(x)
+    return None if shown is None or not limits.may_generate(shown, _stored_bytes([source_of(x)])) else _known(x)
 
 
 def scalar_of(x: Value) -> Any:
@@ -135,19 +155,22 @@ def scalar_of(x: Value) -> Any:
 
 def sizes_of(x: Value) -> Shape | None:
     """The elements of an integer tensor in row-major order, if they are known, even as symbols."""
-    known = None if x.dtype.is_float else _known(x)
+    known = None if x.dtype.is_float else _known(x, FOLD_LIMIT)
     return None if known is None else tuple(n if isinstance(n, sym.Expr) else int(n) for n in known.ravel().tolist())
 
 
-def _known(x: Value) -> Array | None:
-    op = x.op
-    if isinstance(op, Constant):
-        return op.array
-    if isinstance(op, Sizes):
-        return np.array(op.items, object).reshape(concrete(x.shape, {}))
-    if isinstance(op, Lazy) and op.foldable and (inner := _known(x.node.inputs[0])) is not None:
-        return np.asarray(op.evaluate({}, inner))
-    return None
+def _known(x: Value, most: int = limits.ELEMENTS) -> Array | None:
+    """Unless a view on the way has more than `most` elements."""
+    views = []
+    while isinstance(x.op, Lazy) and x.op.foldable:
+        views.append(x)
+        x = x.node.inputs[0]
+    if not isinstance(x.op, Constant | Sizes) or any(sym.nominal(view.size) > most for view in views):
+        return None
+    array = x.op.array if isinstance(x.op, Constant) else np.array(x.op.items, object).reshape(concrete(x.shape, {}))
+    for view in reversed(views):
+        array = np.asarray(view.op.evaluate({}, array))
+    return array
 
 
 def apply(op: Op, *inputs: Value) -> Value:
@@ -173,9 +196,12 @@ def _fold(node: Node) -> tuple[Value, ...] | None:
         limit = _SIZES_LIMIT if symbolic else min(stored, _SIZES_LIMIT)
     else:
         limit = _SIZES_LIMIT if symbolic else max(FOLD_LIMIT, 4 * stored)
-    if largest > limit or any(sym.nominal(x.size) > 16 * max(FOLD_LIMIT, stored) for x in node.inputs):
+    if largest > limit or op.effort(*node.inputs) > 64 * max(FOLD_LIMIT, stored):
         return None
-    arrays = [array for x in node.inputs if (array := _known(x)) is not None]
+    own = _stored_bytes(sources)
+    if not limits.may_generate(sum(sym.nominal(x.nbytes) for x in node.outputs), own):
+        return None
+    arrays = [array for x in node.inputs if (array := _known(x, 16 * max(FOLD_LIMIT, stored))) is not None]
     if len(arrays) < len(node.inputs):
         return None
     if symbolic:
@@ -185,7 +211,8 @@ def _fold(node: Node) -> tuple[Value, ...] | None:
             results = op.evaluate({}, *arrays)
     except RunError:
         return None  # It may lie in a branch that is never taken: leave it to fail at run time.
-    return tuple(map(constant, results if isinstance(results, tuple) else [results]))
+    folded = results if isinstance(results, tuple) else [results]
+    return tuple(Node(Constant(np.asarray(array), own)).outputs[0] for array in folded)
 
 
 def _fold_sizes(node: Node, arrays: list[Array]) -> tuple[Value, ...] | None:
@@ -200,4 +227,6 @@ def _fold_sizes(node: Node, arrays: list[Array]) -> tuple[Value, ...] | None:
     elif (rule := getattr(node.op, "evaluate_sizes", None)) is None or (items := rule(*arrays)) is None:
         return None
     dims = [n if isinstance(n, sym.Expr) else int(n) for n in np.asarray(items, object).ravel().tolist()]
+    if not isinstance(node.op, Rearrangement) and not all(map(sym.is_modest, dims)):
+        return None
     return (sizes(dims, result.shape, result.dtype),)

@@ -102,8 +102,7 @@ class Scope:
 
     def nested(self) -> "Scope":
         """The scope of a region inside this one. It may use this one's symbols, but not the reverse."""
-        if self.depth == limits.REGION_DEPTH:
-            raise limits.exceeded("branches and loops are nested too deep", limits.REGION_DEPTH)
+        limits.check_depth(regions=self.depth + 1)
         return Scope(depth=self.depth + 1, _numbers=self._numbers)
 
     def cell(self) -> int:

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import I64, Array
 from graphkiln.base.errors import ModelError, RunError
 from graphkiln.graph import Type, Value
@@ -101,7 +102,7 @@ def partial_sizes_of(x: Value) -> tuple[Dim | None, ...]:
     if isinstance(x.op, Concat) and x.rank == 1:
         return tuple(n for part in x.node.inputs for n in partial_sizes_of(part))
     assert isinstance(x.size, int)
-    return (None,) * x.size
+    return (None,) * limits.parts(x.size)
 
 
 def pad(

@@ -8,13 +8,13 @@ from functools import reduce
 from typing import Literal, TypeAlias
 
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import BOOL, F32, F64, I64, DType
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
 from graphkiln.ops import reductions
 from graphkiln.ops.contractions import matmul
 from graphkiln.ops.core import require
-from graphkiln.ops.dynamic import LARGEST
 from graphkiln.ops.elementwise import cast, clip, equal, floor, lift, maximum, minimum, remainder, rint, where
 from graphkiln.ops.movement import concat, gather
 from graphkiln.ops.reductions import widen
@@ -60,7 +60,7 @@ class Tap:
 def taps_at(at: Value, length: Dim, mode: Mode, padding: Padding, align_corners: bool = False) -> list[Tap]:
     """The cells that a coordinate lies among."""
     # Beyond these limits nothing changes, and an infinity would make the weights NaN.
-    at = clip(at, -LARGEST, LARGEST)
+    at = clip(at, -limits.ELEMENTS, limits.ELEMENTS)
 
     def tap(index: Value, weight: Value | None) -> Tap:
         if padding == "reflection":

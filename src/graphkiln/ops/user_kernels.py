@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import BOOL, U64, Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Type, Value
@@ -37,7 +38,7 @@ def blaming(function: Callable[..., Any]) -> Iterator[None]:
 
 def sizes_from(shape: Any) -> Shape:
     sizes = [n if isinstance(n, Expr) else operator.index(n) for n in (shape if np.iterable(shape) else [shape])]
-    if any(isinstance(n, int) and not 0 <= n < 1 << 48 for n in sizes):
+    if any(isinstance(n, int) and not 0 <= n <= limits.ELEMENTS for n in sizes):
         raise ModelError(f"{sizes} is not a possible shape")
     return tuple(sym.maximum(n, 0) for n in sizes)
 

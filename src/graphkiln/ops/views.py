@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import accumulate
 
 import numpy as np
 
@@ -10,11 +11,14 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64, Array, DType
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Op, Parameter, Type, Value
+from graphkiln.graph.ir import check_shape
 from graphkiln.ops.core import Lazy, apply, concrete, constant, distinct_axes, normalize_axis, require
 from graphkiln.symbolic import Dim, Shape, Symbol
 
 # Two views become one only while the joint map has at most this many divisions: it can double with each.
 MAX_DIVISIONS = 12
+# Up to this nesting in a size, the lengths of slices are so written that those of neighbours add up.
+_PLAIN_DEPTH = 1
 # No axis is this long, so such a step takes one element. Dividing by it could overflow in generated code.
 _ENDLESS_STEP = 1 << 48
 
@@ -22,6 +26,7 @@ _ENDLESS_STEP = 1 << 48
 @lru_cache(maxsize=1 << 12)
 def axes_of(shape: Shape) -> tuple[Symbol, ...]:
     """The symbols in which an index map into this shape is written."""
+    check_shape(shape)  # before the index map, whose cost grows with the square of the rank
     return tuple(sym.axis(f"#{number}", size) for number, size in enumerate(shape))
 
 
@@ -235,6 +240,8 @@ def slice(x: Value, axis: int, start: Dim | None = None, stop: Dim | None = None
 
     first, last = (clamp(start, low), clamp(stop, high)) if step > 0 else (clamp(start, high), clamp(stop, low))
     distance = last - first if step > 0 else first - last
+    if step > 0 and isinstance(start, int) and start > 0 and sym.complexity(size)[1] > _PLAIN_DEPTH:
+        distance = last - start  # One that mentions the size twice would double with each slice.
     if abs(step) >= _ENDLESS_STEP:
         return narrow(x, axis, first, sym.minimum(sym.maximum(distance, 0), 1))
     return narrow(x, axis, first, sym.maximum(sym.ceildiv(distance, abs(step)), 0), step)
@@ -244,7 +251,7 @@ def split(x: Value, axis: int, parts: Sequence[Dim]) -> list[Value]:
     size = x.shape[normalize_axis(axis, x.rank)]
     problem = f"cannot split {size} elements into {list(parts)}"
     x = _require_sizes(require(x, sym.equal(sum(parts), size), problem), tuple(parts), problem)
-    return [narrow(x, axis, sum(parts[:number]), part) for number, part in enumerate(parts)]
+    return [narrow(x, axis, start, part) for start, part in zip(accumulate([0, *parts]), parts)]
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:

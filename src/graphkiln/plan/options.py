@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
+from graphkiln.base import limits
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.plan.program import KEPT_POOL, Buffer, Program, launches
 
-MAX_STREAMS = 64
 # No processor addresses more.
 _MAX_PIN = 1 << 48
 
@@ -28,8 +28,8 @@ class Options:
     borrow_outputs: bool = False
 
     def __post_init__(self) -> None:
-        if not _is_count(self.streams) or not 1 <= self.streams <= MAX_STREAMS:
-            raise OptionError(f"streams= must be a whole number from 1 to {MAX_STREAMS}, not {self.streams!r}")
+        if not _is_count(self.streams) or not 1 <= self.streams <= limits.STREAMS:
+            raise OptionError(f"streams= must be a whole number from 1 to {limits.STREAMS}, not {self.streams!r}")
         if self.priority not in (priorities := ("speed", "memory")):
             raise OptionError(f"there is no priority {self.priority!r}. {suggest(self.priority, priorities)}")
         if self.memory_limit is not None and not _is_count(self.memory_limit):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
 from graphkiln.format.file import FilePath
@@ -24,7 +25,7 @@ from graphkiln.runtime.runner import Loop, Runner
 from graphkiln.runtime.session import Session
 from graphkiln.runtime.streams import Stream, StreamPool
 from graphkiln.runtime.variables import accept_values, initialise
-from graphkiln.runtime.workers import MAX_THREADS, default_threads
+from graphkiln.runtime.workers import default_threads
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -291,8 +292,8 @@ def _forget(in_flight: dict[Any, Stream], future: Future[Results]) -> None:
 
 
 def _check_arguments(model: Any, threads: Any, session: Any, stream: Any, stream_pool: Any, allocator: Any) -> None:
-    if not isinstance(threads, int | np.integer) or not 1 <= threads <= MAX_THREADS:
-        raise OptionError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    if not isinstance(threads, int | np.integer) or not 1 <= threads <= limits.THREADS:
+        raise OptionError(f"threads must be a whole number from 1 to {limits.THREADS}, not {threads!r}")
     if not hasattr(model, "_loaded"):
         raise OptionError(f"an Executor needs a Model from compile or load, not {type(model).__name__}")
     given = {"session": (session, Session), "stream": (stream, Stream), "stream_pool": (stream_pool, StreamPool)}

@@ -8,24 +8,24 @@ import ctypes
 import os
 import threading
 
+from graphkiln.base import limits
 from graphkiln.format import abi
 from graphkiln.format.description import Image
 from graphkiln.runtime.native import libc, map_code, map_pages
 from graphkiln.runtime.quota import cpu_quota
 
-MAX_THREADS = 1024
 # After a run each worker spins this long for the next, and all of them together no longer than the budget.
 _SPIN_NANOSECONDS, _SPIN_BUDGET = 300_000, 1_000_000
 
 
 def default_threads(root: str = "/") -> int:
     """The cores that the process may use. Part of a core gets no thread, which would have all of them throttled."""
-    return max(int(min(len(os.sched_getaffinity(0)), cpu_quota(root), MAX_THREADS)), 1)
+    return max(int(min(len(os.sched_getaffinity(0)), cpu_quota(root), limits.THREADS)), 1)
 
 
 class _Pool:
     def __init__(self) -> None:
-        words = abi.Pool.MAILBOXES + MAX_THREADS * abi.LINE
+        words = abi.Pool.MAILBOXES + limits.THREADS * abi.LINE
         self.address = map_pages(8 * words)
         self._words = (ctypes.c_int64 * words).from_address(self.address)
         self._entry = 0

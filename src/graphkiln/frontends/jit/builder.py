@@ -7,6 +7,7 @@ import numpy as np
 
 from graphkiln import graph as ir
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.jit import layers
 from graphkiln.frontends.jit.array import Traced, record
@@ -155,7 +156,7 @@ class Graph:
 
 
 def _is_size(n: object) -> bool:
-    return n != "" if isinstance(n, str) else isinstance(n, int | np.integer) and 0 <= int(n) < 1 << 48
+    return n != "" if isinstance(n, str) else isinstance(n, int | np.integer) and 0 <= int(n) <= limits.ELEMENTS
 
 
 def number_input(graph: Graph, name: str) -> Traced:

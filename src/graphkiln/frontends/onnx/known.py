@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
@@ -25,7 +26,7 @@ def entries(x: Value, what: str) -> list[Dim | Value]:
     """The elements of a short integer tensor: sizes where they are known, and else int64 scalars."""
     if not isinstance(count := x.size, int):
         raise NotKnownError(f"the length of `{what}` must be known at compile time", [ops.sizes([count])])
-    flat, known = ops.cast(ops.reshape(x, [count]), I64), ops.partial_sizes_of(x)
+    flat, known = ops.cast(ops.reshape(x, [limits.parts(count)]), I64), ops.partial_sizes_of(x)
     return [ops.take(flat, ops.lift(i), 0) if n is None else n for i, n in enumerate(known)]
 
 
