@@ -21,6 +21,10 @@ class UnsupportedError(ModelError):
     needs_shapes: bool = False
 
 
+class UnforeseenError(ModelError):
+    """Translating a node failed in a way that no check saw coming. Each one is a gap in graphkiln's checks."""
+
+
 class OptionError(KilnError):
     """An option or argument makes no sense for this model."""
 
@@ -49,6 +53,18 @@ def within(place: str) -> Iterator[None]:
     except (ModelError, FileError) as error:
         error.args = (f"{place}: {error}",)
         raise
+
+
+@contextmanager
+def last_resort() -> Iterator[None]:
+    """Around the translation of one node: what Python raises over an operand of the wrong kind or length."""
+    try:
+        yield
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError, AssertionError) as error:
+        raise UnforeseenError(
+            f"its inputs or attributes do not suit the operator ({type(error).__name__}: {error}). "
+            "If the node is valid, this is a bug in graphkiln."
+        ) from error
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

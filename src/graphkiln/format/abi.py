@@ -2,6 +2,8 @@
 
 A run is one call of an image's `main(frame)`. A kernel is `kernel(arguments, chunk, scratch) -> status`.
 Words that different threads write lie on different cache lines.
+
+Saved files have these numbers compiled into them, so none may change: docs/format.md says what can be added.
 """
 
 from enum import IntEnum
@@ -81,8 +83,8 @@ class Pool(IntEnum):
 
     WORKERS = 0
     SPIN_NANOSECONDS = 1
-    IMPORTS = 2
-    MAILBOXES = LINE
+    IMPORTS = 2  # with room for the table to grow
+    MAILBOXES = 8 * LINE
 
 
 class Mailbox(IntEnum):

@@ -263,5 +263,5 @@ class Package:
     keys: tuple[str, ...] = ()
     # The numbers of the weights that are mapped from a file, whose pages can be dropped and read again.
     mapped: frozenset[int] = frozenset()
-    # The CRC-32 that a file gives for each weight.
-    checksums: tuple[int, ...] = ()
+    # The CRC-32 of each weight that came from a file.
+    checksums: tuple[int | None, ...] = ()

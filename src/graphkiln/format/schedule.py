@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from graphkiln.base.errors import FileError, OptionError, suggest
+from graphkiln.base.errors import OptionError, suggest
+from graphkiln.base.reading import Kind, read_file
 
 VERSION = 1
 
@@ -51,14 +52,13 @@ def schedules_to_json(schedules: tuple[Schedule, ...]) -> str:
 def read_schedules(source: Any) -> dict[str, Schedule]:
     """By group, from a path, a list of schedules or of their JSON objects, or a mapping from group to order."""
     if isinstance(source, str | os.PathLike):
-        try:
-            with open(source, "rb") as file:
-                source = _parse(file.read(), os.fspath(source))
-        except OSError as error:
-            raise FileError(f"cannot read {source}: {error.strerror}") from error
+        source = _parse(read_file(source, Kind.SCHEDULES), os.fspath(source))
     if isinstance(source, Mapping) and "schedules" in source:
         if (version := source.get("version", VERSION)) != VERSION:
-            raise OptionError(f"the schedules have version {version!r}, and this graphkiln reads the number {VERSION}")
+            advice = " Upgrade graphkiln." * (isinstance(version, int) and version > VERSION)
+            raise OptionError(
+                f"the schedules have version {version!r}, and this graphkiln reads the number {VERSION}.{advice}"
+            )
         source = source["schedules"]
     if isinstance(source, Schedule) or (isinstance(source, Mapping) and "order" in source):
         source = [source]

@@ -14,6 +14,7 @@ import numpy as np
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError, OptionError
 from graphkiln.base.files import write_atomically
+from graphkiln.base.reading import HEAD_BYTES, identify, open_to_read
 from graphkiln.format import abi
 
 _MAP_FIXED = 0x10
@@ -37,9 +38,11 @@ def store_weight(folder: str, key: str, weight: Array) -> None:
 def map_weight(folder: str, key: str, size: int) -> Array:
     path = os.path.join(folder, key)
     try:
-        if (actual := os.stat(path).st_size) != size:
-            raise FileError(f"the weight {path} has {actual:,} bytes and should have {size:,}. Copy or save it again.")
-        with open(path, "rb") as file:
+        with open_to_read(path) as file:
+            if (actual := os.fstat(file.fileno()).st_size) != size:
+                problem = f"has {actual:,} bytes and should have {size:,}. Copy or save it again."
+                found = identify(file.read(HEAD_BYTES))
+                raise FileError(f"the weight {path} " + (f"is {found.title}. {found.advice}" if found else problem))
             return _map(file.fileno(), size)
     except OSError as error:
         raise FileError(

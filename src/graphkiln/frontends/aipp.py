@@ -3,12 +3,12 @@
 import os
 import re
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from graphkiln.base.errors import FileError, OptionError, suggest
+from graphkiln.base.errors import OptionError, suggest
+from graphkiln.base.reading import Kind, read_file
 from graphkiln.format.images import ImageInput, is_planar
 
 _FORMATS = {"YUV420SP_U8": "nv12", "XRGB8888_U8": "rgbx", "RGB888_U8": "rgb", "YUV400_U8": "grey"}
@@ -33,10 +33,7 @@ _KEYS = {
 
 def read_aipp(path: str | os.PathLike[str]) -> dict[int, ImageInput]:
     """The settings in a file, by the number of the input that they are for."""
-    try:
-        text = Path(path).read_text("utf-8-sig", errors="replace")
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+    text = re.sub(r"\r\n?", "\n", read_file(path, Kind.AIPP).decode("utf-8-sig", errors="replace"))
     if "\0" in text:
         raise OptionError(f"{path} is not UTF-8 text. Save the AIPP configuration as UTF-8.")
     try:

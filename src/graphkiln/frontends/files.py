@@ -1,4 +1,4 @@
-"""Reading a protobuf model's file and its external data, with a diagnosis of what the file is when it is no model."""
+"""Reading a protobuf model's file and its external data."""
 
 import math
 import mmap
@@ -8,36 +8,26 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from graphkiln.base.errors import FileError, ModelError
-from graphkiln.format.file import MAGIC
+from graphkiln.base.reading import HEAD_BYTES, Kind, identify, impostor, open_to_read
 
 _PROTOBUF_LIMIT = 1 << 31
-_IMPOSTORS: dict[tuple[bytes, ...], str] = {
-    (MAGIC,): "it is a compiled .kiln file. Open it with graphkiln.load.",
-    (b"version https://git-lfs",): "it is a Git LFS pointer, not the model. Fetch the model with `git lfs pull`.",
-    (b"<!doctype", b"<html", b"<?xml"): "it is an HTML page, not a model. Download the raw file.",
-    (b"PK\x03\x04",): "it is a zip archive, such as a PyTorch checkpoint. Export the model to ONNX.",
-    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): "it is a pickle checkpoint. Export the model to ONNX.",
-}
 
 
-def read_message(path: Path, kind: str) -> bytes:
-    """The bytes of a file that should hold a `kind`, such as "an ONNX model"."""
+def read_message(path: Path, kind: Kind) -> bytes:
+    """The bytes of a file that should hold this `kind` of model."""
+    kind = next(x for x in Kind if kind in (x, x.title))
     try:
-        with path.open("rb") as file:
+        with open_to_read(path) as file:
+            if problem := impostor(file.read(HEAD_BYTES), kind):
+                raise ModelError(problem)
             if os.fstat(file.fileno()).st_size >= _PROTOBUF_LIMIT:
-                raise ModelError(f"not {kind}, which is always under 2 GiB and keeps more in external data")
+                raise ModelError(f"not {kind.title}, which is always under 2 GiB and keeps more in external data")
+            file.seek(0)
             data = file.read()
     except OSError as error:
         raise FileError(f"cannot be read: {error.strerror or error}") from None
-    except ValueError as error:
-        raise FileError(f"cannot be read: {error}") from None
     if not data:
         raise ModelError("the file is empty")
-    # A model starts with the tag of one of its fields, so none of these can be the start of one.
-    head = data[:256].lstrip().lower()
-    for starts, verdict in _IMPOSTORS.items():
-        if any(head.startswith(start.lower()) for start in starts):
-            raise ModelError(f"not {kind}: {verdict}")
     return data
 
 
@@ -61,6 +51,8 @@ class Storage:
             raise ModelError(f"{length} bytes at {offset} in {location!r} does not describe external data")
         data = self.whole(location)
         if offset + length > len(data):
+            if (kind := identify(bytes(data[:HEAD_BYTES]))) in (Kind.HTML, Kind.XML):
+                raise FileError(f"the external data file {location!r} is {kind.title}. {kind.advice}")
             raise FileError(
                 f"the external data file {location!r} is cut short: it has {len(data)} bytes, "
                 f"and the tensor ends at {offset + length}"
@@ -84,19 +76,31 @@ def _locate(location: str, model: Path | None) -> Path:
     # Windows' rules know both separators, and so catch the paths of both systems.
     written = PureWindowsPath(location)
     if not written.anchor and ".." not in written.parts:
-        real, real_model, folder = (Path(os.path.realpath(p)) for p in (model.parent / location, model, model.parent))
-        # In a Hugging Face snapshot, the model and its data are both links into one folder of blobs.
-        in_snapshot = real_model.parent.name == "blobs" and real.parent == real_model.parent
-        if in_snapshot or real.is_relative_to(folder):
+        real, folder = (Path(os.path.realpath(path)) for path in (model.parent / location, model.parent))
+        if real.is_relative_to(folder) or _is_cached_blob(real, folder):
             return real
     raise ModelError(f"the external data {location!r} must be a relative path that stays inside the model's folder")
 
 
+def _is_cached_blob(real: Path, folder: Path) -> bool:
+    """In a Hugging Face cache, what lies under REPO/snapshots links into REPO/blobs, and perhaps on into a shared store.
+
+    Both paths are free of links, so a `blobs` that is itself a link leads nowhere.
+    """
+    for repository in (path.parent for path in folder.parents if path.name == "snapshots"):
+        store = repository.parent / "blobs"
+        shared = real.parent.parent == store and (store / ".huggingface-shared-blobs").is_file()
+        if shared or real.parent == repository / "blobs":
+            return True
+    return False
+
+
 def _map(path: Path, location: str) -> memoryview:
     try:
-        if path.exists() and not path.is_file():  # opening a pipe would block
-            raise FileError(f"the external data {location!r} is not a regular file")
-        with path.open("rb") as file:
+        with open_to_read(path) as file:
+            # Weights may start with any bytes, but not by chance with a whole line of text.
+            if (kind := identify(file.read(HEAD_BYTES))) is Kind.LFS:
+                raise FileError(f"the external data file {location!r} is {kind.title}. {kind.advice}")
             empty = os.fstat(file.fileno()).st_size == 0
             return memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:

@@ -10,6 +10,7 @@ import numpy as np
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError, OptionError
 from graphkiln.base.files import replace_atomically
+from graphkiln.base.reading import Kind, read_file
 
 VERSION = 1
 _VERSION_KEY = "graphkiln.checkpoint"
@@ -51,7 +52,7 @@ def write_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Array], w
 def read_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Array], partial: bool) -> dict[str, Array]:
     """The file's values, once all are known to fit these variables."""
     entries, metadata = _read(path)
-    if not (version := metadata.get(_VERSION_KEY, "0")).isdecimal() or int(version) > VERSION:
+    if (version := metadata.get(_VERSION_KEY, "0")) not in map(str, range(VERSION + 1)):
         raise FileError(f"{path} has checkpoint version {version}, and this graphkiln reads up to {VERSION}. Upgrade.")
     missing = [] if partial else [name for name in state if name not in entries]
     unknown = sorted(name for name in entries if name not in state and not (partial and name.startswith(_TRAINING)))
@@ -76,12 +77,9 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, str]]
     """Read whole, not mapped, so that a file that is cut or replaced meanwhile does no harm."""
     from safetensors import SafetensorError, deserialize
 
+    contents = read_file(path, Kind.SAFETENSORS)
     try:
-        with open(path, "rb") as file:
-            contents = file.read()
         entries = dict(deserialize(contents))  # type: ignore[no-untyped-call]
-    except OSError as error:
-        raise FileError(f"cannot read the checkpoint {path}: {error.strerror or error}") from error
     except SafetensorError as error:
         raise FileError(f"{path} is cut short, damaged or not a safetensors file ({error})") from error
     header = json.loads(contents[8 : 8 + int.from_bytes(contents[:8], "little")])

@@ -20,16 +20,23 @@ def _atom_to_json(atom: Atom) -> list[Any]:
 
 
 def from_json(data: Any) -> Dim:
-    if isinstance(data, int):
+    """Data of any other form raises ValueError."""
+    if type(data) is int:
         return data
+    if type(data) is not list or not data:
+        raise ValueError("not a list of terms")
     total: Dim = 0
-    for factor, *atoms in data:
-        total += factor * product(_atom_from_json(*atom).expr for atom in atoms)
+    for term in data:
+        if type(term) is not list or not term or type(term[0]) is not int:
+            raise ValueError("not a term")
+        total += term[0] * product(_atom_from_json(atom).expr for atom in term[1:])
     return total
 
 
-def _atom_from_json(kind: Any, *parts: Any) -> Atom:
-    if kind == "symbol":
-        name, low, high = parts
-        return Symbol(name, low, None if high is None else from_json(high))
-    return Call(kind, *map(from_json, parts))
+def _atom_from_json(data: Any) -> Atom:
+    match data:
+        case ["symbol", str(name), low, high] if low is None or type(low) is int:
+            return Symbol(name, low, None if high is None else from_json(high))
+        case ["floordiv" | "mod" | "min" | "max" as op, a, b]:
+            return Call(op, from_json(a), from_json(b))
+    raise ValueError("not an atom")

@@ -1,5 +1,6 @@
 """Arrays in NumPy's .npy and .npz files. Nothing is ever unpickled."""
 
+import io
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,31 +13,42 @@ import numpy as np
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError, OptionError
 from graphkiln.base.files import write_atomically
+from graphkiln.base.reading import Kind, read_file
 from graphkiln.runtime.feed import Feed
 
 # zipfile raises RuntimeError for an encrypted member, and NumPy lets its header parser's errors through.
-_MALFORMED = (ValueError, EOFError, MemoryError, RuntimeError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error)
+_MALFORMED = (
+    OSError,
+    OverflowError,
+    TypeError,
+    ValueError,
+    EOFError,
+    MemoryError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 @contextmanager
-def _reading(path: Path, kind: str) -> Iterator[None]:
+def _reading(path: Path, kind: Kind) -> Iterator[io.BytesIO]:
     try:
-        yield
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+        yield io.BytesIO(read_file(path, kind))
     except _MALFORMED as error:
         reason = "it holds pickled objects, which are never loaded" if "allow_pickle" in str(error) else error
-        raise FileError(f"cannot read {path} as an {kind} file: {reason}") from error
+        raise FileError(f"cannot read {path} as {kind.title}: {reason}") from error
 
 
 def read_array(path: Path) -> Array:
-    with _reading(path, ".npy"), path.open("rb") as file:
+    with _reading(path, Kind.NPY) as file:
         return np.lib.format.read_array(file, allow_pickle=False)
 
 
 def read_arrays(path: Path) -> dict[str, Array]:
     arrays = {}
-    with _reading(path, ".npz"), zipfile.ZipFile(path) as archive:
+    with _reading(path, Kind.NPZ) as whole, zipfile.ZipFile(whole) as archive:
         for member in archive.namelist():
             with archive.open(member) as file:
                 arrays[member.removesuffix(".npy")] = np.lib.format.read_array(file, allow_pickle=False)

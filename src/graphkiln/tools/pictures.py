@@ -1,5 +1,6 @@
 """Picture files as frames for a model's image inputs."""
 
+import io
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError, InputError, OptionError
+from graphkiln.base.reading import Kind, read_file
 from graphkiln.format.images import STANDARDS, ImageInput, is_planar
 from graphkiln.runtime.feed import Feed
 from graphkiln.runtime.frames import Frame, ImageSpec
@@ -55,17 +57,19 @@ def _read_picture(path: Path, name: str | None, inputs: Mapping[str, ImageSpec])
 
 def _decode(path: Path) -> Array:
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image, ImageOps, UnidentifiedImageError
     except ImportError:
         raise OptionError(f"reading {path} needs Pillow: pip install pillow") from None
     try:
-        with Image.open(path) as file:
+        with Image.open(io.BytesIO(read_file(path, Kind.PICTURE))) as file:
             picture = ImageOps.exif_transpose(file)
             if picture.mode.startswith("I;16"):  # Pillow would clip these, not scale them
                 picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
             elif picture.mode in ("I", "F"):
                 raise ValueError("its pixels have 32 bits, and no known range. Save it with 8 or 16.")
             return np.asarray(picture.convert("RGBA"))[..., :3]
+    except UnidentifiedImageError:
+        raise FileError(f"cannot read {path} as a picture: it is in no format that Pillow knows") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise FileError(f"cannot read {path} as a picture: {getattr(error, 'strerror', None) or error}") from error
 

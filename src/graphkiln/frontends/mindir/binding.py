@@ -9,7 +9,7 @@ from typing import Any, Union, get_args, get_origin
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.errors import KilnError, ModelError, UnsupportedError, within
+from graphkiln.base.errors import ModelError, UnsupportedError, last_resort, within
 from graphkiln.frontends.adapters import Adapter, Mode
 from graphkiln.frontends.custom import UserAdapter
 from graphkiln.frontends.mindir.literals import Recorded, read_literal
@@ -22,8 +22,6 @@ from graphkiln.ops.dynamic import NotKnownError
 from graphkiln.symbolic import Dim
 
 _MODES: tuple[Mode, ...] = ("inference", "training")
-# What Python raises when an adapter meets an argument of the wrong kind or length.
-_MISUSE = (TypeError, ValueError, LookupError, AttributeError, ArithmeticError)
 
 
 @cache
@@ -55,14 +53,10 @@ def translate(machine: Machine, node: Node, inputs: Sequence[Any], assign: Calla
         raise UnsupportedError(f"the operator is not supported for {mode}")
     if isinstance(adapter, UserAdapter):
         return _conform(_call_registered(machine, adapter, node, given), node.recorded)
-    try:
+    with last_resort():
         arguments = _arguments(machine, _parameters(adapter), given)
         refs = [(number, x, x.value) for number, x in zip(numbers, arguments) if isinstance(x, Ref)]
         result = adapter(*arguments, **_keywords(machine, _parameters(adapter), node))
-    except _MISUSE as error:
-        if isinstance(error, KilnError):
-            raise
-        raise ModelError(f"its inputs or attributes do not suit the operator: {error}") from error
     for number, ref, before in refs:
         if ref.value is not before:
             assign(number, ref.value)

@@ -10,11 +10,11 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from graphkiln.base.errors import FileError, InputError
 from graphkiln.base.files import write_atomically
+from graphkiln.base.reading import Kind, read_file
 
 _REQUIRED = {
     "id": ("id", "buffer", "buffer_id"),
@@ -115,10 +115,7 @@ def _unguarded(cell: str) -> str:
 
 
 def _read_text(path: str | os.PathLike[str]) -> str:
-    try:
-        data = Path(path).read_bytes()
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror or error}") from error
+    data = read_file(path, Kind.CSV)
     try:
         return data.decode(json.detect_encoding(data))  # UTF-8, 16 or 32, with a byte-order mark or without
     except UnicodeDecodeError as error:
