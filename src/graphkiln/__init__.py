@@ -25,6 +25,7 @@ from graphkiln.runtime.streams import Event, Stream, StreamPool
 
 if TYPE_CHECKING:
     from graphkiln.compiler import compile
+    from graphkiln.compiler.check import check
     from graphkiln.compiler.jit import jit
     from graphkiln.compiler.training import compile_training
     from graphkiln.frontends.custom import call_kernel, register_op, unregister_op
@@ -64,6 +65,7 @@ __all__ = [
     "Tracer",
     "UnsupportedError",
     "call_kernel",
+    "check",
     "compile",
     "compile_training",
     "jit",
@@ -76,6 +78,7 @@ __all__ = [
 # These bring in the compiler or the subscribers, which a program that only runs models should not pay for.
 _ON_FIRST_USE = {
     "compile": "graphkiln.compiler",
+    "check": "graphkiln.compiler.check",
     "compile_training": "graphkiln.compiler.training",
     "jit": "graphkiln.compiler.jit",
     "Graph": "graphkiln.frontends.jit",

@@ -218,7 +218,8 @@ def test_all_unsupported_operators_are_named_before_weights_are_read():
     model = external("absent")
     inner = "g () => (float[4] z) { z = Inner(x) }"
     model.graph.node.extend(parse(f"a = Odd(x) b = Odd(a) c = my.Relu(b) d = Outer<body={inner}>(c)").graph.node)
-    with pytest.raises(UnsupportedError, match=r"Inner \(1 node\), Odd \(2 nodes\), Outer .*, my\.Relu \(1 node\)"):
+    listed = r"Odd: 2 nodes \('Odd_1', 'Odd_2'\)\s+my\.Relu: 1 node .*\s+Outer: .*\s+Inner: 1 node \('Outer_4/Inner_0'"
+    with pytest.raises(UnsupportedError, match=listed):
         load(model)
 
 

@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
-from graphkiln.base.errors import FileError
+from graphkiln.base.errors import FileError, OptionError
+
+
+def local_path(path: object, what: str = "a path") -> str:
+    """A path that a user gave, as text. A leading `~` is the home folder, unless a file is really named so."""
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"{what} must be a string or a pathlib.Path, not {type(path).__name__}")
+    if "\0" in (text := os.fsdecode(path)):
+        raise FileError(f"{text!r} cannot be a path, since it has a null character")
+    return os.path.expanduser(text) if text.startswith("~") and not os.path.lexists(text.partition("/")[0]) else text
 
 
 @contextmanager
@@ -20,7 +29,7 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[str]:
     """Likewise, for a writer that takes a path. It may write into the file there, or replace it."""
     from pathlib import Path  # slow to import, and loading a model never writes
 
-    destination = Path(os.path.realpath(path))  # write through a link, not over it
+    destination = Path(os.path.realpath(local_path(path)))  # write through a link, not over it
     partial = destination.parent / f".graphkiln-{os.urandom(8).hex()}.partial"
     try:
         if destination.exists() and not destination.is_file():

@@ -9,6 +9,7 @@ import typer
 from graphkiln.base.errors import OptionError
 from graphkiln.base.files import write_atomically
 from graphkiln.cli import reports
+from graphkiln.cli.check import check
 from graphkiln.cli.options import AnyModel, AsJson, Inputs, Threads, with_compile_options
 from graphkiln.cli.plan import plan
 from graphkiln.cli.syntax import parse_inputs
@@ -185,4 +186,5 @@ def inspect(
             print_line(f"Wrote {', '.join(map(str, drawn))}.")
 
 
+app.command()(check)
 app.command()(plan)

@@ -32,19 +32,22 @@ def _option(flag: str, text: str, metavar: str | None = None) -> Any:
     return typer.Option(flag, help=text, metavar=metavar, rich_help_panel="Compile options")
 
 
+Shapes = Annotated[
+    list[str] | None, _option("--shape", "Fix an input's shape: x=1,3,224,224 or x=batch,128.", "[NAME=]SIZES")
+]
+Dims = Annotated[list[str] | None, _option("--dim", "Fix a symbol, or bound it: seq=128 or seq=1:512.", "NAME=SIZE")]
+Constants = Annotated[
+    list[str] | None, _option("--constant", "Fix an input's value, as JSON or an .npy file.", "NAME=VALUE")
+]
+
+
 def _compile_options(
-    shape: Annotated[
-        list[str] | None, _option("--shape", "Fix an input's shape: x=1,3,224,224 or x=batch,128.", "NAME=SIZES")
-    ] = None,
-    dim: Annotated[
-        list[str] | None, _option("--dim", "Fix a symbol, or bound it: seq=128 or seq=1:512.", "NAME=SIZE")
-    ] = None,
+    shape: Shapes = None,
+    dim: Dims = None,
     gear: Annotated[
         list[str] | None, _option("--gear", "Also compile a variant for these sizes: batch=1,seq=32.", "NAME=SIZE,...")
     ] = None,
-    constant: Annotated[
-        list[str] | None, _option("--constant", "Fix an input's value, as JSON or an .npy file.", "NAME=VALUE")
-    ] = None,
+    constant: Constants = None,
     precision: Annotated[
         str | None, _option("--precision", "f32 (the default), or bf16 for weights and products.", "NAME")
     ] = None,

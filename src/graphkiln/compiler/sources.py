@@ -3,37 +3,71 @@
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import nullcontext
+from importlib import import_module
+from typing import Any
 
-from graphkiln.base.errors import ModelError, OptionError
+from graphkiln.base.errors import ModelError, OptionError, within
+from graphkiln.base.files import local_path
 from graphkiln.frontends import jit
+from graphkiln.frontends.findings import Survey
 from graphkiln.frontends.signature import Signature
 from graphkiln.graph import Graph
 
 
 def read_source(source: object, signature: Signature) -> Graph:
-    for option in ("shapes", "dims", "constants"):
-        if not isinstance(value := getattr(signature, option), Mapping):
-            raise OptionError(f"{option}= takes a mapping by name, not {type(value).__name__}")
+    _check_signature(signature)
     if isinstance(source, Graph):
         return source
     if isinstance(source, jit.Graph):
         return jit.import_graph(source, signature)
-    if isinstance(source, str | os.PathLike) and os.fspath(source).lower().endswith(".mindir"):
+    model: Any = local_path(source) if isinstance(source, str | os.PathLike) else source
+    if (front_end := _front_end(model)) == "mindir":
         from graphkiln.frontends.mindir.importer import import_model
 
-        return import_model(source, signature)
+        return import_model(model, signature)
+    if front_end == "torch":
+        from graphkiln.frontends import torch
+
+        return torch.import_program(model, signature)
+    from graphkiln.frontends import onnx
+
+    return onnx.import_model(model, signature)
+
+
+def survey_source(source: object, signature: Signature) -> Survey:
+    """What keeps a source from being read, without its weights."""
+    _check_signature(signature)
+    if isinstance(source, Graph | jit.Graph):  # it refused what is not supported as it was built
+        return Survey(len(read_source(source, signature).nodes))
+    path = local_path(source) if isinstance(source, str | os.PathLike) else None
+    module = import_module(f"graphkiln.frontends.{_front_end(path or source)}.survey")
+    with nullcontext() if path is None else within(path):
+        survey: Survey = module.survey_model(source if path is None else path, signature)
+    return survey
+
+
+def _check_signature(signature: Signature) -> None:
+    for option in ("shapes", "dims", "constants"):
+        if not isinstance(value := getattr(signature, option), Mapping):
+            raise OptionError(f"{option}= takes a mapping by name, not {type(value).__name__}")
+
+
+def _front_end(source: object) -> str:
+    if isinstance(source, str) and source.lower().endswith(".mindir"):
+        return "mindir"
     if _is_pytorch(source):
         try:
-            from graphkiln.frontends import torch
+            import_module("graphkiln.frontends.torch")
         except ModuleNotFoundError as error:
             if error.name != "torch":
                 raise
             raise ModelError(f"{source}: reading it needs PyTorch. Run: pip install torch") from None
-        return torch.import_program(source, signature)
+        return "torch"
     from graphkiln.frontends import onnx
 
-    if isinstance(source, str | os.PathLike) or onnx.is_model_proto(source):
-        return onnx.import_model(source, signature)
+    if isinstance(source, str) or onnx.is_model_proto(source):
+        return "onnx"
     raise ModelError(
         f"cannot compile a {type(source).__name__}. "
         "Give the path of a model, an onnx.ModelProto, a torch.export.ExportedProgram or a gk.Graph."

@@ -1,19 +1,13 @@
 """A front end's table of adapters: short functions that spell one of its operators with `ops`."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias, TypeVar
-
-from graphkiln.base.errors import UnsupportedError
 
 Adapter: TypeAlias = Callable[..., Any]
 Mode: TypeAlias = Literal["inference", "training"]
 A = TypeVar("A", bound=Adapter)
 
-# How many of the nodes that use an unsupported operator an error names.
-_NAMED = 3
-ADVICE = "graphkiln.register_op can supply them."
 # What users have registered, by front end. These come before a front end's own adapters.
 OVERRIDES: dict[str, dict[tuple[str, Mode | None], Adapter]] = {"onnx": {}, "mindir": {}, "torch": {}}
 
@@ -41,14 +35,3 @@ class Registry:
     @property
     def names(self) -> set[str]:
         return {name for name, _ in (*self.adapters, *self.overrides)}
-
-
-def refuse_operators(missing: Iterable[tuple[str, str]]) -> None:
-    """Raise one error for all these pairs of (operator, node), if there are any."""
-    pairs = list(missing)
-    lines = []
-    for operator, count in Counter(operator for operator, _ in pairs).most_common():
-        nodes = ", ".join([repr(node) for name, node in pairs if name == operator][:_NAMED])
-        lines.append(f"  {operator}: {count} node{'s' * (count > 1)} ({nodes}{', ...' * (count > _NAMED)})")
-    if lines:
-        raise UnsupportedError("\n".join(["the model uses operators that are not supported:", *lines, ADVICE]))

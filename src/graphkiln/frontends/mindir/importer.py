@@ -11,7 +11,7 @@ import numpy as np
 import graphkiln.frontends.mindir.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
 from graphkiln.base.errors import ModelError, UnsupportedError, within
-from graphkiln.frontends.adapters import refuse_operators
+from graphkiln.frontends.findings import Finding, refuse_operators
 from graphkiln.frontends.mindir.binding import may_draw, may_write
 from graphkiln.frontends.mindir.interpreter import Place, call, is_supported
 from graphkiln.frontends.mindir.literals import Recorded
@@ -36,22 +36,35 @@ def import_model(source: str | os.PathLike[str], signature: Signature) -> Graph:
 
 def _import(program: Program, signature: Signature) -> Graph:
     nodes = program.nodes
-    refuse_operators((node.operator or "", node.origin) for node in nodes if not is_supported(node))
+    refuse_operators(missing_operators(program))
     operators = {node.operator for node in nodes if node.operator}
-    writes = any(map(may_write, operators))
     learns = any(map(_LEARNS.search, operators)) or any(node.origin.startswith("Gradients/") for node in nodes)
     # References pass through calls and tuples, so the sure way to find which are assigned to is to run the model.
-    possible = {*(program.parameters if writes else ()), *[DRAWS] * any(map(may_draw, operators))}
-    graph, written = _translate(program, signature, possible, possible)
+    possible = possible_variables(program)
+    graph, written = translate_program(program, signature, possible, possible)
     needed = {*written, *(program.parameters if learns and written - {DRAWS} else ())}
-    return graph if needed == possible else _translate(program, signature, needed, written)[0]
+    return graph if needed == possible else translate_program(program, signature, needed, written)[0]
 
 
-def _translate(program: Program, signature: Signature, keys: Set[str], writable: Set[str]) -> tuple[Graph, set[str]]:
-    """The graph in which these parameters are variables, and those of them that it assigns to."""
+def missing_operators(program: Program) -> list[Finding]:
+    return [Finding("operator", node.operator or "", node.origin) for node in program.nodes if not is_supported(node)]
+
+
+def possible_variables(program: Program) -> set[str]:
+    operators = {node.operator for node in program.nodes if node.operator}
+    return {*(program.parameters if any(map(may_write, operators)) else ()), *[DRAWS] * any(map(may_draw, operators))}
+
+
+def translate_program(
+    program: Program, signature: Signature, keys: Set[str], writable: Set[str], **fields: Any
+) -> tuple[Graph, set[str]]:
+    """The graph in which these parameters are variables, and those of them that it assigns to.
+
+    `fields` are further ones of the Machine.
+    """
     state, first = State(), {**program.parameters, DRAWS: np.zeros((), np.int64)}
     variables = {key: state.declare(key, array) for key, array in first.items() if key in keys}
-    machine = Machine(program, ops.Scope(), variables, writable)
+    machine = Machine(program, ops.Scope(), variables, writable, **fields)
     types = leaves(program.input_types)
     declared = {path: _declare(program, path, x) for path, x in types.items() if not isinstance(x, Token)}
     if len({x.name for x in declared.values()}) < len(declared):

@@ -79,7 +79,8 @@ def _run(machine: Machine, function: Partial, place: Place) -> Any:
             elif node.operator in STRUCTURAL:
                 result = _apply(STRUCTURAL[node.operator], machine, inputs)
             else:
-                result = translate(machine, node, inputs, partial(_assign, machine, body, values, node))
+                work = partial(translate, machine, node, inputs, partial(_assign, machine, body, values, node))
+                result = machine.attempt(node, machine.scope, work) if machine.attempt else work()
         made = [x for x in leaves(result).values() if isinstance(x, Value)]
         changed = () if machine.variables is before else machine.variables.values()
         label_new_nodes([*made, *changed, *machine.scope.measures[measured:]], node.origin)

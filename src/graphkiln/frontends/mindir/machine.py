@@ -1,6 +1,6 @@
 """The state of the interpreter within one region."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import DType
 from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.frontends.mindir.literals import read_literal
-from graphkiln.frontends.mindir.reader import Program
+from graphkiln.frontends.mindir.reader import Node, Program
 from graphkiln.frontends.mindir.trees import Partial, Range, Slot, Stale
 from graphkiln.graph import Value, label_new_nodes
 from graphkiln.ops.state import DRAWS
@@ -29,6 +29,8 @@ class Machine:
     # The tensors that calls were given and have written in place.
     overwritten: list[Value] = field(default_factory=list)
     known: dict[str | Slot, Any] = field(default_factory=dict)
+    # Makes each operator's translation in the interpreter's place, as `check` does to carry on past a failure.
+    attempt: Callable[[Node, ops.Scope, Callable[[], Any]], Any] | None = None
 
     def shared(self, name: str) -> Any:
         """What a name that all graphs can use stands for."""

@@ -1,8 +1,8 @@
 """From a .mindir file to its functions, with every name checked."""
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import ModelError, UnsupportedError, within
+from graphkiln.base.reading import Kind
 from graphkiln.frontends.files import Storage, read_message
 from graphkiln.frontends.mindir.literals import port_type, read_tensor, read_type
 from graphkiln.frontends.mindir.messages import Message, Model
@@ -95,7 +96,11 @@ class Program:
 
 
 def read_program(path: Path) -> Program:
-    model, storage = _parse(path), Storage(path)
+    storage = Storage(path)
+    return assemble(parse_model(read_message(path, Kind.MINDIR)), storage, partial(read_tensor, storage=storage))
+
+
+def assemble(model: Message, storage: Storage, read_parameter: Callable[[Message], Array]) -> Program:
     graphs, primitives = [model.graph, *model.functions], {x.name: x for x in model.primitives}
     # A constant is stored in the first graph that uses it, and serves them all.
     constants = {
@@ -110,7 +115,7 @@ def read_program(path: Path) -> Program:
         with within(f"parameter {key!r}"):
             if key in parameters:
                 raise ModelError("another has the same name")
-            parameters[key] = read_tensor(tensor, storage)
+            parameters[key] = read_parameter(tensor)
     shared = {*constants, *keys, *(str(graph.name) for graph in graphs)}
     bodies = [_body(graph, primitives, shared) for graph in graphs]
     types = tuple(map(port_type, model.graph.input))
@@ -122,8 +127,8 @@ def short_name(name: str) -> str:
     return name.partition(":")[2] or name
 
 
-def _parse(path: Path) -> Message:
-    model, data = Model(), read_message(path, "a MindIR model")
+def parse_model(data: bytes) -> Message:
+    model = Model()
     if data.startswith(_ENCRYPTED):
         raise UnsupportedError("the file is encrypted. Export the model again without enc_key.")
     # MindIR starts with its version as a string, and ONNX with its version as a number.

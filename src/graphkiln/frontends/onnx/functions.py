@@ -1,17 +1,25 @@
 """Operators that are defined by other operators: a model's own functions, and the standard's function bodies."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs, helper
 
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.adapters import ADVICE
+from graphkiln.frontends.files import Storage
+from graphkiln.frontends.findings import Finding, refuse_operators
 from graphkiln.frontends.onnx.custom import find_registered
-from graphkiln.frontends.onnx.names import free_names, needed_nodes, subgraphs
-from graphkiln.frontends.onnx.registry import NEWEST_OPSET, OPERATORS, canonical_domain, check_types, find_operator
+from graphkiln.frontends.onnx.names import free_names, label, needed_nodes, subgraphs
+from graphkiln.frontends.onnx.registry import (
+    NEWEST_OPSET,
+    OPERATORS,
+    canonical_domain,
+    check_types,
+    find_operator,
+    read_attribute,
+)
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES
 from graphkiln.graph import Value
 from graphkiln.ops.items import Item
@@ -20,6 +28,7 @@ from graphkiln.ops.items import Item
 _DEPTH_LIMIT = 100
 # A defs.OpSchema, whose type stubs leave out function bodies.
 _Schema: TypeAlias = Any
+_Numbered: TypeAlias = Iterable[tuple[int, NodeProto]]
 # By (domain, name, overload).
 Functions: TypeAlias = Mapping[tuple[str, str, str], FunctionProto]
 
@@ -31,6 +40,17 @@ class Call:
     graph: GraphProto
     arguments: Mapping[str, Item]
     opsets: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Site:
+    """A node at any depth. `missing` names its operator if that is not supported."""
+
+    node: NodeProto
+    label: str
+    missing: str = ""
+    # Raises for an attribute that the operator does not take.
+    read_attribute: Callable[[AttributeProto, Storage], object] | None = None
 
 
 def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
@@ -53,29 +73,25 @@ def read_functions(model: ModelProto) -> Functions:
 
 
 def refuse_unsupported(nodes: Iterable[NodeProto], opsets: Mapping[str, int], functions: Functions) -> None:
-    """Name every operator that cannot be imported, wherever it lies. Bodies that depend on types wait for those."""
-    counts: Counter[str] = Counter()
+    refuse_operators(missing_operators(enumerate(nodes), opsets, functions))
+
+
+def missing_operators(nodes: _Numbered, opsets: Mapping[str, int], functions: Functions) -> list[Finding]:
+    return [Finding("operator", x.missing, x.label) for x in sites(nodes, opsets, functions) if x.missing]
+
+
+def sites(nodes: _Numbered, opsets: Mapping[str, int], functions: Functions) -> list[Site]:
+    """These nodes, those in their subgraphs, and once those of each function. Bodies that depend on types wait."""
+    found: list[Site] = []
     seen: set[tuple[str, int]] = set()
 
-    def visit(nodes: Iterable[NodeProto], opsets: Mapping[str, int], callers: tuple[str, ...]) -> None:
-        for node in _all_nodes(nodes):
-            if find_registered(node):
+    def visit(nodes: _Numbered, opsets: Mapping[str, int], callers: tuple[str, ...]) -> None:
+        for node, place in _all_nodes(nodes, f"{callers[-1]}/" if callers else ""):
+            site, function = _look_up(node, place, opsets, functions)
+            found.append(site)
+            if function is None:
                 continue
-            key = domain, op_type, _ = _key(node)
-            name, opset = _name(*key), opsets.get(domain, 0)
-            if (function := _local_function(node, opsets, functions)) is None:
-                if domain not in opsets and (domain, op_type) in OPERATORS:
-                    problem = f"the model names no opset for the domain {domain or 'ai.onnx'}"
-                    raise ModelError(f"{problem}: it may be cut short")
-                if find_operator(node, opset):
-                    continue
-                if (standard := _standard_function(node, opset)) is None:
-                    counts[f"{name} of opset {opset}" if (domain, op_type) in OPERATORS else name] += 1
-                    continue
-                schema, version = standard
-                if version in schema.context_dependent_function_opset_versions:
-                    continue
-                function = _parse(schema.get_function_with_opset_version(version))
+            name, opset = _name(*_key(node)), opsets.get(canonical_domain(node.domain), 0)
             if name in callers:
                 raise ModelError(f"the function {name!r} is recursive: {' calls '.join([*callers, name])}")
             if len(callers) == _DEPTH_LIMIT:
@@ -83,12 +99,33 @@ def refuse_unsupported(nodes: Iterable[NodeProto], opsets: Mapping[str, int], fu
             if (name, opset) not in seen:
                 seen.add((name, opset))
                 defaults = (x for attribute in function.attribute_proto for g in subgraphs([attribute]) for x in g.node)
-                visit([*function.node, *defaults], {**opsets, **read_opsets(function.opset_import)}, (*callers, name))
+                inner = {**opsets, **read_opsets(function.opset_import)}
+                visit(enumerate([*function.node, *defaults]), inner, (*callers, name))
 
     visit(nodes, opsets, ())
-    if counts:
-        listed = ", ".join(f"{name} ({n} node{'s' * (n > 1)})" for name, n in sorted(counts.items()))
-        raise UnsupportedError(f"the model uses operators that are not supported: {listed}. {ADVICE}")
+    return found
+
+
+def _look_up(
+    node: NodeProto, place: str, opsets: Mapping[str, int], functions: Functions
+) -> tuple[Site, FunctionProto | None]:
+    """How a node will be imported, and its body if that is known already."""
+    if find_registered(node):
+        return Site(node, place), None
+    if (function := _local_function(node, opsets, functions)) is not None:
+        names = [*function.attribute, *(x.name for x in function.attribute_proto)]
+        return Site(node, place, "", lambda x, _: _check_attribute(x, names)), function
+    key = domain, op_type, _ = _key(node)
+    if domain not in opsets and (domain, op_type) in OPERATORS:
+        raise ModelError(f"the model names no opset for the domain {domain or 'ai.onnx'}: it may be cut short")
+    if operator := find_operator(node, opset := opsets.get(domain, 0)):
+        return Site(node, place, "", partial(read_attribute, operator)), None
+    if (standard := _standard_function(node, opset)) is None:
+        return Site(node, place, _name(*key) + f" of opset {opset}" * ((domain, op_type) in OPERATORS)), None
+    schema, version = standard
+    site = Site(node, place, "", lambda x, _: _check_attribute(x, schema.attributes))
+    waits = version in schema.context_dependent_function_opset_versions
+    return site, None if waits else _parse(schema.get_function_with_opset_version(version))
 
 
 def expand(node: NodeProto, inputs: Sequence[Item], opsets: Mapping[str, int], functions: Functions) -> Call | None:
@@ -122,11 +159,11 @@ def _name(domain: str, name: str, overload: str) -> str:
     return f"{domain}." * bool(domain) + str(name) + f":{overload}" * bool(overload)
 
 
-def _all_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
+def _all_nodes(nodes: _Numbered, path: str) -> Iterator[tuple[NodeProto, str]]:
+    for index, node in nodes:
+        yield node, (place := path + label(node, index))
         for graph in subgraphs(node.attribute):
-            yield from _all_nodes(graph.node)
+            yield from _all_nodes(enumerate(graph.node), f"{place}/")
 
 
 def _local_function(node: NodeProto, opsets: Mapping[str, int], functions: Functions) -> FunctionProto | None:
@@ -149,10 +186,14 @@ def _standard_function(node: NodeProto, opset: int) -> tuple[_Schema, int] | Non
     return (schema, max((v for v in versions if v <= opset), default=versions[0])) if versions else None
 
 
+def _check_attribute(attribute: AttributeProto, known: Iterable[str]) -> None:
+    if attribute.name not in known:
+        raise UnsupportedError(f"the attribute {attribute.name!r} is not supported")
+
+
 def _check_attributes(node: NodeProto, known: Sequence[str]) -> None:
     for attribute in node.attribute:
-        if attribute.name not in known:
-            raise UnsupportedError(f"the attribute {attribute.name!r} is not supported")
+        _check_attribute(attribute, known)
     if captured := [name for graph in subgraphs(node.attribute) for name in free_names(graph)]:
         raise UnsupportedError(f"a graph that is passed to a function cannot capture a value, such as {captured[0]!r}")
 

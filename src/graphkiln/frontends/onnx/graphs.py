@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from onnx import GraphProto, NodeProto, ValueInfoProto
+from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from graphkiln import ops
 from graphkiln.base.errors import ModelError, within
@@ -13,8 +13,8 @@ from graphkiln.frontends.onnx.custom import call_registered, find_registered
 from graphkiln.frontends.onnx.functions import Functions, expand
 from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes
 from graphkiln.frontends.onnx.registry import Subgraph, canonical_domain, translate
-from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_tensor
-from graphkiln.graph import label_new_nodes
+from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_stand_in, read_tensor
+from graphkiln.graph import Value, label_new_nodes
 from graphkiln.ops.dynamic import LARGEST
 from graphkiln.ops.items import Item, Pattern, tensors_in
 
@@ -28,6 +28,8 @@ class Context:
     storage: Storage
     scope: ops.Scope
     path: str = ""
+    # Whether stand-ins take the place of weights, as in `check`.
+    dry: bool = False
 
 
 def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context) -> list[Item]:
@@ -38,28 +40,34 @@ def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context)
     for name, tensor in stored.items():
         if name in used:
             with within(f"initializer {name!r}"):
-                values[name] = constant = ops.constant(read_tensor(tensor, context.storage))
+                values[name] = constant = _read_weight(tensor, context)
             label_new_nodes([constant], name, nested=True)
     for index in order:
         node, measured = graph.node[index], len(context.scope.measures)
         origin = context.path + label(node, index)
         with within(describe(node, index)):
-            results = _import_node(node, values, replace(context, path=f"{origin}/"))
+            results = import_node(node, values, replace(context, path=f"{origin}/"))
         label_new_nodes([*tensors_in(results), *context.scope.measures[measured:]], origin, nested=True)
         values.update(zip(filter(None, node.output), results))
     return [values[x.name] for x in graph.output]
 
 
-def _import_node(node: NodeProto, values: Mapping[str, Item], context: Context) -> Sequence[Item]:
+def import_node(node: NodeProto, values: Mapping[str, Item], context: Context) -> Sequence[Item]:
     """The outputs that have names."""
     inputs = [values[name] if name else None for name in node.input]
     if registered := find_registered(node):
         return call_registered(registered, node, inputs, context.storage)
+    if context.dry and (node.domain, node.op_type, *(x.name for x in node.attribute)) == ("", "Constant", "value"):
+        return [_read_weight(node.attribute[0].t, context)]
     if call := expand(node, inputs, context.opsets, context.functions):
         return import_graph(call.graph, call.arguments, replace(context, opsets=call.opsets))
     opset, enclose = context.opsets[canonical_domain(node.domain)], partial(_enclose, values=values, context=context)
     results = translate(node, inputs, opset, context.storage, context.scope, enclose)
     return [x for name, x in zip(node.output, results) if name]
+
+
+def _read_weight(tensor: TensorProto | SparseTensorProto, context: Context) -> Value:
+    return read_stand_in(tensor, context.storage) if context.dry else ops.constant(read_tensor(tensor, context.storage))
 
 
 def _enclose(graph: GraphProto, values: Mapping[str, Item], context: Context) -> Subgraph:

@@ -51,13 +51,12 @@ def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
     if not signature.overridable:
         inputs |= {name: ops.constant(array) for name, array in defaults.items()}
     for x in model.graph.output:
-        if x.type.WhichOneof("value") in ("sequence_type", "optional_type"):
-            raise UnsupportedError(f"output {x.name!r}: the {_kind(x.type)} {_ONLY_TENSORS}")
+        with within(f"output {x.name!r}"):
+            refuse_container(x)
     outputs = {}
     for name, y in import_outputs(model, inputs, context).items():
-        if not isinstance(y, Value):
-            raise UnsupportedError(f"output {name!r}: a sequence or an optional {_ONLY_TENSORS}")
-        outputs[name] = y
+        with within(f"output {name!r}"):
+            outputs[name] = as_tensor(y)
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
     measures = tuple(context.scope.measures)
     return Graph(
@@ -68,6 +67,17 @@ def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
         defaults=defaults,
         files=tuple(storage.mapped),
     )
+
+
+def refuse_container(x: ValueInfoProto) -> None:
+    if x.type.WhichOneof("value") in ("sequence_type", "optional_type"):
+        raise UnsupportedError(f"the {_kind(x.type)} {_ONLY_TENSORS}")
+
+
+def as_tensor(y: Item) -> Value:
+    if not isinstance(y, Value):
+        raise UnsupportedError(f"a sequence or an optional {_ONLY_TENSORS}")
+    return y
 
 
 def open_model(model: ModelProto, storage: Storage) -> Context:
@@ -94,7 +104,7 @@ def import_outputs(model: ModelProto, inputs: Mapping[str, Item], context: Conte
         results = import_graph(model.graph, inputs, context)
     except NotKnownError as error:
         raise with_advice(error, context.scope) from None
-    return {x.name: _check_output(x, y) for x, y in zip(model.graph.output, results)}
+    return {x.name: check_output(x, y) for x, y in zip(model.graph.output, results)}
 
 
 def declare(name: str, type_: TypeProto) -> Declared:
@@ -130,7 +140,7 @@ def _declared_size(size: int | str) -> int | str | None:
     return None if unknown else size
 
 
-def _check_output(x: ValueInfoProto, y: Item) -> Item:
+def check_output(x: ValueInfoProto, y: Item) -> Item:
     """Declared shapes are not checked: they go stale when a model's inputs are edited, and nothing relies on them."""
     with within(f"output {x.name!r}"):
         if not isinstance(x.name, str):

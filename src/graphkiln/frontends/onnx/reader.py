@@ -6,6 +6,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from graphkiln.base.errors import ModelError
+from graphkiln.base.reading import Kind
 from graphkiln.frontends.files import read_message
 
 _CUT = "it is cut short, damaged, or not an ONNX model"
@@ -13,7 +14,11 @@ _CUT = "it is cut short, damaged, or not an ONNX model"
 
 def read_model(path: Path) -> onnx.ModelProto:
     """The model in a file, without its external data."""
-    model, data = onnx.ModelProto(), read_message(path, "an ONNX model")
+    return parse_model(read_message(path, Kind.ONNX))
+
+
+def parse_model(data: bytes) -> onnx.ModelProto:
+    model = onnx.ModelProto()
     try:
         model.ParseFromString(data)
     except (DecodeError, UnicodeDecodeError):

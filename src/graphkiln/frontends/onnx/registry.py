@@ -35,6 +35,8 @@ from graphkiln.symbolic import Shape
 
 # The newest version of the standard that the translations have been checked against.
 NEWEST_OPSET = 29
+# The keywords of a translation that are no attributes.
+_FACTS = ("opset", "output_count", "scope")
 
 Ints: TypeAlias = tuple[int, ...]
 Offsets: TypeAlias = Annotated[Shape, "signed"]
@@ -114,15 +116,12 @@ def translate(
     assert operator is not None
     check_types(node, inputs, opset)
     output_count = max((i + 1 for i, name in enumerate(node.output) if name), default=0)
-    facts = {"opset": opset, "output_count": output_count, "scope": scope}
-    given = {name: fact for name, fact in facts.items() if name in operator.parameters}
+    facts = zip(_FACTS, (opset, output_count, scope))
+    given: dict[str, Any] = {name: fact for name, fact in facts if name in operator.parameters}
     for attribute in node.attribute:
-        parameter = None if attribute.name in facts else operator.parameters.get(attribute.name)
-        if parameter is None or _kind(parameter) in (Value, List, Item):
-            raise UnsupportedError(f"the attribute {attribute.name!r} is not supported")
+        value = read_attribute(operator, attribute, storage)
         if attribute.name in given:
             raise ModelError(f"the attribute {attribute.name!r} is given twice")
-        value = _decode(attribute, _kind(parameter), storage)
         given[attribute.name] = enclose(value) if isinstance(value, GraphProto) else value
     positional = _bind_inputs(operator, list(inputs), given, scope)
     for name, parameter in operator.parameters.items():
@@ -133,6 +132,13 @@ def translate(
     if len(results) < output_count:
         raise ModelError(f"it has {output_count} outputs, but the operator gives {len(results)}")
     return results
+
+
+def read_attribute(operator: Operator, attribute: AttributeProto, storage: Storage) -> Any:
+    parameter = None if attribute.name in _FACTS else operator.parameters.get(attribute.name)
+    if parameter is None or _kind(parameter) in (Value, List, Item):
+        raise UnsupportedError(f"the attribute {attribute.name!r} is not supported")
+    return _decode(attribute, _kind(parameter), storage)
 
 
 def _bind_inputs(operator: Operator, inputs: list[Item], attributes: dict[str, Any], scope: Scope) -> list[Any]:

@@ -5,10 +5,14 @@ import math
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper
 
+from graphkiln import ops
 from graphkiln.base import dtypes, limits
 from graphkiln.base.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.frontends.dry import SMALL, unread
 from graphkiln.frontends.files import Storage, stored_shape
+from graphkiln.frontends.skimming import Skimmed
+from graphkiln.graph import Value
 
 ELEMENT_TYPES: dict[int, DType] = {
     TensorProto.BOOL: BOOL,
@@ -50,6 +54,21 @@ def read_tensor(tensor: TensorProto | SparseTensorProto, storage: Storage) -> Ar
     array = _read_dense(tensor, storage) if isinstance(tensor, TensorProto) else _read_sparse(tensor, storage)
     array.flags.writeable = False
     return array
+
+
+def read_stand_in(tensor: TensorProto | SparseTensorProto, storage: Storage) -> Value:
+    """A constant, or only its type if the tensor is large or its file is missing."""
+    dense = tensor if isinstance(tensor, TensorProto) else tensor.values
+    dtype, shape = element_type(dense.data_type), stored_shape(tensor.dims)
+    external, large = dense.data_location == TensorProto.EXTERNAL, math.prod(shape) * dtype.itemsize > SMALL
+    if large:
+        # Mapping it tests its place and its length, and reads nothing unless elements must be unpacked.
+        if external and dense is tensor and not (dtype.is_coded and dtype.bits < 8):
+            read_tensor(tensor, storage)
+        return unread(str(dense.name), dtype, shape)
+    array = read_tensor(tensor, storage)
+    absent = external and isinstance(storage, Skimmed) and storage.missing
+    return unread(str(dense.name), dtype, shape) if absent else ops.constant(array)
 
 
 def _read_dense(tensor: TensorProto, storage: Storage) -> Array:

@@ -14,8 +14,9 @@ from torch import fx
 import graphkiln.frontends.torch.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
 from graphkiln.base.errors import ModelError, within
-from graphkiln.frontends.adapters import Adapter, Mode, refuse_operators
+from graphkiln.frontends.adapters import Adapter, Mode
 from graphkiln.frontends.custom import UserAdapter
+from graphkiln.frontends.findings import Finding, refuse_operators
 from graphkiln.frontends.torch.custom import call_registered
 from graphkiln.frontends.torch.registry import aten_op, find_adapter
 from graphkiln.frontends.torch.scalars import as_tensor
@@ -40,6 +41,8 @@ class Context:
     draw: Callable[[], Value] | None = None
     # The values of PyTorch's symbols.
     sizes: Mapping[Any, Dim] = field(default_factory=dict)
+    # Makes each call's translation in the interpreter's place, as `check` does to carry on past a failure.
+    attempt: Callable[[fx.Node, ops.Scope, Callable[[], Any]], Any] | None = None
 
     def new_key(self) -> Value:
         return (self.draw or self.state.draw)()
@@ -63,7 +66,8 @@ def interpret(module: fx.GraphModule, arguments: Sequence[Any], context: Context
                 found = operator.attrgetter(node.target)(module)
                 result = ops.constant(to_array(found).copy()) if isinstance(found, torch.Tensor) else found
             else:
-                result = _call(node, values, replace(context, path=f"{origin}/"))
+                call = functools.partial(_call, node, values, replace(context, path=f"{origin}/"))
+                result = context.attempt(node, context.scope, call) if context.attempt else call()
             result = _checked(node, result, context)
         results = result if isinstance(result, list | tuple) else [result]
         label_new_nodes(
@@ -90,7 +94,7 @@ def _named_arguments(node: fx.Node) -> list[tuple[str, Any]]:
     return list(zip(names or [""] * len(node.args), node.args))
 
 
-def _adapter(node: fx.Node) -> Adapter | None:
+def find_call(node: fx.Node) -> Adapter | None:
     if node.target is operator.getitem:
         return operator.getitem
     schema = node.target._schema.arguments if isinstance(node.target, torch._ops.OpOverload) else []
@@ -105,8 +109,8 @@ def _call(node: fx.Node, values: dict[fx.Node, Any], context: Context) -> Any:
             return [convert(item) for item in x]
         return values[x] if isinstance(x, fx.Node) else element_type(x) if isinstance(x, torch.dtype) else x
 
-    if (adapter := _adapter(node)) is None:
-        return refuse_operators([(name_of(node), node.name)])
+    if (adapter := find_call(node)) is None:
+        return refuse_operators([Finding("operator", name_of(node), node.name)])
     if isinstance(adapter, UserAdapter):
         return call_registered(adapter, node, convert, _STORAGE_ARGUMENTS)
     args = [convert(x) for name, x in _named_arguments(node) if name not in _STORAGE_ARGUMENTS]
@@ -158,12 +162,16 @@ def nodes_in(module: fx.GraphModule) -> Iterator[fx.Node]:
 
 
 def is_random(module: fx.GraphModule) -> bool:
-    return any("draw" in _keywords(adapter) for adapter in map(_adapter, nodes_in(module)) if adapter)
+    return any("draw" in _keywords(adapter) for adapter in map(find_call, nodes_in(module)) if adapter)
 
 
 def refuse_unsupported(module: fx.GraphModule) -> None:
     """Raise one error for all the operators that have no adapter."""
-    refuse_operators((name_of(node), node.name) for node in nodes_in(module) if _adapter(node) is None)
+    refuse_operators(missing_operators(module))
+
+
+def missing_operators(module: fx.GraphModule) -> list[Finding]:
+    return [Finding("operator", name_of(node), node.name) for node in nodes_in(module) if find_call(node) is None]
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

@@ -30,15 +30,11 @@ def import_program(source: object, signature: Signature) -> Graph:
     if isinstance(source, str | os.PathLike):
         with within(os.fspath(source)):
             return import_program(read_program(Path(source)), signature)
-    if not isinstance(source, ExportedProgram):
-        raise ModelError(
-            f"cannot compile a {type(source).__name__}, since it has no graph yet. Give "
-            'torch.export.export(module, inputs), or use torch.compile(module, backend="graphkiln").'
-        )
-    scope, examples = ops.Scope(), _examples(source)
+    source = as_program(source)
+    scope, examples = ops.Scope(), example_inputs(source)
     bound = bind_program(source, examples, signature, scope)
     context = Context(scope, State(), torch.initial_seed() % (1 << 31), sizes=bound.sizes)
-    program = _functional(source)
+    program = make_functional(source)
     refuse_unsupported(program.graph_module)
     specs = program.graph_signature
     given = [spec.arg.name for spec in specs.input_specs if spec.kind is InputKind.USER_INPUT]
@@ -62,7 +58,16 @@ def import_program(source: object, signature: Signature) -> Graph:
     return context.state.close(graph)
 
 
-def _examples(program: ExportedProgram) -> dict[str, Any]:
+def as_program(source: object) -> ExportedProgram:
+    if not isinstance(source, ExportedProgram):
+        raise ModelError(
+            f"cannot compile a {type(source).__name__}, since it has no graph yet. Give "
+            'torch.export.export(module, inputs), or use torch.compile(module, backend="graphkiln").'
+        )
+    return source
+
+
+def example_inputs(program: ExportedProgram) -> dict[str, Any]:
     """Each input by name, as a fake tensor, a SymInt or a constant."""
     nodes = {node.name: node for node in program.graph.find_nodes(op="placeholder")}
     arguments = [spec.arg for spec in program.graph_signature.input_specs if spec.kind is InputKind.USER_INPUT]
@@ -70,13 +75,13 @@ def _examples(program: ExportedProgram) -> dict[str, Any]:
     return dict(zip(input_names(program, [x.name for x in arguments]), examples, strict=True))
 
 
-def _stored(program: ExportedProgram) -> Mapping[str, Any]:
+def stored_tensors(program: ExportedProgram) -> Mapping[str, Any]:
     return {**program.constants, **program.state_dict}
 
 
-def _functional(program: ExportedProgram) -> ExportedProgram:
+def make_functional(program: ExportedProgram) -> ExportedProgram:
     """A copy with no operator that works in place, no autocast or no_grad blocks, and few that lack an adapter."""
-    for name, tensor in _stored(program).items():
+    for name, tensor in stored_tensors(program).items():
         with within(repr(name)):
             if not isinstance(tensor, torch.Tensor):
                 raise UnsupportedError(f"a program cannot hold a {type(tensor).__name__}")
@@ -97,7 +102,7 @@ def _functional(program: ExportedProgram) -> ExportedProgram:
 
 def _state(program: ExportedProgram, state: State) -> tuple[dict[str, Any], dict[str, str]]:
     """The value of each placeholder for a stored tensor, and the variable of each such tensor that a run changes."""
-    specs, stored = program.graph_signature, _stored(program)
+    specs, stored = program.graph_signature, stored_tensors(program)
     mutations = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
     targets = {spec.arg.name: str(spec.target) for spec in specs.input_specs if spec.kind is not InputKind.USER_INPUT}
     # Tied tensors have several names and one memory.

@@ -1,17 +1,21 @@
 """Reading a .pt2 file."""
 
 import zipfile
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch.export import ExportedProgram
-from torch.export.pt2_archive._package import load_pt2
+from torch.export.pt2_archive._package import PT2ArchiveReader, _load_exported_programs, load_pt2
 
 from graphkiln.base.errors import FileError, ModelError
 
 _ADVICE = "Write one with torch.export.save(torch.export.export(module, inputs), path)."
 
 
-def read_program(path: Path) -> ExportedProgram:
+def read_program(path: Path, largest: int | None = None) -> ExportedProgram:
+    """A tensor of more than `largest` bytes is not read, and gets memory that is never touched."""
     try:
         with zipfile.ZipFile(path) as archive:
             # In a file that is cut, zipfile may find the end of an archive that is one of its members.
@@ -19,7 +23,7 @@ def read_program(path: Path) -> ExportedProgram:
                 raise zipfile.BadZipFile
             members = [name.partition("/")[2] for name in archive.namelist()]
             # PyTorch would take damaged weights as they are.
-            damaged = archive.testzip()
+            damaged = archive.testzip() if largest is None else None
     except OSError as error:
         raise FileError(f"cannot read it: {error.strerror or error}") from None
     except Exception:  # Damage shows as any of several errors, from zipfile and from the decompressors.
@@ -32,10 +36,32 @@ def read_program(path: Path) -> ExportedProgram:
     if not any(name.startswith("models/") for name in members):
         raise ModelError(f"it holds no exported program. {_ADVICE}")
     try:
-        programs = load_pt2(str(path)).exported_programs
+        programs = load_pt2(str(path)).exported_programs if largest is None else _load_without_weights(path, largest)
         return programs.get("model") or next(iter(programs.values()))
     except Exception as error:  # PyTorch has no one class for these.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise ModelError(
             f"PyTorch cannot load it: {cause}. If it uses a library's own operators or containers, import that first."
         ) from error
+
+
+@dataclass(frozen=True)
+class _Weightless:
+    """PyTorch's reader of an archive, but for large tensors."""
+
+    archive: Any
+    largest: int
+
+    def get_storage_from_record(self, name: str, count: int, dtype: torch.dtype) -> Any:
+        if count * dtype.itemsize > self.largest:
+            return torch.empty(count, dtype=dtype)
+        return self.archive.get_storage_from_record(name, count, dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.archive, name)
+
+
+def _load_without_weights(path: Path, largest: int) -> dict[str, ExportedProgram]:
+    reader: Any = PT2ArchiveReader(str(path))
+    reader.archive_file = _Weightless(reader.archive_file, largest)
+    return _load_exported_programs(reader, reader.get_file_names(), None)

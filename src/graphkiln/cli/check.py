@@ -1,0 +1,70 @@
+"""The `check` command."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from graphkiln.base.errors import OptionError
+from graphkiln.cli.options import AsJson, Constants, Dims, Shapes
+from graphkiln.cli.syntax import parse_constants, parse_dims, parse_shapes
+from graphkiln.cli.terminal import print_json, print_line
+from graphkiln.tools.models import is_compiled
+
+if TYPE_CHECKING:
+    from graphkiln.compiler.check import Verdict
+
+_TITLES = {
+    "opset": "Unsupported opset",
+    "operator": "Unsupported operators",
+    "type": "Unsupported element types",
+    "attribute": "Unsupported attributes",
+    "other": "Other problems",
+}
+
+
+def check(
+    source: Annotated[Path, typer.Argument(metavar="MODEL", help="The source model.")],
+    shape: Shapes = None,
+    dim: Dims = None,
+    constant: Constants = None,
+    as_json: AsJson = False,
+) -> None:
+    """List every unsupported operator, type and attribute, without compiling or reading the weights."""
+    if is_compiled(source):
+        raise OptionError(
+            f"{source} is a .kiln file, so it is already compiled. `graphkiln inspect` describes it, and "
+            "`graphkiln verify` tests its checksums. Give `check` the model that it came from."
+        )
+    from graphkiln.compiler.check import check  # here, so that commands on a .kiln file never load the compiler
+
+    shapes, dims, constants = parse_shapes(shape or []), parse_dims(dim or []), parse_constants(constant or [])
+    verdict = check(source, shapes=shapes, dims=dims, constants=constants)
+    if as_json:
+        print_json(verdict)
+    else:
+        _print_verdict(source, verdict)
+    raise typer.Exit(0 if verdict.supported else 1)
+
+
+def _print_verdict(source: Path, verdict: "Verdict") -> None:
+    nodes = f"{verdict.nodes:,} node{'s' * (verdict.nodes != 1)}"
+    if verdict.supported:
+        print_line(f"{source} ({nodes}) uses nothing that is unsupported.", "green")
+    else:
+        print_line(f"{source} ({nodes}) cannot be compiled as it is.", "bold red")
+    for kind, title in _TITLES.items():
+        if problems := [problem for problem in verdict.problems if problem.kind == kind]:
+            print_line(title, "bold")
+        for problem in problems:
+            print_line(f"  {problem.what.removesuffix('.')}: {problem.places}")
+    if any(problem.kind == "operator" for problem in verdict.problems):
+        print_line("graphkiln.register_op can supply an operator.")
+    if verdict.untried:
+        print_line(
+            f"{verdict.untried:,} of the nodes could only be looked up, since too little is known of their inputs. "
+            "Compiling may find more in those.",
+            "yellow",
+        )
+    for note in verdict.notes:
+        print_line(f"Before compiling: {note}", "yellow")
