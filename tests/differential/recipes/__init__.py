@@ -1,0 +1,35 @@
+"""Recipes: each adds an operator, or a pattern of them, to a Builder, or raises UndefinedError."""
+
+import importlib
+import pkgutil
+from functools import partial
+
+from differential.undefined import UndefinedError
+
+# By the operator's or pattern's name: the function, and how often to choose it.
+RECIPES = {}
+
+
+def recipe(names, weight=1.0):
+    def register(function):
+        RECIPES.update({name: (partial(function, op=name), weight) for name in names.split()})
+        return function
+
+    return register
+
+
+def grow(g, count, names=None):
+    """Apply random recipes until `count` have worked."""
+    names = names or list(RECIPES)
+    for name in g.choices(names, [RECIPES[name][1] for name in names], k=8 * count):
+        try:
+            with g.attempt():
+                RECIPES[name][0](g)
+        except UndefinedError:
+            continue
+        if not (count := count - 1):
+            return
+
+
+for module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{module.name}")

@@ -1,0 +1,106 @@
+"""The operands for which the standard gives an operator no one result. No generated graph holds such a node."""
+
+import numpy as np
+from differential.arrays import BOOL, F64, is_float, limits
+from onnx import helper
+
+# The standard does not say where NaN goes in their order.
+_ORDERING = set("ArgMax ArgMin TopK Hardmax Unique MaxPool GlobalMaxPool MaxRoiPool".split())
+# Sums and products of many terms: whether huge ones overflow, or tiny ones vanish, depends on the order.
+_ACCUMULATING = set(
+    """ReduceSum ReduceMean ReduceProd ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum CumSum CumProd Sum Mean MatMul Gemm
+    Einsum Conv ConvTranspose AveragePool GlobalAveragePool LpPool GlobalLpPool LRN LpNormalization BatchNormalization
+    LayerNormalization InstanceNormalization GroupNormalization RMSNormalization MeanVarianceNormalization
+    RotaryEmbedding""".split()
+)
+# Formulas that are equal for finite operands, such as a weight of 0 and no term, differ for others.
+_FINITE = set(
+    """Resize Upsample GridSample RoiAlign DeformConv AffineGrid Det DFT STFT RNN GRU LSTM Attention LinearAttention
+    FlexAttention DynamicQuantizeLinear NonMaxSuppression Range ConvTranspose NegativeLogLikelihoodLoss
+    SoftmaxCrossEntropyLoss Adam Adagrad Momentum CausalConvWithState GroupedMatMul OneHot""".split()
+)
+# References work these out in floats, so only small integers have one result.
+_SMALL_INTEGERS = set(
+    """ReduceMean ReduceL2 ReduceLogSum ReduceLogSumExp ReduceProd ReduceSumSquare ReduceL1 ReduceSum Pow Gemm Shrink
+    Erf Resize Upsample""".split()
+)
+
+
+class UndefinedError(Exception):
+    """The node is invalid, or has no one result."""
+
+
+def require(condition, reason="the operands do not suit"):
+    if not condition:
+        raise UndefinedError(reason)
+
+
+def _moderate(x):
+    sizes = np.abs(x[np.isfinite(x) & (x != 0)])
+    return not sizes.size or (sizes.min() > 1e-15 and sizes.max() < 1e12)
+
+
+def _fits(values, dtype):
+    info = limits(dtype)
+    return np.all((np.trunc(values) >= info.min) & (np.trunc(values) < info.max + 1))
+
+
+def check_defined(op, arrays, attributes, opset):
+    given = [x for x in arrays if x is not None]
+    floats = [x.astype(F64) for x in given if is_float(x.dtype)]
+    if op in _ORDERING:
+        require(not any(np.isnan(x).any() for x in floats), "NaN has no order")
+    if op in _ACCUMULATING or op in _FINITE:
+        require(all(map(_moderate, floats)), "overflow depends on the order")
+    # docs/architecture.md allows Winograd to spread NaN.
+    if op in _FINITE or (op == "Conv" and arrays[1].shape[2:] == (3, 3)):
+        require(
+            all(np.isfinite(x).all() for x in floats[: 3 if op == "Attention" else None]), "it needs finite operands"
+        )
+    if op in _SMALL_INTEGERS and not is_float(given[0].dtype):
+        require(np.abs(given[0].astype(F64)).max(initial=0) < 1 << 12, "references round large integers")
+    if rule := _RULES.get(op):
+        require(rule(*arrays, **attributes), f"{op} is undefined here")
+
+
+def _cast(x, like=None, to=None, **_):
+    dtype = like.dtype if to is None else helper.tensor_dtype_to_np_dtype(to)
+    if "e8m0" in dtype.name:
+        return np.all((x.astype(F64) > 1e-30) & (x.astype(F64) < 1e30))
+    if dtype.name == "float4_e2m1fn":
+        return not np.isnan(x.astype(F64)).any()
+    return is_float(dtype) or dtype == BOOL or not is_float(x.dtype) or _fits(x.astype(F64), dtype)
+
+
+def _divide(a, b, **_):
+    return is_float(a.dtype) or (
+        b.all() and not (a.dtype.kind == "i" and np.any((a == limits(a.dtype).min) & (b == -1)))
+    )
+
+
+def _power(a, b):
+    if is_float(a.dtype):
+        return is_float(b.dtype) or np.abs(b.astype(F64)).max(initial=0) < 1 << 24
+    exponent = b.astype(F64)
+    return np.all((exponent >= 0) & (exponent % 1 == 0) & (np.abs(a.astype(F64)) ** exponent < 1 << 24))
+
+
+def _product(x, *_, **__):
+    sizes = np.abs(x.astype(F64))
+    return np.abs(np.log2(sizes[np.isfinite(sizes) & (sizes > 0)])).sum() < (120 if is_float(x.dtype) else 30)
+
+
+_RULES = {
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Div": _divide,
+    "Mod": _divide,
+    "Pow": _power,
+    "BitShift": lambda a, b, **_: np.all((b >= 0) & (b < 8 * a.itemsize)),
+    "BitCast": lambda x, **_: not is_float(x.dtype) or not np.isnan(x.astype(F64)).any(),
+    "ReduceProd": _product,
+    "CumProd": _product,
+    "ReduceMean": lambda x, *_, **__: x.size,
+    "ReduceLogSum": lambda x, *_, **__: is_float(x.dtype) or (x.size and np.all(x > 0)),
+    "ReduceLogSumExp": lambda x, *_, **__: is_float(x.dtype),
+}
