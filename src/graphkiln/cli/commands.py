@@ -14,6 +14,7 @@ from graphkiln.cli.options import AnyModel, AsJson, Inputs, Threads, with_compil
 from graphkiln.cli.plan import plan
 from graphkiln.cli.syntax import parse_inputs
 from graphkiln.cli.terminal import compile_progress, print_json, print_line
+from graphkiln.cli.verify import verify
 from graphkiln.format.schedule import schedules_to_json
 from graphkiln.runtime.executor import Executor
 from graphkiln.tools.arrays import read_feed, write_arrays
@@ -187,4 +188,5 @@ def inspect(
 
 
 app.command()(check)
+app.command()(verify)
 app.command()(plan)

@@ -22,7 +22,7 @@ def read_source(source: object, signature: Signature) -> Graph:
     if isinstance(source, jit.Graph):
         return jit.import_graph(source, signature)
     model: Any = local_path(source) if isinstance(source, str | os.PathLike) else source
-    if (front_end := _front_end(model)) == "mindir":
+    if (front_end := front_end_of(model)) == "mindir":
         from graphkiln.frontends.mindir.importer import import_model
 
         return import_model(model, signature)
@@ -41,7 +41,7 @@ def survey_source(source: object, signature: Signature) -> Survey:
     if isinstance(source, Graph | jit.Graph):  # it refused what is not supported as it was built
         return Survey(len(read_source(source, signature).nodes))
     path = local_path(source) if isinstance(source, str | os.PathLike) else None
-    module = import_module(f"graphkiln.frontends.{_front_end(path or source)}.survey")
+    module = import_module(f"graphkiln.frontends.{front_end_of(path or source)}.survey")
     with nullcontext() if path is None else within(path):
         survey: Survey = module.survey_model(source if path is None else path, signature)
     return survey
@@ -53,7 +53,7 @@ def _check_signature(signature: Signature) -> None:
             raise OptionError(f"{option}= takes a mapping by name, not {type(value).__name__}")
 
 
-def _front_end(source: object) -> str:
+def front_end_of(source: object) -> str:
     if isinstance(source, str) and source.lower().endswith(".mindir"):
         return "mindir"
     if _is_pytorch(source):

@@ -1,8 +1,8 @@
 """The shapes and values that the caller's options give to a model's inputs, whatever its format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -31,12 +31,29 @@ class Declared:
 
 
 @dataclass(frozen=True)
+class SourceNode:
+    """A node of the source's main graph, and the value of each tensor that it defines, by the source's own names."""
+
+    name: str
+    operator: str
+    reads: tuple[str, ...]
+    results: Mapping[str, Value]
+
+
+Observer: TypeAlias = Callable[[SourceNode], object]
+# The operator of the node that stands for an input whose value the caller has fixed.
+FIXED_INPUT = "fixed input"
+
+
+@dataclass(frozen=True)
 class Signature:
     shapes: Mapping[str, Sequence[int | str]] = field(default_factory=dict)
     dims: Mapping[str, int | tuple[int, int]] = field(default_factory=dict)
     constants: Mapping[str, Any] = field(default_factory=dict)
     # Whether an input that has a default value is a parameter. Otherwise it is that constant.
     overridable: bool = False
+    # Shown each node once it is translated, by the front ends that go through them in order.
+    observe: Observer | None = None
 
 
 def bind_inputs(declared: Sequence[Declared], signature: Signature) -> dict[str, Value]:
@@ -47,6 +64,9 @@ def bind_inputs(declared: Sequence[Declared], signature: Signature) -> dict[str,
             if name not in names:
                 raise OptionError(f"{option}= names {name!r}, which is not an input. {suggest(name, names)}")
     constants = {x.name: _constant(x, signature.constants[x.name]) for x in declared if x.name in signature.constants}
+    for name, value in constants.items():
+        if signature.observe:
+            signature.observe(SourceNode(name, FIXED_INPUT, (), {name: value}))
     chosen: dict[str, Any] = {**signature.shapes, **{name: x.shape for name, x in constants.items()}}
     # What the caller says of a symbol in one input goes for the inputs that they don't mention.
     implied: dict[str, int | str] = {}

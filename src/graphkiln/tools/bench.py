@@ -5,19 +5,19 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from graphkiln.base.errors import OptionError
 from graphkiln.runtime.executor import Executor
-from graphkiln.runtime.feed import Feed, accept, arrange
-from graphkiln.runtime.frames import Frame, public_inputs
+from graphkiln.runtime.feed import Feed
+from graphkiln.runtime.frames import Frame
 from graphkiln.runtime.subscribers.profiler import KernelTime, Profiler
 from graphkiln.tools.accuracy import relative_error
 from graphkiln.tools.models import Options, Progress
 from graphkiln.tools.peers import check_peer, open_onnxruntime
-from graphkiln.tools.samples import open_sized, sample_feed
+from graphkiln.tools.samples import named_arrays, open_sized, sample_feed
 from graphkiln.tools.summary import Tensor
 from graphkiln.tools.timing import Latency, latency, speed_up, time_rounds
 
@@ -82,9 +82,7 @@ def benchmark(
     model, sizing = open_sized(path, feed, options, progress)
     feed = sample_feed(model, **sizing) if feed is None else feed
     # Converted once here, and not in every timed run.
-    ports = [port for port in public_inputs(model._package.description) if not port.default or port.name in feed]
-    items = zip(arrange(feed, ports, {})[0], ports)
-    arrays: dict[str, Any] = {port.name: x if isinstance(x, Frame) else accept(x, port) for x, port in items}
+    arrays = named_arrays(model, feed)
     shown = {name: np.asarray(x.data) if isinstance(x, Frame) else x for name, x in arrays.items()}
     if against is not None and model.image_inputs:
         raise OptionError(f"{against} cannot take raw frames. Leave out --aipp or --against.")

@@ -40,9 +40,7 @@ def open_onnxruntime(
     source: Path, model: Model, feed: Mapping[str, Array], constants: Mapping[str, Any], threads: int
 ) -> Peer:
     """A session that knows every size that `model` was compiled for, so that it may specialise as much."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read on import
-    import onnxruntime as ort
-
+    ort = _import_onnxruntime()
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
 
@@ -65,3 +63,25 @@ def open_onnxruntime(
     except Exception as error:  # its errors share no base class
         raise RunError(f"onnxruntime cannot run {source}: {error}") from error
     return Peer("onnxruntime", ort.__version__, lambda: session.run(None, inputs))
+
+
+def evaluate_with_onnxruntime(model: bytes, source: Path, feed: Mapping[str, Array]) -> dict[str, Array]:
+    """The output tensors by name, computed node by node with no rewrites. External data lies beside `source`."""
+    ort = _import_onnxruntime()
+    options = ort.SessionOptions()
+    options.graph_optimization_level, options.log_severity_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
+    folder = os.fspath(source.absolute().parent)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    try:
+        session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        results = session.run(None, {name: np.asarray(x, order="C") for name, x in feed.items()})
+    except Exception as error:  # its errors share no base class
+        raise RunError(f"onnxruntime cannot run {source}: {error}") from error
+    return {x.name: y for x, y in zip(session.get_outputs(), results) if isinstance(y, np.ndarray)}
+
+
+def _import_onnxruntime() -> Any:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read on import
+    import onnxruntime
+
+    return onnxruntime

@@ -1,22 +1,25 @@
-"""Made-up inputs, for timing a model when none are given."""
+"""Inputs for the tools to run a model on: made-up ones, or given ones made ready."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import U8
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.format.description import ImagePort, Port
 from graphkiln.format.images import fixed_size, frame_shape
-from graphkiln.runtime.feed import Feed
+from graphkiln.runtime.feed import Feed, accept, arrange
 from graphkiln.runtime.frames import Frame, public_inputs
 from graphkiln.runtime.model import Model
 from graphkiln.tools.models import Options, Progress, is_compiled, open_model
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
 Dims: TypeAlias = Mapping[str, int | tuple[int, int]]
+# What a network that halves its input five times can still take.
+_USUAL_SIZE = 32
 
 
 def open_sized(
@@ -63,6 +66,28 @@ def sample_feed(model: Model, shapes: Shapes | None = None, dims: Dims | None = 
         except (MemoryError, ValueError) as error:
             raise OptionError(f"input {name!r} does not fit in memory with the shape {extents}") from error
     return feed
+
+
+def varied_feeds(model: Model) -> Iterator[dict[str, Any]]:
+    """Feeds that would show a fault, and then ever duller ones, for a model that takes no such values or sizes."""
+    ports, random = _ports(model).values(), np.random.default_rng(0)
+    leading = sym.symbols(*(port.shape[0] for port in ports if len(port.shape) > 1))
+    free = [s for s in sym.symbols(*(size for port in ports for size in port.shape)) if not isinstance(s.high, int)]
+    plain = sample_feed(model, dims={s.name: max(s.low or 0, 2 if s in leading else _USUAL_SIZE) for s in free})
+    varied = dict(plain)
+    for port in (port for port in ports if not port.dtype.is_float and plain[port.name].size > 1):
+        # A mask must leave something in each row, or what comes of the row is not defined.
+        values = random.integers(0, 256 if port.dtype is U8 else 2, plain[port.name].shape)
+        values[..., 0] = 1
+        varied[port.name] = values.astype(port.dtype.numpy)
+    yield from (varied, plain, sample_feed(model))
+
+
+def named_arrays(model: Model, feed: Feed) -> dict[str, Any]:
+    """A feed by name, with each item converted as a run would convert it."""
+    ports = [port for port in public_inputs(model._package.description) if not port.default or port.name in feed]
+    items = zip(arrange(feed, ports, {})[0], ports)
+    return {port.name: x if isinstance(x, Frame) else accept(x, port) for x, port in items}
 
 
 def _ports(model: Model) -> dict[str, Port]:

@@ -14,6 +14,7 @@ from graphkiln.frontends.onnx.functions import Functions, expand
 from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes
 from graphkiln.frontends.onnx.registry import Subgraph, canonical_domain, translate
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_stand_in, read_tensor
+from graphkiln.frontends.signature import Observer, SourceNode
 from graphkiln.graph import Value, label_new_nodes
 from graphkiln.ops.dynamic import LARGEST
 from graphkiln.ops.items import Item, Pattern, tensors_in
@@ -30,6 +31,7 @@ class Context:
     path: str = ""
     # Whether stand-ins take the place of weights, as in `check`.
     dry: bool = False
+    observe: Observer | None = None
 
 
 def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context) -> list[Item]:
@@ -49,6 +51,9 @@ def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context)
             results = import_node(node, values, replace(context, path=f"{origin}/"))
         label_new_nodes([*tensors_in(results), *context.scope.measures[measured:]], origin, nested=True)
         values.update(zip(filter(None, node.output), results))
+        if context.observe and not context.path:
+            tensors = {name: x for name in node.output if name and isinstance(x := values[name], Value)}
+            context.observe(SourceNode(origin, node.op_type, tuple(reads(node)), tensors))
     return [values[x.name] for x in graph.output]
 
 

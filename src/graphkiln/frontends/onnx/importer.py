@@ -39,7 +39,7 @@ def import_model(source: str | os.PathLike[str] | ModelProto, signature: Signatu
 
 
 def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
-    context, stored = open_model(model, storage), initializers(model.graph)
+    context, stored = replace(open_model(model, storage), observe=signature.observe), initializers(model.graph)
     declared = [declare(x.name, x.type) for x in model.graph.input if x.name not in stored]
     defaults = {}
     for x in optional_inputs(model):

@@ -17,6 +17,7 @@ from graphkiln.base.errors import ModelError, within
 from graphkiln.frontends.adapters import Adapter, Mode
 from graphkiln.frontends.custom import UserAdapter
 from graphkiln.frontends.findings import Finding, refuse_operators
+from graphkiln.frontends.signature import Observer, SourceNode
 from graphkiln.frontends.torch.custom import call_registered
 from graphkiln.frontends.torch.registry import aten_op, find_adapter
 from graphkiln.frontends.torch.scalars import as_tensor
@@ -43,6 +44,7 @@ class Context:
     sizes: Mapping[Any, Dim] = field(default_factory=dict)
     # Makes each call's translation in the interpreter's place, as `check` does to carry on past a failure.
     attempt: Callable[[fx.Node, ops.Scope, Callable[[], Any]], Any] | None = None
+    observe: Observer | None = None
 
     def new_key(self) -> Value:
         return (self.draw or self.state.draw)()
@@ -74,6 +76,9 @@ def interpret(module: fx.GraphModule, arguments: Sequence[Any], context: Context
             [*(x for x in results if isinstance(x, Value)), *context.scope.measures[measured:]], origin, nested=True
         )
         values[node] = result
+        if context.observe and not context.path:
+            tensors = {node.name: result} if isinstance(result, Value) else {}
+            context.observe(SourceNode(node.name, name_of(node), tuple(x.name for x in node.all_input_nodes), tensors))
     outputs = fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
 

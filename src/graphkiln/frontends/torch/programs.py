@@ -33,7 +33,7 @@ def import_program(source: object, signature: Signature) -> Graph:
     source = as_program(source)
     scope, examples = ops.Scope(), example_inputs(source)
     bound = bind_program(source, examples, signature, scope)
-    context = Context(scope, State(), torch.initial_seed() % (1 << 31), sizes=bound.sizes)
+    context = Context(scope, State(), torch.initial_seed() % (1 << 31), sizes=bound.sizes, observe=signature.observe)
     program = make_functional(source)
     refuse_unsupported(program.graph_module)
     specs = program.graph_signature

@@ -1,0 +1,74 @@
+"""The evaluations of a source model that a compiled one is held against."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln.base.dtypes import Array
+from graphkiln.base.errors import OptionError, RunError, suggest
+from graphkiln.compiler.sources import front_end_of
+from graphkiln.tools.peers import check_peer, evaluate_with_onnxruntime
+from graphkiln.tools.verify.anatomy import Anatomy, feed_for
+
+# By format, with the default first.
+_REFERENCES = {"onnx": ("onnx", "onnxruntime", "numpy"), "torch": ("torch", "numpy"), "mindir": ("numpy",)}
+_TITLES = {
+    "onnx": "onnx.reference",
+    "onnxruntime": "ONNX Runtime",
+    "torch": "PyTorch",
+    "numpy": "the NumPy meaning of the imported graph",
+}
+
+
+@dataclass(frozen=True)
+class Reference:
+    """`results` are the model's outputs and, where they are known, its variables after the run."""
+
+    title: str
+    results: Mapping[str, Array]
+    tensors: Mapping[str, Array]
+    note: str = ""
+
+
+def check_reference(name: str | None, source: Path) -> None:
+    """Refuse a comparison that cannot be made, before time goes into compiling."""
+    known = _REFERENCES[front_end_of(str(source))]
+    if name is not None and name not in known:
+        raise OptionError(f"cannot verify {source} against {name!r}. {suggest(name, known)}")
+    if name == "onnxruntime":
+        check_peer(name, source)
+
+
+def evaluate_source(name: str | None, source: Path, anatomy: Anatomy, feed: Mapping[str, Array]) -> Reference:
+    """If the default reference cannot run the model, NumPy takes its place."""
+    try:
+        return _evaluate(name or _REFERENCES[front_end_of(str(source))][0], source, anatomy, feed)
+    except RunError as error:
+        if name is not None or front_end_of(str(source)) == "mindir":
+            raise
+        note = f"{error}. NumPy stands in, which checks every stage but reading."
+        return replace(_evaluate("numpy", source, anatomy, feed), note=note)
+
+
+def _evaluate(name: str, source: Path, anatomy: Anatomy, feed: Mapping[str, Array]) -> Reference:
+    graph = anatomy.graph
+    if name == "torch":
+        from graphkiln.frontends.torch.reference import evaluate_program
+
+        return Reference(_TITLES[name], *evaluate_program(source, feed))
+    if name == "numpy":
+        variables, every = dict(graph.variables), replace(graph, outputs=(*graph.outputs, *anatomy.values.values()))
+        arrays = [np.asarray(x) for x in ops.evaluate(every, feed_for(graph, feed), variables)]
+        results = dict(zip(graph.output_names, arrays))
+        results |= {f"variable {key}": np.asarray(x) for key, x in variables.items() if key not in graph.aliases}
+        return Reference(_TITLES[name], results, dict(zip(anatomy.values, arrays[len(graph.outputs) :])))
+    from graphkiln.frontends.onnx.reference import evaluate_model, with_every_output
+
+    if name == "onnx":
+        tensors = evaluate_model(source, feed)
+    else:
+        tensors = evaluate_with_onnxruntime(with_every_output(source), source, feed)
+    return Reference(_TITLES[name], {key: tensors[key] for key in graph.output_names}, tensors)
