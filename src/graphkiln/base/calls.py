@@ -36,14 +36,14 @@ def explain_calls(target: F) -> F:
 
 def check_keywords(function: Callable[..., Any], given: Iterable[str], also: Iterable[str] = ()) -> None:
     """Refuse a keyword that is neither one of the function's own nor in `also`."""
-    known = [*keywords_of(function), *also]
+    known = [*_keywords_of(function), *also]
     for name in given:
         if name not in known:
             title = function.__qualname__.removesuffix(".__init__")
             raise CallError(f"{title} has no option {name!r}. {suggest(name, known)}")
 
 
-def keywords_of(function: Callable[..., Any]) -> list[str]:
+def _keywords_of(function: Callable[..., Any]) -> list[str]:
     import inspect  # here, since a program that makes no mistake should not wait for it
 
     parameters = inspect.signature(function).parameters.values()

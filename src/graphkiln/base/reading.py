@@ -8,6 +8,7 @@ from enum import Enum
 from typing import BinaryIO
 
 from graphkiln.base.errors import FileError
+from graphkiln.base.files import local_path
 
 # Enough of a file to tell its kind.
 HEAD_BYTES = 512
@@ -87,6 +88,7 @@ def open_to_read(path: str | os.PathLike[str], pipes: bool = False) -> BinaryIO:
     """Like `open`, but it never waits, and refuses what has no end. A pipe that nothing writes to reads as empty."""
     if "\0" in os.fsdecode(path):
         raise OSError(errno.EINVAL, "its name has a null character")
+    path = local_path(path)
     mode = os.stat(path).st_mode  # first, since merely opening a device can act on it
     if stat.S_ISDIR(mode):
         raise OSError(errno.EISDIR, "it is a directory, not a file")

@@ -1,12 +1,17 @@
 """The `graphkiln` command."""
 
 import io
+import os
+import re
+import signal
 import sys
 from collections.abc import Sequence
 
 from graphkiln.base.errors import KilnError
-from graphkiln.cli.commands import app
-from graphkiln.cli.terminal import print_error
+from graphkiln.base.files import local_path
+
+# A shell leaves the ~ of `--output=~/y.npz`, and some that of `--input x=~/x.npy`.
+_HOME = re.compile(r"(?:^|(?<==))~[\w.-]*(?=/)")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -15,7 +20,25 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(arguments, prog_name="graphkiln")
+        _run(sys.argv[1:] if arguments is None else arguments)
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
+    except BrokenPipeError:
+        # Python would try to flush it again as it exits, and complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(1) from None
+
+
+def _run(arguments: Sequence[str]) -> None:
+    # These take long enough to import that Ctrl-C may land in them.
+    from graphkiln.cli.commands import app
+    from graphkiln.cli.terminal import print_error
+
+    try:
+        app([_HOME.sub(lambda home: local_path(home[0]), x) for x in arguments], prog_name="graphkiln")
     except KilnError as error:
         print_error(str(error))
         raise SystemExit(1) from None
+    finally:
+        if sys.stdout:
+            sys.stdout.flush()

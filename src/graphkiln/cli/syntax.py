@@ -13,12 +13,15 @@ from graphkiln.tools.arrays import read_array
 T = TypeVar("T")
 
 # An x parts sizes only beside a digit, so that a symbol such as max_length stays whole.
-_TIMES = re.compile(r"(?<=\d)x|x(?=\d)")
+_TIMES = re.compile(r"\s*[\N{MULTIPLICATION SIGN}*]\s*|\s+[xX]\s+|(?<=\d)[xX](?!_)|[xX](?=\d)|\s+")
 _SYMBOL = re.compile(r"[^\W\d][\w.]*")
+# A comma parts the sizes of a gear only after one, since a name may hold commas.
+_AFTER_SIZE = re.compile(r"(=[\d:\s]+),\s*")
 
 
 def parse_shapes(items: Iterable[str]) -> dict[str, tuple[int | str, ...]]:
-    return _assignments("--shape", items, _shape, "NAME=SIZES, such as x=1,3,224,224 or x=batch,128")
+    """A shape with no name goes under "", which stands for the only input."""
+    return _assignments("--shape", items, _shape, "NAME=SIZES, such as x=1,3,224,224 or x=batch,128", nameless=True)
 
 
 def parse_dims(items: Iterable[str]) -> dict[str, int | tuple[int, int]]:
@@ -26,7 +29,8 @@ def parse_dims(items: Iterable[str]) -> dict[str, int | tuple[int, int]]:
 
 
 def parse_gears(items: Iterable[str]) -> list[dict[str, int | tuple[int, int]]]:
-    return [_assignments("--gear", item.split(","), _dim, "NAME=SIZE,..., such as batch=1,seq=32") for item in items]
+    form = "NAME=SIZE,..., such as batch=1,seq=32"
+    return [_assignments("--gear", _AFTER_SIZE.sub("\\1\0", item).split("\0"), _dim, form) for item in items]
 
 
 def parse_constants(items: Iterable[str]) -> dict[str, Any]:
@@ -52,22 +56,30 @@ def parse_pairs(items: Iterable[str]) -> dict[str, str]:
 
 
 def parse_inputs(items: Iterable[str]) -> list[tuple[str | None, Path]]:
-    """Each file, with the name of its input if it has one. A path may itself hold an equals sign."""
+    """Each file, with the name of its input if it has one. A name and a path may both hold equals signs."""
     files: list[tuple[str | None, Path]] = []
     for item in items:
-        name, equals, path = item.partition("=")
-        files.append((name, Path(path)) if equals and not os.path.exists(item) else (None, Path(item)))
+        name, path = _split_at_file(item)
+        files.append((name, Path(path)) if name and not os.path.exists(item) else (None, Path(item)))
     return files
 
 
-def _assignments(option: str, items: Iterable[str], parse: Callable[[str], T], form: str) -> dict[str, T]:
+def _split_at_file(item: str) -> tuple[str, str]:
+    """At the first equals sign that the path of a file follows, or else the first. With none, the name is empty."""
+    splits = [(item[: match.start()], item[match.end() :]) for match in re.finditer("=", item)] or [("", item)]
+    return next((split for split in splits if os.path.exists(split[1])), splits[0])
+
+
+def _assignments(
+    option: str, items: Iterable[str], parse: Callable[[str], T], form: str, nameless: bool = False
+) -> dict[str, T]:
     found: dict[str, T] = {}
     for item in items:
-        name, equals, text = item.partition("=")
+        name, text = _split_at_file(item) if _is_npy(item) else item.rpartition("=")[::2]
         if name in found:
-            raise OptionError(f"{option} gives {name!r} twice")
+            raise OptionError(f"{option} gives {name!r} twice" if name else f"{option} must name its input, as NAME=")
         try:
-            if not (name and equals):
+            if not name and not (nameless and text == item and re.search(r"[\d,]", text)):
                 raise ValueError(item)
             found[name] = parse(text.strip())
         except ValueError:
@@ -76,7 +88,9 @@ def _assignments(option: str, items: Iterable[str], parse: Callable[[str], T], f
 
 
 def _shape(text: str) -> tuple[int | str, ...]:
-    parts = [part.strip() for part in (text.split(",") if "," in text else _TIMES.split(text))] if text else []
+    if text[:1] + text[-1:] in ("()", "[]"):
+        text = text[1:-1].strip().removesuffix(",")
+    parts = [part.strip(" '\"") for part in (text.split(",") if "," in text else _TIMES.split(text))] if text else []
     return tuple(part if _SYMBOL.fullmatch(part) else _size(part) for part in parts)
 
 
@@ -86,10 +100,14 @@ def _dim(text: str) -> int | tuple[int, int]:
 
 
 def _size(text: str) -> int:
-    if not text.isdecimal():
+    if not text.strip().isdecimal():
         raise ValueError(text)
     return int(text)
 
 
 def _constant(text: str) -> Any:
-    return read_array(Path(text)) if text.endswith(".npy") else json.loads(text)
+    return read_array(Path(text)) if _is_npy(text) else json.loads(text)
+
+
+def _is_npy(text: str) -> bool:
+    return text.lower().endswith(".npy")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from types import MethodType
 from typing import Any, overload
 
+from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.errors import InputError, ModelError, OptionError, suggest
 from graphkiln.compiler.entry import compile
 from graphkiln.frontends.jit import Graph, Traced, number_input
@@ -49,10 +50,6 @@ class Jitted:
         parameters = self._signature.parameters
         self._positional = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._rest = next((name for name, p in parameters.items() if p.kind is p.VAR_POSITIONAL), "args")
-        known = [name for name in inspect.signature(compile).parameters if name not in _SETTLED]
-        for name in options:
-            if name not in known:
-                raise OptionError(f"jit has no option {name!r}. {suggest(name, ['threads', 'static', *known])}")
         for name in self._static:
             if name not in parameters:
                 raise OptionError(f"static= names {name!r}, which is not a parameter. {suggest(name, parameters)}")
@@ -126,6 +123,7 @@ class Jitted:
 def jit(function: Callable[..., Any], /, **options: Any) -> Jitted: ...
 @overload
 def jit(**options: Any) -> Callable[[Callable[..., Any]], Jitted]: ...
+@explain_calls
 def jit(
     function: Callable[..., Any] | None = None,
     /,
@@ -140,6 +138,7 @@ def jit(
     Arrays and floats may change from call to call. Other arguments, and the parameters named in `static`, are fixed in
     the code, so a new value compiles again. `options` are those of `compile`. docs/python.md is the guide.
     """
+    check_keywords(jit, options, [name for name in inspect.signature(compile).parameters if name not in _SETTLED])
 
     def decorate(function: Callable[..., Any]) -> Jitted:
         return Jitted(function, threads, static, cache_size, options)

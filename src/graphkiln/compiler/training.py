@@ -1,15 +1,18 @@
 """`compile_training`: a PyTorch module, a loss and an optimiser as one native step."""
 
 import gc
+import inspect
 from numbers import Integral, Real
 from typing import Any
 
+from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.errors import OptionError
 from graphkiln.compiler.entry import compile
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.native import libc
 
 
+@explain_calls
 def compile_training(
     module: Any,
     loss: Any,
@@ -22,6 +25,7 @@ def compile_training(
     **options: Any,
 ) -> Model:
     """Each run takes [input, target], makes one step, and gives the loss. docs/training.md describes the options."""
+    check_keywords(compile_training, options, list(inspect.signature(compile).parameters)[1:])
     if not isinstance(seed, Integral):
         raise OptionError(f"seed= takes a whole number, not {seed!r}")
     if max_grad_norm is not None and not (isinstance(max_grad_norm, Real) and float(max_grad_norm) > 0):

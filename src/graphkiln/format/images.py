@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from graphkiln import symbolic as sym
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import suggest
 from graphkiln.symbolic import Dim, Shape
 
@@ -45,6 +46,7 @@ STANDARDS = {
 }
 
 
+@explain_calls
 @dataclass(frozen=True, kw_only=True)
 class ImageInput:
     """How uint8 frames become an input of a model. The steps run in the order of the fields."""

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.base.reading import Kind, read_file
 
 VERSION = 1
 
 
+@explain_calls
 @dataclass(frozen=True)
 class Schedule:
     """A group's axes from the outermost loop to the innermost, and the axis at which its tiles are cut.

@@ -1,5 +1,6 @@
 """AIPP configurations: protobuf text with an `aipp_op` block for each image input."""
 
+import json
 import os
 import re
 from functools import cache
@@ -33,9 +34,10 @@ _KEYS = {
 
 def read_aipp(path: str | os.PathLike[str]) -> dict[int, ImageInput]:
     """The settings in a file, by the number of the input that they are for."""
-    text = re.sub(r"\r\n?", "\n", read_file(path, Kind.AIPP).decode("utf-8-sig", errors="replace"))
+    data = read_file(path, Kind.AIPP)
+    text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data), errors="replace"))
     if "\0" in text:
-        raise OptionError(f"{path} is not UTF-8 text. Save the AIPP configuration as UTF-8.")
+        raise OptionError(f"{path} is not text. Save the AIPP configuration as UTF-8.")
     try:
         blocks = text_format.Parse(text, _message_class()()).aipp_op
     except text_format.ParseError as error:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphkiln import ops
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.dtypes import DType
 from graphkiln.base.errors import ModelError, OptionError, suggest
 from graphkiln.frontends.adapters import OVERRIDES, Mode
@@ -21,6 +22,7 @@ from graphkiln.symbolic import Expr
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+@explain_calls
 def register_op(frontend: str, name: str, *, domain: str = "", mode: Mode | None = None) -> Callable[[F], F]:
     """A decorator that makes a function the meaning of an operator, in every later compilation.
 
@@ -38,6 +40,7 @@ def register_op(frontend: str, name: str, *, domain: str = "", mode: Mode | None
     return register
 
 
+@explain_calls
 def unregister_op(frontend: str, name: str, *, domain: str = "", mode: Mode | None = None) -> None:
     """Undo `register_op` with the same arguments. A built-in operator of that name comes back."""
     key = _key(frontend, name, domain, mode)
@@ -113,6 +116,7 @@ def _take_back(tape: Tape, x: Any) -> Any:
     return tensor(x) if isinstance(x, Expr) else ops.constant(np.array(x))
 
 
+@explain_calls
 def call_kernel(
     emit: Callable[..., object],
     inputs: Sequence[Any],

@@ -1,7 +1,7 @@
 """The shapes and values that the caller's options give to a model's inputs, whatever its format."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,7 +15,7 @@ from graphkiln.format.description import Port
 from graphkiln.graph import Parameter, Value, parameter
 from graphkiln.ops.dynamic import NotKnownError
 from graphkiln.ops.regions import parameters_behind
-from graphkiln.runtime.feed import accept
+from graphkiln.runtime.feed import accept, name_shapes
 from graphkiln.symbolic import Dim
 
 _FIX_SIZES = "symbolic sizes. Fix them with shapes= or dims=."
@@ -28,6 +28,7 @@ class Declared:
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...] | None
+    has_default: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,8 @@ class Signature:
 
 def bind_inputs(declared: Sequence[Declared], signature: Signature) -> dict[str, Value]:
     """A parameter for each input, or a constant where the caller has fixed its value."""
-    names = [x.name for x in declared]
+    names, required = [x.name for x in declared], [x.name for x in declared if not x.has_default]
+    signature = replace(signature, shapes=name_shapes(signature.shapes, required))
     for option, given in (("shapes", signature.shapes), ("constants", signature.constants)):
         for name in given:
             if name not in names:

@@ -5,8 +5,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.dtypes import Array
-from graphkiln.base.errors import RunError
+from graphkiln.base.errors import OptionError, RunError
 from graphkiln.runtime import native
 
 # A cached block serves a request down to this fraction of its size.
@@ -21,6 +22,7 @@ class Allocator(Protocol):
         """Take back what `allocate` gave. No run uses it and no array refers to it. Any thread may make the call."""
 
 
+@explain_calls
 class CachingAllocator:
     """Keeps the last few blocks that it was given back, since fresh pages cost more than most kernels do.
 
@@ -29,6 +31,8 @@ class CachingAllocator:
     """
 
     def __init__(self, blocks: int = 16) -> None:
+        if not isinstance(blocks, int) or blocks < 0:
+            raise OptionError(f"a CachingAllocator keeps a whole number of blocks, not {blocks!r}")
         self._most, self._cached = blocks, dict[int, Array]()
 
     def allocate(self, size: int, alignment: int) -> Array:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.base.dtypes import Array
-from graphkiln.base.errors import FileError, OptionError
+from graphkiln.base.errors import FileError
 from graphkiln.base.files import replace_atomically
 from graphkiln.base.reading import Kind, read_file
 
@@ -25,11 +25,6 @@ _CODES = {
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint", "float") for bits in (8, 16, 32, 64)},
 }
 _NAMES = {code: name for name, code in _CODES.items()}
-
-
-def check_path(path: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise OptionError(f"a checkpoint needs the path of a file, not {type(path).__name__}")
 
 
 def write_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Array], weights_only: bool) -> None:

@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Never, Self
 
 import numpy as np
 
 from graphkiln.base import limits
+from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
+from graphkiln.base.files import local_path
 from graphkiln.format.file import FilePath
 from graphkiln.runtime.allocators import Allocator
 from graphkiln.runtime.deadlines import deadline_of, held_by
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
 Out = Mapping[str, Array] | Sequence[Array | None] | None
 
 
+@explain_calls
 class Executor:
     """Owns the memory for runs of one model. Calls from several threads take turns."""
 
@@ -127,27 +130,30 @@ class Executor:
         with self._changing() as state:
             initialise(state, self._package)
 
+    @explain_calls
     def assign(self, values: Mapping[str, Any]) -> None:
         """Set some variables, or none if any value does not fit. Values are converted as a feed's are."""
         with self._changing() as state:
             for name, array in accept_values(values, state).items():
                 state[name][...] = array
 
+    @explain_calls
     def save_checkpoint(self, path: FilePath, *, weights_only: bool = False) -> None:
         """Write the variables as safetensors, atomically. Of several ranks only the first writes, and none waits."""
-        from graphkiln.runtime.checkpoint import check_path, write_checkpoint
+        from graphkiln.runtime.checkpoint import write_checkpoint
 
-        check_path(path)
+        path = local_path(path, "the path of a checkpoint")
         with self._lock, self._session._lock:
             self._check_open()
             if self.rank == 0:
                 write_checkpoint(path, self._state, weights_only)
 
+    @explain_calls
     def load_checkpoint(self, path: FilePath, *, partial: bool = False) -> None:
         """Set all variables from a safetensors file, or none. With `partial`, those that it lacks keep their values."""
-        from graphkiln.runtime.checkpoint import check_path, read_checkpoint
+        from graphkiln.runtime.checkpoint import read_checkpoint
 
-        check_path(path)
+        path = local_path(path, "the path of a checkpoint")
         with self._changing() as state:
             for name, array in read_checkpoint(path, state, partial).items():
                 state[name][...] = array
@@ -165,14 +171,17 @@ class Executor:
             self._session._before_change()
             yield self._state
 
-    def run(self, feed: Feed, out: Out = None, timeout: float | None = None) -> Results:
+    def run(self, feed: Feed, out: Out = None, timeout: float | None = None, **unknown: Never) -> Results:
         """Run once. The results belong to the caller: no later run changes them, unless it is given them as `out`."""
+        if unknown:  # `explain_calls` would add a call to every run
+            check_keywords(Executor.run, unknown)
         if self._joins_stream and not self._stream._is_current():
             return self._submit(feed, out, timeout, self._stream).await_or_stop(timeout)
         inputs, overridden = self._runner.intake.take(feed)
         given = None if out is None else self._runner.outlet.destinations(out, inputs)
         return self._run(inputs, overridden, given, 0 if timeout is None else deadline_of(timeout), None)
 
+    @explain_calls
     def submit(
         self, feed: Feed, out: Out = None, timeout: float | None = None, *, stream: Stream | None = None
     ) -> Future[Results]:
@@ -194,6 +203,7 @@ class Executor:
         stream._enqueue(partial(future.carry_out, partial(self._run, inputs, overridden, given, deadline, future)))
         return future
 
+    @explain_calls
     def fit(
         self,
         data: Iterable[Feed],
@@ -208,6 +218,7 @@ class Executor:
 
         return fit(self, data, iterations_per_loop, steps, capacity, progress)
 
+    @explain_calls
     def subscribe(self, subscriber: Subscriber) -> None:
         """Tell it about every run that starts from now on. Subscribers are called in the order in which they came."""
         from graphkiln.runtime.subscribers.events import Subscriber
@@ -216,6 +227,7 @@ class Executor:
             raise OptionError(f"a subscriber must be an instance of gk.Subscriber, not {subscriber!r}")
         self._subscribers[id(subscriber)] = subscriber
 
+    @explain_calls
     def unsubscribe(self, subscriber: Subscriber) -> None:
         """A run that is under way still tells it the rest."""
         if self._subscribers.pop(id(subscriber), None) is None:

@@ -3,17 +3,18 @@
 from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
-from graphkiln.base.errors import InputError, suggest
+from graphkiln.base.errors import InputError, OptionError, suggest
 from graphkiln.format import abi
 from graphkiln.format.description import Description, Port
 from graphkiln.runtime.frames import public_inputs, unpack
 
+T = TypeVar("T")
 Feed = Mapping[str, Any] | Sequence[Any]
 _shape, _shape_and_strides = attrgetter("shape"), attrgetter("shape", "strides")
 
@@ -82,6 +83,17 @@ def arrange(feed: Feed, ports: Sequence[Port], defaults: Mapping[str, Array]) ->
     return [*feed, *(defaults[name] for name in names[len(feed) :])], len(feed) > len(required)
 
 
+def name_shapes(shapes: Mapping[str, T], required: Sequence[str]) -> Mapping[str, T]:
+    """The command line puts a shape that has no name under "". It is for the only input that a feed must give."""
+    if "" not in shapes:
+        return shapes
+    if len(required) != 1:
+        raise OptionError(f"say which input the shape is for, as --shape NAME=SIZES. The inputs are {list(required)}.")
+    if required[0] in shapes:
+        raise OptionError(f"the shape of {required[0]!r} is given twice")
+    return {name or required[0]: shape for name, shape in shapes.items()}
+
+
 def accept(item: Any, port: Port) -> Array:
     """`item` as an array that generated code can read. Only Python's own numbers and lists change type."""
     wanted = port.dtype.numpy
@@ -92,7 +104,7 @@ def accept(item: Any, port: Port) -> Array:
         array = array.view(wanted)  # An .npy file keeps such an array's bytes, but not its type.
     if array.dtype != wanted:
         if array.dtype.newbyteorder() != wanted:
-            raise InputError(f"input {port.name!r} must be {wanted}, not {array.dtype}. Convert it with astype.")
+            raise InputError(f"input {port.name!r} must be {wanted}, not {array.dtype}. {_advice(array, wanted)}")
         array = array.astype(wanted)
     if array.flags.c_contiguous:
         return array
@@ -103,6 +115,11 @@ def accept(item: Any, port: Port) -> Array:
         )
     in_place = port.layout == "strided" and not any(stride % array.itemsize for stride in array.strides)
     return array if in_place else np.ascontiguousarray(array)
+
+
+def _advice(array: Array, wanted: np.dtype[Any]) -> str:
+    name = f"{'ml_dtypes' if wanted.isbuiltin == 2 else 'np'}.{wanted.name}"
+    return f"Convert it with .astype({name})." if array.dtype.kind not in "OSU" else "Give an array of numbers."
 
 
 def _convert(item: Any, port: Port) -> Array:

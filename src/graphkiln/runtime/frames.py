@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.dtypes import U8, Array
 from graphkiln.base.errors import InputError
 from graphkiln.base.records import record
@@ -15,6 +16,7 @@ from graphkiln.format.description import Description, ImagePort, Port
 from graphkiln.format.images import ImageInput
 
 
+@explain_calls
 @dataclass(frozen=True, eq=False)
 class Frame:
     """Frames for a dynamic image input, with their settings: one for all, or a list with one for each."""

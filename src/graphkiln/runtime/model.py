@@ -4,12 +4,14 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
+from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError
+from graphkiln.base.files import local_path
 from graphkiln.base.records import record
 from graphkiln.format.description import Memory, Package, Port, Variant
 from graphkiln.format.file import FilePath, name_of, package_to_bytes, read_package, write_package
@@ -90,17 +92,19 @@ class Model:
         """The schedule that each fused group follows. `compile` takes changed ones back."""
         return tuple(step.schedule for step in self._variants[0].steps if step.schedule)
 
-    def run(self, feed: Feed) -> dict[str, Array]:
+    def run(self, feed: Feed, **unknown: Never) -> dict[str, Array]:
         """Run on a default executor, which the first call makes."""
+        if unknown:
+            check_keywords(Model.run, unknown)
         return self._executor.run(feed)
 
+    @explain_calls
     def save(self, path: FilePath, weight_folder: FilePath | None = None) -> None:
         """Write a .kiln file. If that fails, a file already at `path` stays as it was.
 
         With a `weight_folder`, which models may share, each large weight is a file there.
         """
-        _check_folder(weight_folder)
-        write_package(self._package, path, weight_folder)
+        write_package(self._package, local_path(path), _folder(weight_folder))
 
     def __reduce__(self) -> tuple[object, ...]:
         return _unpickle, (package_to_bytes(self._package), self._origin)
@@ -128,6 +132,7 @@ class Model:
         return Executor(self)
 
 
+@explain_calls
 def load(
     path: FilePath | bytes, *, weight_folder: FilePath | None = None, weights: Mapping[str, Any] | None = None
 ) -> Model:
@@ -140,8 +145,8 @@ def load(
         raise OptionError(f"load takes the path or the bytes of a .kiln file, not {type(path).__name__}")
     if not isinstance(weights, Mapping | None):
         raise OptionError(f"weights= maps keys of Model.weights to buffers, and cannot be {type(weights).__name__}")
-    _check_folder(weight_folder)
-    model = Model(read_package(source, weight_folder, weights), name_of(source))
+    source = source if isinstance(source, bytes) else local_path(source)
+    model = Model(read_package(source, _folder(weight_folder), weights), name_of(source))
     _ = model._loaded  # refuse a file for another processor now, not at the first run
     return model
 
@@ -151,9 +156,8 @@ def _unpickle(contents: bytes, origin: str) -> Model:
     return Model(read_package(contents), origin)
 
 
-def _check_folder(folder: object) -> None:
-    if not isinstance(folder, str | os.PathLike | None):
-        raise OptionError(f"weight_folder= takes the path of a folder, not {type(folder).__name__}")
+def _folder(folder: object) -> str | None:
+    return None if folder is None else local_path(folder, "weight_folder=")
 
 
 def _spec(port: Port) -> TensorSpec:

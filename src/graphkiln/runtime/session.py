@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
 from graphkiln.format.description import Package
@@ -15,6 +16,7 @@ from graphkiln.runtime.native import allocate
 from graphkiln.runtime.variables import Snapshot, initialise
 
 
+@explain_calls
 class Session:
     """Owns variables by name. The executors that share it see the same ones, and take turns to run."""
 

@@ -11,12 +11,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import OptionError, RunError
 
 # A stream with nothing to do keeps its thread for this many seconds.
 _LINGER = 0.2
 
 
+@explain_calls
 class Event:
     """A point in a stream's work, from `Stream.record`. One made directly is reached when `set` is called."""
 
@@ -34,6 +36,7 @@ class Event:
         return self._reached.wait(timeout)
 
 
+@explain_calls
 class Stream:
     """A queue of work that runs in order, on a thread that exists only while there is some."""
 
@@ -89,6 +92,7 @@ class Stream:
                 sys.excepthook(*sys.exc_info())
 
 
+@explain_calls
 class StreamPool:
     """Streams that models compiled with `streams=N` borrow for their further ones, a run at a time.
 

@@ -60,7 +60,7 @@ def read_feed(files: Iterable[tuple[str | None, Path]]) -> Feed:
     files = list(files)
     feed: dict[str, Array] = {}
     for name, path in files:
-        if name is None and path.suffix == ".npy":
+        if name is None and path.suffix.lower() == ".npy":
             if len(files) > 1:
                 raise OptionError(f"say which input {path} is for, as --input NAME={path}")
             return [read_array(path)]
@@ -73,12 +73,12 @@ def read_feed(files: Iterable[tuple[str | None, Path]]) -> Feed:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write an .npz file, or an .npy file if that is the suffix."""
-    if path.suffix == ".npy" and len(arrays) != 1:
+    if path.suffix.lower() == ".npy" and len(arrays) != 1:
         raise OptionError(f"{path} can hold one array, and there are {len(arrays)}. Name an .npz file instead.")
     # The format has no names for the types of ml_dtypes, so those go as plain bytes.
     arrays = {name: x.view(f"V{x.itemsize}") if x.dtype.isbuiltin == 2 else x for name, x in arrays.items()}
     with write_atomically(path) as file:
-        if path.suffix == ".npy":
+        if path.suffix.lower() == ".npy":
             np.lib.format.write_array(file, next(iter(arrays.values())), allow_pickle=False)
             return
         # np.savez takes the names as keywords, so "file" and "allow_pickle" would clash with its own.

@@ -19,7 +19,7 @@ Progress: TypeAlias = Callable[[str, int, int], None]
 
 def is_compiled(path: Path) -> bool:
     """Whether this is meant as a .kiln file. The suffix counts too, so that a broken one is reported as such."""
-    if path.suffix == ".kiln":
+    if path.suffix.lower() == ".kiln":
         return True
     with suppress(OSError):
         if path.is_file():

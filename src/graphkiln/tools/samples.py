@@ -11,7 +11,7 @@ from graphkiln.base.dtypes import U8
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.format.description import ImagePort, Port
 from graphkiln.format.images import fixed_size, frame_shape
-from graphkiln.runtime.feed import Feed, accept, arrange
+from graphkiln.runtime.feed import Feed, accept, arrange, name_shapes
 from graphkiln.runtime.frames import Frame, public_inputs
 from graphkiln.runtime.model import Model
 from graphkiln.tools.models import Options, Progress, is_compiled, open_model
@@ -40,7 +40,7 @@ def sample_sizes(model: Model, shapes: Shapes | None = None, dims: Dims | None =
         if name not in sizes:
             raise OptionError(f"the model has no free size {name!r}. {suggest(name, sorted(sizes))}")
         sizes[name] = size if isinstance(size, int) else size[1]
-    for name, shape in (shapes or {}).items():
+    for name, shape in name_shapes(shapes or {}, list(ports)).items():
         if name not in ports:
             raise OptionError(f"the model has no input {name!r}. {suggest(name, ports)}")
         declared = ports[name].shape

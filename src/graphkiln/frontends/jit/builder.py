@@ -8,6 +8,7 @@ import numpy as np
 from graphkiln import graph as ir
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.jit import layers
 from graphkiln.frontends.jit.array import Traced, record
@@ -21,6 +22,7 @@ from graphkiln.symbolic import Dim
 PerAxis = int | Sequence[Any]
 
 
+@explain_calls
 class Graph:
     """A model written in Python, for `compile`. Its values take NumPy's operators and functions.
 
@@ -34,14 +36,17 @@ class Graph:
         self._inputs: dict[Declared, Slot] = {}
         self._outputs: dict[str, Slot] = {}
 
+    @explain_calls
     def input(self, name: str, dtype: Any, shape: Sequence[int | str]) -> Traced:
         """A string in place of a size names a symbol, whose value each run takes from its arrays."""
         return self._input(name, dtype, shape)
 
+    @explain_calls
     def constant(self, array: Any, dtype: Any = None) -> Traced:
         """A copy of an array."""
         return self._apply("constant", as_array, array, dtype)
 
+    @explain_calls
     def output(self, name: str, value: Any) -> None:
         self._check_name("output", name, list(self._outputs))
         self._outputs[name] = self._slot(value)
@@ -59,21 +64,26 @@ class Graph:
     def relu(self, x: Traced) -> Traced:
         return self._apply("relu", layers.relu, x)
 
+    @explain_calls
     def gelu(self, x: Traced, *, approximate: bool = False) -> Traced:
         """With `approximate`, the form that uses tanh."""
         return self._apply("gelu", layers.gelu, x, approximate)
 
+    @explain_calls
     def softmax(self, x: Traced, axis: int = -1) -> Traced:
         return self._apply("softmax", layers.softmax, x, axis)
 
+    @explain_calls
     def log_softmax(self, x: Traced, axis: int = -1) -> Traced:
         return self._apply("log_softmax", layers.log_softmax, x, axis)
 
+    @explain_calls
     def layer_norm(
         self, x: Traced, gain: Any = None, bias: Any = None, *, axis: int | Sequence[int] = -1, epsilon: float = 1e-5
     ) -> Traced:
         return self._apply("layer_norm", layers.layer_norm, x, gain, bias, axis, epsilon)
 
+    @explain_calls
     def conv(
         self,
         x: Traced,
@@ -88,6 +98,7 @@ class Graph:
         """`x` is [batch, channels, *space], and the weights are [outputs, channels / groups, *window]."""
         return self._apply("conv", layers.conv, x, weights, bias, stride, padding, dilation, groups)
 
+    @explain_calls
     def max_pool(
         self, x: Traced, size: PerAxis, *, stride: PerAxis | None = None, padding: PerAxis = 0, dilation: PerAxis = 1
     ) -> Traced:

@@ -127,7 +127,7 @@ def _kind(type_: TypeProto) -> str:
 
 def _declare_optional(x: ValueInfoProto, default: Array) -> Declared:
     """The default has the last word where the declaration is missing or stale."""
-    exact = Declared(x.name, dtype_of(default.dtype), default.shape)
+    exact = Declared(x.name, dtype_of(default.dtype), default.shape, has_default=True)
     if not x.type.tensor_type.elem_type or (shape := declare(x.name, x.type).shape) is None:
         return exact
     fits = len(shape) == default.ndim and all(a == b for a, b in zip(shape, default.shape) if isinstance(a, int))

@@ -24,6 +24,7 @@ from graphkiln.frontends.signature import Declared, Signature, bind_inputs
 from graphkiln.frontends.skimming import Layout, Skimmed, skim
 from graphkiln.graph import Value
 from graphkiln.ops.items import Item
+from graphkiln.runtime.feed import name_shapes
 
 # The standard's names for an attribute that is the number of an element type.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
@@ -113,7 +114,9 @@ def _stored(graph: GraphProto, storage: Skimmed, survey: Survey) -> dict[str, It
 
 def _inputs(model: ModelProto, signature: Signature, survey: Survey) -> dict[str, Value]:
     """The inputs that can be bound, less those that keep their default."""
-    stored, chosen = initializers(model.graph), {*signature.shapes, *signature.constants}
+    stored = initializers(model.graph)
+    shapes = name_shapes(signature.shapes, [x.name for x in model.graph.input if x.name not in stored])
+    chosen = {*shapes, *signature.constants}
     declared: list[Declared] = []
     for x in model.graph.input:
         if x.name not in stored:
@@ -126,7 +129,7 @@ def _inputs(model: ModelProto, signature: Signature, survey: Survey) -> dict[str
             if (found := importer.declare(x.name, x.type)).shape is not None or x.name in chosen:
                 declared.append(found)
     lost = {x.name for x in model.graph.input} - {x.name for x in declared}
-    shapes = {name: shape for name, shape in signature.shapes.items() if name not in lost}
+    shapes = {name: shape for name, shape in shapes.items() if name not in lost}
     constants = {name: x for name, x in signature.constants.items() if name not in lost}
     inputs = bind_inputs(declared, replace(signature, shapes=shapes, constants=constants))
     return {name: x for name, x in inputs.items() if name not in stored or name in constants}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.dtypes import dtype_of
 from graphkiln.base.errors import RunError
 from graphkiln.runtime.subscribers.events import KernelEvent, ModelEvent, Subscriber, Tensors
@@ -21,6 +22,7 @@ class Finding:
     nodes: tuple[str, ...] = ()
 
 
+@explain_calls
 class NanDetector(Subscriber):
     """Sets `finding` afresh in each run, and unless `stop` is false raises it as a RunError.
 

@@ -10,13 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.dtypes import dtype_of
 from graphkiln.base.errors import FileError, OptionError
+from graphkiln.base.files import local_path
 from graphkiln.runtime.subscribers.events import KernelEvent, ModelEvent, Subscriber, Tensors
 
 _LONGEST_NAME = 80
 
 
+@explain_calls
 class TensorDumper(Subscriber):
     """Gives each run a new folder, with its inputs, its outputs, and the results of the kernels that `when` accepts."""
 
@@ -25,7 +28,7 @@ class TensorDumper(Subscriber):
             raise OptionError(f"a TensorDumper needs the path of a folder, not {folder!r}")
         if when is not None and not callable(when):
             raise OptionError(f"when= takes a function of a kernel's event, not {when!r}")
-        self._root = self._folder = Path(folder).absolute()
+        self._root = self._folder = Path(local_path(folder)).absolute()
         self._when, self._runs, self._files, self._lock = when, 0, 0, threading.Lock()
 
     def on_model_start(self, event: ModelEvent) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Any, NamedTuple
 
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import OptionError
 from graphkiln.base.files import write_atomically
 from graphkiln.base.text import visible
@@ -43,6 +44,7 @@ class _Run(NamedTuple):
     launches: list[_Launch]
 
 
+@explain_calls
 class Profiler(Subscriber):
     """Keeps the kernels' times in the last `runs` runs that succeeded."""
 

@@ -3,10 +3,12 @@
 import sys
 from typing import TextIO
 
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import OptionError
 from graphkiln.runtime.subscribers.events import KernelEvent, ModelEvent, Subscriber, Tensors
 
 
+@explain_calls
 class Tracer(Subscriber):
     """Writes to `file`, or to standard error. Each line is flushed, so the last shows where a run hangs."""
 

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from types import MappingProxyType
 from typing import Any
 
+from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import InputError, OptionError, suggest
 from graphkiln.tools.buffers.buffer import Buffer, Group
 from graphkiln.tools.buffers.check import faults, peak, uses
@@ -25,6 +26,7 @@ TIME_LIMIT = 5.0
 _FAULTS_SHOWN, _BUFFERS_SHOWN = 10, 5
 
 
+@explain_calls
 def plan_buffers(
     source: Source,
     *,
