@@ -12,6 +12,7 @@ from graphkiln.cli import reports
 from graphkiln.cli.check import check
 from graphkiln.cli.options import AnyModel, AsJson, Inputs, Threads, with_compile_options
 from graphkiln.cli.plan import plan
+from graphkiln.cli.report import report
 from graphkiln.cli.syntax import parse_inputs
 from graphkiln.cli.terminal import compile_progress, print_json, print_line
 from graphkiln.cli.verify import verify
@@ -189,4 +190,5 @@ def inspect(
 
 app.command()(check)
 app.command()(verify)
+app.command()(report)
 app.command()(plan)

@@ -50,7 +50,7 @@ def diagrams(model: Model) -> tuple[Diagram, ...]:
 
 
 def step_graph(description: Description, steps: Sequence[Step]) -> Diagram:
-    """A variable stands once as it is read and once as written. Every edge but a carried one leads to a later vertex."""
+    """A variable stands once as it is read and once as written. Only a carried edge leads to an earlier vertex."""
     variables = [variable.port for variable in description.variables]
     vertices = [_port(f"input {n}", "input", port) for n, port in enumerate(description.inputs)]
     vertices += [_port(f"variable {n}", "variable", port) for n, port in enumerate(variables)]

@@ -1,0 +1,85 @@
+"""Running a model for its report: the kernels' times, the machine's limits, and the course of one run."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from graphkiln.base.errors import FileError, InputError, OptionError, RunError
+from graphkiln.format.description import Variant
+from graphkiln.runtime.executor import Executor
+from graphkiln.runtime.feed import Feed
+from graphkiln.runtime.model import Model
+from graphkiln.runtime.subscribers.events import KernelEvent
+from graphkiln.runtime.subscribers.profiler import KernelTime, Profiler
+from graphkiln.tools.samples import sample_feed
+from graphkiln.tools.timing import Latency, latency, time_rounds
+
+if TYPE_CHECKING:
+    from graphkiln.tools.roofline import Roofline
+
+_ROUNDS, _ROUND_SECONDS, _MOST_RUNS_A_ROUND, _LATENCY_SECONDS = 5, 0.15, 20, 0.3
+# Made-up inputs may never end a loop.
+_PATIENCE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Profile:
+    variant: Variant
+    # With those that came from data, as the last run left them.
+    sizes: dict[str, int]
+    threads: int
+    latency: Latency
+    kernels: tuple[KernelTime, ...]
+    roofline: "Roofline"
+    # The step, start and end of each launch in a run of median length, in nanoseconds.
+    launches: list[tuple[int, int, int]]
+
+
+def take_profile(model: Model, feed: Feed | None, sizing: Mapping[str, Any], threads: int | None) -> Profile | str:
+    """The profile, or why there is none. A fault in the caller's own feed is an error instead."""
+    try:
+        _ = model._loaded
+    except FileError as error:
+        return f"It cannot run here: {error}"
+    with Executor(model, threads) as executor:
+        if feed is not None:
+            return _profile(executor, feed)
+        try:
+            executor.run(feed := sample_feed(model, **sizing), timeout=_PATIENCE_SECONDS)
+            return _profile(executor, feed)
+        except (InputError, OptionError, RunError) as error:
+            return f"It cannot run on made-up inputs: {str(error).rstrip('.')}. Give real ones with --input."
+
+
+def _profile(executor: Executor, feed: Feed) -> Profile:
+    from graphkiln.tools.roofline import Gauges  # it brings in the compiler
+
+    (rounds,) = time_rounds([lambda: executor.run(feed)], _LATENCY_SECONDS)
+    geometry, host = executor._runner.workspace.geometry, executor._runner._host
+    assert geometry is not None
+    variant, profiler = geometry.loaded.variant, Profiler(_ROUNDS * _MOST_RUNS_A_ROUND)
+    gauges = Gauges(variant.steps, variant.target, executor.threads)
+    executor.subscribe(profiler)
+    for _ in range(_ROUNDS):
+        deadline = time.perf_counter() + _ROUND_SECONDS
+        for _ in range(_MOST_RUNS_A_ROUND):
+            executor.run(feed)
+            if time.perf_counter() > deadline:
+                break
+        gauges.sample()
+    runs = sorted(profiler._runs, key=lambda run: sum(x.event.nanoseconds for x in run.launches))
+    launches = _without_pauses([x.event for x in runs[len(runs) // 2].launches])
+    sizes, kernels = dict(host.sizes if host else geometry.sizes), profiler.kernels()
+    return Profile(variant, sizes, executor.threads, latency(rounds), kernels, gauges.roofline(kernels), launches)
+
+
+def _without_pauses(events: Sequence[KernelEvent]) -> list[tuple[int, int, int]]:
+    """Cut out the time in which no kernel ran, since nearly all of that is the profiler's own."""
+    timed = sorted((min(span.start_ns for span in x.spans), x.nanoseconds, x.step) for x in events if x.spans)
+    launches, paused, busy_until = [], 0, 0
+    for start, length, step in timed:
+        paused += max(start - busy_until, 0)
+        busy_until = max(busy_until, start + length)
+        launches.append((step, start - paused, start + length - paused))
+    return launches
