@@ -10,7 +10,7 @@ Message: TypeAlias = Any
 # Each field is "number name type", with a star if it repeats. Enums are integers, so that unknown members survive.
 _FIELDS = {
     "Model": "1 ir_version string, 2 producer_name string, 7 graph Graph, 8 functions Graph*, 10 little_endian bool, "
-    "11 mind_ir_version int64, 12 primitives Primitive*",
+    "12 primitives Primitive*, 13 mind_ir_version int64",
     "Graph": "1 node Node*, 2 name string, 3 parameter Tensor*, 5 input Port*, 6 output Port*, 10 map_parameter bytes*",
     "Node": "1 input string*, 2 output string*, 3 name string, 4 op_type string, 5 attribute Attribute*, "
     "7 domain string",

@@ -1,5 +1,6 @@
 """From a .mindir file to its functions, with every name checked."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -15,6 +16,8 @@ from graphkiln.frontends.files import Storage, read_message
 from graphkiln.frontends.mindir.literals import port_type, read_tensor, read_type
 from graphkiln.frontends.mindir.messages import Message, Model
 
+# That of MindSpore 2.10.
+_NEWEST_REVISION = 3
 _CUT = "it is cut short, damaged, or not a MindIR model"
 # The first bytes that MindSpore writes with AES-GCM, AES-CBC and SM4-CBC.
 _ENCRYPTED = (b"\xd8\x5e\x3a\x7f", b"\xd9\x5e\x3a\x7f", b"\xda\x5e\x3a\x7f")
@@ -131,13 +134,15 @@ def parse_model(data: bytes) -> Message:
     model = Model()
     if data.startswith(_ENCRYPTED):
         raise UnsupportedError("the file is encrypted. Export the model again without enc_key.")
-    # MindIR starts with its version as a string, and ONNX with its version as a number.
-    if data.startswith(b"\x08"):
-        raise ModelError("not a MindIR model. If it is an ONNX model, give it the suffix .onnx.")
     try:
         model.ParseFromString(data)
     except (DecodeError, UnicodeDecodeError):
         raise ModelError(f"the file cannot be parsed: {_CUT}") from None
+    if not re.match(r"[01]\b|\D|$", str(model.ir_version)) or model.mind_ir_version > _NEWEST_REVISION:
+        raise UnsupportedError(
+            f"the file has MindIR version {model.ir_version}, revision {model.mind_ir_version}, and this graphkiln "
+            f"reads up to version 1, revision {_NEWEST_REVISION}. Upgrade graphkiln, or export with MindSpore 2.10."
+        )
     if not model.HasField("graph"):
         raise ModelError(f"the model has no graph: {_CUT}")
     if model.HasField("little_endian") and not model.little_endian:

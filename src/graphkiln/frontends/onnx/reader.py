@@ -5,10 +5,11 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from graphkiln.base.errors import ModelError
+from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.base.reading import Kind
 from graphkiln.frontends.files import read_message
 
+NEWEST_IR_VERSION = 14
 _CUT = "it is cut short, damaged, or not an ONNX model"
 
 
@@ -28,6 +29,11 @@ def parse_model(data: bytes) -> onnx.ModelProto:
 
 def check_whole(model: onnx.ModelProto) -> None:
     """Protobuf has no end mark, so a file that is cut between two fields parses, and lacks the later ones."""
+    if model.ir_version > NEWEST_IR_VERSION:
+        raise UnsupportedError(
+            f"the model has ONNX IR version {model.ir_version}, and this graphkiln reads up to {NEWEST_IR_VERSION}. "
+            "Export it with an older ir_version, or upgrade graphkiln."
+        )
     if not model.HasField("graph"):
         raise ModelError(f"the model has no graph: {_CUT}")
     if not model.opset_import:

@@ -24,7 +24,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args,
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, defs, helper
 
 from graphkiln.base.dtypes import Array, DType
-from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.base.errors import ModelError, UnsupportedError, last_resort
 from graphkiln.frontends.files import Storage
 from graphkiln.frontends.onnx.known import known_ints
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_tensor
@@ -127,7 +127,8 @@ def translate(
     for name, parameter in operator.parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty and name not in given:
             raise ModelError(f"the attribute {name!r} is missing")
-    results = operator.translation(*positional, **given)
+    with last_resort():
+        results = operator.translation(*positional, **given)
     results = results if isinstance(results, Sequence) else [results]
     if len(results) < output_count:
         raise ModelError(f"it has {output_count} outputs, but the operator gives {len(results)}")

@@ -10,12 +10,19 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import PT2ArchiveReader, _load_exported_programs, load_pt2
 
 from graphkiln.base.errors import FileError, ModelError
+from graphkiln.base.reading import HEAD_BYTES, Kind, impostor, open_to_read
 
 _ADVICE = "Write one with torch.export.save(torch.export.export(module, inputs), path)."
 
 
 def read_program(path: Path, largest: int | None = None) -> ExportedProgram:
     """A tensor of more than `largest` bytes is not read, and gets memory that is never touched."""
+    try:
+        with open_to_read(path) as file:
+            if problem := impostor(file.read(HEAD_BYTES), Kind.PT2):
+                raise ModelError(problem)
+    except OSError as error:
+        raise FileError(f"cannot read it: {error.strerror or error}") from None
     try:
         with zipfile.ZipFile(path) as archive:
             # In a file that is cut, zipfile may find the end of an archive that is one of its members.
@@ -24,8 +31,6 @@ def read_program(path: Path, largest: int | None = None) -> ExportedProgram:
             members = [name.partition("/")[2] for name in archive.namelist()]
             # PyTorch would take damaged weights as they are.
             damaged = archive.testzip() if largest is None else None
-    except OSError as error:
-        raise FileError(f"cannot read it: {error.strerror or error}") from None
     except Exception:  # Damage shows as any of several errors, from zipfile and from the decompressors.
         raise ModelError(f"it is cut short or damaged, or is not an exported program. {_ADVICE}") from None
     if "data.pkl" in members:
