@@ -172,6 +172,29 @@ class ChosenParameter(Counting):
         return x * weight
 
 
+class AssignByIndex(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.table = Parameter(Tensor(np.arange(12).reshape(4, 3), ms.float32), name="table")
+        self.other = Parameter(Tensor(np.arange(12).reshape(4, 3), ms.float32), name="other")
+
+    def construct(self, x, n):
+        rows, two = ops.stack([n % 4, (n + 1) % 4]), ops.stack([x, x * x + 1])
+        before = self.table * 1
+        self.table[rows] = two
+        self.table[1] = x
+        self.table[rows, 2] += x[:2]
+        self.table[:, :1] = 2.0
+        twice = ops.stack([n % 4, n % 4])
+        ops.scatter_add(self.other, twice, two)
+        ops.scatter_max(self.other, rows, two * 9)
+        ops.scatter_div(self.other, twice, two * two + 1)
+        ops.scatter_nd_sub(self.other, rows[None] % 3, x[:1])
+        ops.scatter_nd_mul(self.other, twice[:, None], two)
+        ops.index_add(self.other, rows, two, 0)
+        return before, ops.tensor_scatter_min(self.table, rows[:, None], -two), self.other * 1
+
+
 class Gated(nn.Cell):
     def __init__(self):
         super().__init__()
@@ -217,6 +240,7 @@ def main():
     cases = {
         "assign_in_branch": (AssignInBranch, feeds, {}),
         "assign_in_loop": (AssignInLoop, feeds, {}),
+        "assign_by_index": (AssignByIndex, feeds, {}),
         "nested_loops": (NestedLoops, feeds, {}),
         "break_and_continue": (BreakAndContinue, feeds, {}),
         "early_return": (EarlyReturn, feeds, {}),

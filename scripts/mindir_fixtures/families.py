@@ -322,6 +322,17 @@ FAMILIES["assorted"] = (
 )
 
 
+FAMILIES["edges"] = (
+    [np.float32([[np.inf, -np.inf, 7, 0], [25, -35, 0.5, 6]]), normal(1, 1, 2, 2, 2)],
+    [
+        lambda x, w: (ops.atan2(x, x[:, ::-1] * x), ops.atan2(x, -x), ops.log(ops.erfc(x[0, 2:]))),
+        lambda x, w: (ops.lgamma(w), ops.digamma(w), ops.erfinv(w / 4)),
+        lambda x, w: ops.Conv3DTranspose(1, 1, 2, pad_mode="same", stride=3)(w, w),
+    ],
+    [],
+)
+
+
 def export(name):
     inputs = FAMILIES[name][0]
     save(f"family_{name}", Family(members(*FAMILIES[name])), inputs)

@@ -31,9 +31,12 @@ def flip(x: Value, axes: Iterable[int]) -> Value:
 def tile(x: Value, counts: Sequence[Dim]) -> Value:
     """NumPy's `tile`: whichever of the shape and the counts is shorter gets ones in front."""
     x = unsqueeze(x, range(len(counts) - x.rank))
-    pairs = list(zip([*[1] * (x.rank - len(counts)), *counts], x.shape))
-    copies = broadcast_to(unsqueeze(x, range(0, 2 * x.rank, 2)), [n for pair in pairs for n in pair])
-    return reshape(copies, [count * size for count, size in pairs])
+    counts = [*[1] * (x.rank - len(counts)), *counts]
+    # Each axis is broadcast along a new one before it. Those of size 1 are left out, to keep the rank low.
+    sizes = [(have, want) for count, size in zip(counts, x.shape) for have, want in ((1, count), (size, size))]
+    spread = reshape(x, [have for have, want in sizes if want != 1])
+    copies = broadcast_to(spread, [want for _, want in sizes if want != 1])
+    return reshape(copies, [count * size for count, size in zip(counts, x.shape)])
 
 
 def roll(x: Value, shift: Dim, axis: int) -> Value:

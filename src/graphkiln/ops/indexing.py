@@ -6,8 +6,9 @@ from typing import TypeAlias
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
-from graphkiln.ops.core import normalize_axis, require
-from graphkiln.ops.views import broadcast_shapes, unsqueeze
+from graphkiln.ops.core import normalize_axis, require, sizes
+from graphkiln.ops.dynamic import NotKnownError
+from graphkiln.ops.views import broadcast_shapes, narrow, reshape, unsqueeze
 from graphkiln.symbolic import Dim, Shape
 
 Index: TypeAlias = Callable[..., Sequence[Dim | Value]]
@@ -25,6 +26,17 @@ def by_elements(x: Value, axis: int, indices: Value, shape: Shape | None = None)
     for other, (count, size) in enumerate(zip(shape, x.shape)):
         x = x if other == axis else require(x, sym.at_most(count, size), problem)
     return x, lambda *i: (*i[:axis], indices, *i[axis + 1 :])
+
+
+def by_coordinates(x: Value, indices: Value) -> tuple[Shape, Index]:
+    """For indices whose last axis has the leading coordinates in `x`: the shape of their choice, and where it lies."""
+    if not isinstance(depth := indices.shape[-1] if indices.rank else -1, int):
+        raise NotKnownError(f"the last size of the indices, {depth}, must be known", [sizes([depth])])
+    if not 0 <= depth <= x.rank:
+        raise ModelError(f"indices {list(indices.shape)} do not fit {list(x.shape)}")
+    outer, row = indices.shape[:-1], x.shape[depth:]
+    columns = [reshape(narrow(indices, -1, number, 1), outer + (1,) * len(row)) for number in range(depth)]
+    return outer + row, lambda *i: (*columns, *i[len(outer) :])
 
 
 def by_arrays(x: Value, arrays: Mapping[int, Value], together: bool) -> tuple[Shape, Index]:

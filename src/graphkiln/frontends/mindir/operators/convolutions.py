@@ -117,9 +117,22 @@ def _transposed(x: Value, weights: Value, over: Sliding, extras: Ints, groups: i
 
 @mindir_op("Conv3DTranspose")
 def conv_3d_transpose(
-    x: Value, weights: Value, *, strides: Ints, dilations: Ints, pad_list: Ints, output_padding: Ints, group: int
+    x: Value,
+    weights: Value,
+    *,
+    strides: Ints,
+    dilations: Ints,
+    pad_mode: str,
+    pad_list: Ints,
+    output_padding: Ints,
+    group: int,
 ) -> Value:
-    return _transposed(x, weights, sliding(strides, dilations, "pad", pad_list), output_padding, group)
+    over = sliding(strides, dilations, "pad", pad_list)
+    if pad_mode.lower() != "same":
+        return _transposed(x, weights, over, output_padding, group)
+    # The padding alone would leave the result short where the stride is longer than the window.
+    space = [n * stride for n, stride in zip(x.shape[2:], spatial(strides, 3))]
+    return _input_gradient(x, weights, (*x.shape[:2], *space), over, group)
 
 
 def _biased(y: Value, bias: Value | None) -> Value:

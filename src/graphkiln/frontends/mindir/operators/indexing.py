@@ -7,10 +7,10 @@ from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.mindir.operators.codes import Code, decode
 from graphkiln.frontends.mindir.operators.creation import fill_like, scalar
-from graphkiln.frontends.mindir.registry import Shape, mindir_op
+from graphkiln.frontends.mindir.registry import Ref, Shape, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops import selection
-from graphkiln.ops.indexing import Index, by_elements
+from graphkiln.ops.indexing import by_coordinates, by_elements
 from graphkiln.ops.reductions import Combiner
 
 _COMBINERS: dict[Code, Combiner | None] = {0: None, 1: "add", 2: "mul", "none": None, "add": "add"}
@@ -48,6 +48,11 @@ def index_add(x: Value, axis: int, indices: Value, rows: Value, alpha: float = 1
     chosen = ops.reshape(indices, [rows.shape[axis]] + [1] * (x.rank - axis - 1))
     x, target = by_elements(x, axis, chosen, rows.shape)
     return ops.scatter(x, rows * alpha, target, "add")
+
+
+@mindir_op("IndexAdd")
+def index_add_in_place(x: Ref, indices: Value, rows: Value, *, axis: int) -> Value:
+    return x.store(index_add(x.value, axis, indices, rows))
 
 
 @mindir_op("Embedding")
@@ -104,39 +109,9 @@ def gather_elements_gradient(x: Value, axis: int, indices: Value, dy: Value) -> 
     return scatter_add(fill_like(x, 0), axis, indices, dy)
 
 
-def _rows(x: Value, indices: Value) -> tuple[Shape, Index]:
-    """For indices whose last axis has the leading coordinates in `x`: the shape of their choice, and where it is."""
-    depth, outer = indices.shape[-1], indices.shape[:-1]
-    if not isinstance(depth, int) or depth > x.rank:
-        raise ModelError(f"the indices {list(indices.shape)} do not fit {list(x.shape)}")
-    row = x.shape[depth:]
-    columns = [ops.reshape(ops.narrow(indices, -1, i, 1), outer + (1,) * len(row)) for i in range(depth)]
-    return outer + row, lambda *i: (*columns, *i[len(outer) :])
-
-
 @mindir_op("GatherNd", "GatherNdExt")
 def gather_nd(x: Value, indices: Value) -> Value:
-    return ops.gather(x, *_rows(x, indices))
-
-
-def _scatter_nd(x: Value, indices: Value, updates: Value, combiner: Any) -> Value:
-    shape, index = _rows(x, indices)
-    return ops.scatter(x, ops.broadcast_to(updates, shape), index, combiner)
-
-
-@mindir_op("ScatterNd")
-def scatter_nd(indices: Value, updates: Value, shape: Shape) -> Value:
-    return _scatter_nd(ops.full(shape, 0, updates.dtype), indices, updates, "add")
-
-
-@mindir_op("TensorScatterUpdate")
-def tensor_scatter_update(x: Value, indices: Value, updates: Value) -> Value:
-    return _scatter_nd(x, indices, updates, None)
-
-
-@mindir_op("TensorScatterAdd")
-def tensor_scatter_add(x: Value, indices: Value, updates: Value) -> Value:
-    return _scatter_nd(x, indices, updates, "add")
+    return ops.gather(x, *by_coordinates(x, indices))
 
 
 @mindir_op("NonZero")

@@ -11,6 +11,7 @@ from graphkiln.base.dtypes import F8E4M3FNUZ, F8E5M2FNUZ, F8E8M0, F64, I64, DTyp
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
+from graphkiln.ops.arithmetic import sign
 from graphkiln.ops.quantisation import saturating_cast
 
 RoundMode: TypeAlias = Literal["up", "down", "nearest"]
@@ -40,6 +41,7 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Not": operator.invert,
     "Round": ops.rint,
     "Sigmoid": ops.sigmoid,
+    "Sign": sign,
     "Sin": ops.sin,
     "Sinh": ops.sinh,
     "Sqrt": ops.sqrt,
@@ -91,12 +93,6 @@ def as_float(x: Value) -> Value:
 @onnx_op("Reciprocal")
 def reciprocal(x: Value) -> Value:
     return 1 / x
-
-
-@onnx_op("Sign")
-def sign(x: Value) -> Value:
-    rest = x if x.dtype.kind == "uint" else ops.where(x < 0, -1, x)
-    return ops.where(x > 0, 1, rest)
 
 
 @onnx_op("IsInf")

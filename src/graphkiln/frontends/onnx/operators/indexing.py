@@ -1,6 +1,6 @@
 """Slicing, joining, padding and gathering."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 from graphkiln import ops
@@ -10,7 +10,9 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.known import entries, measure_entries
 from graphkiln.frontends.onnx.registry import Ints, Offsets, onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops.arranging import diagonal_numbers
 from graphkiln.ops.dynamic import NotKnownError
+from graphkiln.ops.indexing import by_elements
 from graphkiln.symbolic import Dim, Shape
 
 PadMode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
@@ -104,18 +106,8 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
 
 @onnx_op("GatherElements")
 def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
-    x, index = along_axis(x, indices, axis)
+    x, index = by_elements(x, axis, indices)
     return ops.gather(x, indices.shape, index)
-
-
-def along_axis(x: Value, indices: Value, axis: int) -> tuple[Value, Callable[..., Sequence[Dim | Value]]]:
-    """`x`, provided that the indices fit it, and the index in which they replace the position along one axis."""
-    axis, problem = ops.normalize_axis(axis, x.rank), f"indices {list(indices.shape)} do not fit {list(x.shape)}"
-    if indices.rank != x.rank:
-        raise ModelError(problem)
-    for other, (count, size) in enumerate(zip(indices.shape, x.shape)):
-        x = x if other == axis else ops.require(x, sym.at_most(count, size), problem)
-    return x, lambda *i: (*i[:axis], indices, *i[axis + 1 :])
 
 
 @onnx_op("GatherND")
@@ -167,5 +159,5 @@ def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, opse
 def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     if x.rank < 2:
         raise ModelError(f"{list(x.shape)} is not a matrix")
-    diagonal, edge = ops.iota(x.shape[-2:], lambda row, column: column - row), 0 if k is None else ops.reshape(k, ())
+    diagonal, edge = diagonal_numbers(*x.shape[-2:]), 0 if k is None else ops.reshape(k, ())
     return ops.where(diagonal >= edge if upper else diagonal <= edge, x, 0)

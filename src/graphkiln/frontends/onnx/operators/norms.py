@@ -9,6 +9,7 @@ from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
+from graphkiln.ops.norms import grouped
 
 
 def per_channel(vector: Value, x: Value) -> Value:
@@ -65,9 +66,7 @@ def instance_norm(x: Value, gain: Value, bias: Value, *, epsilon: float = 1e-5) 
 def group_norm(
     x: Value, gain: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, opset: int
 ) -> Value:
-    if x.rank < 2 or num_groups < 1:
-        raise ModelError(f"cannot divide the channels of {list(x.shape)} into {num_groups} groups")
-    groups = ops.reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    groups = grouped(x, num_groups)
     normal = ops.cast(ops.layer_norm(_stashed(groups, stash_type), range(2, groups.rank), epsilon), x.dtype)
     # Before opset 21, gain and bias have one element for each group.
     normal = ops.reshape(normal, x.shape) if opset >= 21 else normal

@@ -10,7 +10,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.operators.arithmetic import as_float
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.extremes import log_sum_exp, position_of
+from graphkiln.ops.extremes import log_sum_exp, nonempty, position_of
 
 # A reduction that keeps its axes, and may give a wider type than it takes.
 Reduction: TypeAlias = Callable[[Value, Sequence[int]], Value]
@@ -79,14 +79,9 @@ def hardmax(x: Value, *, axis: int | None = None, opset: int) -> Value:
 
 @onnx_op("ArgMax")
 def arg_max(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    return position_of("max", _filled(x, axis), axis, bool(keepdims), bool(select_last_index))
+    return position_of("max", nonempty(x, [axis]), axis, bool(keepdims), bool(select_last_index))
 
 
 @onnx_op("ArgMin")
 def arg_min(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
-    return position_of("min", _filled(x, axis), axis, bool(keepdims), bool(select_last_index))
-
-
-def _filled(x: Value, axis: int) -> Value:
-    size = x.shape[ops.normalize_axis(axis, x.rank)]
-    return ops.require(x, sym.at_most(1, size), f"axis {axis} of {list(x.shape)} is empty")
+    return position_of("min", nonempty(x, [axis]), axis, bool(keepdims), bool(select_last_index))

@@ -1,17 +1,16 @@
 """Operators that write into a copy of a tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F64, I64, U64
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.onnx.operators.indexing import along_axis
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.dynamic import NotKnownError
-from graphkiln.symbolic import Dim, Shape
+from graphkiln.ops.indexing import Index, by_coordinates, by_elements
+from graphkiln.symbolic import Shape
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -20,27 +19,17 @@ Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Value:
-    x, index = along_axis(x, indices, axis)
+    x, index = by_elements(x, axis, indices)
     return _scatter(x, _shaped(updates, indices.shape), index, reduction)
 
 
 @onnx_op("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Reduction = "none") -> Value:
-    if not isinstance(depth := indices.shape[-1] if indices.rank else -1, int):
-        raise NotKnownError(f"the last size of the indices, {depth}, must be known", [ops.sizes([depth])])
-    if not 0 <= depth <= x.rank:
-        raise ModelError(f"indices {list(indices.shape)} do not fit {list(x.shape)}")
-    outer, row = indices.shape[:-1], x.shape[depth:]
-
-    def coordinate(number: Dim) -> Value:
-        return ops.reindex(indices, outer + (1,) * len(row), lambda *i: (*i[: len(outer)], number))
-
-    return _scatter(
-        x, _shaped(updates, outer + row), lambda *i: (*map(coordinate, range(depth)), *i[len(outer) :]), reduction
-    )
+    shape, index = by_coordinates(x, indices)
+    return _scatter(x, _shaped(updates, shape), index, reduction)
 
 
-def _scatter(x: Value, updates: Value, index: Callable[..., Sequence[Dim | Value]], reduction: Reduction) -> Value:
+def _scatter(x: Value, updates: Value, index: Index, reduction: Reduction) -> Value:
     if reduction != "mean":
         return ops.scatter(x, updates, index, None if reduction == "none" else reduction)
     if x.dtype is BOOL or updates.dtype is not x.dtype:

@@ -12,6 +12,7 @@ from graphkiln.frontends.onnx.known import entries, measure_entries, require_fla
 from graphkiln.frontends.onnx.registry import Floats, Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
+from graphkiln.ops import arranging
 from graphkiln.ops.dynamic import LARGEST, NotKnownError, is_measured
 from graphkiln.symbolic import Dim, Expr, Shape
 
@@ -73,7 +74,7 @@ def _whole(x: Value) -> Dim | None:
 def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     if x.rank != 2:
         raise ModelError(f"{list(x.shape)} is not a matrix")
-    diagonal = ops.iota(x.shape, lambda row, column: column - row)
+    diagonal = arranging.diagonal_numbers(*x.shape)
     return ops.cast(ops.equal(diagonal, k), x.dtype if dtype is None else element_type(dtype))
 
 
@@ -156,11 +157,7 @@ def expand(x: Value, shape: Shape) -> Value:
 def tile(x: Value, repeats: Shape) -> Value:
     if len(repeats) != x.rank:
         raise ModelError(f"cannot tile {list(x.shape)} by {list(repeats)}")
-    # Axes of size 1 are left out, so that the rank stays low.
-    sizes = [(have, want) for count, size in zip(repeats, x.shape) for have, want in ((1, count), (size, size))]
-    spread = ops.reshape(x, [have for have, want in sizes if want != 1])
-    copies = ops.broadcast_to(spread, [want for _, want in sizes if want != 1])
-    return ops.reshape(copies, [count * size for count, size in zip(repeats, x.shape)])
+    return arranging.tile(x, repeats)
 
 
 @onnx_op("DepthToSpace")
