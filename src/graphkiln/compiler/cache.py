@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from graphkiln.base.errors import KilnError, OptionError
-from graphkiln.base.files import cache_folder, write_atomically
+from graphkiln.base.files import cache_folder, local_path, write_atomically
 from graphkiln.compiler.keys import NoKeyError, key_of
 from graphkiln.compiler.options import Options
 from graphkiln.format.file import check_weights, read_package
@@ -74,7 +74,7 @@ class Entry:
 
     @property
     def _model_path(self) -> Path | None:
-        return Path(os.path.expanduser(self.source)) if isinstance(self.source, str | os.PathLike) else None
+        return Path(local_path(self.source)) if isinstance(self.source, str | os.PathLike) else None
 
     def _path(self, external_files: Sequence[str]) -> Path:
         digest, storage = hashlib.sha256(self.key.encode()), Storage(self._model_path)
@@ -96,7 +96,7 @@ def find_entry(source: object, options: Options) -> Entry | None:
         raise OptionError(f"cache= takes True, False or the path of a folder, not {options.cache!r}")
     if not options.cache or options.dump_ir is not None:
         return None
-    folder = Path(cache_folder(), "models") if options.cache is True else Path(os.path.expanduser(options.cache))
+    folder = Path(cache_folder(), "models") if options.cache is True else Path(local_path(options.cache))
     most_bytes, began_ns = _most_bytes(), time.time_ns()
     with suppress(OSError, ValueError, NoKeyError, RecursionError):
         key = key_of(source, options)

@@ -1,14 +1,13 @@
 """The option dump_ir=: the result of every stage, as numbered text files."""
 
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from graphkiln.base.errors import FileError, OptionError
-from graphkiln.base.files import write_atomically
+from graphkiln.base.errors import FileError
+from graphkiln.base.files import local_path, write_atomically
 from graphkiln.graph import Graph, print_graph
 from graphkiln.kernel import Function
 from graphkiln.llvm import Machine, listings
@@ -52,6 +51,4 @@ def open_dump(option: object, variant: str | None) -> Dump:
     """A model of several variants has a folder for each."""
     if option is None:
         return Dump(None)
-    if not isinstance(option, str | os.PathLike):
-        raise OptionError(f"dump_ir= takes the path of a folder, not {option!r}")
-    return Dump(Path(os.path.expanduser(option), re.sub(r"[^\w=+.-]", "_", variant or "")[:200]))
+    return Dump(Path(local_path(option, "dump_ir="), re.sub(r"[^\w=+.-]", "_", variant or "")[:200]))

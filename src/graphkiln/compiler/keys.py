@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.base.reading import open_to_read
 from graphkiln.compiler.options import Options
 from graphkiln.frontends.adapters import OVERRIDES
 from graphkiln.runtime.native import processor_identity
@@ -56,9 +57,7 @@ def _read(value: Any) -> Any:
     if not isinstance(value, str | os.PathLike):
         return value
     try:
-        if not os.path.isfile(path := os.path.expanduser(value)):
-            raise NoKeyError("a pipe can be read only once")
-        with open(path, "rb") as file:
+        with open_to_read(value) as file:  # never a pipe, which can be read only once
             return hashlib.file_digest(file, "sha256").digest()
     except OSError as error:
         raise NoKeyError(error) from None

@@ -48,7 +48,7 @@ def excerpt(
 ) -> tuple[bytes, list[str]]:
     """The part of a model that computes some outputs from tensors that are given, and the names of its inputs.
 
-    Those of the `variable` tensors that it needs become inputs, with these shapes, and the `constant` ones initializers.
+    The `variable` tensors that it needs become inputs, with these shapes, and the `constant` ones initializers.
     """
     model = _in_order(read_model(path))
     whole, given = model.graph, {*variable, *constant}

@@ -40,7 +40,7 @@ class Anatomy:
         return [name for name, x in made if name in wanted or x in leaving]
 
     def inputs_at(self, count: int, known: Collection[str]) -> list[str]:
-        """The known tensors of the first `count` nodes that can be inputs: no constants, and no sizes but the model's."""
+        """The known tensors of the first `count` nodes that can be inputs: not constant, and of the model's sizes."""
         sizes = {size for x in self.graph.inputs for size in x.shape}
         return [
             name
