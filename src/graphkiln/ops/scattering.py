@@ -8,7 +8,7 @@ from graphkiln.base.dtypes import BOOL, Array
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import select
-from graphkiln.ops.core import apply
+from graphkiln.ops.core import apply, require
 from graphkiln.ops.elementwise import cast
 from graphkiln.ops.movement import OUT_OF_RANGE, pick_map, picked_offsets
 from graphkiln.ops.reductions import UFUNCS, Combiner, widen
@@ -73,7 +73,8 @@ class Scatter(Routine):
                     new = workshop.compute(self.combiner, to.load(start, lanes, count), new)
                 to.store(start, new, count)
 
-        write(())
+        with k.when(k.value(sym.product(self.shape)) > 0):
+            write(())
 
     def _is_row(self, lead: int, indices: Sequence[Tensor]) -> bool:
         """Whether the updates along the axes from `lead` on land side by side."""
@@ -93,6 +94,8 @@ def scatter(
         raise ModelError(f"cannot scatter {updates.dtype} into {x.dtype}")
     if 0 in updates.shape:
         return x
+    # With no result the kernel does not run, so it could not report this.
+    x = require(x, sym.one_of(sym.at_most(1, x.size), sym.equal(updates.size, 0)), OUT_OF_RANGE)
     offset, picks, indices = pick_map(x, index(*index_of(updates.shape)))
     operands = []
     for entry in indices:

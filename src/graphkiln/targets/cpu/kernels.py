@@ -1,5 +1,6 @@
 """The kernels of one model. Equal groups get the same kernel, so it is built and compiled once."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -35,6 +36,12 @@ class Built:
     tile: str | None = None
 
 
+def unless_empty(kernel: Kernel, results: Iterable[Dim]) -> Kernel:
+    """With no chunks when results of these sizes are all empty. Their other axes may be too long to loop over."""
+    wanted = sym.minimum(sum(results), 1)
+    return kernel if wanted == 1 else replace(kernel, chunks=kernel.chunks * wanted)
+
+
 class Kernels:
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -46,7 +53,7 @@ class Kernels:
         shell = Shell(op.label, [Operand(x.dtype, sym.product(x.shape)) for x in types], self.context)
         tensors = [Tensor(pointer, x.shape) for pointer, x in zip(shell.operands, types)]
         op.emit(shell, tensors[: len(inputs)], tensors[len(inputs) :])
-        return shell.finish("a routine of its own")
+        return unless_empty(shell.finish("a routine of its own"), (sym.product(x.shape) for x in outputs))
 
     def _tuned(self, op: Tuned, views: tuple[ops.View, ...], epilogue: Nest) -> Built:
         return Built(((op.kernel(views, epilogue, self.context), epilogue),), listing(epilogue))

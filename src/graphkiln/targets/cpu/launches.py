@@ -15,7 +15,7 @@ from graphkiln.ops.movement import OUT_OF_RANGE
 from graphkiln.plan import Buffer, Kernel, Launch
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.epilogue import Tuned
-from graphkiln.targets.cpu.kernels import Kernels
+from graphkiln.targets.cpu.kernels import Kernels, unless_empty
 from graphkiln.targets.cpu.reductions import last_pass_stores
 
 _CAUSES = {OUT_OF_RANGE: ("gather",), DIVISION_BY_ZERO: ("div", "rem")}
@@ -61,6 +61,7 @@ def group_launches(
         reads, writes = tuple(arguments[n] for n in loaded), tuple(arguments[store.operand] for store in nest.stores)
         pairs = ((arguments[result], arguments[operand]) for result, operand in _in_place(nest, own))
         in_place = tuple((result, operand) for result, operand in pairs if reads.count(operand) == 1)
+        kernel = unless_empty(kernel, (buffer.size for buffer in writes))
         yield Launch(kernel, arguments, reads, writes, step, in_place, tuple(b for b in shares if b in writes))
 
 
