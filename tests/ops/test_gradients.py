@@ -88,6 +88,10 @@ def test_norms(axes):
     check_gradient(forward, lambda *operands: backward(*operands)[1], arrays, 1)
 
 
+def test_the_moments_of_an_empty_batch_read_nothing():
+    check(lambda x: norms.moments(x, [0, 2]), normal(2, 3, 4), shapes=[("n", 3, 4)], also=[[normal(0, 3, 4)]])
+
+
 def test_a_small_variance_survives_a_large_mean():
     x = normal(500, 3) + 10_000
     variance = check(lambda x: norms.moments(x, [0]), x).run([x])["y1"]

@@ -6,11 +6,13 @@ those axes with size 1.
 
 from collections.abc import Sequence
 
+from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
 from graphkiln.ops.core import normalize_axis
 from graphkiln.ops.elementwise import cast, lift, maximum, sqrt
+from graphkiln.ops.movement import pad
 from graphkiln.ops.reductions import mean, reduce, widen
 from graphkiln.ops.views import reindex, reshape
 
@@ -37,7 +39,10 @@ def moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     x, axes = widen(x), [normalize_axis(axis, x.rank) for axis in axes]
     # Measured from one of the elements, the squares do not swamp a small variance.
     kept = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
-    origin = lift(0, x.dtype) if 0 in x.shape else reindex(x, kept, lambda *i: i)
+    # An axis that turns out to be empty has no such element, and gives a zero.
+    present = [sym.minimum(size, 1) if axis in axes else size for axis, size in enumerate(x.shape)]
+    first = pad(reindex(x, present, lambda *i: i), [(0, want - have) for want, have in zip(kept, present)])
+    origin = reindex(first, kept, lambda *i: i)
     drift = mean(x - origin, axes)
     return origin + drift, maximum(mean((x - origin) * (x - origin), axes) - drift * drift, 0)
 
