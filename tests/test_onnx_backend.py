@@ -78,6 +78,20 @@ def test_run_node():
     assert y.shape == (1, 3, 2)
 
 
+def test_run_node_takes_either_byte_order_and_refuses_what_is_no_array():
+    node = onnx.helper.make_node("Neg", ["x"], ["y"])
+    assert onnx_backend.run_node(node, [np.array([1, 2], ">i4")])[0].tolist() == [-1, -2]
+    with pytest.raises(gk.InputError, match="'x' is not an array"):
+        onnx_backend.run_node(node, [[[1], [2, 3]]])
+
+
+def test_a_list_of_fractions_does_not_become_integers():
+    prepared = onnx_backend.prepare(parse("(int32[2] x) => (int32[2] y) { y = Neg(x) }"))
+    assert prepared.run({"x": [1, 2]})[0].tolist() == [-1, -2]
+    with pytest.raises(gk.InputError, match="must be int32"):
+        prepared.run({"x": [1.5, 2]})
+
+
 def test_devices_and_compatibility():
     good, bad = (parse(f"(float[2] x) => (y) {{ y = {name}(x) }}") for name in ("Neg", "Odd"))
     assert onnx_backend.supports_device("CPU") and not onnx_backend.supports_device("CUDA:0")

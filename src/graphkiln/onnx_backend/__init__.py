@@ -68,7 +68,12 @@ def run_node(
 
 
 def _describe(name: str, x: Any) -> ValueInfoProto:
-    if isinstance(x, list) and x and isinstance(x[0], np.ndarray):
-        return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(x[0].dtype), None)
-    array = np.asarray(x)
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+    is_sequence = isinstance(x, list) and x and isinstance(x[0], np.ndarray)
+    try:
+        array = np.asarray(x[0] if is_sequence else x)
+        element = helper.np_dtype_to_tensor_dtype(array.dtype if array.dtype.isnative else array.dtype.newbyteorder())
+    except ValueError as error:
+        raise InputError(f"input {name!r} is not an array of one of ONNX's types: {error}") from None
+    if is_sequence:
+        return helper.make_tensor_sequence_value_info(name, element, None)
+    return helper.make_tensor_value_info(name, element, array.shape)

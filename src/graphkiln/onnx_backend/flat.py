@@ -10,12 +10,14 @@ from onnx import TensorProto, TypeProto, numpy_helper
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, UnsupportedError
+from graphkiln.format.description import Port
 from graphkiln.frontends.onnx.importer import declare
 from graphkiln.frontends.signature import Declared
 from graphkiln.graph import Value
 from graphkiln.ops import Scope, lists
 from graphkiln.ops.forms import Form
 from graphkiln.ops.items import Item, Listed, Maybe, Table, tensors_in
+from graphkiln.runtime.feed import convert_numbers
 
 # An input or output as the caller sees it.
 Argument: TypeAlias = Array | list[Array] | None
@@ -41,9 +43,10 @@ def read_argument(name: str, type_: TypeProto, given: Any) -> Argument:
         try:
             if isinstance(x, TensorProto):
                 return numpy_helper.to_array(x)
-            return np.asarray(x, None if hasattr(x, "dtype") else element_of(name, type_).dtype.numpy)
+            read = np.asarray(x)
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"input {name!r} is not an array: {error}") from None
+        return read if hasattr(x, "dtype") else convert_numbers(read, x, Port(name, element_of(name, type_).dtype, ()))
 
     if given is None:
         if not type_.HasField("optional_type"):
@@ -94,7 +97,8 @@ def result_of(form: Form, arrays: Iterator[Array]) -> Argument:
         heap, dtype, rows, parts = next(arrays), form.element.dtype.numpy, parts[0].tolist(), []
         for position, *sizes in rows:
             shape = [n for n in sizes if n >= 0]
-            parts.append(
-                heap[position : position + math.prod(shape) * dtype.itemsize].copy().view(dtype).reshape(shape)
-            )
-    return None if not present else parts[0] if form.kind == "tensor" else parts
+            data = heap[position : position + math.prod(shape) * dtype.itemsize]
+            parts.append(data.copy().view(dtype).reshape(shape))
+    if not present:
+        return None
+    return parts[0] if form.kind == "tensor" else parts
