@@ -176,6 +176,12 @@ def test_bad_sources(source):
         gk.plan_buffers(source)
 
 
+def test_a_group_whose_alignments_have_too_large_a_multiple_is_refused():
+    buffers = [record("a", 0, 1, 8, alignment=2**31 - 1), record("b", 0, 1, 8, alignment=2**40)]
+    with pytest.raises(gk.InputError, match="which is the limit"):
+        gk.plan_buffers(buffers, groups=[["a", "b"]])
+
+
 def test_groups():
     buffers = [record("a", 0, 1, 10), record("b", 1, 2, 8, alignment=8), record("c", 0, 2, 3), record("d", 2, 3, 3)]
     at = gk.plan_buffers(buffers, groups=[["a", "b"]], tight_groups=[["d", "c"]], time_limit=0.2).offsets

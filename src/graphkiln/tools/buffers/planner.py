@@ -14,7 +14,7 @@ from graphkiln.base.errors import InputError, OptionError, suggest
 from graphkiln.tools.buffers.buffer import Buffer, Group
 from graphkiln.tools.buffers.check import faults, peak, uses
 from graphkiln.tools.buffers.columns import doubts, read_buffers, split_pools, with_plain_numbers
-from graphkiln.tools.buffers.groups import Ids, find_groups, implied_pins
+from graphkiln.tools.buffers.groups import Ids, alignment, find_groups, implied_pins
 from graphkiln.tools.buffers.numbers import LIMIT
 from graphkiln.tools.buffers.result import Arena, BufferPlan
 from graphkiln.tools.buffers.table import Table, from_records, read_csv
@@ -121,7 +121,8 @@ def _plan_pool(
 ) -> tuple[dict[str, int], Arena]:
     from graphkiln.tools.buffers.blocks import pack  # it brings in LLVM, which checking does not need
 
-    if sum(x.size + x.alignment for x in buffers) + max(pins.values(), default=0) >= LIMIT:
+    most = sum(x.size + x.alignment for x in buffers) + sum(map(alignment, groups))
+    if most + max(pins.values(), default=0) >= LIMIT:
         raise InputError(f"{where}: the buffers add up to more than 2^62 bytes, which is the limit")
     bound, busiest = peak(buffers)
     impossible = f"{where}: proved impossible in {capacity} bytes"
