@@ -61,6 +61,8 @@ def attention(
     keys, values = after_past(by_head(k, kv_num_heads), by_head(v, kv_num_heads), past_key, past_value)
     (batch, _, length, _), total = queries.shape, keys.shape[2]
 
+    if attn_mask is not None and attn_mask.dtype.is_integer:
+        attn_mask = ops.cast(attn_mask, F64)
     masks = [] if attn_mask is None else [_covering(attn_mask, total) if opset >= 24 else attn_mask]
     offset: Value | Dim = 0 if past_key is None else past_key.shape[2]
     if nonpad_kv_seqlen is not None:
@@ -82,7 +84,6 @@ def _covering(mask: Value, keys: Dim) -> Value:
     """A mask that stops short of the last key hides those after it."""
     if not mask.rank:
         return mask
-    mask = mask if mask.dtype is BOOL or mask.dtype.is_float else ops.cast(mask, F64)
     mask = ops.require(mask, sym.at_most(mask.shape[-1], keys), f"the mask {list(mask.shape)} is over {keys} keys long")
     widths = [*[(0, 0)] * (mask.rank - 1), (0, sym.maximum(keys - mask.shape[-1], 0))]
     return ops.pad(mask, widths, fill=False if mask.dtype is BOOL else -math.inf)
