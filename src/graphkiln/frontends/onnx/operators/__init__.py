@@ -25,6 +25,7 @@ from graphkiln.frontends.onnx.operators import (
     sequences,
     shapes,
     spectra,
+    trees,
     windows,
 )
 
@@ -53,5 +54,6 @@ __all__ = [
     "sequences",
     "shapes",
     "spectra",
+    "trees",
     "windows",
 ]
