@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 from random_programs import buffers, ends, launch, random_program
 
+import graphkiln as gk
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import OptionError
 from graphkiln.plan import Buffer, Options, Program, Switch, While, launches, make_plan
@@ -189,9 +190,11 @@ def test_sizes_beyond_any_machine_are_planned_or_refused():
         (x, y), (a, b) = ends(size), buffers("a b", size)
         return [launch([x], [a]), launch([a], [b]), launch([b], [y])]
 
-    assert plan_of(chain(1 << 46)).arena_bytes == 1 << 47
-    with pytest.raises(OptionError, match=r"'a'.*dims="):
+    assert plan_of(chain(1 << 40)).arena_bytes == 1 << 41
+    with pytest.raises(gk.UnsupportedError, match=r"'x'.*limit"):
         plan_of(chain(1 << 70))
+    with pytest.raises(OptionError, match=r"'a'.*dims="):
+        plan_of(chain(sym.symbol("n", 0, 1 << 70)))
 
 
 def test_reordering_finishes_one_tower_before_it_starts_the_next():

@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from graphkiln.base import limits
 from graphkiln.base.errors import KilnError
 from graphkiln.base.files import local_path
 
@@ -35,7 +36,8 @@ def _run(arguments: Sequence[str]) -> None:
     from graphkiln.cli.terminal import print_error
 
     try:
-        app([_HOME.sub(lambda home: local_path(home[0]), x) for x in arguments], prog_name="graphkiln")
+        with limits.needing_memory("finish the command"):
+            app([_HOME.sub(lambda home: local_path(home[0]), x) for x in arguments], prog_name="graphkiln")
     except KilnError as error:
         print_error(str(error))
         raise SystemExit(1) from None

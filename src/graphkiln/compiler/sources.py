@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from importlib import import_module
 from typing import Any
 
+from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, OptionError, within
 from graphkiln.base.files import local_path
 from graphkiln.frontends import jit
@@ -15,6 +16,7 @@ from graphkiln.frontends.signature import Signature
 from graphkiln.graph import Graph
 
 
+@limits.counting(reading=True)
 def read_source(source: object, signature: Signature) -> Graph:
     _check_signature(signature)
     if isinstance(source, Graph):
@@ -35,6 +37,7 @@ def read_source(source: object, signature: Signature) -> Graph:
     return onnx.import_model(model, signature)
 
 
+@limits.counting(reading=True)
 def survey_source(source: object, signature: Signature) -> Survey:
     """What keeps a source from being read, without its weights."""
     _check_signature(signature)

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError, OptionError, within
 from graphkiln.base.files import write_atomically
@@ -44,6 +45,7 @@ def _align(offset: int, alignment: int) -> int:
     return offset + -offset % alignment
 
 
+@limits.needing_memory("save the model")
 def write_package(package: Package, path: FilePath, weight_folder: FilePath | None = None) -> None:
     """The weights of the folder go first, so that a file never names one that is not there yet."""
     keys, relative = [key_of(weight) for weight in package.weights], None
@@ -63,6 +65,7 @@ def write_package(package: Package, path: FilePath, weight_folder: FilePath | No
         _write(package, keys, relative, file)
 
 
+@limits.needing_memory("pickle the model")
 def package_to_bytes(package: Package) -> bytes:
     file = io.BytesIO()
     _write(package, package.keys or [key_of(weight) for weight in package.weights], None, file)
@@ -92,6 +95,7 @@ def _write(package: Package, keys: Sequence[str], folder: str | None, file: Bina
     file.write(bytes(base + end - file.tell()))
 
 
+@limits.needing_memory("load the model")
 def read_package(
     source: FilePath | bytes, weight_folder: FilePath | None = None, given: Mapping[str, Any] | None = None
 ) -> Package:

@@ -1,16 +1,15 @@
 """Reading a protobuf model's file and its external data."""
 
-import math
 import mmap
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
+from graphkiln.base import limits
 from graphkiln.base.errors import FileError, ModelError
 from graphkiln.base.reading import HEAD_BYTES, Kind, identify, impostor, open_to_read
-
-_PROTOBUF_LIMIT = 1 << 31
+from graphkiln.graph.ir import check_shape
 
 
 def read_message(path: Path, kind: Kind) -> bytes:
@@ -20,7 +19,7 @@ def read_message(path: Path, kind: Kind) -> bytes:
         with open_to_read(path) as file:
             if problem := impostor(file.read(HEAD_BYTES), kind):
                 raise ModelError(problem)
-            if os.fstat(file.fileno()).st_size >= _PROTOBUF_LIMIT:
+            if os.fstat(file.fileno()).st_size >= limits.MESSAGE_BYTES:
                 raise ModelError(f"not {kind.title}, which is always under 2 GiB and keeps more in external data")
             file.seek(0)
             data = file.read()
@@ -33,9 +32,9 @@ def read_message(path: Path, kind: Kind) -> bytes:
 
 def stored_shape(dims: Iterable[int]) -> tuple[int, ...]:
     shape = tuple(dims)
-    # NumPy refuses larger shapes even when they are empty.
-    if len(shape) > 64 or any(n < 0 for n in shape) or math.prod(n for n in shape if n) >= 1 << 60:
+    if any(n < 0 for n in shape):
         raise ModelError(f"{list(shape)} is not a possible shape")
+    check_shape(shape)
     return shape
 
 

@@ -11,6 +11,9 @@ from graphkiln.fusion.nest import Nest, Operand, Store, Term
 from graphkiln.graph import Node, Value
 from graphkiln.symbolic import Dim
 
+# A tensor that grows a piece at a time is copied after this many, since the planner takes nested wholes apart often.
+_DEEPEST = 100
+
 
 @dataclass(frozen=True)
 class Join:
@@ -39,7 +42,7 @@ def find_joins(groups: Sequence[Group], results: Sequence[Value]) -> dict[Group,
     taken, readers = {ops.source_of(x) for x in results}, dict[Value, int]()
     for x in (ops.source_of(x) for group in groups for x in group.inputs):
         readers[x] = readers.get(x, 0) + 1
-    joins: dict[Group, Join] = {}
+    joins, depths = dict[Group, Join](), dict[Value, int]()
     for group in groups:
         node = group.nodes[-1]
         if len(group.nodes) > 1 or not isinstance(node.op, ops.Concat):
@@ -55,8 +58,9 @@ def find_joins(groups: Sequence[Group], results: Sequence[Value]) -> dict[Group,
                 usable = usable and readers[source] == 1 and made[source] not in joins
                 usable = usable and sum(ops.source_of(y) is source for y in node.inputs) == 1
             sources.append(source if usable else None)
-        if 2 * sum(sym.nominal(x.size) for x in sources if x) >= sym.nominal(node.outputs[0].size) > 0:
-            joins[group] = Join(node, contiguous, tuple(sources))
+        depth, in_place = 1 + max(depths.get(x, 0) if x else 0 for x in sources), (x.size for x in sources if x)
+        if depth <= _DEEPEST and 2 * sum(map(sym.nominal, in_place)) >= sym.nominal(node.outputs[0].size) > 0:
+            joins[group], depths[node.outputs[0]] = Join(node, contiguous, tuple(sources)), depth
     return joins
 
 

@@ -10,6 +10,10 @@ from graphkiln.format.description import Image
 from graphkiln.kernel import Function
 from graphkiln.llvm.linker import link
 from graphkiln.llvm.printer import print_module
+from graphkiln.runtime.native import require_room
+
+# LLVM aborts when it runs out of memory. This is about twice what it takes for a module's text.
+_ROOM, _ROOM_PER_CHARACTER = 32 << 20, 60
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,7 @@ def _compile_shared(function: Function, machine: Machine) -> tuple[bytes, tuple[
 
 
 def _optimise(text: str, machine: Machine) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    require_room(_ROOM + _ROOM_PER_CHARACTER * len(text), "generate code")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in machine.features)

@@ -31,6 +31,8 @@ from graphkiln.ops.views import (
 from graphkiln.symbolic import Dim, Shape, Symbol
 
 OUT_OF_RANGE = "an index is out of range"
+# The time to compile a concatenation grows with the square of its pieces, so a great many are joined in batches.
+_MOST_PIECES, _BATCH = 256, 64
 
 
 @dataclass(frozen=True)
@@ -92,17 +94,22 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
             raise ModelError(problem)
         agreed.append(with_shape(x, (*first.shape[:axis], x.shape[axis], *first.shape[axis + 1 :]), problem))
     agreed = [x for x in agreed if x.shape[axis] != 0] or agreed[:1]
+    while len(agreed) > _MOST_PIECES:
+        agreed = [concat(agreed[start : start + _BATCH], axis) for start in range(0, len(agreed), _BATCH)]
     return agreed[0] if len(agreed) == 1 else apply(Concat(axis), *agreed)
 
 
 def partial_sizes_of(x: Value) -> tuple[Dim | None, ...]:
     """The elements of an integer tensor of fixed size, with None for those that only a run can tell."""
-    if (known := sizes_of(x)) is not None:
-        return known
-    if isinstance(x.op, Concat) and x.rank == 1:
-        return tuple(n for part in x.node.inputs for n in partial_sizes_of(part))
     assert isinstance(x.size, int)
-    return (None,) * limits.parts(x.size)
+    limits.parts(x.size)
+    found, pending = list[Dim | None](), [x]
+    while pending:
+        if isinstance((x := pending.pop()).op, Concat) and x.rank == 1:
+            pending += reversed(x.node.inputs)
+        else:
+            found += sizes_of(x) or (None,) * sym.nominal(x.size)
+    return tuple(found)
 
 
 def pad(

@@ -1,18 +1,21 @@
 """An independent proof that a plan is safe. It runs on every plan.
 
 It trusts only what the generated code will do: the addresses, each stream's tasks, and the waits. It uses no
-lifetime, clock or alias that the planner worked out. Instead it runs the program on symbols, noting which buffers
-each write spoils, and then looks for races between the tasks that no chain of waits puts in order.
+lifetime, clock or alias that the planner worked out. Instead it runs the program on symbols, noting which buffer
+each write leaves where, and then looks for races between the tasks that no chain of waits puts in order.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import cache, reduce
 
 import numpy as np
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.plan.memory import Plan
-from graphkiln.plan.program import Buffer, Contiguous, Launch, Switch, Task, launches
+from graphkiln.plan.program import Buffer, Contiguous, Launch, Switch, Task, Traits, While, launches
+
+_NOBODY, _SEVERAL = -1, -2
 
 
 class UnsafePlanError(AssertionError):
@@ -76,19 +79,20 @@ class _Addresses:
         starts = [(self.base[b], self.offset[b]) for b in self.buffers]
         ends = [(self.base[b], self.offset[b] + self.size[b]) for b in self.buffers]
         rank = {address: n for n, address in enumerate(sorted({*starts, *ends}))}
-        self.start, self.end = (np.array([rank[address] for address in each], np.int64) for each in (starts, ends))
-        self.is_leaf = np.array([buffer not in self.members for buffer in self.buffers], bool)
+        self.start, self.end = ([rank[address] for address in each] for each in (starts, ends))
+        self.stretches, self.span = len(rank), list(map(slice, self.start, self.end))
+        # How many leaves lie on each stretch between two addresses.
+        self.crowd = np.zeros(self.stretches, np.int64)
+        for buffer, span in zip(self.buffers, self.span):
+            self.crowd[span] += buffer not in self.members
 
     def parts(self, buffer: Buffer) -> list[int]:
         if buffer in self.members:
             return [part for member in self.members[buffer] for part in self.parts(member)]
         return [self.number[buffer]] if buffer in self.number else []
 
-    def touching(self, n: int) -> Array:
-        """A mask of the other leaves that share a byte with this one."""
-        mask: Array = (np.maximum(self.start, self.start[n]) < np.minimum(self.end, self.end[n])) & self.is_leaf
-        mask[n] = False
-        return mask
+    def overlap(self, a: int, b: int) -> bool:
+        return a != b and max(self.start[a], self.start[b]) < min(self.end[a], self.end[b])
 
 
 def _need(condition: object, problem: str) -> None:
@@ -98,29 +102,32 @@ def _need(condition: object, problem: str) -> None:
 
 def _check_traits(plan: Plan, addresses: _Addresses, values: dict[str, int]) -> None:
     # For each buffer in a group, the groups that are tied to it through shared members.
-    tied: dict[Buffer, set[Contiguous]] = {}
+    tied: dict[Buffer, frozenset[Contiguous]] = {}
     for group in (group for group in plan.program.groups if addresses.parts(group.whole)):
         _need(group.whole in addresses.base, f"nothing lies in {group.whole.name}")
         origin = addresses.base[group.whole], addresses.offset[group.whole]
         for member, offset in zip(group.members, group.offsets):
             there = (addresses.base[member], addresses.offset[member] - sym.evaluate(offset, values)) == origin
             _need(there, f"{member.name} is not at its place in {group.whole.name}")
-        block = {group}.union(*(tied.get(buffer, ()) for buffer in (group.whole, *group.members)))
+        block = frozenset([group]).union(*{tied.get(buffer, ()) for buffer in (group.whole, *group.members)})
         tied |= {buffer: block for each in block for buffer in (each.whole, *each.members)}
+
+    @cache
+    def fellowship(block: frozenset[Contiguous]) -> tuple[set[Buffer], set[Traits]]:
+        fellows = {fellow for group in block for fellow in (group.whole, *group.members)}
+        return fellows, set(map(plan.program.traits_of, fellows))
+
     for buffer, place in plan.places.items():
-        traits, at, block = plan.program.traits_of(buffer), addresses.offset[buffer], tied.get(buffer, set())
-        fellows = {fellow: plan.program.traits_of(fellow) for g in block for fellow in (g.whole, *g.members)}
+        traits, at, block = plan.program.traits_of(buffer), addresses.offset[buffer], tied.get(buffer, frozenset())
+        fellows, theirs = fellowship(block)
         if isinstance(place.base, int):
             pool = plan.pools[place.base]
-            wanted = {own.pool for own in (traits, *fellows.values())} - {"main"} or {"main"}
+            wanted = {own.pool for own in (traits, *theirs)} - {"main"} or {"main"}
             _need(wanted == {pool.name}, f"{buffer.name} is in the wrong pool")
             aligned = at % traits.alignment == 0 and pool.alignment % traits.alignment == 0
             # A tight group, or a fellow's pin, decides where a member lies.
-            tight = any(offset % traits.alignment != 0 for group in block for offset in group.offsets)
-            _need(
-                aligned or tight or any(own.pin is not None for own in fellows.values()),
-                f"{buffer.name} is not aligned",
-            )
+            tight = (offset % traits.alignment != 0 for group in block for offset in group.offsets)
+            _need(aligned or any(tight) or any(own.pin is not None for own in theirs), f"{buffer.name} is not aligned")
         else:
             _need(traits.pool == "main" and traits.pin is None, f"{buffer.name} is outside its pool")
             lent = place.base.home == "output" and (plan.borrows_outputs or place.base in fellows)
@@ -128,77 +135,90 @@ def _check_traits(plan: Plan, addresses: _Addresses, values: dict[str, int]) -> 
             _need(lent, f"{buffer.name} lies in memory that was not lent")
         _need(traits.pin in (None, at), f"{buffer.name} is not at its pin")
         for part in addresses.parts(buffer) if traits.sharing != "reusable" else ():
-            _need(not addresses.touching(part).any(), f"{buffer.name} must not share its bytes")
+            _need((addresses.crowd[addresses.span[part]] == 1).all(), f"{buffer.name} must not share its bytes")
 
 
 def _simulate(plan: Plan, addresses: _Addresses) -> None:
-    """No buffer is read after another has been written over it, on any path."""
+    """No buffer is read after another has been written over it, on any path.
+
+    The state is the leaf that was last written to each stretch of addresses.
+    """
     openers: dict[int, Launch] = {}
+    fresh = np.full(addresses.stretches, _NOBODY)
 
-    def read(buffer: Buffer, spoilt: Array) -> None:
-        _need(not spoilt[addresses.parts(buffer)].any(), f"{buffer.name} is overwritten while it is alive")
+    def read(buffer: Buffer, owners: Array) -> None:
+        for part in addresses.parts(buffer):
+            intact = {part, _NOBODY}.issuperset(owners[addresses.span[part]].tolist())
+            _need(intact, f"{buffer.name} is overwritten while it is alive")
 
-    def launch(task: Launch, spoilt: Array) -> None:
+    def launch(task: Launch, owners: Array) -> None:
         for buffer in task.reads:
-            read(buffer, spoilt)
+            read(buffer, owners)
         used = [(buffer, part) for buffer in (*task.reads, *task.writes) for part in addresses.parts(buffer)]
         for buffer in task.writes:
             for part in addresses.parts(buffer):
-                under = addresses.touching(part)
-                for other in (other for other, n in used if under[n]):
+                for other in (other for other, n in used if addresses.overlap(part, n)):
                     exact = addresses.start[part] == addresses.start[addresses.number[other]]
                     _need(
                         exact and (buffer, other) in task.in_place, f"{buffer.name} overlaps {other.name} in one launch"
                     )
                 # Those who share a buffer add to what the first of them wrote.
                 if buffer in task.shares and openers.setdefault(part, task) is not task:
-                    read(addresses.buffers[part], spoilt)
-                spoilt |= under
-                spoilt[part] = False
+                    read(addresses.buffers[part], owners)
+                owners[addresses.span[part]] = part
 
-    def run(tasks: Sequence[Task], spoilt: Array) -> Array:
+    @cache
+    def left_by(loop: While) -> Array:
+        return run(loop.body, fresh.copy())
+
+    def run(tasks: Sequence[Task], owners: Array) -> Array:
         for task in tasks:
             if isinstance(task, Launch):
-                launch(task, spoilt)
+                launch(task, owners)
                 continue
-            read(task.control, spoilt)
+            read(task.control, owners)
             if isinstance(task, Switch):
-                spoilt = np.logical_or.reduce([run(block, spoilt.copy()) for block in task.blocks])
+                owners = reduce(_either, [run(block, owners.copy()) for block in task.blocks])
                 continue
-            while ((after := run(task.body, spoilt.copy())) & ~spoilt).any():
-                spoilt = spoilt | after
-            read(task.control, spoilt)
-        return spoilt
+            # A trip starts from what came before the loop, or from what the last trip left.
+            owners = _either(owners, left_by(task))
+            run(task.body, owners.copy())
+            read(task.control, owners)
+        return owners
 
-    spoilt = run(plan.program.tasks, np.zeros(len(addresses.buffers), bool))
+    owners = run(plan.program.tasks, fresh.copy())
     for buffer in (buffer for buffer in addresses.buffers if buffer.home in ("output", "variable")):
-        read(buffer, spoilt)
+        read(buffer, owners)
+
+
+def _either(a: Array, b: Array) -> Array:
+    return np.where((a == b) | (b == _NOBODY), a, np.where(a == _NOBODY, b, _SEVERAL))
 
 
 def _check_races(plan: Plan, addresses: _Addresses) -> None:
     """Two tasks that touch the same bytes, one of them to write, are ordered by a stream or by waits."""
-    tasks, streams = plan.program.tasks, plan.streams
+    streams = plan.streams
     if len(set(streams.stream)) < 2:
         return
-    uses = [
-        (n, part, *how)
-        for n, task in enumerate(tasks)
-        for buffer, *how in _used([task])
-        for part in addresses.parts(buffer)
-    ]
-    owner, part, writes, shares = (np.array(column) for column in zip(*uses))
-    queues: dict[int, list[int]] = {}
-    after = np.zeros((len(tasks), len(tasks)), bool)
-    for n, (stream, waits) in enumerate(zip(streams.stream, streams.waits)):
-        for other, count in waits:
-            _need(0 < count <= len(queues.get(other, [])), f"task {n} waits for a task that comes after it")
-        for earlier in [*queues.get(stream, [])[-1:], *(queues[other][count - 1] for other, count in waits)]:
-            after[n] |= after[earlier]
-            after[n, earlier] = True
-        queues.setdefault(stream, []).append(n)
-        for use in np.flatnonzero(owner == n):
-            same = (part == part[use]) & ~(shares & shares[use]) & (addresses.end[part] > addresses.start[part])
-            clash = (
-                (same | addresses.touching(part[use])[part]) & (writes | writes[use]) & (owner < n) & ~after[n, owner]
-            )
-            _need(not clash.any(), f"task {n} races with another for {addresses.buffers[part[use]].name}")
+    count = max(streams.stream) + 1
+    # For each task of each stream: how many tasks of every stream are done once it is.
+    done = [[np.zeros(count, np.int64)] for _ in range(count)]
+    # For each stretch of addresses and each stream: the last task that read it, wrote it, or shared in `sharer`.
+    read, written, shared = (np.zeros((addresses.stretches, count), np.int64) for _ in range(3))
+    sharer = np.full(addresses.stretches, _NOBODY)
+    for n, (task, stream, waits) in enumerate(zip(plan.program.tasks, streams.stream, streams.waits)):
+        for other, until in waits:
+            _need(0 <= other < count and 0 < until < len(done[other]), f"task {n} waits for a task that comes after it")
+        clock = np.max([done[stream][-1], *(done[other][until] for other, until in waits)], 0)
+        clock[stream] += 1
+        done[stream].append(clock)
+        for buffer, writes, shares in _used([task]):
+            for part in addresses.parts(buffer):
+                span = addresses.span[part]
+                if shares and (stale := sharer[span] != part).any():
+                    written[span] = np.maximum(written[span], shared[span] * stale[:, None])
+                    sharer[span] = part
+                rivals = [written, *[read] * writes, *[shared] * (not shares)]
+                ordered = all((last[span] <= clock).all() for last in rivals)
+                _need(ordered, f"task {n} races with another for {addresses.buffers[part].name}")
+                (shared if shares else written if writes else read)[span, stream] = clock[stream]

@@ -39,7 +39,8 @@ class Groups:
         member is a new buffer that the caller must copy it to, or from.
         """
         offsets, _ = side_by_side([buffer.size for buffer in wanted], alignment)
-        members = [b if b.home == "arena" and b not in wanted[:n] else _stand_in(b) for n, b in enumerate(wanted)]
+        first = {b: n for n, b in reversed(list(enumerate(wanted)))}
+        members = [b if b.home == "arena" and first[b] == n else _stand_in(b) for n, b in enumerate(wanted)]
         while not self._accept(Contiguous(whole, tuple(members), offsets)):
             last = max(n for n, member in enumerate(members) if member in self.layouts)
             members[last] = _stand_in(members[last])
@@ -48,11 +49,12 @@ class Groups:
     def _accept(self, group: Contiguous) -> bool:
         layout: Layout = {}
         for member, offset in ((group.whole, 0), *zip(group.members, group.offsets)):
-            block = self.layouts.get(member, {member: 0})
+            # A member that is there already came with all of its block.
+            block = {member: 0} if member in layout else self.layouts.get(member, {member: 0})
             for buffer, at in block.items():
                 if layout.setdefault(buffer, at - block[member] + offset) != at - block[member] + offset:
                     return False
-        if not _is_sound(layout, self._wholes | {group.whole}):
+        if not _is_sound(layout, {b for b in layout if b in self._wholes or b is group.whole}):
             return False
         self._wholes.add(group.whole)
         self.accepted.append(group)

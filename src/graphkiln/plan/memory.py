@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.errors import OptionError
 from graphkiln.format import abi
 from graphkiln.format.description import Placement, Pool
@@ -20,8 +21,6 @@ from graphkiln.plan.program import KEPT_POOL, MAIN_POOL, Buffer, Program, launch
 from graphkiln.plan.streams import Streams
 from graphkiln.symbolic import Dim
 
-# The packer's sums must fit in 64 bits.
-_MAX_BYTES = 1 << 56
 # The search gets steps in proportion to the bytes at stake: alignment often keeps a small arena from its bound.
 _FEWEST_STEPS, _STEPS_PER_BYTE = 200_000, 200
 
@@ -67,8 +66,13 @@ def planned_size(size: Dim) -> int:
 
 def assign_memory(program: Program, streams: Streams, options: Options) -> Plan:
     lifetimes = find_lifetimes(program)
+    for buffer in lifetimes.users:
+        if (size := int(max(sym.bounds(buffer.size)[0], 0))) > limits.TENSOR_BYTES:
+            raise limits.exceeded(
+                f"the tensor {buffer.name!r} would take {size:,} bytes of memory", limits.TENSOR_BYTES
+            )
     storage = find_storage(program, lifetimes, streams)
-    if sum(planned_size(s.size) for s in storage) > _MAX_BYTES:
+    if sum(planned_size(s.size) for s in storage) > limits.ARENA_BYTES:
         largest = max(storage, key=lambda s: planned_size(s.size))
         raise OptionError(
             f"{next(iter(largest.offsets)).name!r} can take {planned_size(largest.size):,} bytes: too many. "
@@ -77,14 +81,15 @@ def assign_memory(program: Program, streams: Streams, options: Options) -> Plan:
     _lend(storage, program, lifetimes, streams, options)
     places = {b: Place(s.host, at) for s in storage if s.host for b, at in s.offsets.items() if b is not s.host}
     pools, placements = list[Pool](), list[Placement]()
-    for name in dict.fromkeys([MAIN_POOL, *(s.pool for s in storage)]):
-        own = [s for s in storage if s.pool == name and not s.host]
+    pooled: dict[str, list[Storage]] = {MAIN_POOL: []}
+    for s in storage:
+        pooled.setdefault(s.pool, []).extend(() if s.host else [s])
+    for name, own in pooled.items():
         bounded, number = all(is_bounded(s.size) for s in own), len(pools)
         if not bounded and (name == KEPT_POOL or any(s.pin is not None for s in own)):
             raise OptionError("a buffer can be pinned or kept only if every size is bounded. Give bounds with dims=.")
-        problem = Problem(
-            tuple(_block(s, program, lifetimes, bounded) for s in own), _conflicts(own, lifetimes, streams)
-        )
+        blocks = tuple(_block(s, program, lifetimes, bounded) for s in own)
+        problem = Problem(blocks, _conflicts(own, blocks, lifetimes, streams))
         solution = _solve(problem, own)
         if bounded:
             starts = [Place(number, offset) for offset in solution.offsets]
@@ -156,20 +161,21 @@ def _users(storage: Storage, lifetimes: Lifetimes) -> list[int]:
     return [user for buffer in storage.offsets for user in lifetimes.users.get(buffer, ())]
 
 
-def _conflicts(storage: Sequence[Storage], lifetimes: Lifetimes, streams: Streams) -> tuple[tuple[int, int], ...]:
-    """The pairs of which neither is certain to be done with before the other begins."""
+def _conflicts(
+    storage: Sequence[Storage], blocks: Sequence[Block], lifetimes: Lifetimes, streams: Streams
+) -> tuple[tuple[int, int], ...]:
+    """The pairs of which neither is certain to be done with before the other begins, unless their lifetimes say so."""
     if streams.count == 1 or not storage:
         return ()
-    first, last = map(np.array, zip(*(_clocks(_users(s, lifetimes), streams) for s in storage)))
+    first, last = (np.array(x).T.copy() for x in zip(*(_clocks(_users(s, lifetimes), streams) for s in storage)))
+    whole = (next((p for p in block.pieces if p.size == block.size), None) for block in blocks)
+    lower, upper = np.array([(p.lower, p.upper) if p else (lifetimes.end, 0) for p in whole]).T.copy()
     pairs = []
     for a in range(len(storage)):
-        ordered = (last[a] <= first[:a]).all(1) | (last[:a] <= first[a]).all(1)
-        pairs += [(b, a) for b in np.flatnonzero(~ordered).tolist()]
+        settled = (last[:, a, None] <= first[:, :a]).all(0) | (last[:, :a] <= first[:, a, None]).all(0)
+        settled |= np.maximum(lower[:a], lower[a]) < np.minimum(upper[:a], upper[a])
+        pairs += [(b, a) for b in np.flatnonzero(~settled).tolist()]
     return tuple(pairs)
-
-
-def _meet(a: Block, b: Block) -> bool:
-    return any(p.lower < q.upper and q.lower < p.upper for p in a.pieces for q in b.pieces)
 
 
 def _stack(problem: Problem, offsets: Sequence[int]) -> tuple[list[int], list[list[int]]]:
@@ -179,14 +185,16 @@ def _stack(problem: Problem, offsets: Sequence[int]) -> tuple[list[int], list[li
     for a, b in problem.conflicts:
         conflicts[max(ranks[a], ranks[b])].add(min(ranks[a], ranks[b]))
     below, beneath = list[list[int]](), list[int]()
-    blocks = [problem.blocks[block] for block in order]
-    lower = np.array([min(piece.lower for piece in block.pieces) for block in blocks])
-    upper = np.array([max(piece.upper for piece in block.pieces) for block in blocks])
-    for rank, block in enumerate(blocks):
-        direct, covered = [], 0
-        near = np.flatnonzero((lower[:rank] < upper[rank]) & (lower[rank] < upper[:rank])).tolist()
-        for n in sorted({*near, *conflicts[rank]}, reverse=True):
-            if not covered >> n & 1 and (n in conflicts[rank] or _meet(block, blocks[n])):
+    # The highest block so far at each moment. All others that are alive then lie beneath it.
+    top = np.full(max((piece.upper for block in problem.blocks for piece in block.pieces), default=0), -1)
+    for rank, block in enumerate(order):
+        direct, covered, near = [], 0, conflicts[rank]
+        for piece in problem.blocks[block].pieces:
+            under = top[piece.lower : piece.upper]
+            near.update(under[np.diff(under, prepend=-1) != 0].tolist())
+            under[:] = rank
+        for n in sorted(near - {-1, rank}, reverse=True):
+            if not covered >> n & 1:
                 direct.append(n)
                 covered |= beneath[n]
         below.append(direct)

@@ -7,16 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError
 from graphkiln.base.files import replace_atomically
 from graphkiln.base.reading import Kind, read_file
+from graphkiln.runtime.native import require_room
 
 VERSION = 1
 _VERSION_KEY = "graphkiln.checkpoint"
 # The variables that training adds to a module's own.
 _TRAINING = ("optimizer.", "random.")
 _LISTED = 8
+# For the buffers of safetensors, which aborts when it runs out of memory.
+_ROOM = 8 << 20
 _CODES = {
     "bool": "BOOL",
     "bfloat16": "BF16",
@@ -27,6 +31,7 @@ _CODES = {
 _NAMES = {code: name for name, code in _CODES.items()}
 
 
+@limits.needing_memory("save a checkpoint")
 def write_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Array], weights_only: bool) -> None:
     from safetensors import SafetensorError
     from safetensors.numpy import save_file
@@ -35,6 +40,7 @@ def write_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Array], w
     # A type that safetensors lacks goes as bytes, and the metadata says what they are.
     foreign = {name: array.dtype.name for name, array in state.items() if array.dtype.name not in _CODES}
     metadata = {"format": "pt", _VERSION_KEY: str(VERSION)} | {f"dtype.{name}": kind for name, kind in foreign.items()}
+    require_room(_ROOM, "save a checkpoint")
     with replace_atomically(path) as partial:
         try:
             save_file(
@@ -73,6 +79,7 @@ def _read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, str]]
     from safetensors import SafetensorError, deserialize
 
     contents = read_file(path, Kind.SAFETENSORS)
+    require_room(len(contents) + _ROOM, "read a checkpoint")
     try:
         entries = dict(deserialize(contents))  # type: ignore[no-untyped-call]
     except SafetensorError as error:

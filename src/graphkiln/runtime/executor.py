@@ -166,7 +166,7 @@ class Executor:
 
     @contextmanager
     def _changing(self) -> Iterator[dict[str, Array]]:
-        with self._lock, self._session._lock:
+        with self._lock, self._session._lock, limits.needing_memory("change the variables"):
             self._check_open()
             self._session._before_change()
             yield self._state
@@ -200,7 +200,11 @@ class Executor:
         future = Submission()
         self._in_flight[future] = stream
         future.add_done_callback(partial(_forget, self._in_flight))
-        stream._enqueue(partial(future.carry_out, partial(self._run, inputs, overridden, given, deadline, future)))
+        try:
+            stream._enqueue(partial(future.carry_out, partial(self._run, inputs, overridden, given, deadline, future)))
+        except RunError:
+            del self._in_flight[future]  # or `close` would wait for it
+            raise
         return future
 
     @explain_calls
@@ -292,6 +296,8 @@ class Executor:
                     results = self._runner.run(inputs, overridden, given, deadline, future)
                 self._runs += 1
                 return results
+            except MemoryError as error:
+                raise limits.no_memory("run the model", error) from None
             finally:
                 self._busy = False
 

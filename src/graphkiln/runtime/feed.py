@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, OptionError, suggest
 from graphkiln.format import abi
@@ -49,11 +50,15 @@ class Intake:
             else:
                 return arrays, bool(self._defaults)
         items, overridden = arrange(feed, self._ports, self._defaults)
-        arrays = [accept(item, port) for item, port in zip(items, self._ports)]
-        for number in self._donated:
-            arrays[number] = _own_alone(arrays, number)
+        try:
+            arrays = [accept(item, port) for item, port in zip(items, self._ports)]
+            for number in self._donated:
+                arrays[number] = _own_alone(arrays, number)
+        except MemoryError as error:
+            raise limits.no_memory("copy an input", error) from None
         return arrays, overridden
 
+    @limits.needing_memory("copy a frame")
     def _unpack_frames(self, feed: Feed) -> dict[str, Any]:
         items = dict(zip((port.name for port in self._public), arrange(feed, self._public, self._defaults)[0]))
         for port in self._images:

@@ -106,6 +106,14 @@ def allocate(size: int, alignment: int = 1) -> Array:
     return block[start : start + size]
 
 
+def require_room(size: int, job: str) -> None:
+    """Fail now if this much cannot be had, ahead of foreign code that would end the process instead."""
+    try:
+        mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS).close()
+    except OSError:
+        raise RunError(f"there is not enough memory to {job}, which may take {size:,} bytes") from None
+
+
 def allocate_words(count: int) -> Array:
     return allocate(8 * count).view(np.int64)
 

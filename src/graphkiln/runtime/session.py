@@ -5,7 +5,6 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping
-from contextlib import suppress
 
 from graphkiln.base.calls import explain_calls
 from graphkiln.base.dtypes import Array
@@ -55,9 +54,11 @@ class Session:
 
     def _before_change(self) -> None:
         """Whoever is about to change variables holds the lock and calls this."""
-        while self._snapshots:
-            with suppress(KeyError):  # the last one may just have been collected
-                self._snapshots.popitem()[1].detach()
+        if self._snapshots:
+            # One that runs out of memory stays listed, so that no change reaches it.
+            for key, snapshot in list(self._snapshots.items()):
+                snapshot.detach()
+                del self._snapshots[key]
 
     def _init(self, package: Package) -> dict[str, Array]:
         """A model's init: give each variable that is new to this session its first value."""

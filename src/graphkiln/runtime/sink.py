@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
 from graphkiln.format.abi import Queue
@@ -24,6 +25,7 @@ from graphkiln.runtime.geometry import shape_of
 from graphkiln.runtime.loaded import Loaded
 from graphkiln.runtime.native import address_of
 from graphkiln.runtime.progress import Line, Progress, is_terminal
+from graphkiln.runtime.streams import starting_threads
 
 if TYPE_CHECKING:
     from graphkiln.runtime.executor import Executor
@@ -37,6 +39,7 @@ _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 2
 
 
+@limits.needing_memory("run the steps")
 def fit(
     executor: Executor,
     data: Iterable[Any],
@@ -59,7 +62,9 @@ def fit(
     filler = threading.Thread(target=sink.batches.fill, args=(feeds,), name="graphkiln data", daemon=True)
     trainer = ThreadPoolExecutor(1, "graphkiln fit")
     try:
-        filler.start()
+        with starting_threads():
+            filler.start()
+            trainer.submit(int).result()
         more = True
         while more:
             before = sink.batches.head

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from graphkiln.base.calls import explain_calls
@@ -75,7 +75,8 @@ class Stream:
             if self._thread is None:
                 # A daemon, so that work in flight never holds up the interpreter's exit.
                 thread = threading.Thread(target=self._serve, name="graphkiln stream", daemon=True)
-                thread.start()
+                with starting_threads():
+                    thread.start()
                 self._thread = thread
             self._work.append(work)
             self._changed.notify()
@@ -93,6 +94,14 @@ class Stream:
 
 
 @explain_calls
+@contextmanager
+def starting_threads() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RunError(f"the system refuses a thread, for lack of memory or by a limit on processes: {error}") from None
+
+
 class StreamPool:
     """Streams that models compiled with `streams=N` borrow for their further ones, a run at a time.
 
@@ -116,7 +125,8 @@ class StreamPool:
                 except IndexError:
                     break
                 lent.append((stream, claim := threading.Lock(), finished := Event()))
-                stream._enqueue(partial(_guest, work, claim, finished))
+                with suppress(RunError):  # The run finishes without it.
+                    stream._enqueue(partial(_guest, work, claim, finished))
             yield
         except BaseException:
             stop()  # or the guests would see the whole run through by themselves

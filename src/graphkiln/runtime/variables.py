@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from graphkiln.base import limits
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import InputError, suggest
 from graphkiln.format.description import Package, Port
@@ -22,7 +23,7 @@ class Snapshot(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         if name in self._shared:
-            with self._lock:
+            with self._lock, limits.needing_memory(f"copy the variable {name!r}"):
                 if name in self._shared:
                     self._arrays[name] = self._arrays[name].copy()
                     self._shared.remove(name)

@@ -48,8 +48,7 @@ def call(machine: Machine, function: Function, place: Place) -> Any:
         raise UnsupportedError(
             f"the graph {name!r} calls itself and then uses the result. General recursion is not supported: use a loop."
         )
-    if len(place.stack) > limits.CALL_DEPTH:
-        raise limits.exceeded(f"calls are nested {len(place.stack)} deep", limits.CALL_DEPTH)
+    limits.check_depth(calls=len(place.stack))
     inner = replace(place, stack=(*place.stack, name))
     if not (members := machine.program.cycle(name, place.headers)):
         return _run(machine, function, inner)

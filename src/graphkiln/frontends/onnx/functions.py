@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs, helper
 
+from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.files import Storage
 from graphkiln.frontends.findings import Finding, refuse_operators
 from graphkiln.frontends.onnx.custom import find_registered
-from graphkiln.frontends.onnx.names import free_names, label, needed_nodes, subgraphs
+from graphkiln.frontends.onnx.names import describe, free_names, label, needed_nodes, subgraphs
 from graphkiln.frontends.onnx.registry import (
     NEWEST_OPSET,
     OPERATORS,
@@ -24,8 +25,6 @@ from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES
 from graphkiln.graph import Value
 from graphkiln.ops.items import Item
 
-# Each level of calls takes a few frames of Python's stack.
-_DEPTH_LIMIT = 100
 # A defs.OpSchema, whose type stubs leave out function bodies.
 _Schema: TypeAlias = Any
 _Numbered: TypeAlias = Iterable[tuple[int, NodeProto]]
@@ -72,6 +71,30 @@ def read_functions(model: ModelProto) -> Functions:
     return functions
 
 
+def refuse_excess(nodes: Iterable[NodeProto], functions: Functions) -> None:
+    """Hold a model to the limits on nodes and nesting without expanding it, and before anything else recurses."""
+    sizes: dict[tuple[str, str, str], int] = {}
+
+    def count(nodes: Iterable[NodeProto], calls: int, regions: int) -> int:
+        total = 0
+        for index, node in enumerate(nodes):
+            try:
+                for graph in subgraphs(node.attribute):
+                    limits.check_depth(calls, regions + 1)
+                    total += count(graph.node, calls, regions + 1)
+                if (key := _key(node)) in functions and key not in sizes:
+                    limits.check_depth(calls + 1, regions)
+                    sizes[key] = 0  # Recursion is refused later, by name.
+                    sizes[key] = count(functions[key].node, calls + 1, regions)
+                total += 1 + sizes.get(key, 0)
+                limits.check_nodes(total)
+            except UnsupportedError as error:
+                raise error if calls or regions else UnsupportedError(f"{describe(node, index)}: {error}") from None
+        return total
+
+    count(nodes, 0, 0)
+
+
 def refuse_unsupported(nodes: Iterable[NodeProto], opsets: Mapping[str, int], functions: Functions) -> None:
     refuse_operators(missing_operators(enumerate(nodes), opsets, functions))
 
@@ -94,8 +117,6 @@ def sites(nodes: _Numbered, opsets: Mapping[str, int], functions: Functions) -> 
             name, opset = _name(*_key(node)), opsets.get(canonical_domain(node.domain), 0)
             if name in callers:
                 raise ModelError(f"the function {name!r} is recursive: {' calls '.join([*callers, name])}")
-            if len(callers) == _DEPTH_LIMIT:
-                raise UnsupportedError(f"functions are nested more than {_DEPTH_LIMIT} deep, from {callers[0]!r} on")
             if (name, opset) not in seen:
                 seen.add((name, opset))
                 defaults = (x for attribute in function.attribute_proto for g in subgraphs([attribute]) for x in g.node)

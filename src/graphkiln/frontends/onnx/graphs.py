@@ -7,6 +7,7 @@ from functools import partial
 from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from graphkiln import ops
+from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, within
 from graphkiln.frontends.files import Storage
 from graphkiln.frontends.onnx.custom import call_registered, find_registered
@@ -29,6 +30,9 @@ class Context:
     storage: Storage
     scope: ops.Scope
     path: str = ""
+    # How many of those are calls, and how many have subgraphs.
+    calls: int = 0
+    regions: int = 0
     # Whether stand-ins take the place of weights, as in `check`.
     dry: bool = False
     observe: Observer | None = None
@@ -36,6 +40,7 @@ class Context:
 
 def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context) -> list[Item]:
     """A graph's outputs. What is `given` takes the place of an initializer of the same name."""
+    limits.check_depth(context.calls, context.regions)
     stored, values = {name: x for name, x in initializers(graph).items() if name not in given}, dict(given)
     order = sort_nodes(graph, [*given, *stored])
     used = {name for node in graph.node for name in reads(node)} | {x.name for x in graph.output}
@@ -48,6 +53,7 @@ def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context)
         node, measured = graph.node[index], len(context.scope.measures)
         origin = context.path + label(node, index)
         with within(describe(node, index)):
+            limits.count_node()
             results = import_node(node, values, replace(context, path=f"{origin}/"))
         label_new_nodes([*tensors_in(results), *context.scope.measures[measured:]], origin, nested=True)
         values.update(zip(filter(None, node.output), results))
@@ -65,7 +71,7 @@ def import_node(node: NodeProto, values: Mapping[str, Item], context: Context) -
     if context.dry and (node.domain, node.op_type, *(x.name for x in node.attribute)) == ("", "Constant", "value"):
         return [_read_weight(node.attribute[0].t, context)]
     if call := expand(node, inputs, context.opsets, context.functions):
-        return import_graph(call.graph, call.arguments, replace(context, opsets=call.opsets))
+        return import_graph(call.graph, call.arguments, replace(context, opsets=call.opsets, calls=context.calls + 1))
     opset, enclose = context.opsets[canonical_domain(node.domain)], partial(_enclose, values=values, context=context)
     results = translate(node, inputs, opset, context.storage, context.scope, enclose)
     return [x for name, x in zip(node.output, results) if name]
@@ -85,7 +91,8 @@ def _enclose(graph: GraphProto, values: Mapping[str, Item], context: Context) ->
         count = len(items) - len(free)
         if count > len(names) or any(name not in stored for name in names[count:]):
             raise ModelError(f"its subgraph takes {len(names)} inputs, but is given {count}")
-        return import_graph(graph, dict(zip([*names[:count], *free], items)), replace(context, scope=scope))
+        inner = replace(context, scope=scope, regions=context.regions + 1)
+        return import_graph(graph, dict(zip([*names[:count], *free], items)), inner)
 
     return Subgraph(body, [values[name] for name in free], tuple(map(_declared, graph.output)))
 

@@ -13,7 +13,7 @@ from graphkiln import ops
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.frontends.files import Storage
-from graphkiln.frontends.onnx.functions import read_functions, read_opsets, refuse_unsupported
+from graphkiln.frontends.onnx.functions import read_functions, read_opsets, refuse_excess, refuse_unsupported
 from graphkiln.frontends.onnx.graphs import Context, import_graph
 from graphkiln.frontends.onnx.names import initializers, refuse_repeats
 from graphkiln.frontends.onnx.reader import check_whole, read_model
@@ -84,6 +84,7 @@ def open_model(model: ModelProto, storage: Storage) -> Context:
     """Refuse what is wrong whatever the inputs are, and give the context of the main graph."""
     check_whole(model)
     context = Context(read_opsets(model.opset_import), read_functions(model), storage, ops.Scope())
+    refuse_excess(model.graph.node, context.functions)
     refuse_unsupported(model.graph.node, context.opsets, context.functions)
     if not model.graph.output:
         raise ModelError("the graph has no outputs")

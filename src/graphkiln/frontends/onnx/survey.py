@@ -14,7 +14,14 @@ from graphkiln.base.reading import Kind
 from graphkiln.frontends.dry import sure_error, unread
 from graphkiln.frontends.findings import Finding, Survey, finding_of
 from graphkiln.frontends.onnx import importer
-from graphkiln.frontends.onnx.functions import Site, missing_operators, read_functions, read_opsets, sites
+from graphkiln.frontends.onnx.functions import (
+    Site,
+    missing_operators,
+    read_functions,
+    read_opsets,
+    refuse_excess,
+    sites,
+)
 from graphkiln.frontends.onnx.graphs import Context, import_node
 from graphkiln.frontends.onnx.names import initializers, label, reads, refuse_repeats, sort_nodes, subgraphs
 from graphkiln.frontends.onnx.reader import check_whole, parse_model
@@ -60,6 +67,7 @@ def survey_model(source: str | os.PathLike[str] | ModelProto, signature: Signatu
     survey, graph = Survey(len(model.graph.node)), model.graph
     known = _with_known_opset(model, survey)
     context = Context(read_opsets(known.opset_import), read_functions(known), storage, ops.Scope(), dry=True)
+    refuse_excess(graph.node, context.functions)
     if not graph.output:
         raise ModelError("the graph has no outputs")
     refuse_repeats("inputs", [x.name for x in graph.input])

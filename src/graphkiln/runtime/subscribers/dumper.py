@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO, Literal
 
 import numpy as np
 
@@ -20,6 +21,19 @@ _LONGEST_NAME = 80
 
 
 @explain_calls
+@contextmanager
+def _adding(path: Path, mode: Literal["xb", "ab"]) -> Iterator[BinaryIO]:
+    """A file to add to, which a failure puts back as it was. An atomic write would wait for the disk each time."""
+    file = path.open(mode)
+    before = file.tell()
+    try:
+        with file:
+            yield file
+    except BaseException:
+        os.truncate(path, before) if before else path.unlink()
+        raise
+
+
 class TensorDumper(Subscriber):
     """Gives each run a new folder, with its inputs, its outputs, and the results of the kernels that `when` accepts."""
 
@@ -54,12 +68,12 @@ class TensorDumper(Subscriber):
             plain = re.sub(r"[^A-Za-z0-9_-]+", "_", tensor.name)[-_LONGEST_NAME:]
             with self._writing():
                 name, self._files = f"{self._files:05}-{role}-{plain}.npy", self._files + 1
-                with (self._folder / name).open("xb") as file:
+                entry = {"file": name, "name": tensor.name, "dtype": tensor.dtype.name, "shape": tensor.shape}
+                with _adding(self._folder / name, "xb") as file:
                     # .npy has no code for a type such as bfloat16.
                     np.save(file, tensor.array.astype(dtype_of(tensor.dtype).wide.numpy, copy=False))
-                entry = {"file": name, "name": tensor.name, "dtype": tensor.dtype.name, "shape": tensor.shape}
-                with (self._folder / "index.jsonl").open("a") as index:
-                    index.write(json.dumps(entry | details) + "\n")
+                with _adding(self._folder / "index.jsonl", "ab") as index:
+                    index.write(json.dumps(entry | details).encode() + b"\n")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

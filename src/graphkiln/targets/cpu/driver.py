@@ -88,14 +88,26 @@ class _Driver:
 
     def advance(self, stream: int) -> Function:
         """advance(frame, team, seat): run a stream on from where it stands, until it ends or has to wait."""
-        k, streams = Builder("advance"), self.plan.streams
-        context = frame, team, _ = k.pointer(I64), k.pointer(I64), k.parameter(I64)
+        streams = self.plan.streams
         own = [n for n, s in enumerate(streams.stream) if s == stream]
         awaited = {count for waits in streams.waits for s, count in waits if s == stream}
-        cuts = sorted({0, len(own), *awaited, *(at for at, n in enumerate(own) if streams.waits[n])})
+        return self.stretches(
+            own, sorted({0, len(own), *awaited, *(at for at, n in enumerate(own) if streams.waits[n])})
+        )
+
+    def stretches(self, own: Sequence[int], cuts: Sequence[int]) -> Function:
+        """The part of `advance` for the tasks between these cuts in a stream."""
+        k = Builder("advance")
+        context = frame, team, _ = k.pointer(I64), k.pointer(I64), k.parameter(I64)
+        if len(cuts) > _SEGMENT + 1:
+            size = max(_SEGMENT, -(-len(cuts) // _SEGMENT))
+            for part in (cuts[start : start + size + 1] for start in range(0, len(cuts) - 1, size)):
+                with k.when((team[Team.PROGRESS] >= part[0]) & (team[Team.PROGRESS] < part[-1])):
+                    _proceed(k.call(self.stretches(own, part), *context))
+            return k.finish()
         for start, end in pairwise(cuts):
             with k.when(team[Team.PROGRESS] == start):
-                for other, count in streams.waits[own[start]]:
+                for other, count in self.plan.streams.waits[own[start]]:
                     with k.when(threads.team_of(frame, other).atomic_load(Team.PROGRESS) < count):
                         k.leave()
                 _proceed(k.call(self.function([self.plan.program.tasks[n] for n in own[start:end]]), *context))

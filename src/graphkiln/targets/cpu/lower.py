@@ -79,7 +79,9 @@ def lower(
     program, phases = lowering.phases.apply(program, [x.shape for x in graph.outputs])
     program = update_in_place(program, _can_fail)
     scratch = lowering.phases.scratch_bytes(program, -1)
-    return Lowered(program, tuple(checks), scratch, context.measured, phases, len(lowering.cells))
+    return Lowered(
+        program, (*checks, *lowering.phases.checks.get(-1, ())), scratch, context.measured, phases, len(lowering.cells)
+    )
 
 
 def _can_fail(launch: Launch) -> bool:

@@ -15,6 +15,7 @@ from graphkiln.targets.cpu.microkernel import panel_vectors
 from graphkiln.targets.cpu.products import FLOATS, Product
 from graphkiln.targets.cpu.shell import Context, Shell, block, vectors
 from graphkiln.targets.cpu.target import Target
+from graphkiln.targets.cpu.weights import own_copy
 
 # How much of the depth one item packs, where the rows are read and where the columns are.
 _ROWS, _RUN = 16, 512
@@ -41,7 +42,9 @@ def pack_panels(b: Value, target: Target, depth_rank: int = 1, product: Product 
     padded = ops.pad(b, [*[(0, 0)] * (b.rank - 1), (0, panels * width - columns)]) if columns % width != 0 else b
     pack = product.pack
     shape = (*batch, panels, depth // pack, width, pack)
-    packed = ops.copy(ops.reindex(padded, shape, lambda *i: (*i[:-4], i[-3] * pack + i[-1], i[-4] * width + i[-2])))
+    shown = ops.reindex(padded, shape, lambda *i: (*i[:-4], i[-3] * pack + i[-1], i[-4] * width + i[-2]))
+    known = ops.array_of(shown) if shown.size == ops.source_of(shown).size else None
+    packed = ops.copy(shown) if known is None else ops.constant(own_copy(known))
     return ops.reshape(packed, (*shape[:-2], width * pack))
 
 

@@ -4,12 +4,14 @@ Each Measure starts a phase. What has a size that mentions its symbols, and no l
 host when the Measure runs. Such buffers form a pool, planned like any arena that is laid out at entry.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.format.description import Check, Phase
 from graphkiln.graph import Graph, Node
 from graphkiln.plan import Buffer, Launch, Program, Switch, Task, launches
@@ -22,10 +24,28 @@ def measured_symbols(graph: Graph) -> tuple[Symbol, ...]:
     return tuple(dict.fromkeys([*own, *inner]))
 
 
+def _size_checks(graph: Graph) -> dict[Dim, Check]:
+    """That no tensor has too many elements, in memory or not, where the bounds of the symbols leave that open."""
+    shapes = {x.shape: node for node in reversed(graph.nodes) for x in node.outputs}
+    largest: dict[Dim, tuple[int, sym.Shape]] = {}
+    for shape in reversed(shapes):
+        fixed = math.prod(max(n, 1) for n in shape if isinstance(n, int))
+        rest = sym.product(sym.maximum(n, 1) for n in shape if not isinstance(n, int))
+        if fixed * sym.bounds(rest)[1] > limits.ELEMENTS and fixed > largest.get(rest, (0,))[0]:
+            largest[rest] = fixed, shape
+    checks = {}
+    for rest, (fixed, shape) in largest.items():
+        text = f"a tensor of shape {list(shape)} to have at most {limits.ELEMENTS:,} elements"
+        condition = replace(sym.at_most(rest, limits.ELEMENTS // fixed), text=text)
+        checks[rest] = Check(condition, shapes[shape].origin or shapes[shape].op.label, "that is graphkiln's limit")
+    return checks
+
+
 @dataclass
 class Phases:
     measured: tuple[Symbol, ...]
     nodes: list[Node] = field(default_factory=list)
+    # By phase, with -1 for the entry.
     checks: dict[int, list[Check]] = field(default_factory=dict)
     # Every launch reads this and every Measure writes it, so that no order or stream carries one across another.
     barrier: Buffer = field(default_factory=lambda: Buffer("sizes", 8, "cell"))
@@ -41,6 +61,9 @@ class Phases:
         for check in graph.checks:
             phase = self.of(*(margin for margins in check.condition.alternatives for margin in margins))
             (self.checks.setdefault(phase, []) if phase >= first else at_start).append(check)
+        # The host tests these, whatever region they are of, since its integers cannot overflow.
+        for size, check in _size_checks(graph).items():
+            self.checks.setdefault(self.of(size), []).append(check)
         return at_start
 
     def of(self, *sizes: Dim) -> int:

@@ -1,11 +1,37 @@
 """The weights of a model, which all its variants share."""
 
+import mmap
+from typing import Any
+
 import numpy as np
 
 from graphkiln.base.dtypes import Array
-from graphkiln.runtime.native import allocate
+from graphkiln.runtime.native import allocate, libc
 
 _SAMPLES = 256
+
+
+class _Own(np.ndarray[Any, Any]):
+    """Marks memory that `own_copy` made."""
+
+
+def own_copy(array: Array) -> Array:
+    """A contiguous copy, which `Weights` can take as it is."""
+    copy = np.asarray(allocate(array.nbytes).view(_Own)).view(array.dtype).reshape(array.shape)
+    np.copyto(copy, array)
+    # Pages of a mapped source file need not stay resident. They come back if they are read again.
+    if array.size and isinstance(root := _bases(array)[-1], mmap.mmap) and memoryview(root).readonly:
+        start, end = np.lib.array_utils.byte_bounds(array)
+        libc.madvise(start - start % mmap.PAGESIZE, end - start, mmap.MADV_DONTNEED)
+    return copy
+
+
+def _bases(array: Array) -> list[Any]:
+    """An array, and all that lies between it and the owner of its memory."""
+    found: list[Any] = [array]
+    while (base := getattr(found[-1], "obj" if isinstance(found[-1], memoryview) else "base", None)) is not None:
+        found.append(base)
+    return found
 
 
 class Weights:
@@ -27,8 +53,10 @@ class Weights:
         return number
 
     def _store(self, array: Array) -> int:
-        block = allocate(array.nbytes)
-        np.copyto(block.view(array.dtype).reshape(array.shape), array)
+        whole = next((base for base in _bases(array) if isinstance(base, _Own)), None)
+        if whole is None or whole.nbytes != array.nbytes or not array.flags.c_contiguous:
+            array = own_copy(array)
+        block = array.reshape(-1).view(np.uint8)
         alike = self._alike.setdefault((block.size, block[:: block.size // _SAMPLES | 1].tobytes()), [])
         for number in alike:
             if np.array_equal(self.arrays[number], block):
