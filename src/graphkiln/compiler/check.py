@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from graphkiln.base.calls import explain_calls
+from graphkiln.compiler.options import Options
 from graphkiln.compiler.sources import survey_source
 from graphkiln.frontends.findings import Problem, gather
 from graphkiln.frontends.signature import Signature
@@ -34,6 +35,7 @@ def check(
     constants: Mapping[str, Any] | None = None,
 ) -> Verdict:
     """List what `compile` would refuse in a model, given the same options. docs/commands.md has the details."""
-    survey = survey_source(source, Signature(shapes or {}, dims or {}, constants or {}))
+    options = Options(shapes=shapes, dims=dims, constants=constants)
+    survey = survey_source(source, Signature(options.shapes or {}, options.dims or {}, options.constants or {}))
     problems = tuple(gather(survey.findings))
     return Verdict(not problems, survey.nodes, survey.untried, problems, tuple(survey.notes))

@@ -46,7 +46,10 @@ class Jitted:
         functools.update_wrapper(self, function, updated=())
         self._function, self._threads, self._options = function, threads, options
         self._signature = inspect.signature(function)
-        self._static = frozenset([static] if isinstance(static, str) else static)
+        names = list(static) if isinstance(static, Iterable) and not isinstance(static, str) else [static]
+        if not all(isinstance(name, str) for name in names):
+            raise OptionError(f"static= takes the names of parameters, not {static!r}")
+        self._static = frozenset(names)
         parameters = self._signature.parameters
         self._positional = [name for name, p in parameters.items() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._rest = next((name for name, p in parameters.items() if p.kind is p.VAR_POSITIONAL), "args")

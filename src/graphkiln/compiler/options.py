@@ -2,8 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeAlias
+
+import numpy as np
+
+from graphkiln.base.errors import OptionError
 
 # Told the name of each stage as it starts, its number, and how many there are.
 Progress: TypeAlias = Callable[[str, int, int], object]
@@ -42,3 +46,11 @@ class Options:
     cache: bool | str | os.PathLike[str] = False
     dump_ir: str | os.PathLike[str] | None = None
     progress: Progress | None = None
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            if isinstance(value := getattr(self, field.name), np.ndarray | np.generic):
+                object.__setattr__(self, field.name, value := value.tolist())
+            # Or else fuse="no" would mean yes.
+            if field.type is bool and not isinstance(value, int | None):
+                raise OptionError(f"{field.name}= is True or False, not {value!r}")

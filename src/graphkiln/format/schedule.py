@@ -43,6 +43,8 @@ class Schedule:
 
     @staticmethod
     def from_json(text: str) -> "Schedule":
+        if not isinstance(text, str | bytes):
+            raise OptionError(f"from_json takes text, not {type(text).__name__}")
         return _schedule(_parse(text, "the schedule"))
 
 

@@ -120,6 +120,7 @@ def _is_size(n: object) -> bool:
 
 
 def _refine(x: Declared, shape: Any, implied: dict[str, int | str]) -> list[int | str]:
+    shape = shape.tolist() if isinstance(shape, np.ndarray) else shape
     if not isinstance(shape, list | tuple) or not all(_is_size(n) or (n and isinstance(n, str)) for n in shape):
         raise OptionError(f"the shape of {x.name!r} must be a tuple of sizes and symbol names, not {shape!r}")
     sizes = [n if isinstance(n, str) else int(n) for n in shape]

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from numbers import Real
 
 from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import OptionError, RunError
@@ -33,7 +34,9 @@ class Event:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Block until it is reached, or for this many seconds, and say whether it was."""
-        return self._reached.wait(timeout)
+        if not isinstance(timeout, Real | None):
+            raise OptionError(f"timeout= takes a number of seconds, not {timeout!r}")
+        return self._reached.wait(None if timeout is None else min(float(timeout), threading.TIMEOUT_MAX))
 
 
 @explain_calls
