@@ -1,0 +1,64 @@
+"""Spectra, determinants and optimisers."""
+
+import numpy as np
+from differential.arrays import F32, F64, I32, I64, code_of
+from differential.builder import least
+from differential.recipes import recipe
+
+
+@recipe("HannWindow HammingWindow BlackmanWindow", 0.2)
+def window(g, op):
+    size = g.known(g.size(low=2, fixed=True), g.one(I32, I64), g.chance(0.4))
+    g.op(op, size, periodic=g.maybe(0, 1), output_datatype=g.maybe(code_of(F32), code_of(F64)))
+
+
+@recipe("MelWeightMatrix", 0.1)
+def mel(g, op):
+    counts = [g.known(n, I64) for n in (g.randint(1, 9), g.one(16, 30, 64), 8192)]
+    g.op(op, *counts, g.known(g.one(0, 100), F32, g.chance(0.3)), g.known(g.one(3000, 4000), F32))
+
+
+@recipe("DFT", 0.3)
+def dft(g, op):
+    shape, parts = [g.size(3, 1), *g.shape(g.one(1, 1, 2), 40, 1)], g.one(1, 2)
+    x, inverse = g.fresh(g.dtype(op), [*shape, parts], fed=True), g.maybe(0, 1)
+    length = g.maybe(np.array(g.size(20, 1, fixed=True)))
+    onesided = g.maybe(0, 1) if parts == 1 and not inverse else None
+    g.op(op, x, dft_length=length, axis=g.randrange(1, len(shape)), inverse=inverse, onesided=onesided)
+
+
+@recipe("STFT", 0.2)
+def stft(g, op):
+    x = g.fresh(g.dtype(op), [g.size(2, 1), g.size(70, 8), g.one(1, 1, 2)], fed=True)
+    length = g.randint(2, min(least(x.shape[1]), 16))
+    shape = g.maybe(g.fresh(x.dtype, [length], "plain"))
+    onesided = g.one(0, 1) if x.shape[2] == 1 else 0
+    g.op(op, x, g.known(g.randint(1, 5)), shape, None if shape and g.chance() else g.known(length), onesided=onesided)
+
+
+@recipe("Det", 0.3)
+def determinant(g, op):
+    size = g.size(6, 1)
+    g.op(op, g.fresh(g.dtype(op), [*g.shape(g.one(0, 1, 2), 12), size, size], g.one("plain", "coarse"), True))
+
+
+@recipe("Adagrad Adam Momentum", 0.15)
+def optimiser(g, op):
+    x = g.pick("Sqrt", where=lambda x: x.dtype in (F32, F64))
+    states = [g.fresh(x.dtype, x.shape, "positive") for _ in range(2 if op == "Adam" else 1)]
+    g.op(
+        op,
+        g.known(0.1, x.dtype, g.chance()),
+        g.known(np.array(g.one(0, 1, 7)), I64, g.chance()),
+        x,
+        g.fresh(x.dtype, x.shape),
+        *states,
+        alpha=0.75,
+        beta=0.5,
+        epsilon=0.125,
+        decay_factor=g.maybe(0.25),
+        norm_coefficient=g.one(0.0, 0.25),
+        mode=g.one("standard", "nesterov"),
+        domain="ai.onnx.preview.training",
+        outputs=1 + len(states),
+    )
