@@ -141,7 +141,7 @@ class Builder(random.Random):
         return tensor
 
     def given(self, make, fed=None):
-        """An operand whose array in each feed is `make(feed)`: an input, or if its shape is fixed perhaps a constant."""
+        """An operand whose array in each feed is `make(feed)`: an input, or perhaps a constant."""
         arrays = [np.asarray(make(feed)) for feed in range(self.feeds)]
         require(max(array.size for array in arrays) <= _MOST_ELEMENTS, "it is too large")
         if len({array.shape for array in arrays}) > 1 or (self.chance() if fed is None else fed):

@@ -82,6 +82,8 @@ def _finish(g):
     model = helper.make_model(graph, opset_imports=opset_imports(g.opset, list(all_nodes(g.nodes))), ir_version=10)
     options = {
         "wide": g.chance(),
+        # Whether even the optimised model does without LLVM's optimiser, which takes most of the time.
+        "hasty": g.chance(0.75),
         "threads": g.one(1, 1, 1, 2, 3),
         "flush_end": g.chance(0.7),
         "give_out": g.chance(),

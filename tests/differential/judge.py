@@ -6,6 +6,7 @@ then either's result will do. Or the graph may magnify rounding: the reference i
 a rounding on each inexact node, and a result must lie among what those runs give.
 """
 
+import re
 import traceback
 from dataclasses import dataclass
 
@@ -43,7 +44,9 @@ class Verdict:
     detail: str = ""
 
 
-PASSES = ("agreed", "disputed", "ill-conditioned")
+PASSES = ("agreed", "disputed", "ill-conditioned", "documented")
+# The valid graphs that docs/onnx.md says are refused.
+_DOCUMENTED = re.compile("constants=")
 
 
 def _rounding(dtype):
@@ -187,7 +190,7 @@ def judge(case, ways=("optimised", "unoptimised")):
         try:
             results = run_compiled(case, way == "optimised")
         except gk.KilnError as error:
-            return Verdict("refusal", f"{way}: {error}")
+            return Verdict("documented" if _DOCUMENTED.search(str(error)) else "refusal", f"{way}: {error}")
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             return Verdict("exception", f"{way}: {error!r} in {place.name}, {place.filename}:{place.lineno}")

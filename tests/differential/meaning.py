@@ -15,6 +15,8 @@ from onnx.reference import ReferenceEvaluator
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
+onnxruntime.set_default_logger_severity(4)
+
 # onnx.reference is slow at these, or often wrong.
 _RUNTIME_FIRST = set(
     """AveragePool MaxPool LpPool LRN ConvTranspose Resize Upsample RNN GRU LSTM GridSample RoiAlign MaxRoiPool

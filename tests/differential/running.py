@@ -33,7 +33,7 @@ def run_compiled(case, optimised):
     options, guards = case.options, Guards(case.options.get("flush_end", True))
     chosen = {name: options[name] for name in _COMPILE_OPTIONS if name in options}
     plain = {"fuse": False, "reuse_memory": False, "checked": True}
-    with nullcontext() if optimised else _without_llvm_optimising():
+    with nullcontext() if optimised and not options.get("hasty") else _without_llvm_optimising():
         model = gk.compile(case.model, target=WIDE if options.get("wide") else NARROW, **chosen if optimised else plain)
     weights = tuple(guards.read_only(weight, 64) for weight in model._package.weights)
     model, results = gk.Model(replace(model._package, weights=weights)), []

@@ -8,10 +8,10 @@ from onnx import helper
 _ORDERING = set("ArgMax ArgMin TopK Hardmax Unique MaxPool GlobalMaxPool MaxRoiPool".split())
 # Sums and products of many terms: whether huge ones overflow, or tiny ones vanish, depends on the order.
 _ACCUMULATING = set(
-    """ReduceSum ReduceMean ReduceProd ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum CumSum CumProd Sum Mean MatMul Gemm
-    Einsum Conv ConvTranspose AveragePool GlobalAveragePool LpPool GlobalLpPool LRN LpNormalization BatchNormalization
-    LayerNormalization InstanceNormalization GroupNormalization RMSNormalization MeanVarianceNormalization
-    RotaryEmbedding""".split()
+    """ReduceSum ReduceMean ReduceProd ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum CumSum CumProd Sum Mean MatMul
+    Gemm Einsum Conv ConvTranspose AveragePool GlobalAveragePool LpPool GlobalLpPool LRN LpNormalization
+    BatchNormalization LayerNormalization InstanceNormalization GroupNormalization RMSNormalization
+    MeanVarianceNormalization RotaryEmbedding""".split()
 )
 # Formulas that are equal for finite operands, such as a weight of 0 and no term, differ for others.
 _FINITE = set(

@@ -1,6 +1,7 @@
 """Operators that move, join, cut or make tensors."""
 
 import math
+from itertools import pairwise
 
 import numpy as np
 from differential.arrays import I32, I64, code_of, is_float, random_array
@@ -102,7 +103,7 @@ def split(g, op):
         g.op(op, x, axis=axis, num_outputs=count, outputs=count)
         return
     cuts = [0, *sorted(g.randint(0, least(size)) for _ in range(count - 1))]
-    parts = [b - a for a, b in zip(cuts, cuts[1:])] + [g.each(lambda n: n - cuts[-1], size)]
+    parts = [b - a for a, b in pairwise(cuts)] + [g.each(lambda n: n - cuts[-1], size)]
     require(g.opset >= 13 or is_fixed(size))
     g.op(op, x, axis=axis, split=g.sizes(parts) if g.opset >= 13 else parts, outputs=count)
 
