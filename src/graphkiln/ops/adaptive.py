@@ -3,6 +3,7 @@
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64
 from graphkiln.graph import Value
+from graphkiln.ops.core import require
 from graphkiln.ops.elementwise import cast, lift, where
 from graphkiln.ops.extremes import attains
 from graphkiln.ops.reductions import mean, reduce, widen
@@ -63,6 +64,8 @@ def _bins(x: Value, axis: int, count: Dim, fill: float | None) -> Value:
     """
     length = x.shape[axis]
     even = length % count == 0 or count % length == 0
+    if not even:
+        x = require(x, sym.one_of(sym.at_most(1, length), sym.equal(count, 0)), "cannot divide an empty axis into bins")
     widest = sym.ceildiv(length, count) + (0 if even else 1)
     shape = (*x.shape[:axis], count, *x.shape[axis + 1 :], widest)
 
