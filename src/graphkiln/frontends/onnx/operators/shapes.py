@@ -6,7 +6,7 @@ from typing import Literal
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import F32, F64, I64, Array
+from graphkiln.base.dtypes import F32, F64, I64, U64, Array
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.known import entries, measure_entries, require_flag
 from graphkiln.frontends.onnx.registry import Floats, Ints, onnx_op
@@ -53,9 +53,11 @@ def range_(start: Value, limit: Value, delta: Value, *, stash_type: int = 1, sco
         steps = ops.ceil((ops.widen(limit) - ops.widen(start)) / ops.widen(delta))
         valid = (steps > -math.inf) & (steps < LARGEST)
     else:
-        step = ops.cast(delta, I64)
-        span = (ops.cast(limit, I64) - ops.cast(start, I64)) * ops.clip(step, -1, 1)
-        steps = ops.where(span > 0, (span - 1) / ops.maximum(abs(step), 1) + 1, 0)
+        begin, end, step = (ops.cast(x, I64) for x in (start, limit, delta))
+        low, high = ops.where(step > 0, begin, end), ops.where(step > 0, end, begin)
+        # Only uint64 holds the distance between any two int64s, or the size of the lowest.
+        span, size = ops.cast(high - low, U64), ops.cast(abs(step), U64)
+        steps = ops.where(low < high, (span - 1) / ops.maximum(size, 1) + 1, 0)
         valid = ops.not_equal(step, 0) & (steps < LARGEST)
     count, flag = measure_entries([ops.where(valid, ops.maximum(steps, 0), 0), valid], scope)
     positions = require_flag(ops.iota([count]), flag, "`delta` is 0, or the range has too many steps")
