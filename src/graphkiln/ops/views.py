@@ -17,8 +17,10 @@ from graphkiln.symbolic import Dim, Shape, Symbol
 
 # Two views become one only while the joint map has at most this many divisions: it can double with each.
 MAX_DIVISIONS = 12
-# Up to this nesting in a size, the lengths of slices are so written that those of neighbours add up.
-_PLAIN_DEPTH = 1
+# Up to this length of a size's formula, the lengths of slices are so written that those of neighbours add up.
+_PLAIN_LENGTH = 40
+# How exporters spell the end of a slice that has none.
+_NO_END = (1 << 31) - 1
 # No axis is this long, so such a step takes one element. Dividing by it could overflow in generated code.
 _ENDLESS_STEP = 1 << 48
 
@@ -233,15 +235,20 @@ def slice(x: Value, axis: int, start: Dim | None = None, stop: Dim | None = None
     def clamp(end: Dim | None, default: Dim) -> Dim:
         if end is None:
             return default
-        if isinstance(end, int) and not isinstance(size, int) and abs(end) >= (1 << 31) - 1:
-            return high if end > 0 else low  # how exporters spell "no end"
+        if isinstance(end, int) and not isinstance(size, int) and abs(end) >= _NO_END:
+            return high if end > 0 else low
         is_negative = sym.minimum(sym.maximum(-end, 0), 1)
         return sym.minimum(sym.maximum(end + size * is_negative, low), high)
 
     first, last = (clamp(start, low), clamp(stop, high)) if step > 0 else (clamp(start, high), clamp(stop, low))
     distance = last - first if step > 0 else first - last
-    if step > 0 and isinstance(start, int) and start > 0 and sym.complexity(size)[1] > _PLAIN_DEPTH:
-        distance = last - start  # One that mentions the size twice would double with each slice.
+    if step > 0 and not sym.symbols(start or 0, stop or 0) and sym.complexity(size)[0] > _PLAIN_LENGTH:
+        # The same wherever it is positive, but with one mention of the size, so that it does not double with each slice.
+        begin, end = sym.nominal(start or 0), _NO_END if stop is None else sym.nominal(stop)
+        if begin >= 0:
+            distance = (size + end if end < 0 else last) - begin
+        elif end < 0 or end >= _NO_END:
+            distance = sym.minimum(size, -begin) + min(end, 0)
     if abs(step) >= _ENDLESS_STEP:
         return narrow(x, axis, first, sym.minimum(sym.maximum(distance, 0), 1))
     return narrow(x, axis, first, sym.maximum(sym.ceildiv(distance, abs(step)), 0), step)

@@ -16,6 +16,7 @@ def known_ints(x: Value, what: str) -> tuple[int, ...]:
     """The elements of an integer tensor, none of which may come from data or be symbolic."""
     if not x.dtype.is_integer:
         raise ModelError(f"`{what}` must hold integers, not {x.dtype}")
+    limits.parts(x.size if isinstance(x.size, int) else 0)
     items = () if x.size == 0 else ops.sizes_of(x)
     if items is None or sym.symbols(*items):
         raise NotKnownError(f"`{what}` must be known at compile time", [x])
