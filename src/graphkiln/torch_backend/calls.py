@@ -58,6 +58,8 @@ def _compile(module: fx.GraphModule, frozen: Mapping[int, torch.Tensor], threads
 def _passing(crossing: Crossing) -> Callable[[Any], Any]:
     if (order := crossing.order) is None:
         return lambda number: number
+    if crossing.complex:
+        return lambda tensor: to_array(torch.view_as_real(tensor.detach().resolve_conj())).transpose(order)
     return to_array if list(order) == sorted(order) else lambda tensor: to_array(tensor).transpose(order)
 
 
@@ -65,4 +67,6 @@ def _wrapping(crossing: Crossing) -> Callable[[Any], Any]:
     if (order := crossing.order) is None:
         return lambda array: array.item()
     back = [order.index(axis) for axis in range(len(order))]
+    if crossing.complex:
+        return lambda array: torch.view_as_complex(to_tensor(array).permute(back))
     return to_tensor if back == sorted(back) else lambda array: to_tensor(array.transpose(back))

@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
 from graphkiln.frontends.torch.interpreter import decompositions  # noqa: E402
+from graphkiln.frontends.torch.operators.complex_numbers import find_complex_adapter  # noqa: E402
 from graphkiln.frontends.torch.registry import find_adapter  # noqa: E402
 from graphkiln.frontends.torch.tensors import to_array, to_tensor  # noqa: E402
 
@@ -186,7 +187,6 @@ def test_an_embedding_refuses_an_index_out_of_range():
 
 
 def test_core_aten_is_covered():
-    complex_numbers = {"_fft_c2r", "_fft_r2c"}
     # Tracing replaces these with functional forms.
     in_place = {"_native_batch_norm_legit", "resize_"}
     table, missing = decompositions(), set()
@@ -194,6 +194,10 @@ def test_core_aten_is_covered():
         packet, _, overload = name.removeprefix("aten::").partition(".")
         if name.startswith("aten::"):
             op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            if torch.Tag.core in op.tags and not find_adapter(str(op)) and op not in table:
+            if (
+                torch.Tag.core in op.tags
+                and not (find_adapter(str(op)) or find_complex_adapter(str(op)))
+                and op not in table
+            ):
                 missing.add(packet)
-    assert missing == complex_numbers | in_place
+    assert missing == in_place

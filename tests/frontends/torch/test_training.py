@@ -91,6 +91,12 @@ def test_a_cnn_with_batch_norm_follows_pytorch():
     follow(module, functional.cross_entropy, optimizer, pictures, 20, 1e-3)
 
 
+def test_a_batch_norm_with_no_momentum_keeps_a_plain_average():
+    module = nn.Sequential(nn.BatchNorm1d(4, momentum=None), nn.Linear(4, 3))
+    follow(module, functional.mse_loss, torch.optim.SGD(module.parameters(), 0.05), points, 4, 1e-4)
+    assert module[0].momentum is None
+
+
 def test_a_transformer_with_tied_embeddings_follows_pytorch():
     module = Encoder()
     # The bias of the keys has no true gradient.

@@ -11,18 +11,20 @@ from typing import Any
 import torch
 from torch import fx
 
-import graphkiln.frontends.torch.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
+from graphkiln.base.dtypes import BOOL
 from graphkiln.base.errors import ModelError, within
 from graphkiln.frontends.adapters import Adapter, Mode
 from graphkiln.frontends.custom import UserAdapter
 from graphkiln.frontends.findings import Finding, refuse_operators
 from graphkiln.frontends.signature import Observer, SourceNode
+from graphkiln.frontends.torch.complexes import Complex, constant_of, is_complex, tensors_of
 from graphkiln.frontends.torch.custom import call_registered
-from graphkiln.frontends.torch.registry import aten_op, find_adapter
+from graphkiln.frontends.torch.operators.complex_numbers import find_complex_adapter
+from graphkiln.frontends.torch.registry import aten_op, complex_op, find_adapter
 from graphkiln.frontends.torch.scalars import as_tensor
 from graphkiln.frontends.torch.symbols import conform, expression_of
-from graphkiln.frontends.torch.tensors import element_type, to_array
+from graphkiln.frontends.torch.tensors import part_type
 from graphkiln.graph import Value, label_new_nodes
 from graphkiln.ops.state import State
 from graphkiln.symbolic import Condition, Dim
@@ -66,15 +68,12 @@ def interpret(module: fx.GraphModule, arguments: Sequence[Any], context: Context
         with within(f"node {node.name!r} ({name_of(node)})"):
             if node.op == "get_attr":
                 found = operator.attrgetter(node.target)(module)
-                result = ops.constant(to_array(found).copy()) if isinstance(found, torch.Tensor) else found
+                result = constant_of(found) if isinstance(found, torch.Tensor) else found
             else:
                 call = functools.partial(_call, node, values, replace(context, path=f"{origin}/"))
                 result = context.attempt(node, context.scope, call) if context.attempt else call()
             result = _checked(node, result, context)
-        results = result if isinstance(result, list | tuple) else [result]
-        label_new_nodes(
-            [*(x for x in results if isinstance(x, Value)), *context.scope.measures[measured:]], origin, nested=True
-        )
+        label_new_nodes([*tensors_of(result), *context.scope.measures[measured:]], origin, nested=True)
         values[node] = result
         if context.observe and not context.path:
             tensors = {node.name: result} if isinstance(result, Value) else {}
@@ -99,9 +98,15 @@ def _named_arguments(node: fx.Node) -> list[tuple[str, Any]]:
     return list(zip(names or [""] * len(node.args), node.args))
 
 
+def _is_complex(node: fx.Node) -> bool:
+    return any(is_complex(x.meta.get("val")) for x in (node, *node.all_input_nodes))
+
+
 def find_call(node: fx.Node) -> Adapter | None:
     if node.target is operator.getitem:
         return operator.getitem
+    if _is_complex(node):
+        return find_complex_adapter(name_of(node))
     schema = node.target._schema.arguments if isinstance(node.target, torch._ops.OpOverload) else []
     given = {x.name: x.default_value for x in schema} | dict(_named_arguments(node)) | dict(node.kwargs)
     mode: Mode = "training" if given.get("training") or given.get("train") else "inference"
@@ -112,10 +117,10 @@ def _call(node: fx.Node, values: dict[fx.Node, Any], context: Context) -> Any:
     def convert(x: Any) -> Any:
         if isinstance(x, list | tuple):
             return [convert(item) for item in x]
-        return values[x] if isinstance(x, fx.Node) else element_type(x) if isinstance(x, torch.dtype) else x
+        return values[x] if isinstance(x, fx.Node) else part_type(x) if isinstance(x, torch.dtype) else x
 
     if (adapter := find_call(node)) is None:
-        return refuse_operators([Finding("operator", name_of(node), node.name)])
+        return refuse_operators([_missing(node)])
     if isinstance(adapter, UserAdapter):
         return call_registered(adapter, node, convert, _STORAGE_ARGUMENTS)
     args = [convert(x) for name, x in _named_arguments(node) if name not in _STORAGE_ARGUMENTS]
@@ -141,7 +146,7 @@ def _keywords(adapter: Adapter) -> list[str]:
 def _dtypes(example: Any) -> Any:
     if isinstance(example, list | tuple):
         return tuple(map(_dtypes, example))
-    return element_type(example.dtype) if isinstance(example, torch.Tensor) else None
+    return part_type(example.dtype) if isinstance(example, torch.Tensor) else None
 
 
 def _checked(node: fx.Node, result: Any, context: Context) -> Any:
@@ -149,7 +154,17 @@ def _checked(node: fx.Node, result: Any, context: Context) -> Any:
     example = node.meta.get("val")
     if not node.users or not isinstance(example, torch.Tensor):
         return result
-    dtype = element_type(example.dtype)
+    if not isinstance(result, Complex):
+        return _conformed(result, example, context)
+    parts = result.map(lambda part: _conformed(part, example, context))
+    if example.is_complex():
+        return parts
+    # A conversion to a real type.
+    return parts.real | parts.imag if parts.real.dtype is BOOL else parts.real
+
+
+def _conformed(result: Any, example: torch.Tensor, context: Context) -> Value:
+    dtype = part_type(example.dtype)
     if not isinstance(result, Value) or result.dtype is not dtype or result.rank != example.ndim:
         given = result.type if isinstance(result, Value) else result
         raise ModelError(f"its adapter gives {given}, but PyTorch gives {dtype}{list(example.shape)}")
@@ -175,8 +190,12 @@ def refuse_unsupported(module: fx.GraphModule) -> None:
     refuse_operators(missing_operators(module))
 
 
+def _missing(node: fx.Node) -> Finding:
+    return Finding("operator", f"{name_of(node)} of complex numbers" if _is_complex(node) else name_of(node), node.name)
+
+
 def missing_operators(module: fx.GraphModule) -> list[Finding]:
-    return [Finding("operator", name_of(node), node.name) for node in nodes_in(module) if find_call(node) is None]
+    return [_missing(node) for node in nodes_in(module) if find_call(node) is None]
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:
@@ -187,6 +206,6 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
         if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
         if torch.Tag.core not in op.tags
     }
-    names = aten_op.names
+    names = aten_op.names | complex_op.names
     table = wider | torch.export.default_decompositions().materialize()
     return {op: rule for op, rule in table.items() if not {str(op), str(op).rpartition(".")[0]} & names}

@@ -14,6 +14,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from graphkiln import ops
 from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.torch.complexes import Complex, constant_of, tensors_of
 from graphkiln.frontends.torch.inputs import bind_program
 from graphkiln.frontends.torch.interpreter import Context, decompositions, interpret, refuse_unsupported
 from graphkiln.frontends.torch.names import input_names, output_names
@@ -50,6 +51,8 @@ def import_program(source: object, signature: Signature) -> Graph:
             name = variables[spec.target]
             context.state[name] = ops.cast(result, context.state[name].dtype)
         elif spec.kind is OutputKind.USER_OUTPUT and (name := next(names)) and not isinstance(result, str | None):
+            if isinstance(result, Complex):
+                raise UnsupportedError(f"the output {name!r} is complex. Return torch.view_as_real of it.")
             outputs[name] = as_tensor(result)
     outputs |= updates
     if not outputs and not variables:
@@ -109,7 +112,7 @@ def _state(program: ExportedProgram, state: State) -> tuple[dict[str, Any], dict
     memory = {name: (x.data_ptr(), x.dtype, x.shape, x.stride()) for name, x in stored.items()}
     changed = [str(spec.target) for spec in specs.output_specs if spec.kind in mutations]
     used = {targets.get(node.name) for node in program.graph.find_nodes(op="placeholder") if node.users}
-    found: dict[Any, Value] = {}
+    found: dict[Any, Value | Complex] = {}
     owners: dict[Any, str] = {}
     for name in stored:
         with within(repr(name)):
@@ -118,7 +121,7 @@ def _state(program: ExportedProgram, state: State) -> tuple[dict[str, Any], dict
             if any(memory[name] == memory[other] for other in changed):
                 found[memory[name]], owners[memory[name]] = state.declare(name, to_array(stored[name]).copy()), name
             elif name in used:
-                found[memory[name]] = ops.constant(to_array(stored[name]).copy())
-                label_new_nodes([found[memory[name]]], name)
+                found[memory[name]] = constant_of(stored[name])
+                label_new_nodes(tensors_of(found[memory[name]]), name)
     values = {placeholder: found.get(memory.get(name)) for placeholder, name in targets.items()}
     return values, {name: owners[memory[name]] for name in changed}

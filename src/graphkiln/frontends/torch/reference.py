@@ -33,5 +33,9 @@ def evaluate_program(path: Path, feed: Mapping[str, Array]) -> tuple[dict[str, A
         raise RunError(f"PyTorch cannot run the program: {reason}") from error
     own = [x for spec, x in zip(specs.output_specs, results) if spec.kind is OutputKind.USER_OUTPUT]
     named = ((name, x) for name, x in zip(output_names(source), own) if not isinstance(x, str | None))
-    tensors = {node.name: to_array(x) for node, x in interpreter.env.items() if isinstance(x, torch.Tensor)}
+    tensors = {
+        node.name: to_array(x)
+        for node, x in interpreter.env.items()
+        if isinstance(x, torch.Tensor) and not x.is_complex()
+    }
     return {name: to_array(torch.as_tensor(x)) for name, x in named}, tensors

@@ -19,6 +19,8 @@ A node is in the mode "training" if its `training` or `train` argument is true.
 from graphkiln.frontends.adapters import OVERRIDES, Adapter, Mode, Registry
 
 aten_op = Registry(overrides=OVERRIDES["torch"])
+# For the nodes that take or give a complex tensor, which is a `Complex`. Their `result` is the type of its parts.
+complex_op = Registry()
 
 
 def find_adapter(name: str, mode: Mode = "inference") -> Adapter | None:

@@ -16,11 +16,12 @@ from graphkiln.base.errors import UnsupportedError
 from graphkiln.frontends.dry import SMALL, DryRun, NoStandInError, unread
 from graphkiln.frontends.findings import Survey, finding_of
 from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.torch.complexes import Complex, constant_of
 from graphkiln.frontends.torch.inputs import bind_program
 from graphkiln.frontends.torch.interpreter import Context, find_call, interpret, missing_operators, name_of, nodes_in
 from graphkiln.frontends.torch.programs import as_program, example_inputs, make_functional, stored_tensors
 from graphkiln.frontends.torch.reader import read_program
-from graphkiln.frontends.torch.tensors import element_type, to_array
+from graphkiln.frontends.torch.tensors import element_type, part_type
 from graphkiln.ops.state import State
 
 
@@ -61,14 +62,14 @@ def _interpret(program: ExportedProgram, weights: dict[str, Any], bound: Any, sc
 def _weight(name: str, tensor: torch.Tensor | None, changes: bool) -> Any:
     if tensor is None:
         return None
-    return _stand_in(name, tensor) if changes or tensor.nbytes > SMALL else ops.constant(to_array(tensor))
+    return _stand_in(name, tensor) if changes or tensor.nbytes > SMALL else constant_of(tensor)
 
 
 def _note_types(survey: Survey, example: Any, name: str, where: str) -> None:
     for x in example if isinstance(example, list | tuple) else [example]:
         try:
             if isinstance(x, torch.Tensor):
-                element_type(x.dtype)
+                (element_type if where == "input" else part_type)(x.dtype)
         except UnsupportedError as error:
             if (finding := finding_of(error, name, where=where)) not in survey.findings:
                 survey.findings.append(finding)
@@ -78,7 +79,8 @@ def _stand_in(name: str, example: Any) -> Any:
     if isinstance(example, list | tuple):
         return [_stand_in(f"{name}[{number}]", x) for number, x in enumerate(example)]
     if isinstance(example, torch.Tensor):
-        return unread(name, element_type(example.dtype), example.shape)
+        part = partial(unread, dtype=part_type(example.dtype), shape=example.shape)
+        return Complex(part(f"{name}.real"), part(f"{name}.imag")) if example.is_complex() else part(name)
     if example is not None:
         raise NoStandInError
     return None

@@ -9,7 +9,17 @@ from graphkiln.base.errors import UnsupportedError
 
 
 def element_type(dtype: torch.dtype) -> DType:
+    if dtype.is_complex:
+        raise UnsupportedError(
+            f"{str(dtype).removeprefix('torch.')} cannot be the type of an input, an output or a variable. "
+            "Use torch.view_as_real and torch.view_as_complex at the module's edges."
+        )
     return dtype_of(str(dtype).removeprefix("torch."))
+
+
+def part_type(dtype: torch.dtype) -> DType:
+    """The element type, or that of a complex number's parts."""
+    return element_type(dtype.to_real())
 
 
 def torch_type(dtype: DType) -> torch.dtype:

@@ -4,7 +4,7 @@ Our inputs and outputs are contiguous, and PyTorch's may have their axes in any 
 in the order of its memory, and is transposed inside the graph.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,10 +15,11 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F64, I64
 from graphkiln.base.errors import within
+from graphkiln.frontends.torch.complexes import constant_of, from_pairs, tensors_of, to_pairs
 from graphkiln.frontends.torch.interpreter import Context, draws_from, interpret, refuse_unsupported
 from graphkiln.frontends.torch.scalars import as_number, as_tensor
 from graphkiln.frontends.torch.symbols import bounds_of, conform, expression_of, is_integer, is_symbol, to_dim
-from graphkiln.frontends.torch.tensors import check_tensor, element_type, to_array
+from graphkiln.frontends.torch.tensors import check_tensor, part_type
 from graphkiln.graph import Graph, Value, label_new_nodes, parameter, walk
 from graphkiln.ops.state import State
 from graphkiln.symbolic import Dim
@@ -31,12 +32,16 @@ _USUAL = 16
 
 @dataclass(frozen=True)
 class Crossing:
-    """An argument or result. `order` lists a tensor's axes from the outermost in memory, and is None for a number."""
+    """An argument or result. `order` lists a tensor's axes from the outermost in memory, and is None for a number.
+
+    A complex tensor crosses as a real one, with its parts along one more axis.
+    """
 
     name: str
     position: int
     order: tuple[int, ...] | None
     strided: bool = False
+    complex: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,47 +55,70 @@ class Traced:
 def import_traced(module: fx.GraphModule, frozen: Mapping[int, torch.Tensor]) -> Traced:
     """`frozen` gives the arguments, by position, that are to be constants. The results must be distinct nodes."""
     refuse_unsupported(module)
-    key, nodes = parameter(KEY, I64, ()), module.graph.find_nodes(op="placeholder")
-    # A symbol's value comes from a tensor's shape if it can, even that of one which is otherwise unused.
-    known: dict[Any, Dim] = {}
+    key, known = parameter(KEY, I64, ()), dict[Any, Dim]()
     context = Context(ops.Scope(), State(), draw=draws_from(key), sizes=known)
-    inputs: dict[Crossing, Value] = {}
-    values: list[Any] = [node.meta.get("val") for node in nodes]
-    for position, (node, example) in enumerate(zip(nodes, values)):
+    inputs, arguments = _bind(module.graph.find_nodes(op="placeholder"), frozen, known, context.scope)
+    results = zip(module.graph.output_node().all_input_nodes, interpret(module, arguments, context), strict=True)
+    outputs = dict(_output(position, node.meta["val"], y) for position, (node, y) in enumerate(results))
+    random = key.node in walk([*outputs.values(), *context.scope.measures])
+    parameters, names = (*inputs.values(), *([key] if random else [])), tuple(x.name for x in outputs)
+    graph = Graph(parameters, tuple(outputs.values()), names, measures=tuple(context.scope.measures))
+    return Traced(graph, tuple(inputs), tuple(outputs), random)
+
+
+def _bind(
+    nodes: Sequence[fx.Node], frozen: Mapping[int, torch.Tensor], known: dict[Any, Dim], scope: ops.Scope
+) -> tuple[dict[Crossing, Value], list[Any]]:
+    """The graph's parameters, and the value of each placeholder. `known` gains the values of PyTorch's symbols."""
+    examples = [node.meta.get("val") for node in nodes]
+    inputs, values = dict[Crossing, Value](), list[Any](examples)
+    # Tensors go first, since a symbol's value comes from a shape if it can, even that of a tensor that is not used.
+    for position, (node, example) in enumerate(zip(nodes, examples)):
         if isinstance(example, torch.Tensor) and position not in frozen:
             with within(f"input {node.name!r}"):
-                check_tensor(example)
-                shape = [_size(n, f"{node.name}.{axis}", known) for axis, n in enumerate(example.shape)]
-                order, dense = _memory_order(example), _is_dense(example)
-                x = parameter(node.name, element_type(example.dtype), [shape[axis] for axis in order])
-            inputs[Crossing(node.name, position, order, not dense)] = x
-            values[position] = ops.transpose(x, [order.index(axis) for axis in range(x.rank)])
-    for position, node in enumerate(nodes):
-        if isinstance(example := node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool):
+                crossing, x, values[position] = _tensor_input(node.name, position, example, known)
+            inputs[crossing] = x
+    for position, (node, example) in enumerate(zip(nodes, examples)):
+        if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
             values[position] = to_dim(expression_of(example), known) if is_integer(example) else None
             if values[position] is None and node.users:
                 dtype = I64 if is_integer(example) else F64 if isinstance(example, torch.SymFloat) else BOOL
                 inputs[Crossing(node.name, position, None)] = x = parameter(node.name, dtype, ())
-                values[position] = known[example.node.expr] = as_number(x, example, context.scope)  # type: ignore[assignment]
-    for position, node in enumerate(nodes):
+                values[position] = known[example.node.expr] = as_number(x, example, scope)  # type: ignore[assignment]
+    for position, (node, example) in enumerate(zip(nodes, examples)):
         if position in frozen:
-            values[position] = ops.constant(to_array(frozen[position]).copy())
-        elif isinstance(example := node.meta.get("val"), torch.Tensor):
-            sizes = [expression_of(n) for n in example.shape]
-            values[position] = conform(f"input {node.name!r}", values[position], sizes, known, context.scope)
-        label_new_nodes([x for x in (values[position], *context.scope.measures) if isinstance(x, Value)], node.name)
+            values[position] = constant_of(frozen[position])
+        elif isinstance(example, torch.Tensor):
+            sizes = [*map(expression_of, example.shape), *([2] if example.is_complex() else [])]
+            x = conform(f"input {node.name!r}", values[position], sizes, known, scope)
+            values[position] = from_pairs(x) if example.is_complex() else x
+        label_new_nodes([*tensors_of(values[position]), *scope.measures], node.name)
+    return inputs, values
 
-    outputs: dict[Crossing, Value] = {}
-    results = zip(module.graph.output_node().all_input_nodes, interpret(module, values, context), strict=True)
-    for position, (node, y) in enumerate(results):
-        axes = _memory_order(example) if isinstance(example := node.meta["val"], torch.Tensor) else None
-        outputs[Crossing(f"output{position}", position, axes)] = (
-            as_tensor(y) if axes is None else ops.transpose(y, axes)
-        )
-    random = key.node in walk([*outputs.values(), *context.scope.measures])
-    parameters, names = (*inputs.values(), *[key] * random), tuple(x.name for x in outputs)
-    graph = Graph(parameters, tuple(outputs.values()), names, measures=tuple(context.scope.measures))
-    return Traced(graph, tuple(inputs), tuple(outputs), random)
+
+def _tensor_input(
+    name: str, position: int, example: torch.Tensor, known: dict[Any, Dim]
+) -> tuple[Crossing, Value, Value]:
+    """How it crosses, its parameter, and that with its axes in PyTorch's order."""
+    check_tensor(example)
+    shape = [_size(n, f"{name}.{axis}", known) for axis, n in enumerate(example.shape)]
+    shape += [2] if example.is_complex() else []
+    order = _crossing_order(example)
+    x = parameter(name, part_type(example.dtype), [shape[axis] for axis in order])
+    crossing = Crossing(name, position, order, not _is_dense(example), example.is_complex())
+    return crossing, x, ops.transpose(x, [order.index(axis) for axis in range(x.rank)])
+
+
+def _output(position: int, example: Any, y: Any) -> tuple[Crossing, Value]:
+    name = f"output{position}"
+    if not isinstance(example, torch.Tensor):
+        return Crossing(name, position, None), as_tensor(y)
+    crossing = Crossing(name, position, order := _crossing_order(example), complex=example.is_complex())
+    return crossing, ops.transpose(to_pairs(y) if crossing.complex else y, order)
+
+
+def _crossing_order(x: torch.Tensor) -> tuple[int, ...]:
+    return (*_memory_order(x), x.ndim) if x.is_complex() else _memory_order(x)
 
 
 def _size(size: Any, place: str, known: dict[Any, Dim]) -> Dim:

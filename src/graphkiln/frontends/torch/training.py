@@ -10,11 +10,13 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.functional_tensor import dispatch_functionalize
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils import _pytree as pytree
 
 from graphkiln import ops
 from graphkiln.base.errors import KilnError, ModelError, OptionError, within
 from graphkiln.frontends.signature import Declared, Signature, bind_inputs
+from graphkiln.frontends.torch.complexes import Complex, constant_of
 from graphkiln.frontends.torch.interpreter import Context, decompositions, interpret, refuse_unsupported
 from graphkiln.frontends.torch.optimisers import apply_gradients, check_optimiser, clip_by_norm
 from graphkiln.frontends.torch.tensors import check_tensor, element_type, to_array, to_tensor
@@ -85,11 +87,13 @@ def _flatten(example: Any) -> tuple[dict[str, torch.Tensor], pytree.TreeSpec]:
     return batch, layout
 
 
-def _declare(module: torch.nn.Module, tensors: Mapping[str, Any], changed: Sequence[str], state: State) -> list[Value]:
+def _declare(
+    module: torch.nn.Module, tensors: Mapping[str, Any], changed: Sequence[str], state: State
+) -> list[Value | Complex]:
     """A variable for each entry of the state dict and each buffer that changes, and a constant for the others."""
     saved, first_names = module.state_dict(keep_vars=True), {id(tensor): name for name, tensor in tensors.items()}
     values = [
-        state.declare(name, to_array(x)) if name in saved or name in changed else ops.constant(to_array(x))
+        state.declare(name, to_array(x)) if name in saved or name in changed else constant_of(x)
         for name, x in tensors.items()
     ]
     for name, x in saved.items():
@@ -124,9 +128,12 @@ def _trace(
         reached[:] = [name for name, gradient in gradients.items() if gradient is not None]
         return [value.reshape(()), *(own[name] for name in buffers), *(gradients[name] for name in reached)]
 
-    # A forward pass may keep tensors in attributes, which would then be the tracer's stand-ins.
+    # Attributes are put back afterwards: a forward pass may keep tensors in them, which are the tracer's stand-ins.
     attributes = [(part, dict(vars(part))) for part in module.modules()]
     try:
+        for part in module.modules():
+            if isinstance(part, _BatchNorm) and part.momentum is None and part.training and part.track_running_stats:
+                _average_in_the_graph(part)
         with torch.inference_mode(False), torch.enable_grad(), enable_python_dispatcher():
             tracer = make_fx(dispatch_functionalize(step), decompositions(), "fake", _allow_non_fake_inputs=True)
             graph = tracer(*(x.detach() for x in tensors.values()), *batch.values())
@@ -139,6 +146,24 @@ def _trace(
             vars(part).clear()
             vars(part).update(before)
     return _tidy(graph, buffers, reached)
+
+
+def _average_in_the_graph(layer: Any) -> None:
+    """With no momentum, a batch norm reads its count of batches as a Python number, which cannot be traced.
+
+    So it runs with a momentum of 1, which gives the batch's own statistics, and those join the average afterwards.
+    """
+    forward, names = layer.forward, ("running_mean", "running_var")
+
+    def averaging(*args: Any, **kwargs: Any) -> Any:
+        averages = {name: layer._buffers[name] for name in names}
+        layer._buffers.update({name: torch.zeros_like(x) for name, x in averages.items()})
+        result = forward(*args, **kwargs)
+        for name, x in averages.items():
+            layer._buffers[name] = x.add_((layer._buffers[name] - x) / layer.num_batches_tracked)
+        return result
+
+    layer.momentum, layer.forward = 1.0, averaging
 
 
 def _tidy(module: fx.GraphModule, buffers: Sequence[str], trained: Sequence[str]) -> _Trace:

@@ -3,6 +3,7 @@
 from graphkiln.frontends.torch.operators import (
     activations,
     arithmetic,
+    complex_numbers,
     convolution,
     counting,
     creation,
@@ -15,6 +16,7 @@ from graphkiln.frontends.torch.operators import (
     recurrent,
     reductions,
     resampling,
+    spectra,
     strides,
     views,
 )
@@ -22,6 +24,7 @@ from graphkiln.frontends.torch.operators import (
 __all__ = [
     "activations",
     "arithmetic",
+    "complex_numbers",
     "convolution",
     "counting",
     "creation",
@@ -34,6 +37,7 @@ __all__ = [
     "recurrent",
     "reductions",
     "resampling",
+    "spectra",
     "strides",
     "views",
 ]

@@ -95,6 +95,7 @@ def _test(rule: Callable[..., Value]) -> Callable[..., Value]:
 
 
 pointwise("erfinv prims.erf_inv")(special.erf_inverse)
+pointwise("_neg_view")(operator.neg)
 for _name, _rule in _POINTWISE.items():
     pointwise(f"{_name} prims.{_name}")(_rule)
 for _name, _rule in _BITWISE.items():
