@@ -14,7 +14,6 @@ from graphkiln.graph.ir import check_shape
 
 def read_message(path: Path, kind: Kind) -> bytes:
     """The bytes of a file that should hold this `kind` of model."""
-    kind = next(x for x in Kind if kind in (x, x.title))
     try:
         with open_to_read(path) as file:
             if problem := impostor(file.read(HEAD_BYTES), kind):
@@ -82,7 +81,7 @@ def _locate(location: str, model: Path | None) -> Path:
 
 
 def _is_cached_blob(real: Path, folder: Path) -> bool:
-    """In a Hugging Face cache, what lies under REPO/snapshots links into REPO/blobs, and perhaps on into a shared store.
+    """In a Hugging Face cache, what lies under REPO/snapshots links into REPO/blobs, or on into a shared store.
 
     Both paths are free of links, so a `blobs` that is itself a link leads nowhere.
     """

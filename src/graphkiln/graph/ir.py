@@ -14,6 +14,7 @@ from typing import Any, ClassVar, TypeAlias
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
 from graphkiln.base.dtypes import Array, DType
+from graphkiln.base.errors import ModelError
 from graphkiln.format.description import Check, Layout
 from graphkiln.symbolic import Dim, Expr, Shape
 
@@ -100,6 +101,8 @@ def check_shape(shape: Shape) -> None:
                 raise limits.exceeded(f"the formula of a size is nested {depth} deep", limits.FORMULA_DEPTH, _FIX)
             if (length := max(length, terms)) > limits.FORMULA_LENGTH:
                 raise limits.exceeded(f"the formula of a size has {length:,} terms", limits.FORMULA_LENGTH, _FIX)
+        elif size < 0:
+            raise ModelError(f"a tensor cannot have the shape {list(shape)}")
         elements *= int(max(sym.bounds(size)[0], 1))
     if elements > limits.ELEMENTS:
         raise limits.exceeded(f"a tensor of shape {list(shape)} has too many elements", limits.ELEMENTS)

@@ -1,11 +1,13 @@
 """Elementwise functions that are spelt with the primitive ones, as NumPy defines them."""
 
 import math
+import sys
 from collections.abc import Callable
 
 import numpy as np
 
 from graphkiln.base.dtypes import BOOL, F64
+from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
 from graphkiln.ops.elementwise import (
     atan,
@@ -92,6 +94,8 @@ def trunc(x: Value) -> Value:
 
 def round_to(x: Value, decimals: int) -> Value:
     """Ties go to even. The scale is never a fraction, which would not be exact."""
+    if abs(decimals) > sys.float_info.max_10_exp:
+        raise ModelError(f"cannot round to {decimals} decimals")
     scale = 10.0 ** abs(decimals)
     if decimals < 0:
         return cast(rint((x if x.dtype.is_float else cast(x, F64)) / scale) * scale, x.dtype)

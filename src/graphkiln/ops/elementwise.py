@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -218,7 +219,13 @@ def lift(x: Operand, dtype: DType | None = None) -> Value:
         return x
     if isinstance(x, sym.Expr):
         return cast(sizes([x], ()), dtype or I64)
-    return constant(x, dtype or (BOOL if isinstance(x, bool) else I64 if isinstance(x, int) else F32))
+    if not isinstance(x, Real | np.generic | np.ndarray):
+        raise ModelError(f"it needs a tensor or a number, not {x!r}")
+    dtype = dtype or (BOOL if isinstance(x, bool) else I64 if isinstance(x, int) else F32)
+    try:
+        return constant(x, dtype)
+    except (OverflowError, ValueError):
+        raise ModelError(f"{x} is not a value of {dtype}") from None
 
 
 def elementwise(function: str, *operands: Operand) -> Value:

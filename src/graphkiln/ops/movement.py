@@ -119,6 +119,8 @@ def pad(
     fill: Operand = 0,
 ) -> Value:
     """Add (before, after) elements along each axis. A negative width crops."""
+    if len(widths) > x.rank:
+        raise ModelError(f"cannot pad {len(widths)} axes of {list(x.shape)}")
     for axis, (before, after) in enumerate(widths):
         total, front, back = x.shape[axis] + before + after, sym.maximum(-before, 0), sym.maximum(-after, 0)
         before, after = sym.maximum(before, 0), sym.maximum(after, 0)

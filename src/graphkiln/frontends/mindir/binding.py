@@ -22,6 +22,7 @@ from graphkiln.ops.dynamic import NotKnownError
 from graphkiln.symbolic import Dim
 
 _MODES: tuple[Mode, ...] = ("inference", "training")
+_NUMBERS: dict[type, str] = {int: "an integer", float: "a number", bool: "true or false"}
 
 
 @cache
@@ -132,20 +133,38 @@ def _convert(machine: Machine, parameter: inspect.Parameter, x: Any) -> Any:
     x = _read(machine, x)
     if kind in (Value, Ref):
         return machine.tensor(x) if kind is Value else Ref(machine.tensor(x))
+    items = x if isinstance(x, tuple) else (x,)
     if kind == Values:
-        return tuple(map(machine.tensor, x if isinstance(x, tuple) else [x]))
+        if not items:
+            raise ModelError("it needs at least one tensor")
+        return tuple(map(machine.tensor, items))
     if kind in (Ints, Shape):
-        sizes = tuple(n for item in (x if isinstance(x, tuple) else [x]) for n in _sizes(machine, item))
+        sizes = tuple(n for item in items for n in _sizes(machine, item))
         if kind == Ints and sym.symbols(*sizes):
             raise NotKnownError("it must be known at compile time", [ops.sizes(sizes)])
         return sizes
-    if kind == Dim and isinstance(x, Value):
-        return _sizes(machine, ops.reshape(x, ()))[0]
-    if kind in (int, float, bool) and isinstance(x, Value | sym.Expr):
-        if (array := ops.array_of(ops.lift(x))) is None:
-            raise NotKnownError("it must be known at compile time", [ops.lift(x)])
-        return array.item()
+    if kind == Dim:
+        return _sizes(machine, ops.reshape(x, ()) if isinstance(x, Value) else x)[0]
+    if kind in (int, float, bool):
+        return _number(x, kind)
+    classes = tuple(get_args(kind)) if get_origin(kind) in (Union, UnionType) else (get_origin(kind) or kind,)
+    if kind not in (Any, parameter.empty) and not isinstance(x, (*classes, int) if float in classes else classes):
+        raise ModelError(f"it cannot be {describe(x)}")
     return x
+
+
+def _number(x: Any, kind: type) -> Any:
+    if isinstance(x, Value | sym.Expr):
+        if (array := ops.array_of(ops.reshape(ops.lift(x), ()))) is None:
+            raise NotKnownError("it must be known at compile time", [ops.lift(x)])
+        x = array.item()
+    if kind is bool and isinstance(x, int | None):
+        return bool(x)
+    if kind is float and isinstance(x, int | float):
+        return x
+    if isinstance(x, int) or (isinstance(x, float) and x.is_integer()):
+        return kind(x)
+    raise ModelError(f"it needs {_NUMBERS[kind]}, not {describe(x)}")
 
 
 def _sizes(machine: Machine, x: Any) -> Shape:
@@ -153,7 +172,7 @@ def _sizes(machine: Machine, x: Any) -> Shape:
         return machine.scope.measure(x, signed=True)
     if not isinstance(x, int | sym.Expr):
         raise ModelError(f"it needs integers, not {describe(x)}")
-    return (x,)
+    return (int(x) if isinstance(x, bool) else x,)
 
 
 def _conform(result: Any, recorded: Any) -> Any:

@@ -14,7 +14,7 @@ a constant, a `Dim` for a host integer that is symbolic, and a tuple for a tuple
     int, float, bool A host number, even when the file gives a constant tensor of one element. `| None` likewise.
     Ref              A handle on a parameter, for an operator that writes it: read its `value`, and call `store`.
 
-Anything else arrives as it is, but for a parameter, which is read.
+Anything else arrives as it is, but for a parameter, which is read. It must be of the annotated class, if there is one.
 
 Keyword-only parameters are the primitive's attributes, by name. Other attributes are ignored. One that is a dtype
 arrives as a DType. Two keywords are special: `scope` is the ops.Scope, and `draw()` gives a fresh random key.
@@ -25,7 +25,7 @@ An adapter returns a Value, a host value or a (nested) tuple of them. Results th
 """
 
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from graphkiln import ops
 from graphkiln.frontends.adapters import OVERRIDES, Registry
@@ -34,6 +34,7 @@ from graphkiln.symbolic import Dim
 
 Values: TypeAlias = tuple[Value, ...]
 Ints: TypeAlias = tuple[int, ...]
+Items: TypeAlias = tuple[Any, ...]
 Shape: TypeAlias = tuple[Dim, ...]
 
 mindir_op = Registry(overrides=OVERRIDES["mindir"])

@@ -54,6 +54,9 @@ class Site:
 
 def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     opsets = {canonical_domain(entry.domain): entry.version for entry in imports}
+    for domain, version in opsets.items():
+        if abs(version) >= 1 << 31:
+            raise ModelError(f"{version} is not a possible opset of the domain {domain or 'ai.onnx'!r}")
     if opsets.get("", 0) > NEWEST_OPSET:
         raise UnsupportedError(
             f"the model uses opset {opsets['']}, and the newest that graphkiln knows is {NEWEST_OPSET}. "
@@ -177,7 +180,7 @@ def _key(node: NodeProto) -> tuple[str, str, str]:
 
 
 def _name(domain: str, name: str, overload: str) -> str:
-    return f"{domain}." * bool(domain) + str(name) + f":{overload}" * bool(overload)
+    return f"{domain}." * bool(domain) + str(name or "a node with no op_type") + f":{overload}" * bool(overload)
 
 
 def _all_nodes(nodes: _Numbered, path: str) -> Iterator[tuple[NodeProto, str]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from graphkiln import ops
 from graphkiln.frontends.mindir.operators.arithmetic import register_binary, register_real, register_unary
-from graphkiln.frontends.mindir.operators.codes import TypeCode, decode, dtype_or, per_channel
+from graphkiln.frontends.mindir.operators.codes import TypeCode, decode, dtype_or, length_of, per_channel
 from graphkiln.frontends.mindir.registry import Ints, Values, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops import training
@@ -171,7 +171,7 @@ def log_sigmoid_gradient(dy: Value, x: Value, _: Any) -> Value:
 
 
 def _halves(x: Value, axis: int) -> Values:
-    return tuple(ops.split(x, axis, [x.shape[axis] // 2] * 2))
+    return tuple(ops.split(x, axis, [length_of(x, axis) // 2] * 2))
 
 
 @mindir_op("GLU")

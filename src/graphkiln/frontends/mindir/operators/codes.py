@@ -1,14 +1,15 @@
 """MindSpore's integer codes for options, and its rules for the types of results."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import Any, TypeAlias, TypeVar
 
 from graphkiln import ops
 from graphkiln.base.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
-from graphkiln.base.errors import UnsupportedError
+from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Value
 from graphkiln.ops.losses import Reduction
+from graphkiln.symbolic import Dim, Shape
 
 # Primitives with attributes spell an option, and those with arguments give its number.
 Code: TypeAlias = int | str
@@ -44,6 +45,30 @@ def channel_axis(code: Code) -> int:
 def per_channel(vector: Value, x: Value, axis: int = 1) -> Value:
     axis = ops.normalize_axis(axis, x.rank)
     return ops.reshape(vector, (x.shape[axis], *[1] * (x.rank - axis - 1)))
+
+
+def length_of(x: Value, axis: int) -> Dim:
+    return x.shape[ops.normalize_axis(axis, x.rank)]
+
+
+def positive(number: T, what: str) -> T:
+    if isinstance(number, int) and number < 1:
+        raise ModelError(f"{what} must be positive, not {number}")
+    return number
+
+
+def single(sizes: Shape, what: str) -> Dim:
+    if len(sizes) != 1:
+        raise ModelError(f"{what} must be one number, not {list(sizes)}")
+    return sizes[0]
+
+
+def paired(**lists: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """The items of lists that must be equally long."""
+    if len({len(items) for items in lists.values()}) > 1:
+        lengths = ", ".join(f"`{name}` has {len(items)}" for name, items in lists.items())
+        raise ModelError(f"these must have as many items as each other, but {lengths}")
+    return list(zip(*lists.values()))
 
 
 def other_axes(x: Value, axis: int) -> list[int]:

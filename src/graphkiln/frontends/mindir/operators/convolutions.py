@@ -24,7 +24,7 @@ def spatial(items: Ints, rank: int) -> Ints:
     """One number for each axis of space, from one for all of them or one for every axis of the tensor."""
     if len(items) == rank + 2:
         return items[2:]  # Under NHWC too.
-    if len(items) not in (1, rank):
+    if rank < 1 or len(items) not in (1, rank):
         raise ModelError(f"{list(items)} cannot describe a window over {rank} axes")
     return items * (rank // len(items))
 
@@ -39,7 +39,7 @@ def sliding(strides: Ints, dilations: Ints, mode: Code, pads: Ints = ()) -> Slid
 
     def over(space: Shape, kernel: Shape) -> list[Window]:
         rank = len(kernel)
-        if not rank or len(space) != rank or min(*strides, *dilations) < 1:
+        if not rank or len(space) != rank or min((*strides, *dilations), default=0) < 1:
             raise ModelError(f"the window {list(kernel)} cannot slide over {list(space)} in steps of {list(strides)}")
         windows = list(map(Window, kernel, spatial(strides, rank), spatial(dilations, rank)))
         if mode == "valid":
@@ -96,6 +96,8 @@ def _register(name: str, function: Callable[..., Value], swapped: bool = False) 
         format: Code = "NCHW",
     ) -> Value:
         over = sliding(strides or stride, dilations or dilation, pad_mode, pad_list or pad)
+        if shape is None and function is not _conv:
+            raise ModelError("input 2 (`shape`) is missing")
         operands = ((b, a) if swapped else (a, b)) + (() if function is _conv else (shape,))
         return function(*operands, over, group, channel_axis(format))
 
@@ -145,7 +147,7 @@ def _padded(weights: Value, stride: Ints, padding: Ints, dilation: Ints) -> Slid
 
 @mindir_op("Conv1DExt", "Conv2DExt", "Conv3DExt")
 def conv_ext(x: Value, w: Value, bias: Value | None, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> Value:
-    if x.rank < w.rank:
+    if x.rank == w.rank - 1:
         return ops.squeeze(conv_ext(ops.unsqueeze(x, [0]), w, bias, stride, padding, dilation, groups), [0])
     return _biased(_conv(x, w, _padded(w, stride, padding, dilation), groups), bias)
 

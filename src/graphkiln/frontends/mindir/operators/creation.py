@@ -7,10 +7,11 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, F64, I64, DType
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.mindir.operators.codes import TypeCode, dtype_or, promote
+from graphkiln.frontends.mindir.operators.codes import TypeCode, dtype_or, length_of, promote
 from graphkiln.frontends.mindir.registry import Shape, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops.arranging import diagonal_numbers
+from graphkiln.symbolic import Dim
 
 
 def scalar(x: Any, dtype: DType) -> Value:
@@ -46,8 +47,8 @@ _register("Ones", 1)
 
 
 @mindir_op("Eye")
-def eye(rows: Shape, columns: Shape, dtype: TypeCode) -> Value:
-    return ops.cast(ops.equal(diagonal_numbers(*rows, *columns), 0), dtype_or(dtype, F32))
+def eye(rows: Dim, columns: Dim, dtype: TypeCode) -> Value:
+    return ops.cast(ops.equal(diagonal_numbers(rows, columns), 0), dtype_or(dtype, F32))
 
 
 @mindir_op("Arange")
@@ -71,29 +72,33 @@ def range_(start: Any, end: Any, step: Any, longest: Any = None, *, scope: ops.S
 
 
 @mindir_op("LinSpace", "LinSpaceExt")
-def linspace(start: Any, end: Any, count: Shape, dtype: TypeCode = None) -> Value:
+def linspace(start: Any, end: Any, count: Dim, dtype: TypeCode = None) -> Value:
     first, last = scalar(start, F64), scalar(end, F64)
-    points = first + (last - first) * ops.cast(ops.iota(count), F64) / sym.maximum(count[0] - 1, 1)
+    points = first + (last - first) * ops.cast(ops.iota([count]), F64) / sym.maximum(count - 1, 1)
     return ops.cast(points, dtype_or(dtype, start.dtype if isinstance(start, Value) else F32))
 
 
 @mindir_op("OneHot", "OneHotExt")
-def one_hot(indices: Value, depth: Shape, on: Value, off: Value, axis: int = -1, *, scope: ops.Scope) -> Value:
+def one_hot(indices: Value, depth: Dim, on: Value, off: Value, axis: int = -1, *, scope: ops.Scope) -> Value:
     axis, chosen = ops.normalize_axis(axis, indices.rank + 1), ops.cast(indices, I64)
-    if depth == (-1,):
-        depth = scope.measure(ops.reduce("max", chosen, keepdims=False) + 1)
-    classes = ops.iota(depth + (1,) * (indices.rank - axis), lambda *i: i[0])
+    if depth == -1:
+        (depth,) = scope.measure(ops.reduce("max", chosen, keepdims=False) + 1)
+    classes = ops.iota((depth,) + (1,) * (indices.rank - axis), lambda *i: i[0])
     return ops.where(ops.equal(ops.unsqueeze(chosen, [axis]), classes), on, off)
+
+
+def _diagonals(x: Value) -> Value:
+    return diagonal_numbers(length_of(x, -2), length_of(x, -1))
 
 
 @mindir_op("Triu")
 def upper_triangle(x: Value, edge: Any = 0) -> Value:
-    return ops.where(diagonal_numbers(*x.shape[-2:]) >= scalar(edge, I64), x, 0)
+    return ops.where(_diagonals(x) >= scalar(edge, I64), x, 0)
 
 
 @mindir_op("TrilExt")
 def lower_triangle(x: Value, edge: Any = 0) -> Value:
-    return ops.where(diagonal_numbers(*x.shape[-2:]) <= scalar(edge, I64), x, 0)
+    return ops.where(_diagonals(x) <= scalar(edge, I64), x, 0)
 
 
 @mindir_op("Tril")

@@ -9,10 +9,13 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
 from graphkiln.base.dtypes import BOOL, F32, I64
-from graphkiln.frontends.mindir.operators.codes import TypeCode, dtype_or, promote
+from graphkiln.base.errors import ModelError
+from graphkiln.frontends.mindir.operators.codes import TypeCode, dtype_or, positive, promote
 from graphkiln.frontends.mindir.operators.creation import scalar
-from graphkiln.frontends.mindir.registry import Shape, mindir_op
+from graphkiln.frontends.mindir.registry import Items, Shape, mindir_op
 from graphkiln.graph import Value
+from graphkiln.graph.ir import Operand
+from graphkiln.ops.dynamic import NotKnownError
 
 # For each scalar operator: its tensor form, and its form for sizes if it has one.
 _SCALAR: dict[str, tuple[str, Callable[[Any, Any], Any] | None]] = {
@@ -59,7 +62,7 @@ for _name, _forms in _SCALAR.items():
 
 
 @mindir_op("ScalarUsub")
-def negate(x: Any) -> Any:
+def negate(x: Operand) -> Any:
     return -x
 
 
@@ -84,7 +87,7 @@ def to_tensor(x: Any, dtype: TypeCode = None) -> Value:
 
 
 @mindir_op("TupleToTensor", "ListToTensor")
-def to_vector(items: Any, code: TypeCode = None) -> Value:
+def to_vector(items: Items, code: TypeCode = None) -> Value:
     dtype = dtype_or(code, promote(*items)[0].dtype if items else I64)
     if all(map(_is_size, items)):
         return ops.cast(ops.sizes(items), dtype)
@@ -93,7 +96,9 @@ def to_vector(items: Any, code: TypeCode = None) -> Value:
 
 @mindir_op("TensorToTuple", "TensorToList")
 def to_tuple(x: Value) -> tuple[Any, ...]:
-    count = limits.parts(operator.index(x.size))  # type: ignore[arg-type]
+    if not isinstance(count := x.size, int):
+        raise NotKnownError("the length of the tuple must be known at compile time", [ops.sizes([count])])
+    limits.parts(count)
     return tuple(to_host(part) for part in ops.split(ops.reshape(x, [count]), 0, [1] * count))
 
 
@@ -118,27 +123,32 @@ def rank(x: Value) -> int:
 
 
 @mindir_op("SequenceAdd")
-def join(a: Any, b: Any) -> Any:
+def join(a: Items, b: Items) -> Any:
     return a + b
 
 
 @mindir_op("SequenceMul")
-def repeat(items: Any, count: int) -> Any:
-    return items * count
+def repeat(items: Items, count: int) -> Any:
+    limits.parts(max(len(items), 1) * count)
+    return items * max(count, 0)
 
 
 @mindir_op("SequenceSlice")
-def cut(items: Any, start: int, stop: int, step: int) -> Any:
+def cut(items: Items, start: int | None, stop: int | None, step: int | None) -> Any:
+    if step == 0:
+        raise ModelError("the step of a slice cannot be 0")
     return items[start:stop:step]
 
 
 @mindir_op("SequenceMax")
 def largest(items: Shape) -> Any:
+    positive(len(items), "the number of items")
     return reduce(sym.maximum, items)
 
 
 @mindir_op("SequenceMin")
 def smallest(items: Shape) -> Any:
+    positive(len(items), "the number of items")
     return reduce(sym.minimum, items)
 
 

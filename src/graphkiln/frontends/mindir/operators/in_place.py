@@ -1,7 +1,9 @@
 """Operators that overwrite their first input with the result of another operator."""
 
+import inspect
 from typing import Any
 
+from graphkiln.frontends.mindir.operators import activations, arithmetic, creation, indexing  # noqa: F401 (the plain ones)
 from graphkiln.frontends.mindir.registry import Ref, mindir_op
 from graphkiln.graph import Value
 
@@ -21,9 +23,15 @@ _OTHER_NAME = {
 
 
 def _register(name: str, plain: str) -> None:
+    function = mindir_op.adapters[plain, None]
+
     @mindir_op(f"Inplace{name}")
     def adapter(x: Ref, *rest: Any) -> Value:
-        return x.store(mindir_op.adapters[plain, None](x.value, *rest))
+        return x.store(function(x.value, *rest))
+
+    # The other inputs are converted and checked as for the plain operator.
+    first, *others = inspect.signature(function).parameters.values()
+    adapter.__signature__ = inspect.Signature([first.replace(annotation=Ref), *others])  # type: ignore[attr-defined]
 
 
 for _name in [*_SAME_NAME.split(), *_OTHER_NAME]:

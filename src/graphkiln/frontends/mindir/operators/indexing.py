@@ -5,7 +5,7 @@ from typing import Any
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.mindir.operators.codes import Code, decode
+from graphkiln.frontends.mindir.operators.codes import Code, decode, length_of, positive
 from graphkiln.frontends.mindir.operators.creation import fill_like, scalar
 from graphkiln.frontends.mindir.registry import Ref, Shape, mindir_op
 from graphkiln.graph import Value
@@ -31,6 +31,10 @@ def gather(x: Value, indices: Value, axis: int, batch: int = 0) -> Value:
     if not batch:
         return ops.take(x, indices, axis)
     axis, batch = ops.normalize_axis(axis, x.rank), batch + indices.rank * (batch < 0)
+    if not 0 <= batch <= min(axis, indices.rank):
+        raise ModelError(
+            f"{list(x.shape)} and the indices {list(indices.shape)} cannot share {batch} axes before {axis}"
+        )
     x, after = _covering(x, indices.shape[:batch]), axis + indices.rank - batch
     shape = (*indices.shape[:batch], *x.shape[batch:axis], *indices.shape[batch:], *x.shape[axis + 1 :])
     chosen = ops.reindex(indices, shape, lambda *i: (*i[:batch], *i[axis:after]))
@@ -45,7 +49,7 @@ def index_select(x: Value, axis: int, indices: Value) -> Value:
 @mindir_op("IndexAddExt")
 def index_add(x: Value, axis: int, indices: Value, rows: Value, alpha: float = 1) -> Value:
     axis = ops.normalize_axis(axis, x.rank)
-    chosen = ops.reshape(indices, [rows.shape[axis]] + [1] * (x.rank - axis - 1))
+    chosen = ops.reshape(indices, [length_of(rows, axis)] + [1] * (x.rank - axis - 1))
     x, target = by_elements(x, axis, chosen, rows.shape)
     return ops.scatter(x, rows * alpha, target, "add")
 
@@ -64,7 +68,11 @@ def embedding(indices: Value, table: Value, padding: Any, max_norm: float | None
 
 @mindir_op("EmbeddingDenseBackward")
 def embedding_gradient(dy: Value, indices: Value, count: int, padding: int | None, by_frequency: bool) -> Value:
-    indices = indices if padding is None else ops.where(ops.equal(indices, padding % count), -1, indices)
+    indices = (
+        indices
+        if padding is None
+        else ops.where(ops.equal(indices, padding % positive(count, "the count")), -1, indices)
+    )
     total = segment_sum(dy, indices, (count,))
     if by_frequency:
         total /= ops.maximum(segment_sum(ops.full((*indices.shape, 1), 1, dy.dtype), indices, (count,)), 1)
@@ -89,6 +97,8 @@ def gather_elements(x: Value, axis: int, indices: Value) -> Value:
 @mindir_op("Scatter", "ScatterValue")
 def scatter_elements(x: Value, axis: int, indices: Value, source: Any, reduce: Code = 0) -> Value:
     source = source if isinstance(source, Value) else scalar(source, x.dtype)
+    if source.rank not in (0, indices.rank):
+        raise ModelError(f"indices of the shape {list(indices.shape)} do not fit {list(source.shape)}")
     updates = ops.reindex(_covering(source, indices.shape[: source.rank]), indices.shape, lambda *i: i[: source.rank])
     x, target = by_elements(x, axis, indices)
     return ops.scatter(x, updates, target, decode(_COMBINERS, reduce, "reduction"))

@@ -5,7 +5,7 @@ from typing import Any
 from graphkiln import ops
 from graphkiln.base.dtypes import I64
 from graphkiln.frontends.mindir.operators.arithmetic import xlogy
-from graphkiln.frontends.mindir.operators.codes import Code, per_channel, reduction_of
+from graphkiln.frontends.mindir.operators.codes import Code, length_of, per_channel, reduction_of
 from graphkiln.frontends.mindir.registry import Values, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops.arithmetic import sign, softplus
@@ -33,7 +33,7 @@ def _weighted(x: Value, weights: Value | None) -> Value:
 
 
 def _is_label(scores: Value, labels: Value) -> Value:
-    return ops.equal(per_channel(ops.iota(scores.shape[1:2]), scores), ops.unsqueeze(ops.cast(labels, I64), [1]))
+    return ops.equal(per_channel(ops.iota([length_of(scores, 1)]), scores), ops.unsqueeze(ops.cast(labels, I64), [1]))
 
 
 @mindir_op("SparseSoftmaxCrossEntropyWithLogits")
@@ -140,10 +140,10 @@ def plain_logistic_gradient(x: Value, target: Value, dy: Value) -> Value:
 @mindir_op("KLDivLoss")
 def divergence(log_p: Value, target: Value, *, reduction: Any) -> Value:
     losses = ops.where(target > 0, xlogy(target, target) - target * log_p, 0)
-    return _reduced(losses, "sum") / log_p.shape[0] if reduction == "batchmean" else _reduced(losses, reduction)
+    return _reduced(losses, "sum") / length_of(log_p, 0) if reduction == "batchmean" else _reduced(losses, reduction)
 
 
 @mindir_op("KLDivLossGrad")
 def divergence_gradient(dy: Value, log_p: Value, target: Value, *, reduction: Any) -> Value:
     slopes = ops.where(target > 0, -target, 0)
-    return slopes * (dy / log_p.shape[0]) if reduction == "batchmean" else _spread(dy, slopes, reduction)
+    return slopes * (dy / length_of(log_p, 0)) if reduction == "batchmean" else _spread(dy, slopes, reduction)

@@ -3,7 +3,8 @@
 from typing import Any
 
 from graphkiln import ops
-from graphkiln.frontends.mindir.operators.codes import Code, channel_axis, other_axes, per_channel
+from graphkiln import symbolic as sym
+from graphkiln.frontends.mindir.operators.codes import Code, channel_axis, other_axes, per_channel, positive
 from graphkiln.frontends.mindir.registry import Ints, Ref, Shape, Values, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops import norms
@@ -52,7 +53,9 @@ def train_batch_norm(
     axis = channel_axis(format)
     factor, shift = per_channel(gain, x, axis), per_channel(bias, x, axis)
     y, centre, spread = norms.train_batch_norm(x, factor, shift, other_axes(x, axis), epsilon)
-    running = norms.follow_batch((mean.value, variance.value), (centre, spread), x.size // gain.size, momentum)
+    running = norms.follow_batch(
+        (mean.value, variance.value), (centre, spread), sym.product(x.shape[n] for n in other_axes(x, axis)), momentum
+    )
     mean.store(running[0])
     variance.store(running[1])
     return y, gain, bias, ops.reshape(centre, gain.shape), ops.reshape(spread, gain.shape)
@@ -92,8 +95,9 @@ def train_batch_norm_ext(
 
 
 @mindir_op("BatchNormGradExt")
-def batch_norm_gradients_ext(dy: Value, x: Value, gain: Value, *rest: Any) -> Values:
-    _, _, mean, inverse, batch, *_ = rest
+def batch_norm_gradients_ext(
+    dy: Value, x: Value, gain: Value, _: Any, __: Any, mean: Value, inverse: Value, batch: bool, *rest: Any
+) -> Values:
     return _batch_norm_gradients(dy, x, gain, mean, inverse, batch, 1)
 
 
@@ -180,6 +184,7 @@ def l2_normalize_gradient(x: Value, y: Value, dy: Value, *, axis: Ints, epsilon:
 
 def _neighbours(x: Value, radius: int) -> Value:
     """The sum over the channels within a radius of each."""
+    positive(2 * radius + 1, "the number of channels in the window")
     padded = ops.pad(x, [(0, 0), (radius, radius), *[(0, 0)] * (x.rank - 2)])
     shifted = ops.reindex(padded, (2 * radius + 1, *x.shape), lambda t, n, c, *i: (n, c + t, *i))
     return ops.reduce("add", shifted, [0], keepdims=False)

@@ -6,6 +6,7 @@ from typing import Any
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I32, I64
+from graphkiln.base.errors import ModelError
 from graphkiln.frontends.mindir.operators.codes import Code, channel_axis
 from graphkiln.frontends.mindir.operators.convolutions import both_sides, sliding, space_of, spatial
 from graphkiln.frontends.mindir.registry import Ints, Shape, Values, mindir_op
@@ -31,10 +32,16 @@ def _channels_last(axis: int, function: Callable[..., Value], *tensors: Value) -
     return ops.move_axis(function(*(ops.move_axis(x, axis, -1) for x in tensors)), -1, axis)
 
 
+def _check_count(given: int, *wanted: int) -> None:
+    if given not in wanted:
+        raise ModelError(f"it has {given} inputs, but the operator takes {' or '.join(map(str, wanted))}")
+
+
 def _register_max(name: str, gradient: bool) -> None:
     @mindir_op(name)
     def max_pool(
-        *tensors: Value,
+        x: Value,
+        *others: Value,
         kernel_size: Ints,
         strides: Ints,
         pad_mode: Code,
@@ -42,11 +49,11 @@ def _register_max(name: str, gradient: bool) -> None:
         ceil_mode: int = 0,
         format: Code = "NCHW",
     ) -> Value:
-        x, axis = tensors[0], channel_axis(format)
-        space = space_of(x.shape, axis)
+        _check_count(1 + len(others), 3 if gradient else 1)
+        space = space_of(x.shape, axis := channel_axis(format))
         windows = _rounded(_windows(space, kernel_size, strides, pad_mode, pad_list), space, ceil_mode)
         if gradient:
-            return _channels_last(axis, lambda x, dy: gradients.max_pool_gradient(x, dy, windows), x, tensors[-1])
+            return _channels_last(axis, lambda x, dy: gradients.max_pool_gradient(x, dy, windows), x, others[-1])
         return _channels_last(axis, lambda x: ops.pool("max", x, windows), x)
 
 
@@ -94,6 +101,7 @@ def _register_argmax(name: str, function: Callable[..., Any]) -> None:
         ceil_mode: bool,
         argmax_type: Any,
     ) -> Any:
+        _check_count(len(tensors), 3 if function is max_pool_gradient else 1)
         return function(*tensors, kernel_size or ksize, strides, pads, dilation, ceil_mode, argmax_type)
 
 
@@ -150,10 +158,13 @@ def average_pool_3d(
     ceil_mode: bool,
     count_include_pad: bool,
     divisor_override: int,
+    scope: ops.Scope,
 ) -> Value:
     """The gradient takes the input's shape first."""
-    x, shape = inputs[-1], inputs[0] if len(inputs) > 1 else None
-    shape = ops.sizes_of(shape) if isinstance(shape, Value) else shape
+    _check_count(len(inputs), 1, 2)
+    x, given = ops.lift(inputs[-1]), inputs[0] if len(inputs) > 1 else ()
+    parts = [ops.lift(part) for part in (given if isinstance(given, tuple) else [given])]
+    shape = tuple(n for part in parts for n in scope.measure(part))
     windows = _windows((shape or x.shape)[2:], kernel_size, strides, pad_mode, pad_list)
     return _average(x, windows, 1, ceil_mode, count_include_pad, divisor_override, shape)
 

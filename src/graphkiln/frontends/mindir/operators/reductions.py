@@ -7,11 +7,12 @@ from typing import Any, Literal
 from graphkiln import ops
 from graphkiln.base.dtypes import BOOL, I32, I64
 from graphkiln.frontends.mindir.operators.codes import TypeCode, dtype_or, real
-from graphkiln.frontends.mindir.registry import Ints, Shape, Values, mindir_op
+from graphkiln.frontends.mindir.registry import Ints, Values, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops import statistics
 from graphkiln.ops.arranging import flat
 from graphkiln.ops.extremes import log_sum_exp, nonempty, position_of
+from graphkiln.symbolic import Dim
 
 
 def _axes(x: Value, axes: Ints | None) -> Sequence[int]:
@@ -146,14 +147,14 @@ def running_sum_ext(x: Value, axis: int, dtype: TypeCode) -> Value:
 
 
 @mindir_op("TopK")
-def top_k(x: Value, k: Shape) -> Values:
-    values, positions = ops.sort(x, -1, True, k[0])
+def top_k(x: Value, k: Dim) -> Values:
+    values, positions = ops.sort(x, -1, True, k)
     return values, ops.cast(positions, I32)
 
 
 @mindir_op("TopkExt")
-def top_k_ext(x: Value, k: Shape, axis: int, largest: bool, ordered: Any) -> Values:
-    return ops.sort(x, axis, largest, k[0])
+def top_k_ext(x: Value, k: Dim, axis: int, largest: bool, ordered: Any) -> Values:
+    return ops.sort(x, axis, largest, k)
 
 
 @mindir_op("Sort")

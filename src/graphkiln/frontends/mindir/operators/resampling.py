@@ -7,8 +7,8 @@ from typing import Any
 from graphkiln import ops
 from graphkiln.base.dtypes import F32
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.mindir.operators.codes import decode
-from graphkiln.frontends.mindir.registry import Shape, Values, mindir_op
+from graphkiln.frontends.mindir.operators.codes import Code, decode, paired
+from graphkiln.frontends.mindir.registry import Items, Shape, Values, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops import adaptive
 from graphkiln.ops.resizing import Alignment, Interpolation, Stretch, resize, resize_gradient, stretch_by
@@ -27,7 +27,7 @@ def _resize(x: Value, stretches: Sequence[Stretch], how: Interpolation, scope: o
 
 def _gradient(dy: Value, space: Shape, stretches: Sequence[Stretch], how: Interpolation, scope: ops.Scope) -> Value:
     dx = ops.widen(dy)
-    for axis, (length, stretch) in enumerate(zip(space, stretches, strict=True), -len(space)):
+    for axis, (length, stretch) in enumerate(paired(space=space, sizes=stretches), -len(space)):
         dx = resize_gradient(dx, axis, length, partial(resize, stretches={0: stretch}, how=how, scope=scope))
     return ops.cast(dx, dy.dtype)
 
@@ -48,16 +48,16 @@ def _cubic(corners: bool, half: bool) -> Interpolation:
     return Interpolation("cubic", "align_corners" if corners else "asymmetric")
 
 
-def _register_resize(name: str, gradient_name: str, rule: Callable[..., Interpolation]) -> None:
+def _register_resize(name: str, gradient_name: str, rule: Callable[[bool, bool], Interpolation]) -> None:
     @mindir_op(name)
-    def forward(x: Value, size: Shape, *options: Any, scope: ops.Scope) -> Value:
-        return _resize(x, list(map(Stretch, size)), rule(*options), scope)
+    def forward(x: Value, size: Shape, corners: bool, half: bool, *, scope: ops.Scope) -> Value:
+        return _resize(x, list(map(Stretch, size)), rule(corners, half), scope)
 
-    def gradient(dy: Value, space: Shape, *options: Any, scope: ops.Scope) -> Value:
-        return _gradient(dy, space, list(map(Stretch, dy.shape[2:])), rule(*options), scope)
+    def gradient(dy: Value, space: Shape, corners: bool, half: bool, *, scope: ops.Scope) -> Value:
+        return _gradient(dy, space, list(map(Stretch, dy.shape[2:])), rule(corners, half), scope)
 
-    def gradient_like(dy: Value, x: Value, *options: Any, scope: ops.Scope) -> Value:
-        return gradient(dy, x.shape[2:], *options, scope=scope)
+    def gradient_like(dy: Value, x: Value, corners: bool, half: bool, *, scope: ops.Scope) -> Value:
+        return gradient(dy, x.shape[2:], corners, half, scope=scope)
 
     mindir_op(gradient_name)(gradient if rule is _nearest else gradient_like)
 
@@ -66,25 +66,39 @@ _register_resize("ResizeNearestNeighbor", "ResizeNearestNeighborGrad", _nearest)
 _register_resize("ResizeNearestNeighborV2", "ResizeNearestNeighborV2Grad", _nearest)
 _register_resize("ResizeBilinearV2", "ResizeBilinearGrad", _linear)
 _register_resize("ResizeBicubic", "ResizeBicubicGrad", _cubic)
-_register_resize(
-    "ResizeLinear1D", "ResizeLinear1DGrad", lambda code: Interpolation("linear", decode(_ALIGNMENTS, code, "mode"))
-)
+
+
+@mindir_op("ResizeLinear1D")
+def resize_line(x: Value, size: Shape, code: Code, *, scope: ops.Scope) -> Value:
+    return _resize(x, list(map(Stretch, size)), Interpolation("linear", decode(_ALIGNMENTS, code, "mode")), scope)
+
+
+@mindir_op("ResizeLinear1DGrad")
+def resize_line_gradient(dy: Value, x: Value, code: Code, *, scope: ops.Scope) -> Value:
+    how = Interpolation("linear", decode(_ALIGNMENTS, code, "mode"))
+    return _gradient(dy, x.shape[2:], list(map(Stretch, dy.shape[2:])), how, scope)
 
 
 def _register_upsample(name: str, mode: Mode) -> None:
-    def plan(space: Shape, size: Shape | None, scales: Any, corners: bool, scope: ops.Scope) -> Any:
+    def plan(space: Shape, size: Shape | None, scales: Items | None, corners: bool, scope: ops.Scope) -> Any:
         how = _FLOOR if mode == "nearest" else Interpolation(mode, "align_corners" if corners else "half_pixel")
         if size:
             return list(map(Stretch, size)), how, scope
-        return [stretch_by(n, ops.lift(scale, F32), scope) for n, scale in zip(space, scales, strict=True)], how, scope
+        return (
+            [stretch_by(n, ops.lift(scale, F32), scope) for n, scale in paired(space=space, scales=scales or ())],
+            how,
+            scope,
+        )
 
     @mindir_op(name)
-    def forward(x: Value, size: Shape | None, scales: Any, corners: bool = False, *, scope: ops.Scope) -> Value:
+    def forward(
+        x: Value, size: Shape | None, scales: Items | None, corners: bool = False, *, scope: ops.Scope
+    ) -> Value:
         return _resize(x, *plan(x.shape[2:], size, scales, corners, scope))
 
     @mindir_op(f"{name}Grad")
     def gradient(
-        dy: Value, shape: Shape, size: Shape | None, scales: Any, corners: bool = False, *, scope: ops.Scope
+        dy: Value, shape: Shape, size: Shape | None, scales: Items | None, corners: bool = False, *, scope: ops.Scope
     ) -> Value:
         return _gradient(dy, shape[2:], *plan(shape[2:], size, scales, corners, scope))
 
@@ -109,7 +123,9 @@ def adaptive_average(x: Value, size: Shape) -> Value:
 
 
 @mindir_op("AdaptiveAvgPool2D", "AdaptiveAvgPool3D")
-def adaptive_average_by_attribute(x: Value, *, output_size: Any) -> Value:
+def adaptive_average_by_attribute(x: Value, *, output_size: Items) -> Value:
+    if not all(isinstance(n, int | None) for n in output_size):
+        raise ModelError(f"cannot pool {list(x.shape)} to {list(output_size)}")
     return adaptive_average(x, output_size)
 
 

@@ -7,7 +7,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.mindir.operators.codes import decode, promote
+from graphkiln.frontends.mindir.operators.codes import decode, length_of, paired, positive, promote, single
 from graphkiln.frontends.mindir.registry import Ints, Shape, Values, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops import arranging
@@ -21,7 +21,7 @@ def reshape(x: Value, shape: Shape) -> Value:
 
 @mindir_op("Flatten")
 def flatten_after_first(x: Value) -> Value:
-    return ops.reshape(x, (x.shape[0], sym.product(x.shape[1:])))
+    return ops.reshape(x, (length_of(x, 0), sym.product(x.shape[1:])))
 
 
 @mindir_op("FlattenExt")
@@ -40,7 +40,7 @@ def squeeze(x: Value, axes: Ints) -> Value:
     """An axis that is named, and known to be longer than 1, stays."""
     if not axes or not x.rank:
         return ops.squeeze(x, [axis for axis, size in enumerate(x.shape) if size == 1])
-    return ops.squeeze(x, [axis for axis in axes if x.shape[axis] == 1 or not isinstance(x.shape[axis], int)])
+    return ops.squeeze(x, [axis for axis in axes if length_of(x, axis) == 1 or not isinstance(x.shape[axis], int)])
 
 
 @mindir_op("Transpose", "TransposeView")
@@ -60,7 +60,7 @@ def reverse_axes(x: Value) -> Value:
 
 @mindir_op("BroadcastTo", "BroadcastToView", "DynamicBroadcastTo")
 def broadcast_to(x: Value, shape: Shape) -> Value:
-    return ops.broadcast_to(x, [x.shape[axis] if n == -1 else n for axis, n in enumerate(shape, -len(shape))])
+    return ops.broadcast_to(x, [length_of(x, axis) if n == -1 else n for axis, n in enumerate(shape, -len(shape))])
 
 
 @mindir_op("ExpandAs")
@@ -76,7 +76,7 @@ def tile(x: Value, counts: Shape) -> Value:
 @mindir_op("RepeatInterleaveInt")
 def repeat_each(x: Value, count: int, axis: int | None, size: Any) -> Value:
     x, axis = (arranging.flat(x), 0) if axis is None else (x, axis)
-    return ops.along(x, axis, x.shape[axis] * count, lambda i: i // max(count, 1))
+    return ops.along(x, axis, length_of(x, axis) * count, lambda i: i // max(count, 1))
 
 
 @mindir_op("RepeatInterleaveGrad")
@@ -84,7 +84,8 @@ def repeat_each_gradient(dy: Value, counts: Ints, axis: int) -> Value:
     axis = ops.normalize_axis(axis, dy.rank)
     if len(set(counts)) > 1:
         return ops.concat([ops.reduce("add", part, [axis]) for part in ops.split(dy, axis, counts)], axis)
-    groups = ops.reshape(dy, (*dy.shape[:axis], dy.shape[axis] // counts[0], counts[0], *dy.shape[axis + 1 :]))
+    count = positive(single(counts[:1], "the count"), "the count")
+    groups = ops.reshape(dy, (*dy.shape[:axis], dy.shape[axis] // count, count, *dy.shape[axis + 1 :]))
     return ops.reduce("add", groups, [axis + 1], keepdims=False)
 
 
@@ -97,7 +98,7 @@ def reverse(x: Value, axes: Ints) -> Value:
 def roll(x: Value, shifts: Shape, axes: Ints | None) -> Value:
     if not axes:
         return ops.reshape(roll(arranging.flat(x), shifts, (0,)), x.shape)
-    for shift, axis in zip(shifts, axes, strict=True):
+    for shift, axis in paired(shifts=shifts, axes=axes):
         x = arranging.roll(x, shift, axis)
     return x
 
@@ -113,8 +114,8 @@ def stack(parts: Values, axis: int) -> Value:
 
 
 @mindir_op("Stack")
-def stack_by_attribute(*parts: Values, axis: int) -> Value:
-    return stack(sum(parts, ()), axis)
+def stack_by_attribute(first: Values, *others: Values, axis: int) -> Value:
+    return stack(sum(others, first), axis)
 
 
 @mindir_op("UnstackExtView")
@@ -129,7 +130,7 @@ def unstack_by_attribute(x: Value, *, axis: int) -> Sequence[Value]:
 
 @mindir_op("Split")
 def split_equally(x: Value, axis: int, count: int) -> Sequence[Value]:
-    return ops.split(x, axis, [x.shape[axis] // count] * limits.parts(count))
+    return ops.split(x, axis, [length_of(x, axis) // positive(count, "the count")] * limits.parts(count))
 
 
 @mindir_op("SplitWithSize", "SplitWithSizeView")
@@ -139,14 +140,15 @@ def split(x: Value, sizes: Shape, axis: int) -> Sequence[Value]:
 
 @mindir_op("SplitTensor", "SplitTensorView")
 def split_every(x: Value, size: Dim, axis: int) -> Sequence[Value]:
-    if not isinstance(count := sym.ceildiv(length := x.shape[axis], size), int):
+    if not isinstance(count := sym.ceildiv(length := length_of(x, axis), positive(size, "the size")), int):
         raise ModelError(f"the number of parts depends on the size {length}. Fix that size when compiling.")
     return ops.split(x, axis, [sym.minimum(size, length - i * size) for i in range(max(limits.parts(count), 1))])
 
 
 @mindir_op("Chunk", "ChunkView")
 def chunk(x: Value, count: int, axis: int) -> Sequence[Value]:
-    if isinstance(length := x.shape[axis], int):
+    limits.parts(positive(count, "the count"))
+    if isinstance(length := length_of(x, axis), int):
         return split_every(x, max(sym.nominal(sym.ceildiv(length, count)), 1), axis)
     size = sym.ceildiv(length, count)
     return ops.split(x, axis, [size] * (count - 1) + [length - size * (count - 1)])

@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeAlias
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.mindir.operators.codes import decode
+from graphkiln.frontends.mindir.operators.codes import decode, length_of, paired
 from graphkiln.frontends.mindir.operators.creation import scalar
-from graphkiln.frontends.mindir.registry import Ints, Shape, mindir_op
+from graphkiln.frontends.mindir.registry import Ints, Items, Shape, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops import arranging
 from graphkiln.symbolic import Dim
@@ -22,10 +22,12 @@ _PAD_MODES: dict[str, PadMode] = {"reflect": "reflect", "edge": "edge", "circula
 def _entries(rank: int, begin: Shape, end: Shape, strides: Ints, masks: Ints) -> list[Any]:
     """Python's index, with the ellipsis spelt out: a size, a slice or None for each entry."""
     entries: list[Any] = []
-    for bit, (start, stop, step) in enumerate(zip(begin, end, strides, strict=True)):
+    for bit, (start, stop, step) in enumerate(paired(begin=begin, end=end, strides=strides)):
         from_start, to_end, ellipsis, new, shrink = (mask >> bit & 1 for mask in masks)
         cut = slice(None if from_start else start, None if to_end else stop, step)
         entries.append(... if ellipsis else None if new else start if shrink else cut)
+    if entries.count(...) > 1:
+        raise ModelError("an index can have only one ellipsis")
     gap = next((place for place, entry in enumerate(entries) if entry is ...), len(entries))
     if (spare := rank - sum(entry is not None and entry is not ... for entry in entries)) < 0:
         raise ModelError(f"{len(entries)} indices are too many for {rank} axes")
@@ -39,6 +41,8 @@ def select(x: Value, axis: int, index: Dim) -> Value:
 
 @mindir_op("StridedSlice")
 def strided_slice(x: Value, begin: Shape, end: Shape, strides: Ints, *masks: int) -> Value:
+    if len(masks) not in (0, 5):
+        raise ModelError(f"it needs five masks, not {len(masks)}")
     axis = 0
     for entry in _entries(x.rank, begin, end, strides, masks or (0,) * 5):
         if entry is None:
@@ -84,7 +88,7 @@ def strided_slice_gradient(
 
 
 def _placed(block: Value, shape: Shape, starts: Shape) -> Value:
-    return ops.pad(block, [(at, size - at - n) for at, n, size in zip(starts, block.shape, shape, strict=True)])
+    return ops.pad(block, [(at, size - at - n) for at, n, size in paired(begin=starts, block=block.shape, shape=shape)])
 
 
 @mindir_op("TensorCopySlices")
@@ -108,8 +112,8 @@ def narrow(x: Value, axis: int, start: Dim, size: Dim) -> Value:
 
 @mindir_op("Slice")
 def slice_block(x: Value, begin: Shape, sizes: Shape) -> Value:
-    for axis, (start, size) in enumerate(zip(begin, sizes, strict=True)):
-        x = narrow(x, axis, start, x.shape[axis] - start if size == -1 else size)
+    for axis, (start, size) in enumerate(paired(begin=begin, sizes=sizes)):
+        x = narrow(x, axis, start, length_of(x, axis) - start if size == -1 else size)
     return x
 
 
@@ -118,14 +122,20 @@ def slice_block_gradient(dy: Value, x: Value, begin: Shape, sizes: Any) -> Value
     return _placed(dy, x.shape, begin)
 
 
+def _pairs(paddings: Shape) -> Widths:
+    return paired(before=paddings[::2], after=paddings[1::2])
+
+
 def _from_last(x: Value, paddings: Shape) -> Widths:
     """The pairs start at the last axis."""
-    pairs = list(zip(paddings[::2], paddings[1::2], strict=True))
+    pairs = _pairs(paddings)
     return [(0, 0)] * (x.rank - len(pairs)) + pairs[::-1]
 
 
 @mindir_op("Pad")
-def pad(x: Value, *, paddings: Any) -> Value:
+def pad(x: Value, *, paddings: Items) -> Value:
+    if not all(isinstance(pair, tuple) and [type(n) for n in pair] == [int, int] for pair in paddings):
+        raise ModelError(f"the paddings must be pairs of integers, not {paddings}")
     return ops.pad(x, paddings)
 
 
@@ -170,7 +180,7 @@ _register_pad("Replication", "edge")
 
 @mindir_op("MirrorPad")
 def mirror_pad(x: Value, paddings: Shape, *, mode: str) -> Value:
-    widths = list(zip(paddings[::2], paddings[1::2], strict=True))
+    widths = _pairs(paddings)
     if decode({"REFLECT": True, "SYMMETRIC": False}, mode, "pad mode"):
         return ops.pad(x, widths, "reflect")
     for axis, (before, after) in enumerate(widths):
@@ -181,5 +191,5 @@ def mirror_pad(x: Value, paddings: Shape, *, mode: str) -> Value:
 
 @mindir_op("MirrorPadGrad")
 def mirror_pad_gradient(dy: Value, paddings: Shape, *, mode: str) -> Value:
-    shape = tuple(n - before - after for n, before, after in zip(dy.shape, paddings[::2], paddings[1::2], strict=True))
+    shape = tuple(n - before - after for n, (before, after) in paired(shape=dy.shape, paddings=_pairs(paddings)))
     return _sent_back(dy, shape, lambda x: mirror_pad(x, paddings, mode=mode))

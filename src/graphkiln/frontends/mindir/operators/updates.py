@@ -3,6 +3,7 @@
 from typing import Any
 
 from graphkiln import ops
+from graphkiln.base.errors import ModelError
 from graphkiln.frontends.mindir.registry import Ref, Values, mindir_op
 from graphkiln.graph import Value
 
@@ -57,13 +58,19 @@ def apply_momentum(
     return w.store(w.value - rate * (g + velocity.value * momentum if use_nesterov else velocity.value))
 
 
+def _settings(w: Ref, settings: Values, count: int) -> list[Value]:
+    if len(settings) != count:
+        raise ModelError(f"it needs {count} inputs after those that it updates, not {len(settings)}")
+    return _like(w, *settings)
+
+
 def _follow(average: Ref, x: Value, decay: Value) -> Value:
     return average.store(average.value + (x - average.value) * (1 - decay))
 
 
 @mindir_op("Adam")
 def adam(w: Ref, m: Ref, v: Ref, *settings: Value, use_nesterov: bool = False) -> Values:
-    power1, power2, rate, beta1, beta2, epsilon, g = _like(w, *settings)
+    power1, power2, rate, beta1, beta2, epsilon, g = _settings(w, settings, 7)
     step, square = _follow(m, g, beta1), _follow(v, g * g, beta2)
     step = step * beta1 + g * (1 - beta1) if use_nesterov else step
     w.store(w.value - rate * ops.sqrt(1 - power2) / (1 - power1) * step / (ops.sqrt(square) + epsilon))
@@ -72,7 +79,7 @@ def adam(w: Ref, m: Ref, v: Ref, *settings: Value, use_nesterov: bool = False) -
 
 @mindir_op("ApplyAdamWithAmsgradV2")
 def amsgrad(w: Ref, m: Ref, v: Ref, top: Ref, *settings: Value) -> Values:
-    power1, power2, rate, beta1, beta2, epsilon, g = _like(w, *settings)
+    power1, power2, rate, beta1, beta2, epsilon, g = _settings(w, settings, 7)
     step = _follow(m, g, beta1)
     top.store(ops.maximum(top.value, _follow(v, g * g, beta2)))
     w.store(w.value - rate * ops.sqrt(1 - power2) / (1 - power1) * step / (ops.sqrt(top.value) + epsilon))
@@ -100,21 +107,21 @@ def adam_weight_decay(
 
 @mindir_op("ApplyAdaMax")
 def adamax(w: Ref, m: Ref, v: Ref, *settings: Value) -> Values:
-    power1, rate, beta1, beta2, epsilon, g = _like(w, *settings)
+    power1, rate, beta1, beta2, epsilon, g = _settings(w, settings, 6)
     v.store(ops.maximum(v.value * beta2, abs(g)))
     return w.store(w.value - rate / (1 - power1) * _follow(m, g, beta1) / (v.value + epsilon)), m.value, v.value
 
 
 @mindir_op("ApplyRMSProp")
 def rms_prop(w: Ref, square: Ref, velocity: Ref, *settings: Value) -> Value:
-    rate, g, decay, momentum, epsilon = _like(w, *settings)
+    rate, g, decay, momentum, epsilon = _settings(w, settings, 5)
     velocity.store(velocity.value * momentum + rate * g / ops.sqrt(_follow(square, g * g, decay) + epsilon))
     return w.store(w.value - velocity.value)
 
 
 @mindir_op("ApplyCenteredRMSProp")
 def centred_rms_prop(w: Ref, mean: Ref, square: Ref, velocity: Ref, *settings: Value) -> Value:
-    g, rate, decay, momentum, epsilon = _like(w, *settings)
+    g, rate, decay, momentum, epsilon = _settings(w, settings, 5)
     variance = _follow(square, g * g, decay) - _follow(mean, g, decay) ** 2 + epsilon
     velocity.store(ops.where(variance > 0, velocity.value * momentum + rate * g / ops.sqrt(variance), velocity.value))
     return w.store(ops.where(variance > 0, w.value - velocity.value, w.value))
@@ -130,6 +137,6 @@ def adagrad(w: Ref, total: Ref, rate: Value, g: Value, *, update_slots: bool = T
 
 @mindir_op("ApplyAdadelta")
 def adadelta(w: Ref, square: Ref, steps: Ref, *settings: Value) -> Values:
-    rate, decay, epsilon, g = _like(w, *settings)
+    rate, decay, epsilon, g = _settings(w, settings, 4)
     step = ops.sqrt(steps.value + epsilon) / ops.sqrt(_follow(square, g * g, decay) + epsilon) * g
     return w.store(w.value - rate * step), square.value, _follow(steps, step * step, decay)
