@@ -39,7 +39,12 @@ def test_the_key_is_the_content_and_the_options(path, tmp_path):
     assert compiles(path)
     assert not compiles(path.rename(tmp_path / "moved.onnx"), fuse=True)
     path.write_bytes((tmp_path / "moved.onnx").read_bytes())
-    for options in ({"precision": "bf16"}, {"target": "x86-64-v3"}, {"dims": {"batch": 3}}, {"dims": {"batch": (1, 3)}}):
+    for options in (
+        {"precision": "bf16"},
+        {"target": "x86-64-v3"},
+        {"dims": {"batch": 3}},
+        {"dims": {"batch": (1, 3)}},
+    ):
         assert [compiles(path, **options), compiles(path, **options)] == [True, False]
     assert compiles(path, dump_ir=tmp_path / "stages")
 

@@ -58,7 +58,7 @@ def test_kernels_carry_their_names_into_perf_on_request(tmp_path, monkeypatch):
         rows = [line.split(" ") for line in listing.read_text().splitlines()]
     finally:
         listing.unlink()
-    assert any(name.startswith("graphkiln:gemm:the/last") for _, _, name in rows)
+    assert any(name.startswith("graphkiln:matmul:the/last") for _, _, name in rows)
     maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
     executable = [[int(n, 16) for n in span.split("-")] for span, rights, *_ in maps if "x" in rights]
     for start, size, _ in rows:

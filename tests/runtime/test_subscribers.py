@@ -186,6 +186,24 @@ def test_an_exception_on_a_worker_reaches_the_caller(towers):
         gk.Executor(towers, 2, subscribers=[OnWorker()]).run([X])
 
 
+@pytest.mark.parametrize("use", [lambda e: e.run([X]), lambda e: e.variables, lambda e: e.close()])
+def test_a_worker_that_uses_its_own_executor_never_waits_for_itself(towers, use):
+    caller, used = threading.get_ident(), threading.Event()
+
+    class Meddler(gk.Subscriber):
+        def on_kernel_start(self, event):
+            if threading.get_ident() == caller:
+                assert used.wait(60)
+            else:
+                used.set()
+                use(executor)
+
+    executor = gk.Executor(towers, threads=2, subscribers=[Meddler()])
+    with pytest.raises(gk.RunError, match=r"inside its own run|is closed"):
+        executor.run([X])
+        executor.run([X])
+
+
 def test_ctrl_c_between_events_is_never_lost():
     n = np.array(1 << 60)
     model = build(lambda x, n: ops.loop(n > 0, lambda n, x: (n > 1, n - 1, -x), [n, x])[1], normal(1 << 18), n)

@@ -118,7 +118,7 @@ class Executor:
     @property
     def variables(self) -> Mapping[str, Array]:
         """A copy of the current value of each of the model's variables, by name. Reading one copies just that one."""
-        with self._lock, self._session._lock:
+        with self._turn(), self._session._lock:
             self._check_open()
             snapshot = self._session._snapshot(self._state)
             if self._busy:  # the run that has called back is about to go on
@@ -143,7 +143,7 @@ class Executor:
         from graphkiln.runtime.checkpoint import write_checkpoint
 
         path = local_path(path, "the path of a checkpoint")
-        with self._lock, self._session._lock:
+        with self._turn(), self._session._lock:
             self._check_open()
             if self.rank == 0:
                 write_checkpoint(path, self._state, weights_only)
@@ -166,7 +166,7 @@ class Executor:
 
     @contextmanager
     def _changing(self) -> Iterator[dict[str, Array]]:
-        with self._lock, self._session._lock, limits.needing_memory("change the variables"):
+        with self._turn(), self._session._lock, limits.needing_memory("change the variables"):
             self._check_open()
             self._session._before_change()
             yield self._state
@@ -239,6 +239,9 @@ class Executor:
 
     def close(self) -> None:
         """Wait for the work in flight, then deinit: give back the memory, and variables that no session shares."""
+        if self._is_guest():
+            self._closing = self._closed = True
+            return
         self._closing = True
         for future, stream in self._in_flight.copy().items():
             if not stream._is_current():
@@ -267,6 +270,19 @@ class Executor:
     def _arenas(self) -> list[Array]:
         return self._runner.workspace.arenas
 
+    def _is_guest(self) -> bool:
+        """Whether this thread works for another's run, and so would wait for its own end if it took the lock."""
+        if threading.get_ident() not in self._runner.workspace.calling_back:
+            return False
+        if is_caller := self._lock.acquire(blocking=False):
+            self._lock.release()
+        return not is_caller
+
+    def _turn(self) -> threading.RLock:
+        if self._is_guest():
+            raise RunError("a subscriber that a worker calls cannot use the executor from inside its own run")
+        return self._lock
+
     def _check_open(self) -> None:
         if self._closed:
             raise RunError(_CLOSED)
@@ -281,7 +297,8 @@ class Executor:
         future: Submission | None,
         loop: Loop | None = None,
     ) -> Results:
-        with held_by(self._lock, deadline) if deadline else self._lock:
+        lock = self._turn() if self._busy else self._lock
+        with held_by(lock, deadline) if deadline else lock:
             if self._busy:
                 raise RunError("an executor cannot be run from inside its own run")
             try:

@@ -96,7 +96,6 @@ class Stream:
                 sys.excepthook(*sys.exc_info())
 
 
-@explain_calls
 @contextmanager
 def starting_threads() -> Iterator[None]:
     try:
@@ -105,6 +104,7 @@ def starting_threads() -> Iterator[None]:
         raise RunError(f"the system refuses a thread, for lack of memory or by a limit on processes: {error}") from None
 
 
+@explain_calls
 class StreamPool:
     """Streams that models compiled with `streams=N` borrow for their further ones, a run at a time.
 

@@ -36,6 +36,8 @@ class Workspace:
         self.frame[Frame.POOL] = workers.address
         self.frame[Frame.THREADS] = threads
         self.geometry: Geometry | None = None
+        # The threads that are in a subscriber's call from generated code.
+        self.calling_back: set[int] = set()
 
     def adopt(self, geometry: Geometry) -> None:
         """Make the frame and the memory fit the sizes of a run."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from threading import get_ident
 
 from graphkiln.format.abi import Frame
 from graphkiln.runtime.host import Host
@@ -70,9 +71,11 @@ def _run_hooked(
         find = partial(memory.tensors, steps[number], arguments, sizes, bool(ended))
         event = KernelEvent(number, steps[number], sizes, spans, find)
         try:
+            workspace.calling_back.add(get_ident())
             for listener in listeners[ended]:
                 listener(event)
         finally:
+            workspace.calling_back.discard(get_ident())
             event._expire()
 
     try:
