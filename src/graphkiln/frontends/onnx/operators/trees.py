@@ -109,7 +109,7 @@ def _places(numbers: Ints, are_leaves: Ints, nodes: int, leaves: int) -> Array:
     places, is_leaf = np.array(numbers, np.int64), np.array(are_leaves, bool)
     _check_range(places[~is_leaf], nodes, "a branch's node")
     _check_range(places[is_leaf], leaves, "a branch's leaf")
-    return places + nodes * is_leaf
+    return np.where(is_leaf, places + nodes, places)
 
 
 def _sets(values: Array | None, count: int) -> Array:
