@@ -82,10 +82,16 @@ def as_tensor(y: Item) -> Value:
 
 def open_model(model: ModelProto, storage: Storage) -> Context:
     """Refuse what is wrong whatever the inputs are, and give the context of the main graph."""
-    check_whole(model)
-    context = Context(read_opsets(model.opset_import), read_functions(model), storage, ops.Scope())
-    refuse_excess(model.graph.node, context.functions)
+    context = main_context(model, model, storage)
     refuse_unsupported(model.graph.node, context.opsets, context.functions)
+    return context
+
+
+def main_context(model: ModelProto, library: ModelProto, storage: Storage) -> Context:
+    """Likewise, but for operators. `library` has the opsets and the functions."""
+    check_whole(model)
+    context = Context(read_opsets(library.opset_import), read_functions(library), storage, ops.Scope())
+    refuse_excess(model.graph.node, context.functions)
     if not model.graph.output:
         raise ModelError("the graph has no outputs")
     refuse_repeats("inputs", [x.name for x in model.graph.input])

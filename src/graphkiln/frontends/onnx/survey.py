@@ -8,7 +8,6 @@ from pathlib import Path
 
 from onnx import AttributeProto, GraphProto, ModelProto, SparseTensorProto, TensorProto, ValueInfoProto
 
-from graphkiln import ops
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.base.reading import Kind
 from graphkiln.frontends.dry import sure_error, unread
@@ -17,14 +16,12 @@ from graphkiln.frontends.onnx import importer
 from graphkiln.frontends.onnx.functions import (
     Site,
     missing_operators,
-    read_functions,
     read_opsets,
-    refuse_excess,
     sites,
 )
 from graphkiln.frontends.onnx.graphs import Context, import_node
-from graphkiln.frontends.onnx.names import initializers, label, reads, refuse_repeats, sort_nodes, subgraphs
-from graphkiln.frontends.onnx.reader import check_whole, parse_model
+from graphkiln.frontends.onnx.names import initializers, label, reads, sort_nodes, subgraphs
+from graphkiln.frontends.onnx.reader import parse_model
 from graphkiln.frontends.onnx.registry import NEWEST_OPSET
 from graphkiln.frontends.onnx.tensors import element_type, read_stand_in
 from graphkiln.frontends.signature import Declared, Signature, bind_inputs
@@ -63,14 +60,8 @@ def survey_model(source: str | os.PathLike[str] | ModelProto, signature: Signatu
     else:
         data, storage = skim(Path(source), Kind.ONNX, _LAYOUT)
         model = parse_model(data)
-    check_whole(model)
     survey, graph = Survey(len(model.graph.node)), model.graph
-    known = _with_known_opset(model, survey)
-    context = Context(read_opsets(known.opset_import), read_functions(known), storage, ops.Scope(), dry=True)
-    refuse_excess(graph.node, context.functions)
-    if not graph.output:
-        raise ModelError("the graph has no outputs")
-    refuse_repeats("inputs", [x.name for x in graph.input])
+    context = replace(importer.main_context(model, _with_known_opset(model, survey), storage), dry=True)
     order = sort_nodes(graph, [*{x.name for x in graph.input}.union(initializers(graph))])
     survey.findings += missing_operators(enumerate(graph.node), context.opsets, context.functions)
     values = _stored(graph, storage, survey) | _inputs(model, signature, survey)

@@ -2,7 +2,8 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,20 +27,35 @@ from graphkiln.graph import Graph, Value, label_new_nodes
 from graphkiln.ops.state import State
 
 
+@dataclass(frozen=True)
+class DryTranslation:
+    """What `check` does in place of translating a node, and of copying a weight."""
+
+    attempt: Callable[[torch.fx.Node, ops.Scope, Callable[[], Any]], Any]
+    weight: Callable[[str, torch.Tensor], Value | Complex]
+
+
 def import_program(source: object, signature: Signature) -> Graph:
     """The graph of a program or its file. The program is left as it was, and the graph shares no memory with it."""
     if isinstance(source, str | os.PathLike):
         with within(os.fspath(source)):
             return import_program(read_program(Path(source)), signature)
-    source = as_program(source)
+    program = make_functional(source := as_program(source))
+    refuse_unsupported(program.graph_module)
+    return translate_program(source, program, signature)
+
+
+def translate_program(
+    source: ExportedProgram, program: ExportedProgram, signature: Signature, dry: DryTranslation | None = None
+) -> Graph:
+    """`program` is the functional form of `source`."""
     scope, examples = ops.Scope(), example_inputs(source)
     bound = bind_program(source, examples, signature, scope)
     context = Context(scope, State(), torch.initial_seed() % (1 << 31), sizes=bound.sizes, observe=signature.observe)
-    program = make_functional(source)
-    refuse_unsupported(program.graph_module)
+    context = replace(context, attempt=dry.attempt) if dry else context
     specs = program.graph_signature
     given = [spec.arg.name for spec in specs.input_specs if spec.kind is InputKind.USER_INPUT]
-    values, variables = _state(program, context.state)
+    values, variables = _state(program, context.state, dry)
     values |= zip(given, bound.values, strict=True)
     results = interpret(program.graph_module, [values[spec.arg.name] for spec in specs.input_specs], context)
 
@@ -103,7 +119,7 @@ def make_functional(program: ExportedProgram) -> ExportedProgram:
     return functional
 
 
-def _state(program: ExportedProgram, state: State) -> tuple[dict[str, Any], dict[str, str]]:
+def _state(program: ExportedProgram, state: State, dry: DryTranslation | None) -> tuple[dict[str, Any], dict[str, str]]:
     """The value of each placeholder for a stored tensor, and the variable of each such tensor that a run changes."""
     specs, stored = program.graph_signature, stored_tensors(program)
     mutations = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
@@ -119,9 +135,10 @@ def _state(program: ExportedProgram, state: State) -> tuple[dict[str, Any], dict
             if memory[name] in found:
                 continue
             if any(memory[name] == memory[other] for other in changed):
-                found[memory[name]], owners[memory[name]] = state.declare(name, to_array(stored[name]).copy()), name
+                first = to_array(stored[name])
+                found[memory[name]], owners[memory[name]] = state.declare(name, first if dry else first.copy()), name
             elif name in used:
-                found[memory[name]] = constant_of(stored[name])
+                found[memory[name]] = dry.weight(name, stored[name]) if dry else constant_of(stored[name])
                 label_new_nodes(tensors_of(found[memory[name]]), name)
     values = {placeholder: found.get(memory.get(name)) for placeholder, name in targets.items()}
     return values, {name: owners[memory[name]] for name in changed}

@@ -3,7 +3,7 @@
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch.export import ExportedProgram
@@ -41,7 +41,9 @@ def read_program(path: Path, largest: int | None = None) -> ExportedProgram:
     if not any(name.startswith("models/") for name in members):
         raise ModelError(f"it holds no exported program. {_ADVICE}")
     try:
-        programs = load_pt2(str(path)).exported_programs if largest is None else _load_without_weights(path, largest)
+        # Given a path, PyTorch insists on a name in UTF-8 with a lower-case suffix.
+        with path.open("rb") as file:
+            programs = load_pt2(file).exported_programs if largest is None else _load_without_weights(file, largest)
         return programs.get("model") or next(iter(programs.values()))
     except Exception as error:  # PyTorch has no one class for these.
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
@@ -66,7 +68,7 @@ class _Weightless:
         return getattr(self.archive, name)
 
 
-def _load_without_weights(path: Path, largest: int) -> dict[str, ExportedProgram]:
-    reader: Any = PT2ArchiveReader(str(path))
+def _load_without_weights(file: BinaryIO, largest: int) -> dict[str, ExportedProgram]:
+    reader: Any = PT2ArchiveReader(file)
     reader.archive_file = _Weightless(reader.archive_file, largest)
     return _load_exported_programs(reader, reader.get_file_names(), None)

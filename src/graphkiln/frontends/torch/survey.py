@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind
 
 from graphkiln import ops
 from graphkiln.base.errors import UnsupportedError
@@ -17,12 +15,17 @@ from graphkiln.frontends.dry import SMALL, DryRun, NoStandInError, unread
 from graphkiln.frontends.findings import Survey, finding_of
 from graphkiln.frontends.signature import Signature
 from graphkiln.frontends.torch.complexes import Complex, constant_of
-from graphkiln.frontends.torch.inputs import bind_program
-from graphkiln.frontends.torch.interpreter import Context, find_call, interpret, missing_operators, name_of, nodes_in
-from graphkiln.frontends.torch.programs import as_program, example_inputs, make_functional, stored_tensors
+from graphkiln.frontends.torch.interpreter import find_call, missing_operators, name_of, nodes_in
+from graphkiln.frontends.torch.programs import (
+    DryTranslation,
+    as_program,
+    example_inputs,
+    make_functional,
+    stored_tensors,
+    translate_program,
+)
 from graphkiln.frontends.torch.reader import read_program
 from graphkiln.frontends.torch.tensors import element_type, part_type
-from graphkiln.ops.state import State
 
 
 def survey_model(source: object, signature: Signature) -> Survey:
@@ -30,39 +33,27 @@ def survey_model(source: object, signature: Signature) -> Survey:
     program, examples = make_functional(source), example_inputs(source)
     nodes = list(nodes_in(program.graph_module))
     run = DryRun(survey := Survey(len(nodes)))
-    used = {x.name for x in program.graph.find_nodes(op="placeholder") if x.users}
-    specs = [spec for spec in program.graph_signature.input_specs if spec.kind is not InputKind.USER_INPUT]
-    weights = {spec.arg.name: str(spec.target) for spec in specs if spec.arg.name in used}
     for name, example in examples.items():
         _note_types(survey, example, name, "input")
+    used = {x.name for x in program.graph.find_nodes(op="placeholder") if x.users}
     stored = stored_tensors(program)
-    for name in weights.values():
-        _note_types(survey, stored.get(name), name, "parameter")
+    for spec in program.graph_signature.input_specs:
+        if spec.arg.name in used and spec.target in stored:
+            _note_types(survey, stored[spec.target], spec.target, "parameter")
     with run.running("forward"):
         blocked = bool(survey.findings)
         survey.findings += missing_operators(program.graph_module)
         if blocked:
             raise NoStandInError
-        changed = {spec.target for spec in program.graph_signature.output_specs}
-        values = {x: _weight(name, stored.get(name), name in changed) for x, name in weights.items()}
-        _interpret(program, values, bind_program(source, examples, signature, scope := ops.Scope()), scope, run)
+        translate_program(source, program, signature, DryTranslation(partial(_attempt, run), _weight))
     if not run.finished:
         for node in nodes:
             _note_types(survey, node.meta.get("val"), node.name, "node")
     return survey
 
 
-def _interpret(program: ExportedProgram, weights: dict[str, Any], bound: Any, scope: ops.Scope, run: DryRun) -> None:
-    given, specs = iter(bound.values), program.graph_signature.input_specs
-    arguments = [next(given) if x.kind is InputKind.USER_INPUT else weights.get(x.arg.name) for x in specs]
-    context = Context(scope, State(), sizes=bound.sizes, attempt=partial(_attempt, run))
-    interpret(program.graph_module, arguments, context)
-
-
-def _weight(name: str, tensor: torch.Tensor | None, changes: bool) -> Any:
-    if tensor is None:
-        return None
-    return _stand_in(name, tensor) if changes or tensor.nbytes > SMALL else constant_of(tensor)
+def _weight(name: str, tensor: torch.Tensor) -> Any:
+    return _stand_in(name, tensor) if tensor.nbytes > SMALL else constant_of(tensor)
 
 
 def _note_types(survey: Survey, example: Any, name: str, where: str) -> None:
