@@ -243,7 +243,7 @@ def slice(x: Value, axis: int, start: Dim | None = None, stop: Dim | None = None
     first, last = (clamp(start, low), clamp(stop, high)) if step > 0 else (clamp(start, high), clamp(stop, low))
     distance = last - first if step > 0 else first - last
     if step > 0 and not sym.symbols(start or 0, stop or 0) and sym.complexity(size)[0] > _PLAIN_LENGTH:
-        # The same wherever it is positive, but with one mention of the size, so that it does not double with each slice.
+        # The same wherever it is positive, but it mentions the size once, so does not double with each slice.
         begin, end = sym.nominal(start or 0), _NO_END if stop is None else sym.nominal(stop)
         if begin >= 0:
             distance = (size + end if end < 0 else last) - begin
