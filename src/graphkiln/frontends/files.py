@@ -2,6 +2,7 @@
 
 import mmap
 import os
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
@@ -27,6 +28,12 @@ def read_message(path: Path, kind: Kind) -> bytes:
     if not data:
         raise ModelError("the file is empty")
     return data
+
+
+def refuse_repeats(what: str, names: list[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ModelError(f"{count} {what} have the name {name!r}")
 
 
 def stored_shape(dims: Iterable[int]) -> tuple[int, ...]:

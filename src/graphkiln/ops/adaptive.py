@@ -2,6 +2,7 @@
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64
+from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
 from graphkiln.ops.core import require
 from graphkiln.ops.elementwise import cast, lift, where
@@ -15,6 +16,7 @@ from graphkiln.symbolic import Dim, Shape
 
 def average_pool(x: Value, counts: Shape) -> Value:
     rank, space = len(counts), x.shape[-len(counts) :]
+    _check_bins(space, counts)
     if all(count == 1 for count in counts):
         return mean(x, range(-rank, 0))
     widths = [n // count for n, count in zip(space, counts) if isinstance(n, int) and count != 0 and n % count == 0]
@@ -29,6 +31,7 @@ def average_pool(x: Value, counts: Shape) -> Value:
 def average_pool_gradient(dy: Value, space: Shape) -> Value:
     """For an input whose last axes are `space`."""
     batch, counts = dy.shape[: -len(space)], dy.shape[-len(space) :]
+    _check_bins(space, counts)
     if all(count == 1 for count in counts):
         return broadcast_to(cast(widen(dy) / sym.product(space), dy.dtype), (*batch, *space))
     # The bins that hold a cell are that cell's bin in the pool that goes the other way.
@@ -37,7 +40,7 @@ def average_pool_gradient(dy: Value, space: Shape) -> Value:
 
 def max_pool(x: Value, counts: Shape) -> tuple[Value, Value]:
     """The maxima, and the row-major offset of each within the pooled axes."""
-    rank = len(counts)
+    _check_bins(x.shape[-(rank := len(counts)) :], counts)
     values, offsets = x, iota(x.shape, lambda *i: sym.flatten(i[-rank:], x.shape[-rank:]))
     for axis, count in enumerate(counts, x.rank - rank):
         values, offsets = _bins(values, axis, count, None), _bins(offsets, axis, count, None)
@@ -48,8 +51,14 @@ def max_pool(x: Value, counts: Shape) -> tuple[Value, Value]:
 
 def max_pool_gradient(dy: Value, offsets: Value, space: Shape) -> Value:
     batch = dy.shape[: -len(space)]
+    _check_bins(space, dy.shape[len(batch) :])
     zeros = full((*batch, sym.product(space)), 0, dy.dtype)
     return reshape(scatter(zeros, dy, lambda *i: (*i[: len(batch)], offsets), "add"), (*batch, *space))
+
+
+def _check_bins(space: Shape, counts: Shape) -> None:
+    if not space or len(space) != len(counts) or any(sym.nonnegative(-n) for n in (*space, *counts)):
+        raise ModelError(f"cannot pool {list(space)} to {list(counts)}")
 
 
 def _bin(number: Dim, length: Dim, count: Dim) -> tuple[Dim, Dim]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from google.protobuf.message import DecodeError
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.base.reading import Kind
-from graphkiln.frontends.files import Storage, read_message
+from graphkiln.frontends.files import Storage, read_message, refuse_repeats
 from graphkiln.frontends.mindir.literals import port_type, read_tensor, read_type
 from graphkiln.frontends.mindir.messages import Message, Model
 
@@ -104,14 +105,11 @@ def read_program(path: Path) -> Program:
 
 
 def assemble(model: Message, storage: Storage, read_parameter: Callable[[Message], Array]) -> Program:
-    graphs, primitives = [model.graph, *model.functions], {x.name: x for x in model.primitives}
+    graphs = [model.graph, *model.functions]
+    primitives = _by_name("primitives", ((x.name, x) for x in model.primitives))
     # A constant is stored in the first graph that uses it, and serves them all.
-    constants = {
-        str(node.output[0]): node.attribute[0]
-        for graph in graphs
-        for node in graph.node
-        if node.op_type == "Constant" and node.output and node.attribute
-    }
+    stored = (node for graph in graphs for node in graph.node if node.op_type == "Constant")
+    constants = _by_name("constants", ((x.output[0], x.attribute[0]) for x in stored if x.output and x.attribute))
     keys, parameters = dict[str, str](), dict[str, Array]()
     for tensor in (x for graph in graphs for x in graph.parameter):
         key = keys[str(tensor.name)] = str(tensor.ref_key or short_name(str(tensor.name)))
@@ -119,10 +117,19 @@ def assemble(model: Message, storage: Storage, read_parameter: Callable[[Message
             if key in parameters:
                 raise ModelError("another has the same name")
             parameters[key] = read_parameter(tensor)
-    shared = {*constants, *keys, *(str(graph.name) for graph in graphs)}
-    bodies = [_body(graph, primitives, shared) for graph in graphs]
+    shared = [*constants, *(str(x.name) for graph in graphs for x in (graph, *graph.parameter))]
+    refuse_repeats("graphs, parameters or constants", shared)
+    bodies = list(map(partial(_body, primitives=primitives, shared=set(shared)), graphs))
     types = tuple(map(port_type, model.graph.input))
     return Program(bodies[0], types, {body.name: body for body in bodies}, constants, keys, parameters, storage)
+
+
+def _by_name(what: str, pairs: Iterable[tuple[str, Message]]) -> dict[str, Message]:
+    found: dict[str, Message] = {}
+    for name, message in pairs:
+        if (first := found.setdefault(str(name), message)) is not message and first != message:
+            raise ModelError(f"two different {what} have the name {name!r}")
+    return found
 
 
 def short_name(name: str) -> str:
@@ -154,21 +161,32 @@ def parse_model(data: bytes) -> Message:
 
 def _body(graph: Message, primitives: Mapping[str, Message], shared: Set[str]) -> Body:
     inputs, nodes = tuple(str(x.name) for x in graph.input), dict[str, Node]()
+    refuse_repeats("values", [*inputs, *(name for x in graph.node if x.op_type != "Constant" for name in x.output)])
     own = set(inputs)
     for message in graph.node:
-        if len(message.output) != 1 or message.output[0] in own:
-            raise ModelError(f"node {message.name!r} must have one output, with a name of its own: {_CUT}")
+        if len(message.output) != 1:
+            raise ModelError(f"node {message.name!r} must have one output: {_CUT}")
         if message.op_type != "Constant":
             node = _node(message, primitives)
             # Protobuf has no end mark, so a file that is cut between two graphs or primitives parses, and ends up here.
             for name in node.inputs:
                 if name not in own and name not in shared:
-                    raise ModelError(f"node {node.origin!r} uses {name!r}, which the file does not define: {_CUT}")
+                    raise ModelError(f"node {node.origin!r} uses {name!r}, {_undefined(name, graph)}")
             nodes[node.name] = node
             own.add(node.name)
     if len(graph.output) != 1 or not ((output := str(graph.output[0].name)) in own or output in shared):
         raise ModelError(f"graph {graph.name!r} must have one output, which it defines: {_CUT}")
     return Body(str(graph.name), inputs, nodes, output)
+
+
+def _undefined(name: str, graph: Message) -> str:
+    """Why a node cannot use a name."""
+    operands = {str(node.output[0]): list(map(str, node.input)) for node in graph.node if node.output}
+    try:
+        TopologicalSorter(operands).prepare()
+    except CycleError as error:
+        return f"and the graph has a cycle through {error.args[1][0]!r}"
+    return "which only a later node defines" if name in operands else f"which the file does not define: {_CUT}"
 
 
 def _node(node: Message, primitives: Mapping[str, Message]) -> Node:

@@ -12,10 +12,10 @@ import graphkiln.frontends.onnx.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import ModelError, UnsupportedError, within
-from graphkiln.frontends.files import Storage
+from graphkiln.frontends.files import Storage, refuse_repeats
 from graphkiln.frontends.onnx.functions import read_functions, read_opsets, refuse_excess, refuse_unsupported
 from graphkiln.frontends.onnx.graphs import Context, import_graph
-from graphkiln.frontends.onnx.names import initializers, refuse_repeats
+from graphkiln.frontends.onnx.names import initializers
 from graphkiln.frontends.onnx.reader import check_whole, read_model
 from graphkiln.frontends.onnx.tensors import element_type, read_tensor
 from graphkiln.frontends.signature import Declared, Signature, bind_inputs, with_advice

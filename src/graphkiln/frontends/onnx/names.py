@@ -1,12 +1,12 @@
 """The names in a graph: which it defines, which it takes from outside, and the order that they put its nodes in."""
 
 import heapq
-from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
 from graphkiln.base.errors import ModelError
+from graphkiln.frontends.files import refuse_repeats
 
 
 def label(node: NodeProto, index: int) -> str:
@@ -15,12 +15,6 @@ def label(node: NodeProto, index: int) -> str:
 
 def describe(node: NodeProto, index: int) -> str:
     return f"node {label(node, index)!r} ({node.op_type})"
-
-
-def refuse_repeats(what: str, names: list[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise ModelError(f"{count} {what} have the name {name!r}")
 
 
 def initializers(graph: GraphProto) -> dict[str, TensorProto | SparseTensorProto]:
