@@ -13,7 +13,6 @@ expressions, so what their ranges prove costs nothing.
 from __future__ import annotations
 
 import builtins
-from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -43,7 +42,9 @@ class Builder:
         self._registers = 0
         self._failures: list[Any] = []
         # Results that can be used again here: those of this block and the blocks round it.
-        self._known: ChainMap[Any, Reg] = ChainMap()
+        self._known: dict[Any, Reg] = {}
+        # What symbols were bound to before this block bound them again.
+        self._hidden: dict[Symbol, Reg] = {}
 
     def finish(self, *, shared: bool = False) -> ir.Function:
         return ir.Function(self.name, tuple(self._parameters), self._body, tuple(self._failures), shared)
@@ -102,6 +103,8 @@ class Builder:
         return name.expr
 
     def bind(self, name: Symbol, value: Reg) -> None:
+        if name in self._known:
+            self._hidden.setdefault(name, self._known[name])
         self._known[name] = value
 
     def compute(self, x: Dim, values: Mapping[Symbol, Reg]) -> Reg:
@@ -299,7 +302,10 @@ class Builder:
 
     @contextmanager
     def _inside(self, block: ir.Block) -> Iterator[None]:
-        outer = self._block, self._known
-        self._block, self._known = block, self._known.new_child()
+        outer, count = (self._block, self._hidden), len(self._known)
+        self._block, self._hidden = block, {}
         yield
-        self._block, self._known = outer
+        self._known.update(self._hidden)
+        while len(self._known) > count:
+            self._known.popitem()
+        self._block, self._hidden = outer

@@ -226,7 +226,7 @@ class Pointer:
         k = self.address.k
         step = k.value(index).to(I64)
         address = k.pure("offset", ir.Type(ir.ADDRESS, step.lanes), self.address, step, detail=self.dtype.itemsize)
-        return replace(self, address=address)
+        return Pointer(address, self.dtype, self.span)
 
     def viewed(self, dtype: DType) -> Pointer:
         return replace(self, dtype=dtype)
