@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from differential.cases import all_nodes, generate
-from differential.judge import PASSES, Verdict, judge
+from differential.judge import COMPILED, PASSES, Verdict, judge
 from differential.shrink import shrink
 
 # Seconds of processor time that one case may use, and of waiting, which only a deadlock reaches.
@@ -49,20 +49,20 @@ def in_child(work):
         yield Verdict("hang" if -code in (signal.SIGPROF, signal.SIGALRM) else "signal", signal.Signals(-code).name)
 
 
-def _judged(seeds):
+def _judged(seeds, ways):
     for seed in seeds:
         with np.errstate(all="ignore"):
             case = generate(seed)
         yield [node.op_type for node in all_nodes(case.model.graph.node)]
-        yield judge(case)
+        yield judge(case, ways)
 
 
-def campaign(seeds):
+def campaign(seeds, ways=COMPILED):
     """Yields (seed, operators, verdict). A seed has no operators if a reference died while its graph was made."""
     seeds = list(seeds)
     while seeds:
         operators = []
-        for item in in_child(_judged(seeds)):
+        for item in in_child(_judged(seeds, ways)):
             if isinstance(item, Verdict):
                 yield (
                     seeds.pop(0),
@@ -72,15 +72,15 @@ def campaign(seeds):
             operators = [] if isinstance(item, Verdict) else item
 
 
-def judge_apart(case):
-    (verdict,) = in_child(judge(case) for _ in range(1))
+def judge_apart(case, ways):
+    (verdict,) = in_child(judge(case, ways) for _ in range(1))
     return verdict
 
 
-def show_shrunk(case, kind):
-    case = shrink(case, lambda smaller: judge_apart(smaller).kind == kind)
+def show_shrunk(case, kind, ways):
+    case = shrink(case, lambda smaller: judge_apart(smaller, ways).kind == kind)
     shapes = [{name: x.shape for name, x in feed.items()} for feed in case.feeds]
-    print(onnx.printer.to_text(case.model), shapes, case.options, judge_apart(case), sep="\n")
+    print(onnx.printer.to_text(case.model), shapes, case.options, judge_apart(case, ways), sep="\n")
     return case
 
 
@@ -90,17 +90,19 @@ def main():
     parser.add_argument("last", type=int)
     parser.add_argument("--shrink", action="store_true", help="print the smallest form of each graph that fails")
     parser.add_argument("--log", type=Path, default=Path(os.devnull), help="append a line of JSON for each graph")
+    parser.add_argument("--interpreted", action="store_true", help="test the front end and passes alone, quickly")
     arguments = parser.parse_args()
+    ways = ["interpreted"] if arguments.interpreted else COMPILED
     kinds, operators = Counter(), Counter()
     with arguments.log.open("a", 1) as log:
-        for seed, used, verdict in campaign(range(arguments.first, arguments.last + 1)):
+        for seed, used, verdict in campaign(range(arguments.first, arguments.last + 1), ways):
             kinds[verdict.kind] += 1
             operators.update(used)
             print(json.dumps({"seed": seed, "operators": used, **vars(verdict)}), file=log)
             if verdict.kind not in PASSES:
                 print(f"{seed} {verdict.kind}: {verdict.detail}", flush=True)
                 if arguments.shrink and used:
-                    show_shrunk(generate(seed), verdict.kind)
+                    show_shrunk(generate(seed), verdict.kind, ways)
     print(f"{kinds.total()} graphs, {operators.total()} nodes, {len(operators)} operators: {dict(kinds)}")
     sys.exit(not set(kinds) <= {*PASSES, "no graph"})
 

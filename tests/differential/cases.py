@@ -6,7 +6,7 @@ import onnx
 from differential.arrays import code_of
 from differential.builder import Builder, initializer, is_fixed, sizes_of
 from differential.meaning import opset_imports
-from differential.recipes import RECIPES, grow
+from differential.recipes import ALL, HEAVY, LIGHT, RECIPES, grow
 from differential.undefined import UndefinedError
 from onnx import helper
 
@@ -45,21 +45,28 @@ def needed_nodes(nodes, outputs):
     return kept[::-1]
 
 
+def featured(seed):
+    """The recipes take turns. One seed in four has a heavy one."""
+    turn, place = divmod(seed, 4)
+    return LIGHT[(3 * turn + place) % len(LIGHT)] if place < 3 else HEAVY[turn % len(HEAVY)]
+
+
 def generate(seed):
-    """Successive seeds take turns to feature each recipe, among others that are random."""
-    featured, _ = RECIPES[sorted(RECIPES)[seed % len(RECIPES)]]
+    """A graph with the seed's featured recipe, among others that are random."""
+    name = featured(seed)
     for attempt in range(300):
         g = Builder(seed * 1000 + attempt, _OPSETS)
+        names = ALL if g.chance(0.15) else LIGHT
         try:
             if g.chance(0.7 if attempt < 3 else 0.2):
-                grow(g, g.one(1, 1, 1, 2))
-            featured(g)
+                grow(g, g.one(1, 1, 1, 2), names)
+            RECIPES[name][0](g)
         except UndefinedError:
             continue
-        if g.pool and (len(g.nodes) < 4 or g.chance(0.3)):
-            grow(g, g.one(1, 1, 2, 2, 3))
+        if g.pool and (len(g.nodes) < 3 or g.chance(0.4)):
+            grow(g, g.one(1, 1, 1, 2, 3), names)
         return _finish(g)
-    raise AssertionError(f"the recipe for {sorted(RECIPES)[seed % len(RECIPES)]} never works")
+    raise AssertionError(f"the recipe for {name} never works")
 
 
 def _finish(g):

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 from differential.arrays import F32, F64, FLOATS, is_float, limits
 from differential.cases import all_nodes, names_read
-from differential.meaning import evaluate, first_opinion, opinions, single_node
-from differential.running import run_compiled
+from differential.meaning import SINGLE_PRECISION, evaluate, first_opinion, opinions, single_node
+from differential.running import run_compiled, run_interpreted
 from differential.undefined import UndefinedError
 
 import graphkiln as gk
@@ -36,6 +36,7 @@ _CHOOSING = set(
 # Each result is accurate for its own size. Any other operator's are only so for the size of its largest.
 _RELATIVE = set("Exp Log Pow Sinh Cosh Tanh Asin Atan Asinh Atanh Expm1 Log1p Softsign LeakyRelu PRelu Erf".split())
 _NOISY_RUNS = 24
+COMPILED = ("optimised", "unoptimised")
 
 
 @dataclass(frozen=True)
@@ -102,27 +103,29 @@ def _translated(node, arrays, opset):
 
 
 def _noisy(step, rng):
-    def shaken(x, floor=0.0):
+    def shaken(x, op, floor=0.0):
         if x is None or x.dtype not in FLOATS:
             return x
-        wide, size = x.astype(F64), _rounding(x.dtype)
-        noise = size * rng.uniform(-1, 1, x.shape) * (np.abs(wide) + floor * _largest(wide))
+        wide, size = x.astype(F64), max(_rounding(x.dtype), _rounding(F32) * (op in SINGLE_PRECISION))
+        noise = size * rng.uniform(-1, 1, x.shape) * (np.abs(wide) + floor * (_largest(wide) or op.endswith("Window")))
         noise += rng.uniform(-1, 1, x.shape) * float(limits(x.dtype).smallest_subnormal) * 2
         return np.asarray(np.where(np.isfinite(wide), wide + noise, wide)).astype(x.dtype)
 
     def noisy_step(node, arrays, opset):
-        if node.op_type in _EXACT:
+        op = node.op_type
+        narrowed = op in SINGLE_PRECISION and arrays[0].dtype == F64
+        if op in _EXACT and not narrowed:
             return step(node, arrays, opset)
-        if node.op_type in _CHOOSING:
+        if op in _CHOOSING and not narrowed:
             results = step(node, arrays, opset)
             return [np.where((y == 0) & (rng.random() < 0.5), -y, y) if y.dtype in FLOATS else y for y in results]
         try:
-            results = step(node, list(map(shaken, arrays)) if rng.random() < 0.7 else arrays, opset)
+            results = step(node, [shaken(x, op) for x in arrays] if rng.random() < 0.7 else arrays, opset)
         except UndefinedError:
             results = None
         plain = step(node, arrays, opset)
         results = results if results and all(a.shape == b.shape for a, b in zip(results, plain)) else plain
-        return [shaken(y, node.op_type not in _RELATIVE) for y in results]
+        return [shaken(y, op, op not in _RELATIVE) for y in results]
 
     return noisy_step
 
@@ -184,11 +187,11 @@ def _appeal(case, feed, ours, exact):
     return Verdict("front end", f"{blamed[0]} => {wrong}") if blamed else Verdict("mismatch", wrong)
 
 
-def judge(case, ways=("optimised", "unoptimised")):
+def judge(case, ways=COMPILED):
     exact, verdict, accepted = _exact_outputs(case.model.graph), Verdict("agreed"), list(case.expected)
     for way in ways:
         try:
-            results = run_compiled(case, way == "optimised")
+            results = run_interpreted(case) if way == "interpreted" else run_compiled(case, way == "optimised")
         except gk.KilnError as error:
             return Verdict("documented" if _DOCUMENTED.search(str(error)) else "refusal", f"{way}: {error}")
         except Exception as error:

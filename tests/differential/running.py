@@ -10,6 +10,11 @@ from differential.guards import Guards
 from oracle import NARROW, WIDE
 
 import graphkiln as gk
+from graphkiln import ops
+from graphkiln.compiler.pipeline import graph_passes
+from graphkiln.frontends.onnx import import_model
+from graphkiln.frontends.signature import Signature
+from graphkiln.graph import verify
 from graphkiln.runtime import workspace
 
 _COMPILE_OPTIONS = ("streams", "priority", "strided", "dims")
@@ -52,6 +57,18 @@ def run_compiled(case, optimised):
                 out = [guards.empty_like(y) if fits else None for y, fits in zip(expected, known)]
             results.append(list(executor.run(feed, out=out).values()))
     return results
+
+
+def run_interpreted(case):
+    """The outputs by the NumPy evaluator, after the passes. It makes no code, so it tries far more graphs an hour."""
+    graph = import_model(case.model, Signature(dims=case.options.get("dims", {})))
+    for feed in case.feeds:
+        ops.evaluate(graph, list(feed.values()))  # for its conditions on sizes, which the passes take out
+    for name, rewrite in graph_passes(NARROW):
+        # Tuned kernels have no meaning but their code.
+        graph = graph if name == "select_kernels" else rewrite(graph)
+    verify(graph)
+    return [list(map(np.asarray, ops.evaluate(graph, list(feed.values())))) for feed in case.feeds]
 
 
 def _scattered(guards, array):

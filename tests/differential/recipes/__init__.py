@@ -18,9 +18,8 @@ def recipe(names, weight=1.0):
     return register
 
 
-def grow(g, count, names=None):
+def grow(g, count, names):
     """Apply random recipes until `count` have worked."""
-    names = names or list(RECIPES)
     for name in g.choices(names, [RECIPES[name][1] for name in names], k=8 * count):
         try:
             with g.attempt():
@@ -33,3 +32,13 @@ def grow(g, count, names=None):
 
 for module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{module.name}")
+
+ALL = sorted(RECIPES)
+# Those that compile quickly. Their faults lie in combinations and in types, so they need the most graphs.
+_LIGHT_MODULES = ("pointwise", "shapes", "indexing", "reductions")
+LIGHT = [
+    name
+    for name in ALL
+    if RECIPES[name][0].func.__module__.endswith(_LIGHT_MODULES) and name not in ("MatMul", "Gemm", "TfIdfVectorizer")
+]
+HEAVY = [name for name in ALL if name not in LIGHT]

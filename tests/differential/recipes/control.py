@@ -1,7 +1,7 @@
 """If, Loop, Scan, sequences and optionals."""
 
 import numpy as np
-from differential.arrays import BOOL, F32, I64, code_of
+from differential.arrays import BF16, BOOL, F32, I64, NARROW, code_of
 from differential.builder import least
 from differential.recipes import grow, recipe
 from differential.undefined import require
@@ -19,6 +19,11 @@ def _like(g, x, names=_STEADY):
     return next(y for y in reversed(g.pool) if (y.dtype, y.shape) == (x.dtype, x.shape))
 
 
+def _carried(g, ranks=(0, 1, 2, 2, 3, 4), where=lambda x: True):
+    """A value of a type that every version of these operators takes."""
+    return g.pick("Identity", ranks, lambda x: x.dtype not in (BF16, *NARROW) and x.size < 2000 and where(x))
+
+
 def _condition(g):
     x = g.pool[-1] if g.pool else None
     if x and x.rank and g.opset >= 11 and g.chance(0.3):
@@ -29,7 +34,7 @@ def _condition(g):
 
 @recipe("If", 2)
 def branch(g, op):
-    x = g.pick("Identity")
+    x = _carried(g)
     test, free, count = _condition(g), g.opset >= 11 and g.chance(0.4), g.one(1, 1, 2)
 
     def arm():
@@ -44,7 +49,7 @@ def branch(g, op):
 
 @recipe("Loop", 2)
 def loop(g, op):
-    x = g.pick("Add", where=lambda x: x.size < 2000)
+    x = _carried(g)
     state = [x, g.fresh(x.dtype, x.shape)][: g.one(1, 1, 2)]
     stacked, early = g.one(0, 0, 1, 2), g.opset >= 9 and g.chance(0.4)
     grows = x.rank and g.opset >= 11 and g.chance(0.25)
@@ -69,7 +74,7 @@ def loop(g, op):
 @recipe("Scan", 1.5)
 def scan(g, op):
     require(g.opset >= 9)
-    x = g.pick("Add", (1, 2, 3), lambda x: any(0 < least(n) and g.each(lambda n: n < 10, n) is True for n in x.shape))
+    x = _carried(g, (1, 2, 3), lambda x: any(0 < least(n) and g.each(lambda n: n < 10, n) is True for n in x.shape))
     axis = g.choice([axis for axis, n in enumerate(x.shape) if least(n) and g.each(lambda n: n < 10, n) is True])
     state = g.fresh(x.dtype, x.shape[:axis] + x.shape[axis + 1 :])
     scanned, stacked = [x, g.fresh(x.dtype, x.shape)][: g.one(1, 1, 2)], g.one(0, 1, 1, 2)
@@ -96,7 +101,7 @@ def scan(g, op):
 @recipe("SequenceEmpty SequenceConstruct SplitToSequence SequenceInsert SequenceErase SequenceMap", 0.25)
 @recipe("SequenceAt SequenceLength ConcatFromSequence sequence_loop", 0.25)
 def sequence(g, op):
-    x = g.pick("SplitToSequence", (1, 2, 3), lambda x: x.is_full and x.size < 1000)
+    x = _carried(g, (1, 2, 3), lambda x: x.is_full)
     axis = g.axis(x.rank)
 
     def position(items, extra=0):
@@ -141,5 +146,5 @@ def optional(g, op):
     if op == "OptionalHasElement" and g.chance():
         g.op(op, g.op("Optional", type=helper.make_tensor_type_proto(code_of(F32), [2])))
     else:
-        wrapped = g.op("Optional", g.pick("SplitToSequence"), hidden=True)
+        wrapped = g.op("Optional", _carried(g), hidden=True)
         g.op("OptionalGetElement" if op == "Optional" else op, wrapped)
