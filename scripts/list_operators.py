@@ -12,7 +12,7 @@ from graphkiln.frontends.mindir.interpreter import STRUCTURAL
 from graphkiln.frontends.mindir.registry import mindir_op
 from graphkiln.frontends.onnx.functions import has_body
 from graphkiln.frontends.onnx.registry import NEWEST_OPSET, OPERATORS, find_operator
-from graphkiln.frontends.torch.registry import aten_op
+from graphkiln.frontends.torch.registry import aten_op, complex_op
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 OLDEST_OPSET = 7
@@ -34,7 +34,7 @@ ATEN = """\
 ## ATen
 
 These PyTorch operators have adapters. Any other goes through PyTorch's own decomposition, if it has one, and is
-otherwise refused by name. Together they cover core ATen, except for the Fourier transforms, which need complex numbers.
+otherwise refused by name. Together they cover core ATen. [Some](pytorch.md#complex-numbers) take complex numbers.
 
 - Matrix factorisations and solvers, CTC loss, fractional pooling, packed sequences, and the Bessel, polygamma and
   incomplete gamma functions are refused.
@@ -75,7 +75,7 @@ def aten_section() -> str:
     # Operators on sizes, and a user's own, join the registry from elsewhere.
     own = [
         name
-        for (name, _), rule in aten_op.adapters.items()
+        for (name, _), rule in [*aten_op.adapters.items(), *complex_op.adapters.items()]
         if ".torch.operators" in getattr(rule, "func", rule).__module__
     ]
     names = sorted({name.split(".")[1] for name in own if name.startswith("aten.")}, key=lambda n: (n.lstrip("_"), n))

@@ -51,7 +51,7 @@ def test_elementwise_functions():
     unary = "exp expm1 log log2 log10 log1p sqrt square sign floor ceil trunc rint tan sinh cosh tanh arctanh exp2"
     unary += " arcsin arccos arctan arcsinh arccosh"
     unary += " reciprocal isnan isinf isfinite logical_not nan_to_num round"
-    binary = "maximum minimum fmax fmin hypot logaddexp copysign logical_xor"
+    binary = "maximum minimum fmax fmin hypot logaddexp copysign arctan2 logical_xor"
 
     def f(x):
         return [
@@ -122,6 +122,15 @@ def test_products():
         Y,
         CUBE,
     )
+
+
+def test_einsum():
+    agree(lambda x, c: [np.einsum("ij,kil->lj", x, c, optimize=True), np.einsum("ij,j", x, Y)], X, CUBE)
+
+
+def test_a_function_with_no_signature_is_refused():
+    with pytest.raises(gk.OptionError, match="lambda"):
+        gk.jit(max)
 
 
 def test_what_compiles_again():

@@ -45,7 +45,10 @@ class Jitted:
             raise OptionError(f"cache_size must be a whole number from 1 up, not {cache_size!r}")
         functools.update_wrapper(self, function, updated=())
         self._function, self._threads, self._options = function, threads, options
-        self._signature = inspect.signature(function)
+        try:
+            self._signature = inspect.signature(function)
+        except ValueError:
+            raise OptionError(f"jit cannot tell the parameters of {function!r}. Wrap it in a lambda.") from None
         names = list(static) if isinstance(static, Iterable) and not isinstance(static, str) else [static]
         if not all(isinstance(name, str) for name in names):
             raise OptionError(f"static= takes the names of parameters, not {static!r}")

@@ -45,7 +45,8 @@ def unregister_op(frontend: str, name: str, *, domain: str = "", mode: Mode | No
     """Undo `register_op` with the same arguments. A built-in operator of that name comes back."""
     key = _key(frontend, name, domain, mode)
     if OVERRIDES[frontend].pop(key, None) is None:
-        raise OptionError(f"nothing is registered for {key[0]!r} of {frontend}" + f" in {mode} mode" * bool(mode))
+        in_mode = f" in {mode} mode" if mode else ""
+        raise OptionError(f"nothing is registered for {key[0]!r} of {frontend}{in_mode}")
 
 
 def _key(frontend: str, name: str, domain: str, mode: Mode | None) -> tuple[str, Mode | None]:

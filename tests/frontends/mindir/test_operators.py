@@ -68,6 +68,11 @@ def test_nhwc_gives_the_results_of_nchw_with_the_channels_last():
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4, strict=True)
 
 
+def test_argmax_refuses_an_empty_axis():
+    with pytest.raises(gk.ModelError, match="is empty"):
+        mindir_op.find("Argmax")(ops.constant(normal(2, 0)), 1, None)
+
+
 def test_dropout_draws_new_masks_and_its_gradient_uses_them():
     x = normal(8, 32, 2, 2)
     with gk.Executor(gk.compile(FIXTURES / "dropouts" / "model.mindir")) as executor:

@@ -47,8 +47,16 @@ def test_arithmetic_with_a_stored_complex_table():
     def function(x):
         z = torch.view_as_complex(x)
         pointwise = [z * table, 2j - z / table, z.conj() + x[..., 0], z.exp(), z.log(), z**2, z**0.5, 1 / z, z.sgn()]
+        pointwise += [z.sqrt(), torch.ones_like(z) * fft.fftfreq(4, 0.5) + fft.rfftfreq(7), z / z.norm(dim=0)]
         joined = torch.cat([z[1:].t(), torch.complex(z.imag, z.angle())[:1].t() * 2], 1)
-        return pairs(torch.stack(pointwise), joined.sum(0), z @ joined, torch.where(z.real > 0, z, 0), z.bool())
+        return pairs(
+            torch.stack(pointwise),
+            joined.sum(0),
+            torch.nn.functional.linear(z, table, z[:, 0]),
+            z @ joined,
+            torch.where(z.real > 0, z, 0),
+            z.bool(),
+        )
 
     agree(function, torch.randn(3, 4, 2))
 

@@ -115,6 +115,15 @@ def test_sizes_for_which_python_would_go_another_way_are_refused():
         model.run([np.ones(5, np.float32)])
 
 
+def test_python_arithmetic_on_items():
+    def forward(x, count):
+        k = count.item()
+        return x * round(x[0].item(), 1), x[: k >> 1], x[: k & 3]
+
+    x = torch.tensor([1.26, 2, 3, 4])
+    agree(gk.compile(export(forward, x, torch.tensor(5))), forward, x, torch.tensor(7))
+
+
 def test_sizes_from_data_and_assertions():
     def forward(x, count, n):
         k = count.item()

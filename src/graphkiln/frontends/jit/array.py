@@ -137,6 +137,8 @@ class Traced(Handle):
             return getattr(self, function.__name__)
         if function is np.result_type:
             return np.result_type(*((0.0 if x._slot.weak else x.dtype) if isinstance(x, Traced) else x for x in args))
+        if function is np.einsum:  # A rule has a fixed number of parameters.
+            args = args[0], args[1:]
         if function not in RULES:
             raise _unsupported(f"{function.__module__}.{function.__name__}")
         return record(self._slot.tape, function.__name__, RULES[function], args, kwargs)

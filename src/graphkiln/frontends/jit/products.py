@@ -8,7 +8,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F32
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.jit.operands import axes_of, implements, promote
+from graphkiln.frontends.jit.operands import Like, axes_of, implements, promote, tensor
 from graphkiln.graph import Value
 
 
@@ -51,6 +51,14 @@ def tensordot(a: Value, b: Value, axes: Any = 2) -> Value:
         a = ops.require(a, sym.equal(a.shape[i], b.shape[j]), problem)
     (a, rows), (b, columns) = _as_matrix(a, summed_a), _as_matrix(b, summed_b)
     return ops.reshape(matmul(*promote(a, ops.transpose(b, [1, 0]))), [*rows, *columns])
+
+
+@implements(np.einsum)
+def einsum(subscripts: Any, operands: Like, *, optimize: Any = False) -> Value:
+    """The order of the products is always optimised."""
+    if not isinstance(subscripts, str):
+        raise ModelError("einsum takes its subscripts as a string, such as 'ij,jk->ik'")
+    return ops.einsum(subscripts, promote(*map(tensor, operands)))
 
 
 def _as_matrix(x: Value, summed: list[int]) -> tuple[Value, list[sym.Dim]]:

@@ -84,7 +84,8 @@ def _mode(machine: Machine, node: Node, given: Sequence[Any], has_monad: bool) -
     flags = [x for each in _all_parameters(node.operator) for p, x in zip(each, given) if p.name == "is_training"]
     if "is_training" in node.attributes and not flags:
         flags.append(read_literal(node.attributes["is_training"], machine.program.storage))
-    return _MODES[any(x is True for x in flags) if flags else has_monad and node.operator == "BatchNorm"]
+    training = any(x is True for x in flags) if flags else has_monad and node.operator == "BatchNorm"
+    return "training" if training else "inference"
 
 
 def _arguments(machine: Machine, parameters: Sequence[inspect.Parameter], given: Sequence[Any]) -> list[Any]:

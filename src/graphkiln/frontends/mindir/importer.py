@@ -23,6 +23,7 @@ from graphkiln.graph import Graph, Parameter, label_new_nodes
 from graphkiln.ops.dynamic import NotKnownError
 from graphkiln.ops.state import DRAWS, State
 
+# Gradients and optimisers. A model that has one shows all its parameters as variables, even those that it only reads.
 _LEARNS = re.compile(r"Grad(V\d|Ext)?$|Backprop|^(Sparse)?Apply(?!Rotary)|Adam|^SGD$")
 
 
@@ -52,7 +53,8 @@ def missing_operators(program: Program) -> list[Finding]:
 
 def possible_variables(program: Program) -> set[str]:
     operators = {node.operator for node in program.nodes if node.operator}
-    return {*(program.parameters if any(map(may_write, operators)) else ()), *[DRAWS] * any(map(may_draw, operators))}
+    keys = set(program.parameters) if any(map(may_write, operators)) else set()
+    return keys | {DRAWS} if any(map(may_draw, operators)) else keys
 
 
 def translate_program(

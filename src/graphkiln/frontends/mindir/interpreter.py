@@ -67,7 +67,7 @@ def _run(machine: Machine, function: Partial, place: Place) -> Any:
         return start if isinstance(x, Token) and x.variables is None else x
 
     def evaluate(node: Node, place: Place) -> Any:
-        measured, overwritten = len(machine.scope.measures), len(machine.overwritten)
+        before, measured, overwritten = machine.variables, len(machine.scope.measures), len(machine.overwritten)
         with within(node.place):
             limits.count_node()
             inputs = [look_up(name) for name in node.inputs]
@@ -88,9 +88,7 @@ def _run(machine: Machine, function: Partial, place: Place) -> Any:
     tail, later = body.tail
     for node in body.nodes.values():
         if node.name not in later:
-            before = machine.variables
             values[node.name] = evaluate(node, Place(place.stack))
-    before = machine.variables
     return evaluate(tail, place) if tail else call(machine, Partial(None, (look_up(body.output),)), place)
 
 

@@ -46,8 +46,14 @@ def bind_program(
         return bind_inputs([found for name, x in examples.items() if (found := _declare(name, x, shapes))], signature)
 
     # A size that derives from one which the options fix is fixed too.
-    roots = _roots(sizes, draft := bind({}))
-    free = [p for p, e in sizes.items() if str(draft[p[0]].shape[p[1]]) == labels.get(e) not in signature.dims]
+    draft = bind({})
+    roots = _roots(sizes, draft)
+    untouched = {label for label in labels.values() if label not in signature.dims}
+    free = [
+        (name, axis)
+        for (name, axis), e in sizes.items()
+        if labels.get(e) in untouched and str(draft[name].shape[axis]) == labels[e]
+    ]
     inputs = bind({place: n for place in free if isinstance(n := to_dim(sizes[place], roots), int)})
     roots = _roots(sizes, inputs)
 

@@ -16,11 +16,11 @@ from torch import fx
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F64, I64
-from graphkiln.base.errors import ModelError
+from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.torch.registry import aten_op
 from graphkiln.frontends.torch.symbols import bounds_of, is_integer
 from graphkiln.graph import Value
-from graphkiln.ops.arithmetic import trunc
+from graphkiln.ops.arithmetic import round_to, trunc
 from graphkiln.ops.checks import demand, insist
 from graphkiln.symbolic import Condition, Dim
 
@@ -74,6 +74,20 @@ def _arithmetic(plain: Callable[..., Any], tensors: Callable[..., Value], sizes:
     return adapter
 
 
+def _round(x: Value, decimals: Value | None = None) -> Value:
+    if (known := 0 if decimals is None else ops.scalar_of(decimals)) is None:
+        raise UnsupportedError("the number of decimals must be known at compile time")
+    return round_to(x, int(known))
+
+
+def _shift_left(a: Dim, b: Dim) -> Dim | None:
+    return a * (1 << b) if isinstance(b, int) else None
+
+
+def _shift_right(a: Dim, b: Dim) -> Dim | None:
+    return a // (1 << b) if isinstance(b, int) else None
+
+
 def _power(a: Dim, b: Dim) -> Dim | None:
     return sym.product([a] * b) if isinstance(b, int) and b >= 0 else None
 
@@ -94,11 +108,8 @@ _ARITHMETIC: dict[str, tuple[Any, Any, Any]] = {
     "operator.floordiv": (operator.floordiv, lambda a, b: ops.floor(a / b), operator.floordiv),
     "operator.mod": (operator.mod, lambda a, b: a - ops.floor(a / b) * b, operator.mod),
     "operator.pow": (operator.pow, ops.power, _power),
-    "operator.lshift": (
-        operator.lshift,
-        lambda a, b: a * 2.0**b,
-        lambda a, b: a * 2**b if isinstance(b, int) else None,
-    ),
+    "operator.lshift": (operator.lshift, lambda a, b: a * 2.0**b, _shift_left),
+    "operator.rshift": (operator.rshift, lambda a, b: ops.floor(a / 2.0**b), _shift_right),
     "operator.eq": (operator.eq, ops.equal, sym.equal),
     "operator.ne": (operator.ne, ops.not_equal, lambda a, b: sym.one_of(_less(a, b), _less(b, a))),
     "operator.lt": (operator.lt, operator.lt, _less),
@@ -108,7 +119,7 @@ _ARITHMETIC: dict[str, tuple[Any, Any, Any]] = {
     "math.floor": (math.floor, ops.floor, _same),
     "math.ceil": (math.ceil, ops.ceil, _same),
     "math.trunc": (math.trunc, trunc, _same),
-    "builtins.round": (round, ops.rint, _same),
+    "builtins.round": (round, _round, lambda n, *decimals: None if decimals else n),
     "torch.sym_int": (int, trunc, _same),
     "torch.sym_float": (float, _same, None),
     "torch.sym_max": (max, ops.maximum, sym.maximum),
@@ -133,7 +144,6 @@ def total(*terms: Any) -> Any:
     return sum(terms[0] if isinstance(terms[0], list) else terms)
 
 
-@aten_op("operator.and_")
 def both(a: Any, b: Any) -> Any:
     if isinstance(a, Condition) and isinstance(b, Condition):
         ways = tuple(x + y for x, y in itertools.product(a.alternatives, b.alternatives))
@@ -141,9 +151,20 @@ def both(a: Any, b: Any) -> Any:
     return as_tensor(a) & as_tensor(b)
 
 
-@aten_op("operator.or_")
 def either(a: Any, b: Any) -> Any:
     return sym.one_of(a, b) if isinstance(a, Condition) and isinstance(b, Condition) else as_tensor(a) | as_tensor(b)
+
+
+def _register_bitwise(name: str, rule: Callable[[Any, Any], Any]) -> None:
+    @aten_op(name)
+    def adapter(a: Scalar, b: Scalar, *, scope: ops.Scope, node: fx.Node) -> Any:
+        """The bits of two sizes make a size again."""
+        result = rule(a, b)
+        return as_number(result, node.meta["val"], scope) if isinstance(result, Value) else result
+
+
+_register_bitwise("operator.and_", both)
+_register_bitwise("operator.or_", either)
 
 
 @aten_op("torch.sym_not", "operator.not_")

@@ -14,8 +14,8 @@ from graphkiln.graph import Value
 from graphkiln.ops import Window, gradients
 from graphkiln.ops.pooling import cell_counts, offsets_of_maxima, round_up
 
-# The code of int32 in an `argmax_type` attribute.
-_INT32 = (3, "int32")
+# The ways in which the type of the indices says int32: as an attribute, and last as an argument.
+_INT32 = (3, "int32", I32, 34)
 
 
 def _windows(
@@ -69,7 +69,7 @@ def max_pool_with_indices(
     windows = _argmax_windows(x, kernel, strides or kernel, pads, dilation, ceil_mode)
     y = _channels_last(1, lambda x: ops.pool("max", x, windows), x)
     indices = ops.remainder(offsets_of_maxima(x, y, windows), sym.product(x.shape[2:]))
-    return y, ops.cast(indices, I32 if index_type in (*_INT32, 34) else I64)
+    return y, ops.cast(indices, I32 if index_type in _INT32 else I64)
 
 
 @mindir_op("MaxPoolGradWithIndices", "MaxPoolGradWithMask")

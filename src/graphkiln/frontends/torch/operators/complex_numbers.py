@@ -12,10 +12,12 @@ from graphkiln.base.errors import UnsupportedError
 from graphkiln.frontends.adapters import A, Adapter
 from graphkiln.frontends.torch.complexes import Complex, from_pairs, to_pairs
 from graphkiln.frontends.torch.operators.operands import typed
-from graphkiln.frontends.torch.operators.products import einsum, matmul
+from graphkiln.frontends.torch.operators.products import einsum, linear, matmul
+from graphkiln.frontends.torch.operators.reductions import vector_norm
 from graphkiln.frontends.torch.registry import aten_op, complex_op
 from graphkiln.graph import Value
 from graphkiln.ops.arithmetic import atan2, hypot
+from graphkiln.symbolic import Shape
 
 # The operators that treat both parts alike, by the positions of the arguments that hold elements.
 _GROUPS = {
@@ -61,7 +63,7 @@ def _on_each_part(adapter: Adapter, positions: tuple[int, ...]) -> Adapter:
     """The complex form of the adapter of a linear operator."""
 
     @functools.wraps(adapter)  # so that it asks the interpreter for the same keywords
-    def linear(*args: Any, **options: Any) -> Any:
+    def both(*args: Any, **options: Any) -> Any:
         if any(isinstance(x, complex) for x in options.values()):
             raise UnsupportedError("a complex `alpha` is not supported. Multiply by it first.")
         real, imag = (
@@ -72,7 +74,7 @@ def _on_each_part(adapter: Adapter, positions: tuple[int, ...]) -> Adapter:
             return list(map(Complex, real, imag))
         return Complex(real, imag) if isinstance(real, Value) else real
 
-    return linear
+    return both
 
 
 def find_complex_adapter(name: str) -> Adapter | None:
@@ -111,6 +113,11 @@ def scalar_tensor(x: Any, *, result: DType, **_: Any) -> Complex:
     return _as_complex(x, result)
 
 
+@_complex("ones ones_like")
+def ones(like: Complex | Shape, *, result: DType, **_: Any) -> Complex:
+    return _as_complex(ops.full(like.real.shape if isinstance(like, Complex) else like, 1, result), result)
+
+
 @_complex("_conj _conj_physical conj_physical")
 def conjugate(z: Complex) -> Complex:
     return Complex(z.real, -z.imag)
@@ -119,6 +126,11 @@ def conjugate(z: Complex) -> Complex:
 @_complex("abs")
 def modulus(z: Complex) -> Value:
     return hypot(z.real, z.imag)
+
+
+@_complex("linalg_vector_norm")
+def norm(z: Complex, *settings: Any, result: DType, **_: Any) -> Value:
+    return vector_norm(modulus(z), *settings, result=result)
 
 
 @_complex("angle")
@@ -149,6 +161,11 @@ def power(z: Complex, exponent: Any, *, result: DType) -> Complex:
     return multiply(z, z, result=result) if exponent == 2 else polar(modulus(z) ** exponent, angle(z) * exponent)
 
 
+@_complex("sqrt")
+def square_root(z: Complex) -> Complex:
+    return polar(ops.sqrt(modulus(z)), angle(z) * 0.5)
+
+
 def _product(real_product: Callable[..., Value], factors: Sequence[Any], dtype: DType) -> Complex:
     """The sum of a term for each way to choose one part of every factor. A real factor has only one part."""
 
@@ -172,6 +189,12 @@ def multiply(a: Any, b: Any, *, result: DType) -> Complex:
 @_complex("mm bmm mv dot matmul")
 def matrix_product(a: Complex, b: Complex, *, result: DType) -> Complex:
     return _product(functools.partial(matmul, result=result), [a, b], result)
+
+
+@_complex("linear")
+def dense(x: Complex, weights: Complex, bias: Complex | None = None, *, result: DType) -> Complex:
+    y = _product(linear, [x, weights], result)
+    return y if bias is None else Complex(y.real + bias.real, y.imag + bias.imag)
 
 
 @_complex("einsum")

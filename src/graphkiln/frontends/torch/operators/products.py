@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, DType
-from graphkiln.frontends.torch.operators.creation import Draw, dropout
 from graphkiln.frontends.torch.operators.operands import DTypes, Results, aten, converted, scaled
+from graphkiln.frontends.torch.operators.randomness import Draw, dropout
 from graphkiln.frontends.torch.operators.reductions import vector_norm
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln.frontends.torch.operators.activations import relu
-from graphkiln.frontends.torch.operators.creation import Draw, dropout
 from graphkiln.frontends.torch.operators.operands import Ints, aten
 from graphkiln.frontends.torch.operators.products import linear
+from graphkiln.frontends.torch.operators.randomness import Draw, dropout
 from graphkiln.graph import Value
 from graphkiln.ops.recurrent import Cell, gru_cell, lstm_cell, recur, rnn_cell
 
@@ -50,10 +50,14 @@ def _register(name: str, cell: Cell, order: Ints) -> None:
         draw: Draw,
         seed: int,
     ) -> list[Value]:
-        states, directions = [initial] if isinstance(initial, Value) else initial, 1 + bidirectional
-        y, each, lasts = ops.move_axis(ops.widen(x), int(batch_first), 0), len(parameters) // depth // directions, []
+        states = [initial] if isinstance(initial, Value) else initial
+        directions = 2 if bidirectional else 1
+        each = len(parameters) // (depth * directions)
+        y, lasts = ops.move_axis(ops.widen(x), int(batch_first), 0), []
         for layer in range(depth):
-            y, outputs = dropout(y, chance if layer else 0, train, draw=draw, seed=seed)[0], []
+            if layer:
+                y, _ = dropout(y, chance, train, draw=draw, seed=seed)
+            outputs = []
             for number in range(layer * directions, (layer + 1) * directions):
                 own = [ops.widen(p) for p in parameters[number * each : (number + 1) * each]]
                 inputs, *weights = _operands(cell, order, y, own, biased)

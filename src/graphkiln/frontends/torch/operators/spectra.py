@@ -1,9 +1,12 @@
-"""The three transforms into which PyTorch decomposes torch.fft and torch.stft."""
+"""The three transforms into which PyTorch decomposes torch.fft and torch.stft, and their frequencies."""
+
+from typing import Any
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F64, DType
 from graphkiln.frontends.torch.complexes import Complex, from_pairs, to_pairs
-from graphkiln.frontends.torch.operators.operands import Ints
+from graphkiln.frontends.torch.operators.operands import Ints, aten
 from graphkiln.frontends.torch.registry import complex_op
 from graphkiln.graph import Value
 from graphkiln.ops import fourier
@@ -48,3 +51,14 @@ def complex_to_real(z: Complex, axes: Ints, normalisation: int, length: Dim) -> 
     signal = fourier.dft(fourier.mirrored(half, length), length, 1, parts=1)
     x = ops.squeeze(ops.move_axis(signal, -2, last), [-1])
     return _normalised(x, normalisation, x.shape, axes)
+
+
+@aten("fft_fftfreq")
+def frequencies(length: Dim, spacing: float = 1.0, *, result: DType, **_: Any) -> Value:
+    cycles = ops.iota([length], lambda k: (k + length // 2) % length - length // 2)
+    return ops.cast(ops.cast(cycles, F64) / length / spacing, result)
+
+
+@aten("fft_rfftfreq")
+def half_frequencies(length: Dim, spacing: float = 1.0, *, result: DType, **_: Any) -> Value:
+    return ops.cast(ops.cast(ops.iota([length // 2 + 1]), F64) / length / spacing, result)
