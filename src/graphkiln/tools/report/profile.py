@@ -32,7 +32,7 @@ class Profile:
     latency: Latency
     kernels: tuple[KernelTime, ...]
     roofline: "Roofline"
-    # The step, start and end of each launch in a run of median length, in nanoseconds.
+    # The step, start and end of each launch, in nanoseconds, in the fastest run, which was disturbed least.
     launches: list[tuple[int, int, int]]
 
 
@@ -68,8 +68,8 @@ def _profile(executor: Executor, feed: Feed) -> Profile:
             if time.perf_counter() > deadline:
                 break
         gauges.sample()
-    runs = sorted(profiler._runs, key=lambda run: sum(x.event.nanoseconds for x in run.launches))
-    launches = _without_pauses([x.event for x in runs[len(runs) // 2].launches])
+    fastest = min(profiler._runs, key=lambda run: sum(x.event.nanoseconds for x in run.launches))
+    launches = _without_pauses([x.event for x in fastest.launches])
     sizes, kernels = dict(host.sizes if host else geometry.sizes), profiler.kernels()
     return Profile(variant, sizes, executor.threads, latency(rounds), kernels, gauges.roofline(kernels), launches)
 

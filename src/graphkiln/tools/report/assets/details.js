@@ -47,6 +47,7 @@ class DetailsView {
       element("div.title", element("span.badge", kernel.step), element("h2", kernel.kind), close),
       element("p.soft", kernel.strategy),
       element("dl.figures", figuresOf(kernel).map(([name, value]) => element("div", element("dt", name), element("dd", value)))),
+      kernel.ofBandwidth > 1 && element("p.soft", "It outruns main memory, so its data was in a cache."),
       listing("Source nodes", kernel.nodes, (node) => element("span.mono", node)),
       listing("Not fused with", kernel.refusals, (refusal) => this.refusal(kernel, ...refusal)),
       listing("Reads", kernel.inputs, pair),
@@ -74,8 +75,8 @@ function figuresOf(kernel) {
     measured && ["A thread waits", duration(kernel.waitingMs)],
     ["Arithmetic", flops(kernel.flops)],
     ["Moves", bytes(kernel.bytes)],
-    measured && [`${percent(kernel.ofPeak)} of peak`, `${digits(kernel.gflops)} GFLOP/s`],
-    measured && [`${percent(kernel.ofBandwidth)} of bandwidth`, `${digits(kernel.gigabytes)} GB/s`],
+    measured && [`${percent(kernel.ofPeak)} of peak`, `${rate(kernel.gflops)} GFLOP/s`],
+    measured && [`${percent(kernel.ofBandwidth)} of bandwidth`, `${rate(kernel.gigabytes)} GB/s`],
     data.streams > 1 && ["Stream", kernel.stream],
   ];
   return figures.filter(Boolean);

@@ -1,6 +1,6 @@
 // The graph: kernels with the nodes that they fused, the tensors between them, and the branches and loops around them.
 
-const KERNEL_WIDTH = 236, LINE = 14, MOST_NODES = 4;
+const NARROWEST = 160, WIDEST = 270, LINE = 14, MOST_NODES = 4;
 // Below this scale, text could not be read.
 const READABLE = 0.4;
 
@@ -10,6 +10,9 @@ class GraphView extends Surface {
   constructor() {
     super("#graph");
     const { vertices, edges } = data.graph;
+    // One width looks tidier than many. It suits most of the kernels.
+    const needs = kernels.map((kernel) => Math.max(72 + 7 * nameOf(kernel).length, 18 + 6 * most(kernel.nodes, (x) => x.length)));
+    this.kernelWidth = clamp(needs.sort((a, b) => a - b)[Math.floor(0.9 * needs.length)], NARROWEST, WIDEST);
     for (const vertex of vertices) this.prepare(vertex);
     Object.assign(this, layOut(data.graph), { vertices, edges, dearest: most(kernels, costOf) });
     for (const edge of edges) {
@@ -39,7 +42,7 @@ class GraphView extends Surface {
       vertex.lines = [kernel.kind, ...shown, ...(more ? [`and ${whole(more)} more`] : [])];
       kernel.vertex = vertex;
     }
-    const width = kernel ? KERNEL_WIDTH : clamp(36 + 6.6 * most(vertex.lines, (line) => line.length), 84, KERNEL_WIDTH);
+    const width = kernel ? this.kernelWidth : clamp(36 + 6.6 * most(vertex.lines, (line) => line.length), 84, WIDEST);
     const height = 14 + LINE * vertex.lines.length + (kernel ? 4 : 0);
     Object.assign(vertex, { kernel, width, height, types: new Set(), farSources: new Set(), farTargets: new Set() });
   }
@@ -49,7 +52,8 @@ class GraphView extends Surface {
     this.fit();
     if (this.scale >= 0.62 || !kernels.length) return;
     this.scale = clamp((this.width - 40) / this.size.width, 0.78, 0.92);
-    this.centre(kernels[0].vertex);
+    const first = this.vertices.filter((vertex) => vertex.y < this.height / this.scale).map((vertex) => vertex.x);
+    this.centre({ x: first.sort((a, b) => a - b)[first.length >> 1] ?? 0, y: 0, height: 0 });
   }
 
   centre(vertex) {
@@ -205,9 +209,12 @@ class GraphView extends Surface {
 
     // Fitting text is the slow part of drawing, so it is done once.
     vertex.texts ??= this.fitTexts(pen, vertex);
-    for (const [style, ...words] of vertex.texts) {
+    Object.assign(pen, { strokeStyle: colour("well"), lineWidth: 3, lineJoin: "round" });
+    for (const [style, text, textX, textY, ...look] of vertex.texts) {
       pen.font = style;
-      write(pen, ...words);
+      // Outside the box, text needs a halo against the wires.
+      if (textY < y || textY > y + height) Object.assign(pen, { textAlign: "left" }).strokeText(text, textX, textY);
+      write(pen, text, textX, textY, ...look);
     }
     if (kernel && profile && this.dearest) {
       pen.fillStyle = colour(shade);
@@ -234,7 +241,7 @@ class GraphView extends Surface {
       add(font(11), line, width - 18, Boolean(kernel), ...place);
     });
     const types = [...vertex.types].join(", ").replace(/\b(bf|f|u|i)(?:loat|int|nt)(?=\d)/g, "$1");
-    add(font(10.5), types, width / 2 + 10, false, x + 8, y + height + 10);
+    add(font(10.5), types, Math.max(width / 2 + 10, 124), false, x + 8, y + height + 10);
     const far = (others) => {
       const [first] = others;
       return others.size > 1 ? `${whole(others.size)} far off` : (first.kernel?.step ?? first.lines[0]);

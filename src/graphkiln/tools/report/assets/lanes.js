@@ -8,7 +8,7 @@ class LanesView extends Surface {
     this.time = new Axis(most(this.bars, (bar) => bar.end), profile ? 200 : 4);
     this.card.style.setProperty("--lanes", data.streams);
     const cut = profile?.launchCount > launches.length ? `the first ${whole(launches.length)} launches of ` : "";
-    fill(this.caption, profile ? `${cut}one run, without the pauses between kernels` : "in order, not to scale");
+    fill(this.caption, profile ? `${cut}the fastest run, less the pauses between kernels` : "in order, not to scale");
   }
 
   pan(dx) { this.time.pan(dx); }
@@ -45,9 +45,14 @@ class LanesView extends Surface {
     }
     clip(pen, left, 0, right + 4, bottom);
     const shown = this.bars.filter((bar) => time.covers(bar.start, bar.end));
+    // Of the bars that lie within one pixel, the first stands for all.
+    const reached = [];
     for (const bar of shown) {
-      pen.globalAlpha = !matches(bar.kernel) ? FADED : state.chosen ? 0.5 : 0.8;
-      this.drawBar(pen, bar, bar.kernel.family, 0.5);
+      const { stream, family } = bar.kernel;
+      if (time.pixel(bar.end) <= reached[stream] && !state.matches?.has(bar.kernel)) continue;
+      reached[stream] = Math.max(time.pixel(bar.end), time.pixel(bar.start) + 1);
+      pen.globalAlpha = !matches(bar.kernel) ? FADED : state.chosen ? 0.5 : 0.7;
+      this.drawBar(pen, bar, family, 1);
     }
     pen.globalAlpha = 1;
     for (const bar of shown) if (bar.kernel === state.chosen) this.drawBar(pen, bar, "chosen", 3);
@@ -58,7 +63,7 @@ class LanesView extends Surface {
     const [width, top] = [this.time.pixel(end) - left, kernel.stream * this.pitch];
     pen.fillStyle = colour(shade);
     pen.fillRect(left, top + 2, Math.max(width > 3 ? width - 1 : width, thinnest), this.pitch - 4);
-    if (width > 50 && this.pitch > 16) {
+    if (width > 64 && this.pitch > 16) {
       pen.globalAlpha = matches(kernel) ? 1 : FADED;
       write(pen, fitted(pen, nameOf(kernel), width - 10), left + 5, top + this.pitch / 2, "ink");
     }

@@ -64,7 +64,7 @@ class MemoryView extends Surface {
     const step = Math.floor(this.steps.value(x));
     if (x < this.steps.from || !kernels[step]) return null;
     const inside = ([left, top, width, height]) => x >= left && x <= left + width && y >= top && y <= top + height;
-    const buffer = this.pool.buffers.findLast((one) => this.rectangles(one, 2).some(inside));
+    const buffer = this.pool.buffers.findLast((one) => this.rectangles(one, 3).some(inside));
     const live = `${bytes(this.pool.live.findLast(([from]) => from <= step)?.[1] ?? 0)} live at kernel ${step}`;
     if (!buffer) return { kernel: kernels[step], lines: [nameOf(kernels[step]), live] };
     const kernel = kernels[buffer.writers.findLast((writer) => writer <= step) ?? buffer.writers[0] ?? step];
@@ -91,17 +91,25 @@ class MemoryView extends Surface {
     for (const buffer of pool.buffers) {
       const writer = kernels[buffer.writers[0]];
       pen.globalAlpha = !matches(writer) ? FADED : state.chosen ? 0.45 : 0.7;
-      this.drawBuffer(pen, buffer, writer?.family ?? "other", 1);
+      this.drawBuffer(pen, buffer, writer?.family ?? "other");
     }
     pen.globalAlpha = 1;
-    if (state.chosen) this.drawChoice(pen, state.chosen, top, bottom);
-    const corners = pool.live.flatMap(([step, amount], n) =>
-      [pool.live[n - 1]?.[1] ?? 0, amount].map((level) => [steps.pixel(step), offsets.pixel(level)]),
-    );
-    pen.globalAlpha = 0.75;
-    stroke(pen, corners, "ink", 1);
-    pen.globalAlpha = 1;
+    this.drawLive(pen);
     stroke(pen, [left, right].map((x) => [x, offsets.pixel(pool.bound)]), "brand", 1.25, [5, 4]);
+    if (state.chosen) this.drawChoice(pen, state.chosen, top, bottom);
+  }
+
+  /** As thin rectangles, which are far quicker to paint than a line with thousands of corners. */
+  drawLive(pen) {
+    const { steps, offsets, pool } = this;
+    pen.fillStyle = colour("ink");
+    pool.live.forEach(([step, amount], n) => {
+      const next = pool.live[n + 1]?.[0] ?? step;
+      if (!steps.covers(step, next)) return;
+      const [x, y, lastY] = [steps.pixel(step), offsets.pixel(amount), offsets.pixel(pool.live[n - 1]?.[1] ?? 0)];
+      pen.fillRect(x - 0.5, Math.min(y, lastY) - 0.5, 1, Math.abs(y - lastY) + 1);
+      pen.fillRect(x, y - 0.5, steps.pixel(next) - x, 1);
+    });
   }
 
   drawChoice(pen, kernel, top, bottom) {
@@ -109,13 +117,17 @@ class MemoryView extends Surface {
     pen.fillStyle = `${colour("chosen")}30`;
     pen.fillRect(x, top, Math.max(this.steps.pixel(kernel.step + 1) - x, 2), bottom - top);
     for (const [buffers, shade] of [[kernel.reads, "read"], [kernel.writes, "chosen"]]) {
-      for (const buffer of buffers) if (buffer.pool === this.pool) this.drawBuffer(pen, buffer, shade, 4);
+      Object.assign(pen, { fillStyle: colour(shade), strokeStyle: colour("card"), lineWidth: 2 });
+      for (const box of buffers.filter((one) => one.pool === this.pool).flatMap((one) => this.rectangles(one, 6))) {
+        pen.strokeRect(...box);
+        pen.fillRect(...box);
+      }
     }
   }
 
-  drawBuffer(pen, buffer, shade, thinnest) {
+  drawBuffer(pen, buffer, shade) {
     pen.fillStyle = colour(shade);
-    for (const [left, top, width, height] of this.rectangles(buffer, thinnest)) {
+    for (const [left, top, width, height] of this.rectangles(buffer, 1)) {
       const [across, down] = [width > 4 ? 1 : 0, height > 4 ? 1 : 0];
       pen.fillRect(left, top + down, width - across, height - down);
     }

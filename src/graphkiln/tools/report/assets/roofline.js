@@ -13,11 +13,11 @@ class RooflineView extends Surface {
       this.explain(`There is no profile. ${data.noProfile}`);
       return;
     }
-    this.peak = most(profile.peaks, ([, rate]) => rate);
+    this.peak = most(profile.peaks, ([, peak]) => peak);
     const ridge = this.peak / profile.bandwidth;
     const decades = (of, low, high) => [least(this.dots, of, low) / 1.6, most(this.dots, of, high) * 1.8].map(Math.log10);
     this.across = decades((dot) => dot.intensity, ridge / 8, ridge * 4);
-    this.up = decades((dot) => dot.kernel.gflops, this.peak / 10, this.peak);
+    this.up = decades((dot) => dot.kernel.gflops, this.peak / 10, 1.2 * this.peak);
     this.onChoice();
   }
 
@@ -57,7 +57,7 @@ class RooflineView extends Surface {
     const first = Math.max(10 ** this.across[0], 10 ** this.up[0] / bandwidth);
     const slope = [first, this.peak / bandwidth].map((intensity) => [x(intensity), y(intensity * bandwidth)]);
     stroke(pen, slope, "ink", 1.5);
-    for (const [, rate] of peaks) stroke(pen, [[x(rate / bandwidth), y(rate)], [right, y(rate)]], "ink", 1.5);
+    for (const [, peak] of peaks) stroke(pen, [[x(peak / bandwidth), y(peak)], [right, y(peak)]], "ink", 1.5);
 
     for (const dot of this.dots) {
       Object.assign(dot, { x: x(dot.intensity), y: y(dot.kernel.gflops) });
@@ -65,7 +65,7 @@ class RooflineView extends Surface {
       this.drawDot(pen, dot, dot.radius, dot.kernel.family);
     }
     pen.globalAlpha = 1;
-    for (const [type, rate] of peaks) write(pen, `${type} peak, ${digits(rate)} GFLOP/s`, right - 2, y(rate) - 9, "ink", "right");
+    for (const [type, peak] of peaks) write(pen, `${type} peak, ${digits(peak)} GFLOP/s`, right - 2, y(peak) - 9, "ink", "right");
     this.labelSlope(pen, slope, `main memory, ${digits(bandwidth)} GB/s`);
     const chosen = this.dots.find((dot) => dot.kernel === state.chosen);
     if (chosen) {

@@ -25,9 +25,12 @@ function showSummary() {
 }
 
 function notices() {
-  if (!data.sizes.length || !data.madeUp) return [];
+  const isBusy = profile && (profile.latency.p50_ms > 2 * profile.latency.min_ms || kernels.some((x) => x.ofPeak > 1.5));
   const sizes = data.sizes.slice(0, 8).map(([name, size]) => `${shorten(name, 40)} = ${whole(size)}`);
-  return [`The figures are for ${sizes.join(", ")}. Choose other sizes with --dim, --shape or --input.`];
+  return [
+    data.madeUp && sizes.length > 0 && `The figures are for ${sizes.join(", ")}. Choose others with --dim, --shape or --input.`,
+    isBusy && "The timings were unsteady, so the machine was probably busy. Write the report again when it is quiet.",
+  ].filter(Boolean);
 }
 
 function tiles() {

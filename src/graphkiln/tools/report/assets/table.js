@@ -5,16 +5,16 @@ const ROW_HEIGHT = 26, ROWS_MADE = 40;
 const numeric = (title, width, field, show) => ({ title, width, show, numeric: true, value: (kernel) => kernel[field] });
 const COLUMNS = [
   numeric("#", 52, "step", String),
-  { title: "Kind", width: 170, value: (kernel) => kernel.kind, show: (kind, kernel) => [swatch(kernel.family), kind] },
+  { title: "Kind", width: 190, value: (kernel) => kernel.kind, show: (kind, kernel) => [swatch(kernel.family), kind] },
   { title: "Source nodes", value: (kernel) => kernel.nodes.slice(0, 8).join(", "), show: String },
   data.streams > 1 && numeric("Stream", 72, "stream", String),
   profile && numeric("Time", 72, "ms", duration),
   profile && numeric("Share", 66, "share", percent),
   numeric("Arithmetic", 100, "flops", flops),
   numeric("Moves", 80, "bytes", bytes),
-  profile && numeric("GFLOP/s", 82, "gflops", digits),
+  profile && numeric("GFLOP/s", 82, "gflops", rate),
   profile && numeric("Of peak", 76, "ofPeak", percent),
-  profile && numeric("GB/s", 62, "gigabytes", digits),
+  profile && numeric("GB/s", 62, "gigabytes", rate),
   !profile && { title: "Strategy", value: (kernel) => kernel.strategy, show: String },
 ].filter(Boolean);
 
@@ -42,10 +42,15 @@ class TableView {
     this.column = column;
     for (const head of this.heads) head.ariaSort = null;
     this.heads[COLUMNS.indexOf(column)].ariaSort = this.sign > 0 ? "ascending" : "descending";
-    this.onSearch();
+    this.list();
   }
 
   onSearch() {
+    this.list();
+    this.onChoice();
+  }
+
+  list() {
     const { column, sign } = this;
     const collator = new Intl.Collator("en", { numeric: true });
     const compare = column.numeric ? (a, b) => a - b : collator.compare;

@@ -66,6 +66,7 @@ function entry(map, name, make) {
 const whole = (n) => n.toLocaleString("en-US");
 const count = (n, noun) => `${whole(n)} ${noun}${n === 1 ? "" : "s"}`;
 const digits = (x) => (x >= 100 ? whole(Math.round(x)) : String(Number(x.toPrecision(3))));
+const rate = (x) => (x > 0 && x < 0.01 ? "<0.01" : x < 1 ? String(Number(x.toFixed(2))) : digits(x));
 const percent = (x) => `${(100 * x).toFixed(x < 0.0995 ? 1 : 0)}%`;
 const shorten = (text, length) => (text.length > length ? `…${text.slice(1 - length)}` : text);
 
