@@ -1,5 +1,7 @@
 """Calls of the public functions that go wrong in the usual ways."""
 
+import os
+
 import numpy as np
 import pytest
 from small_models import compiled, dense, floats, pair
@@ -66,6 +68,14 @@ def test_arrays_in_options_may_lie_in_any_way():
     assert model.run([[1, 1, 1]])["total"].tolist() == [1, 3, 5]
     with pytest.raises(gk.OptionError, match=r"astype\(np.float32\)"):
         gk.compile(pair(), constants={"b": np.ones(3)})
+
+
+def test_a_checkpoint_in_a_folder_whose_name_is_not_utf8(tmp_path):
+    (folder := tmp_path / os.fsdecode(b"caf\xe9")).mkdir()
+    with gk.Executor(compiled(dense), 1) as executor:
+        executor.save_checkpoint(folder / "state")
+        executor.load_checkpoint(folder / "state")
+    assert [x.name for x in folder.iterdir()] == ["state"]
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):

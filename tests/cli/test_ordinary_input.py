@@ -23,11 +23,10 @@ def call(line):
     assert stop.value.code == 0
 
 
-@pytest.mark.parametrize(
-    "text",
-    ["1x3x224", "1X3X224", "1\N{MULTIPLICATION SIGN}3\N{MULTIPLICATION SIGN}224", "1 x 3 x 224", "1*3*224"]
-    + ["1, 3, 224", "[1,3,224]", "(1, 3, 224,)", "1 3 224"],
-)
+TIMES = ("x", "X", "\N{MULTIPLICATION SIGN}", " x ", "*", ", ", " ")
+
+
+@pytest.mark.parametrize("text", [*(f"1{sign}3{sign}224" for sign in TIMES), "[1,3,224]", "(1, 3, 224,)"])
 def test_spellings_of_a_shape(text):
     assert parse_shapes([f"a=b:0={text}", text]) == {"a=b:0": (1, 3, 224), "": (1, 3, 224)}
 

@@ -44,8 +44,13 @@ def open_onnxruntime(
     options = ort.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
 
+    path: str | bytes = os.fspath(source)
+    if os.fsencode(path) != str(path).encode(errors="ignore"):  # it takes a path only in UTF-8
+        path = source.read_bytes()
+        _set_folder(options, source)
+
     def start() -> Any:
-        return ort.InferenceSession(os.fspath(source), options, providers=["CPUExecutionProvider"])
+        return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     try:
         session = start()
@@ -70,14 +75,19 @@ def evaluate_with_onnxruntime(model: bytes, source: Path, feed: Mapping[str, Arr
     ort = _import_onnxruntime()
     options = ort.SessionOptions()
     options.graph_optimization_level, options.log_severity_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
-    folder = os.fspath(source.absolute().parent)
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    _set_folder(options, source)
     try:
         session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         results = session.run(None, {name: np.asarray(x, order="C") for name, x in feed.items()})
     except Exception as error:  # its errors share no base class
         raise RunError(f"onnxruntime cannot run {source}: {error}") from error
     return {x.name: y for x, y in zip(session.get_outputs(), results) if isinstance(y, np.ndarray)}
+
+
+def _set_folder(options: Any, source: Path) -> None:
+    """Say where the external data lies, for a model that is given as bytes."""
+    folder = os.fsencode(source.absolute().parent)
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
 
 
 def _import_onnxruntime() -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from onnx import GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
+from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from graphkiln import ops
 from graphkiln.base import limits
@@ -68,13 +68,18 @@ def import_node(node: NodeProto, values: Mapping[str, Item], context: Context) -
     inputs = [values[name] if name else None for name in node.input]
     if registered := find_registered(node):
         return call_registered(registered, node, inputs, context.storage)
-    if context.dry and (node.domain, node.op_type, *(x.name for x in node.attribute)) == ("", "Constant", "value"):
+    if context.dry and _is_weight(node):
         return [_read_weight(node.attribute[0].t, context)]
     if call := expand(node, inputs, context.opsets, context.functions):
         return import_graph(call.graph, call.arguments, replace(context, opsets=call.opsets, calls=context.calls + 1))
     opset, enclose = context.opsets[canonical_domain(node.domain)], partial(_enclose, values=values, context=context)
     results = translate(node, inputs, opset, context.storage, context.scope, enclose)
     return [x for name, x in zip(node.output, results) if name]
+
+
+def _is_weight(node: NodeProto) -> bool:
+    form = node.domain, node.op_type, len(node.input), len(node.output), *((x.name, x.type) for x in node.attribute)
+    return form == ("", "Constant", 0, 1, ("value", AttributeProto.TENSOR))
 
 
 def _read_weight(tensor: TensorProto | SparseTensorProto, context: Context) -> Value:
