@@ -44,7 +44,7 @@ def _plan(
     if how.mode != "nearest":
         corners, *settings = settings
     given = settings[0] if settings and isinstance(settings[0], list) else settings
-    factors = [*given, *[None] * len(space)]
+    factors: list[Any] = [*given, *[None] * len(space)]
     sizes = sizes or tuple(map(_times, space, factors))
     if corners and how.antialias:
         return how, list(map(_stretch_by_corners, space, sizes))
