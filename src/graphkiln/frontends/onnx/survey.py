@@ -38,7 +38,7 @@ def _external(location: str, offset: int, length: int) -> bytes:
     tensor = TensorProto(data_location=TensorProto.EXTERNAL)
     for key, value in (("location", location), ("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))
-    return tensor.SerializeToString()
+    return bytes(tensor.SerializeToString())
 
 
 _LAYOUT = Layout(
