@@ -8,11 +8,19 @@ from differential.undefined import UndefinedError
 
 # By the operator's or pattern's name: the function, and how often to choose it.
 RECIPES = {}
+# The names. Light recipes compile quickly, and their faults lie in combinations and in types, so they get most graphs.
+ALL, LIGHT, HEAVY = [], [], []
+_LIGHT_MODULES, _HEAVY_ANYWAY = ("pointwise", "shapes", "indexing", "reductions"), ("MatMul", "Gemm", "TfIdfVectorizer")
 
 
 def recipe(names, weight=1.0):
     def register(function):
-        RECIPES.update({name: (partial(function, op=name), weight) for name in names.split()})
+        for name in names.split():
+            RECIPES[name] = partial(function, op=name), weight
+            ALL.append(name)
+            (LIGHT if function.__module__.endswith(_LIGHT_MODULES) and name not in _HEAVY_ANYWAY else HEAVY).append(
+                name
+            )
         return function
 
     return register
@@ -32,13 +40,3 @@ def grow(g, count, names):
 
 for module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{module.name}")
-
-ALL = sorted(RECIPES)
-# Those that compile quickly. Their faults lie in combinations and in types, so they need the most graphs.
-_LIGHT_MODULES = ("pointwise", "shapes", "indexing", "reductions")
-LIGHT = [
-    name
-    for name in ALL
-    if RECIPES[name][0].func.__module__.endswith(_LIGHT_MODULES) and name not in ("MatMul", "Gemm", "TfIdfVectorizer")
-]
-HEAVY = [name for name in ALL if name not in LIGHT]

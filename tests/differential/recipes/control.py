@@ -3,7 +3,7 @@
 import numpy as np
 from differential.arrays import BF16, BOOL, F32, I64, NARROW, code_of
 from differential.builder import least
-from differential.recipes import grow, recipe
+from differential.recipes import ALL, LIGHT, grow, recipe
 from differential.undefined import require
 from onnx import helper
 
@@ -41,7 +41,7 @@ def branch(g, op):
         if not free:
             return [_like(g, x) for _ in range(count)]
         g.pool.append(x)
-        grow(g, 1)
+        grow(g, 1, ALL if g.chance(0.3) else LIGHT)
         return g.choices([y for y in g.pool if (y.dtype, y.rank) == (x.dtype, x.rank)][-2:], k=count)
 
     g.op(op, test, then_branch=g.region([], arm), else_branch=g.region([], arm), outputs=count)
