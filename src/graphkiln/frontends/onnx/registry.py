@@ -21,6 +21,7 @@ from functools import cache, cached_property
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
+import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, defs, helper
 
 from graphkiln.base.dtypes import Array, DType
@@ -127,6 +128,9 @@ def translate(
     for name, parameter in operator.parameters.items():
         if parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty and name not in given:
             raise ModelError(f"the attribute {name!r} is missing")
+        if isinstance(parameter.default, float):
+            # Attributes are float32, and leaving one out must mean the same as stating its default.
+            given.setdefault(name, float(np.float32(parameter.default)))
     with last_resort():
         results = operator.translation(*positional, **given)
     results = results if isinstance(results, Sequence) else [results]

@@ -30,7 +30,6 @@ _UNARY: dict[str, Callable[[Value], Value]] = {
     "Ceil": ops.ceil,
     "Cos": ops.cos,
     "Cosh": ops.cosh,
-    "Erf": ops.erf,
     "Exp": ops.exp,
     "Expm1": ops.expm1,
     "Floor": ops.floor,
@@ -93,6 +92,12 @@ def as_float(x: Value) -> Value:
 @onnx_op("Reciprocal")
 def reciprocal(x: Value) -> Value:
     return 1 / x
+
+
+@onnx_op("Erf")
+def erf(x: Value) -> Value:
+    """Before opset 13 it takes integers too."""
+    return ops.erf(x) if x.dtype.is_float else ops.cast(ops.erf(as_float(x)), x.dtype)
 
 
 @onnx_op("IsInf")
