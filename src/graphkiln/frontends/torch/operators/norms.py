@@ -38,21 +38,19 @@ def batch_norm_fixed(
     return converted([ops.batch_norm(x, gain, bias, mean, variance, epsilon), nothing, nothing, nothing], result)
 
 
-def _batch_norm(x: Value, gain: Value | None, bias: Value | None, epsilon: float) -> tuple[Value, Value, Value]:
-    """By the batch's own statistics. Gives the result, the mean and the variance."""
-    wide = ops.widen(x)
-    y, mean, variance = norms.train_batch_norm(
-        x, _channels(gain, wide), _channels(bias, wide), _all_but_channels(x), epsilon
-    )
-    return y, flat(mean), flat(variance)
+def _batch_norm(x: Value, gain: Value | None, bias: Value | None, epsilon: float) -> list[Value]:
+    """By the batch's own statistics. Gives the result, and their mean, inverse deviation and variance."""
+    gain, bias = (_channels(vector, ops.widen(x)) for vector in (gain, bias))
+    y, mean, variance = norms.train_batch_norm(x, gain, bias, _all_but_channels(x), epsilon)
+    # The inverse is taken before flattening, so that it is the very one that the result uses.
+    return [y, flat(mean), flat(inverse_deviation(variance, epsilon)), flat(variance)]
 
 
 @aten("_native_batch_norm_legit.no_stats")
 def batch_norm_untracked(
     x: Value, gain: Value | None, bias: Value | None, train: bool, momentum: float, epsilon: float, *, result: DTypes
 ) -> Results:
-    y, mean, variance = _batch_norm(x, gain, bias, epsilon)
-    return converted([y, mean, inverse_deviation(variance, epsilon)], result)
+    return converted(_batch_norm(x, gain, bias, epsilon), result)
 
 
 @aten("_native_batch_norm_legit_functional")
@@ -71,10 +69,10 @@ def batch_norm_tracked(
     if not train:
         fixed = batch_norm_fixed(x, gain, bias, old_mean, old_variance, momentum, epsilon, result=result[:3])
         return [*fixed, old_mean, old_variance]
-    y, mean, variance = _batch_norm(x, gain, bias, epsilon)
+    y, mean, inverse, variance = _batch_norm(x, gain, bias, epsilon)
     count = sym.product(x.shape[axis] for axis in _all_but_channels(x))
     running = norms.follow_batch((old_mean, old_variance), (mean, variance), count, momentum)
-    return converted([y, mean, inverse_deviation(variance, epsilon), *running], result)
+    return converted([y, mean, inverse, *running], result)
 
 
 @aten("_batch_norm_with_update_functional")
