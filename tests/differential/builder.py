@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
+import onnx
 from differential.arrays import BF16, DTYPES, F16, F32, F64, I64, NARROW, code_of, random_array
 from differential.meaning import run_node, schema_of
 from differential.undefined import require
@@ -85,7 +86,7 @@ class Builder(random.Random):
         self.theme = self.choice(
             [F32] * 24 + [F16, F64, BF16, I64] * 2 + list(DTYPES.values())[:9] + [self.choice(NARROW)]
         )
-        self.has_specials, self.has_empties = self.chance(0.3), self.chance(0.15)
+        self.has_specials, self.has_empties = self.chance(0.35), self.chance(0.25)
         self.nodes, self.inputs, self.stored, self.pool, self.symbols = [], [], [], [], []
         self.values, self._numbers = {}, itertools.count()
 
@@ -226,7 +227,7 @@ class Builder(random.Random):
     def op(self, op_type, *inputs, outputs=1, domain="", hidden=False, **named):
         """Add a node. A keyword is an attribute or an input, whichever this opset makes it, or else is dropped."""
         schema = schema_of(op_type, self.opset, domain)
-        require(schema or domain == "com.microsoft", "the opset lacks it")
+        require(schema or not onnx.defs.has(op_type, domain), "the opset lacks it")
         inputs, attributes = list(inputs), {}
         slots = [formal.name for formal in schema.inputs] if schema else []
         for name, value in named.items():

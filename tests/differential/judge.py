@@ -137,6 +137,8 @@ def _outside(ours, samples):
         return np.asarray((ours < stack.min(0)) | (ours > stack.max(0)))
     stack, value = np.stack(samples).astype(F64), ours.astype(F64)
     settled = np.all(stack == stack[0], 0) | np.all(np.isnan(stack), 0) | np.all(np.isfinite(stack), 0)
+    # Near a pole, noise changes even the sign, and the exact result may be of any size.
+    settled &= ~((stack.min(0) < 0) & (stack.max(0) > 0) & (np.abs(stack).max(0) > 1e3 * np.median(np.abs(stack))))
     near = np.abs(value - stack[0]) <= 3 * np.ptp(stack, axis=0)
     return np.asarray(wrong_elements(ours, samples[0]) & settled & ~(near & np.isfinite(value)))
 

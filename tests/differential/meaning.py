@@ -23,7 +23,12 @@ _RUNTIME_FIRST = set(
     GlobalLpPool GlobalMaxPool MaxUnpool Col2Im NonMaxSuppression DeformConv""".split()
 )
 # Even for float64, a reference works these out in float32: it has no other kernel, or `stash_type` tells it to.
-SINGLE_PRECISION = _RUNTIME_FIRST | {"GroupNormalization", "RMSNormalization", "LayerNormalization"}
+SINGLE_PRECISION = _RUNTIME_FIRST | {
+    "GroupNormalization",
+    "RMSNormalization",
+    "LayerNormalization",
+    "MeanVarianceNormalization",
+}
 SINGLE_PRECISION |= {
     "HannWindow",
     "HammingWindow",
@@ -73,7 +78,7 @@ def _widened(node, arrays, wider):
 
 def by_reference(node, arrays, opset):
     arrays = _widened(node, arrays, dict.fromkeys(FLOATS, F64))
-    if own := BY_THE_SPEC.get(node.op_type):
+    if not node.domain and (own := BY_THE_SPEC.get(node.op_type)):
         results = own(opset, *arrays, **attributes_of(node))
         if results is not None:
             return list(results) if isinstance(results, tuple) else [results]
@@ -92,7 +97,8 @@ def _session(model):
 def by_runtime(node, arrays, opset):
     wider = {F16: F32, BF16: F32} | ({F64: F32} if node.op_type in _RUNTIME_FIRST else {})
     # The oldest opset with this version of the operator, since ONNX Runtime lags behind the standard.
-    version = opset if node.domain else max(schema_of(node.op_type, opset).since_version, 7)
+    schema = not node.domain and schema_of(node.op_type, opset)
+    version = max(schema.since_version, 7) if schema else opset
     model, feed = single_node(node, _widened(node, arrays, wider), opset, min(version, 25))
     return _session(model.SerializeToString()).run(None, {name: np.array(x, order="C") for name, x in feed.items()})
 

@@ -39,11 +39,20 @@ def _batch_norm(opset, x, *parameters, epsilon=1e-5, momentum=0.9, training_mode
     return (x - mean) / np.sqrt(variance + np.float32(epsilon)) * scale + bias
 
 
+_erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def _gelu(opset, x, approximate=b"none"):
+    inner = math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)
+    return x / 2 * (1 + (np.tanh(inner) if approximate == b"tanh" else _erf(x / math.sqrt(2))))
+
+
 BY_THE_SPEC = {
     "Softmax": _flattened(lambda x, axis: np.exp(_log_softmax(x, axis))),
     "LogSoftmax": _flattened(_log_softmax),
     "Hardmax": _flattened(_hardmax),
     "BatchNormalization": _batch_norm,
     "HardSwish": lambda opset, x: x * np.clip(x / 6 + 0.5, 0, 1),
-    "Erf": lambda opset, x: np.vectorize(math.erf, otypes=[np.float64])(x),
+    "Erf": lambda opset, x: _erf(x),
+    "Gelu": _gelu,
 }

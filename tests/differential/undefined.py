@@ -17,7 +17,7 @@ _ACCUMULATING = set(
 _FINITE = set(
     """Resize Upsample GridSample RoiAlign DeformConv AffineGrid Det DFT STFT RNN GRU LSTM Attention LinearAttention
     FlexAttention DynamicQuantizeLinear NonMaxSuppression Range ConvTranspose NegativeLogLikelihoodLoss
-    SoftmaxCrossEntropyLoss Adam Adagrad Momentum CausalConvWithState GroupedMatMul OneHot""".split()
+    SoftmaxCrossEntropyLoss Adam Adagrad Momentum CausalConvWithState GroupedMatMul OneHot MaxRoiPool""".split()
 )
 # References work these out in floats, so only small integers have one result.
 _SMALL_INTEGERS = set(
@@ -67,6 +67,8 @@ def _cast(x, like=None, to=None, **_):
     dtype = like.dtype if to is None else helper.tensor_dtype_to_np_dtype(to)
     if "e8m0" in dtype.name:
         return np.all((x.astype(F64) > 1e-30) & (x.astype(F64) < 1e30))
+    if "fnuz" in dtype.name:  # what infinity gives has changed, and onnx.reference knows only the new rule
+        return not np.isinf(x.astype(F64)).any()
     if dtype.name == "float4_e2m1fn":
         return not np.isnan(x.astype(F64)).any()
     return is_float(dtype) or dtype == BOOL or not is_float(x.dtype) or _fits(x.astype(F64), dtype)
@@ -90,13 +92,18 @@ def _product(x, *_, **__):
     return np.abs(np.log2(sizes[np.isfinite(sizes) & (sizes > 0)])).sum() < (120 if is_float(x.dtype) else 30)
 
 
+def _spreads(x, w, *_, auto_pad=b"", strides=(), **__):
+    """ONNX Runtime makes no negative padding to reach the size that SAME demands."""
+    return not auto_pad.startswith(b"SAME") or all(stride <= size for stride, size in zip(strides, w.shape[2:]))
+
+
 _RULES = {
     "Cast": _cast,
     "CastLike": _cast,
     "Div": _divide,
     "Mod": _divide,
     "Pow": _power,
-    "BitShift": lambda a, b, **_: np.all((b >= 0) & (b < 8 * a.itemsize)),
+    "ConvTranspose": _spreads,
     "BitCast": lambda x, **_: not is_float(x.dtype) or not np.isnan(x.astype(F64)).any(),
     "ReduceProd": _product,
     "CumProd": _product,

@@ -10,7 +10,10 @@ from differential.undefined import UndefinedError
 RECIPES = {}
 # The names. Light recipes compile quickly, and their faults lie in combinations and in types, so they get most graphs.
 ALL, LIGHT, HEAVY = [], [], []
-_LIGHT_MODULES, _HEAVY_ANYWAY = ("pointwise", "shapes", "indexing", "reductions"), ("MatMul", "Gemm", "TfIdfVectorizer")
+_LIGHT_MODULES, _HEAVY_ANYWAY = (
+    ("pointwise", "shapes", "sizes", "indexing", "reductions"),
+    ("MatMul", "Gemm", "TfIdfVectorizer"),
+)
 
 
 def recipe(names, weight=1.0):

@@ -49,7 +49,13 @@ def power(g, op):
 @recipe("BitShift")
 def shift(g, op):
     x = g.pick(op)
-    g.op(op, x, g.integers(g.one([], x.shape), 0, 8 * x.dtype.itemsize, x.dtype), direction=g.one("LEFT", "RIGHT"))
+    # From opset 28, every count has a meaning.
+    counts = (
+        g.partner(x)
+        if g.opset >= 28 and g.chance()
+        else g.integers(g.one([], x.shape), 0, 8 * x.dtype.itemsize, x.dtype)
+    )
+    g.op(op, x, counts, direction=g.one("LEFT", "RIGHT"))
 
 
 @recipe("PRelu")

@@ -76,7 +76,8 @@ def _operands(g, op, conv):
         shape = [*g.one([], [], x.shape[:-2]), x.shape[-1], g.size(130)]
     x = codes(g, x.dtype, x.shape, True) if x in g.inputs else x
     w = codes(g, g.one(U8, I8, I8), shape, g.chance(0.25))
-    each = [] if g.chance() or (not conv and w.rank > 2) else [shape[0 if conv else -1]]
+    # The references take one for each result only with two axes of matrix or of space.
+    each = [] if g.chance() or w.rank != (4 if conv else 2) else [shape[0 if conv else -1]]
     return x, _zero_point(g, x.dtype, []), w, _zero_point(g, w.dtype, each), each, attributes
 
 
