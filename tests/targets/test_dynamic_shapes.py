@@ -49,8 +49,8 @@ def test_a_bad_size_is_an_error_and_the_executor_goes_on(count, message):
 
 def test_a_size_too_large_to_allocate():
     model = compiled(lambda scope, shape: ops.full(scope.measure(shape), 1.0, F32), np.array([1, 1]))
-    for shape in ([1 << 32, 1 << 32], [1 << 40, 1 << 10]):
-        with pytest.raises(gk.RunError, match="cannot allocate"):
+    for shape, problem in (([1 << 32, 1 << 32], "limit"), ([1 << 40, 1 << 8], "cannot allocate")):
+        with pytest.raises(gk.RunError, match=problem):
             model.run([shape])
     np.testing.assert_array_equal(model.run([[2, 3]])["y0"], np.ones((2, 3)))
 

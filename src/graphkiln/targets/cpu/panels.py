@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import F32, I64
+from graphkiln.base.dtypes import F32, I64, Array
 from graphkiln.fusion import Nest
 from graphkiln.graph import Parameter, Type, Value
 from graphkiln.kernel import Reg
@@ -15,7 +15,7 @@ from graphkiln.targets.cpu.microkernel import panel_vectors
 from graphkiln.targets.cpu.products import FLOATS, Product
 from graphkiln.targets.cpu.shell import Context, Shell, block, vectors
 from graphkiln.targets.cpu.target import Target
-from graphkiln.targets.cpu.weights import own_copy
+from graphkiln.targets.cpu.weights import blank, drop_pages
 
 # How much of the depth one item packs, where the rows are read and where the columns are.
 _ROWS, _RUN = 16, 512
@@ -39,13 +39,26 @@ def pack_panels(b: Value, target: Target, depth_rank: int = 1, product: Product 
     if plain and view.strides and product == FLOATS and not isinstance(source.op, ops.Constant):
         return ops.apply(Pack(width, depth_rank), b)
     b = ops.reshape(b, (*batch, depth, columns))
-    padded = ops.pad(b, [*[(0, 0)] * (b.rank - 1), (0, panels * width - columns)]) if columns % width != 0 else b
     pack = product.pack
     shape = (*batch, panels, depth // pack, width, pack)
-    shown = ops.reindex(padded, shape, lambda *i: (*i[:-4], i[-3] * pack + i[-1], i[-4] * width + i[-2]))
-    known = ops.array_of(shown) if shown.size == ops.source_of(shown).size else None
-    packed = ops.copy(shown) if known is None else ops.constant(own_copy(known))
+    repeats = not sym.nonnegative(ops.source_of(b).size - b.size)
+    if not repeats and (known := ops.array_of(b)) is not None:
+        packed = ops.constant(_pack_now(known, tuple(map(sym.nominal, shape))))
+    else:
+        padded = ops.pad(b, [*[(0, 0)] * (b.rank - 1), (0, panels * width - columns)]) if columns % width != 0 else b
+        packed = ops.copy(ops.reindex(padded, shape, lambda *i: (*i[:-4], i[-3] * pack + i[-1], i[-4] * width + i[-2])))
     return ops.reshape(packed, (*shape[:-2], width * pack))
+
+
+def _pack_now(b: Array, shape: tuple[int, ...]) -> Array:
+    """In one copy, since weights may fill most of the memory that there is."""
+    *batch, panels, steps, width, pack = shape
+    packed = blank(shape, b.dtype)
+    for panel in range(panels):
+        part = b[..., panel * width : (panel + 1) * width]
+        packed[..., panel, :, : part.shape[-1], :] = part.reshape(*batch, steps, pack, part.shape[-1]).swapaxes(-1, -2)
+    drop_pages(b)
+    return packed
 
 
 @dataclass(frozen=True)

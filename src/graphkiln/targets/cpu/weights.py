@@ -1,6 +1,8 @@
 """The weights of a model, which all its variants share."""
 
+import math
 import mmap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,18 +14,21 @@ _SAMPLES = 256
 
 
 class _Own(np.ndarray[Any, Any]):
-    """Marks memory that `own_copy` made."""
+    """Marks the memory of `blank`."""
 
 
-def own_copy(array: Array) -> Array:
-    """A contiguous copy, which `Weights` can take as it is."""
-    copy = np.asarray(allocate(array.nbytes).view(_Own)).view(array.dtype).reshape(array.shape)
-    np.copyto(copy, array)
-    # Pages of a mapped source file need not stay resident. They come back if they are read again.
+def blank(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Zeros to make a weight in, which `Weights` then takes without a copy."""
+    # Through a memoryview, since a view of a view forgets the array between them.
+    block = np.frombuffer(allocate(math.prod(shape) * dtype.itemsize).view(_Own).data, np.uint8)
+    return block.view(dtype).reshape(shape)
+
+
+def drop_pages(array: Array) -> None:
+    """What has been copied from a mapped file need not stay resident. It comes back if it is read again."""
     if array.size and isinstance(root := _bases(array)[-1], mmap.mmap) and memoryview(root).readonly:
         start, end = np.lib.array_utils.byte_bounds(array)
         libc.madvise(start - start % mmap.PAGESIZE, end - start, mmap.MADV_DONTNEED)
-    return copy
 
 
 def _bases(array: Array) -> list[Any]:
@@ -55,7 +60,9 @@ class Weights:
     def _store(self, array: Array) -> int:
         whole = next((base for base in _bases(array) if isinstance(base, _Own)), None)
         if whole is None or whole.nbytes != array.nbytes or not array.flags.c_contiguous:
-            array = own_copy(array)
+            source, array = array, blank(array.shape, array.dtype)
+            np.copyto(array, source)
+            drop_pages(source)
         block = array.reshape(-1).view(np.uint8)
         alike = self._alike.setdefault((block.size, block[:: block.size // _SAMPLES | 1].tobytes()), [])
         for number in alike:

@@ -1,0 +1,84 @@
+"""Running test cases in a child process whose memory and CPU time are capped.
+
+The child imports graphkiln once and forks for each case, so one that dies takes no other with it.
+"""
+
+import json
+import os
+import resource
+import runpy
+import signal
+import subprocess
+import sys
+import traceback
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+MEMORY, SECONDS = 3 << 30, 60
+
+
+@contextmanager
+def limited(kind, amount):
+    old = resource.getrlimit(kind)
+    resource.setrlimit(kind, (amount, old[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, old)
+
+
+def room(size):
+    """Let the address space grow by only so much."""
+    return limited(
+        resource.RLIMIT_AS, int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE") + size
+    )
+
+
+def as_tests(path, cases):
+    """A test for each of `cases`, which is `CASES` in the file at `path`: functions by name."""
+    found = {}
+
+    @pytest.mark.parametrize("name", cases)
+    def test(name, request):
+        if name not in found:
+            chosen = [item.callspec.params["name"] for item in request.session.items if item.function is test]
+            threads = {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+            command = [sys.executable, __file__, path, *chosen]
+            done = subprocess.run(command, env=os.environ | threads, stdout=subprocess.PIPE, check=True, timeout=1800)
+            found.update(map(json.loads, done.stdout.splitlines()))
+        assert not found[name], found[name]
+
+    return test
+
+
+def _outcome(case):
+    """What went wrong, or an empty text."""
+    read, write = os.pipe()
+    if not (child := os.fork()):
+        os.dup2(2, 1)
+        resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        signal.alarm(10 * SECONDS)
+        try:
+            with room(MEMORY):
+                case()
+        except BaseException:
+            os.write(write, traceback.format_exc(-8)[-4000:].encode())
+        os._exit(0)
+    os.close(write)
+    with open(read) as pipe:
+        text = pipe.read()
+    _, status, usage = os.wait4(child, 0)
+    print(f"{usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss >> 10} MiB", file=sys.stderr, end=" ", flush=True)
+    return text or (f"the process died with status {os.waitstatus_to_exitcode(status)}" if status else "")
+
+
+if __name__ == "__main__":
+    import graphkiln.compiler.pipeline
+    import graphkiln.frontends.onnx  # noqa: F401
+
+    cases = runpy.run_path(sys.argv[1])["CASES"]
+    for name in sys.argv[2:] or cases:
+        print(json.dumps([name, _outcome(cases[name])]), flush=True)
