@@ -1,6 +1,5 @@
 """`check`: all that keeps a model from compiling, at once and without its weights."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +27,7 @@ class Verdict:
 
 @explain_calls
 def check(
-    source: str | os.PathLike[str] | Any,
+    source: Any,
     *,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     dims: Mapping[str, int | tuple[int, int]] | None = None,

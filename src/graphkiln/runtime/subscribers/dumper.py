@@ -20,7 +20,6 @@ from graphkiln.runtime.subscribers.events import KernelEvent, ModelEvent, Subscr
 _LONGEST_NAME = 80
 
 
-@explain_calls
 @contextmanager
 def _adding(path: Path, mode: Literal["xb", "ab"]) -> Iterator[BinaryIO]:
     """A file to add to, which a failure puts back as it was. An atomic write would wait for the disk each time."""
@@ -34,6 +33,7 @@ def _adding(path: Path, mode: Literal["xb", "ab"]) -> Iterator[BinaryIO]:
         raise
 
 
+@explain_calls
 class TensorDumper(Subscriber):
     """Gives each run a new folder, with its inputs, its outputs, and the results of the kernels that `when` accepts."""
 

@@ -104,7 +104,7 @@ class Subscriber:
     """Override any of these. An exception stops the run, and reaches its caller.
 
     If the model has several streams, the kernel methods are called from any worker, and calls for different streams
-    may overlap. None may run or close the executor, or read its `variables`: those wait for the run to end.
+    may overlap. None may run the executor, and one that a worker calls may not use its variables: that is an error.
     """
 
     def on_model_start(self, event: ModelEvent) -> None:

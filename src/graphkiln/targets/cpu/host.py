@@ -1,4 +1,4 @@
-"""The kernels behind data-dependent shapes: measuring, checking sizes, and moving tensors through cells."""
+"""The kernels that work with the frame or the host: on sizes from data, cells, ranks and random seeds."""
 
 from collections.abc import Sequence
 
