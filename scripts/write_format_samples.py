@@ -36,7 +36,8 @@ FLOW = """g (float[n] x, int64 trips, bool flag) => (float[t, n] powers, int64[1
         on = Identity(go) w = Mul(v, x) z = Identity(v)
     }>
     places = NonZero(x)
-    either = If(flag) <then_branch = a () => (float[n] r) { r = Neg(x) }, else_branch = b () => (float[n] s) { s = Abs(x) }>
+    either = If(flag) <then_branch = a () => (float[n] r) { r = Neg(x) },
+        else_branch = b () => (float[n] s) { s = Abs(x) }>
 }"""
 BRANCHES = """g (float[64, 64] x) => (float[64, 64] y, float[64, 64] z) {
     y = MatMul(x, x) t = Transpose(x) z = MatMul(t, x)

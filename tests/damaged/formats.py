@@ -17,20 +17,24 @@ from damaged.mutations import mutate_bytes, mutate_json, mutate_text
 from small_models import compiled, dense, parse
 
 import graphkiln as gk
+from graphkiln import symbolic as sym
 from graphkiln.compiler.sources import read_source
-from graphkiln.format.file import check_weights
+from graphkiln.format.file import VERSION, check_weights
 from graphkiln.frontends.aipp import read_aipp
 from graphkiln.frontends.signature import Signature
-from graphkiln.graph import print_graph
+from graphkiln.ops.elementwise import Elementwise
+from graphkiln.ops.views import View, offsets_of
 from graphkiln.tools.arrays import read_feed
 
 STORED = Path(__file__).parents[1] / "format" / "stored"
-_LARGEST_INPUT = 1 << 18
+_WEIGHTS = STORED / f"kiln-{VERSION}" / "weights"
+_LARGEST_INPUT, _LARGEST_GRAPH = 1 << 18, 200
 # Damage may make a loop endless, and the model is then right to run until it is stopped.
 _RUN_SECONDS = 0.5
 _CSV = (
     b"id,lower,upper,size\ninput,0,2,4096\nhidden,1,3,8192\noutput,2,4,4096\n",
-    b'title\nbuffer;start;end;size;alignment;offset;gaps;pool\n"a b";0;9;64;16;;3-5@0:8;x\nb;2;6;0x20;8;64;;x\nc;1;4;7;;;2-2;y\n',
+    b"title\nbuffer;start;end;size;alignment;offset;gaps;pool\n"
+    b'"a b";0;9;64;16;;3-5@0:8;x\nb;2;6;0x20;8;64;;x\nc;1;4;7;;;2-2;y\n',
 )
 _AIPP = (
     b"""aipp_op { aipp_mode: static related_input_rank: 0 input_format: YUV420SP_U8
@@ -91,11 +95,35 @@ def _structured(sample, mutate):
 
 
 def _use_source(path, feed, random, deep):
+    """Generating code takes a hundred times as long as reading, so NumPy picks out the graphs that most need it."""
     graph = read_source(path, Signature())
-    # Generating code takes a hundred times as long as reading, so only small graphs get that far.
-    if not deep or len(print_graph(graph)) > 20_000:
-        return "read"
-    return _run(gk.compile(path, checked=random.random() < 0.5), feed, random)
+    if (deep and len(graph.nodes) < _LARGEST_GRAPH) or _is_suspect(graph):
+        return _run(gk.compile(path, checked=not deep or random.random() < 0.5), feed, random)
+    return "read"
+
+
+def _is_suspect(graph):
+    """Whether a view reaches outside its operand, or a primitive has operands for which it has no meaning."""
+    for node in graph.nodes if len(graph.nodes) < _LARGEST_GRAPH else ():
+        values = (*node.inputs, *node.outputs)
+        if any(sym.symbols(*x.shape) or not 0 < x.size <= 4096 for x in values):
+            continue
+        if isinstance(node.op, View) and node.op.foldable:
+            offsets = offsets_of(node.op.offset, node.op.shape, {})
+            if offsets.min() < 0 or offsets.max() >= node.inputs[0].size:
+                return True
+        elif node.inputs and node.op.foldable and not node.op.regions and not isinstance(node.op, Elementwise):
+            try:
+                results = node.op.evaluate({}, *(np.zeros(x.shape, x.dtype.numpy) for x in node.inputs))
+            except (gk.RunError, KeyError, NotImplementedError):  # an index, a symbol, or an effect
+                continue
+            except Exception:
+                return True
+            if [np.shape(y) for y in (results if isinstance(results, tuple) else [results])] != [
+                x.shape for x in node.outputs
+            ]:
+                return True
+    return False
 
 
 def _plain(samples, restructure=None):
@@ -110,7 +138,7 @@ def _plain(samples, restructure=None):
 
 @cache
 def _kiln_files():
-    return [path.read_bytes() for path in sorted(STORED.glob("*/*.kiln"))]
+    return [path.read_bytes() for path in sorted(_WEIGHTS.parent.glob("*.kiln"))]
 
 
 def with_index(data, change):
@@ -128,10 +156,10 @@ def _mutate_index(random, data):
 
 
 def _use_kiln(path, feed, random, deep):
-    model = gk.load(path)
+    model = gk.load(path, weight_folder=_WEIGHTS)
     repr((model.description, model.schedules, model.image_inputs, len(model.weights)))
     outcome = _run(model, feed, random)
-    check_weights(path)
+    check_weights(path, _WEIGHTS)
     return outcome
 
 

@@ -83,6 +83,8 @@ def conv_weight_gradient(x: Value, dy: Value, windows: Sequence[Window], groups:
 
 def sum_pool_gradient(dy: Value, windows: Sequence[Window], space: Shape) -> Value:
     """For the `pool` that adds, over an input of [batch, *space, channels]."""
+    if dy.rank != len(space) + 2:
+        raise ModelError(f"{list(dy.shape)} cannot be the gradient of a pool over {list(space)}")
     if any(w.size != w.stride or w.dilation != 1 for w in windows):
         if not isinstance(dy.shape[-1], int):
             # The groups of a convolution cannot be a symbol, so each channel becomes an image.

@@ -44,6 +44,8 @@ def nll_gradient(dy: Value, log_p: Value, labels: Value, weights: Value | None, 
 
     It is a comparison with each class, which fuses with the gradient of the softmax as a scatter would not.
     """
+    if log_p.rank < 2 or labels.rank != log_p.rank - 1:
+        raise ModelError(f"the labels {list(labels.shape)} do not fit the scores {list(log_p.shape)}")
     share = unsqueeze(broadcast_to(-dy, labels.shape), [1])
     if weights is not None:
         share *= reshape(cast(weights, dy.dtype), (log_p.shape[1], *[1] * (log_p.rank - 2)))

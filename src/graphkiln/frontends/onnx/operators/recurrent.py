@@ -70,8 +70,8 @@ def _layer(
 ) -> list[Value]:
     """One cell for each direction, over the inputs (X, W, R, B, sequence_lens). Gives Y and each last state."""
     x, w, r, bias, lengths = tensors
-    if x.rank != 3 or r.rank != 3:
-        raise ModelError(f"X and R must have three axes, not {list(x.shape)} and {list(r.shape)}")
+    if {x.rank, w.rank, r.rank} != {3}:
+        raise ModelError(f"X, W and R must have three axes, not {list(x.shape)}, {list(w.shape)} and {list(r.shape)}")
     dtype, x = x.dtype, ops.widen(ops.move_axis(x, layout, 0))
     (steps, batch, _), count, size = x.shape, len(cells), r.shape[2] if hidden_size is None else hidden_size
     w, r = _shaped(w, (count, gates * size, w.shape[-1]), "W"), _shaped(r, (count, gates * size, size), "R")
