@@ -129,3 +129,12 @@ def test_gears_share_weights_and_an_arena_and_are_chosen_at_entry(tmp_path):
 def test_bad_gears(gears, message):
     with pytest.raises(gk.OptionError, match=message):
         gk.compile(layers(), dims={"n": (1, 64)}, gears=gears)
+
+
+def test_a_size_may_have_the_name_of_one_of_the_compilers_own():
+    g, x = gk.Graph(), normal(5, 7)
+    given = g.input("x", "float32", ("x.span", "x.stride0"))
+    g.output("y", g.softmax(given.T) @ given)
+    weights = np.exp(x.T)
+    (y,) = gk.compile(g, strided=["x"], checked=True).run([x]).values()
+    np.testing.assert_allclose(y, weights / weights.sum(-1, keepdims=True) @ x, atol=1e-5)

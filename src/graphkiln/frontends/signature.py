@@ -1,5 +1,6 @@
 """The shapes and values that the caller's options give to a model's inputs, whatever its format."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -18,6 +19,8 @@ from graphkiln.ops.regions import parameters_behind
 from graphkiln.runtime.feed import accept, name_shapes
 from graphkiln.symbolic import Dim
 
+# The compiler's own symbols: axes, registers, sizes from data, and the strides of an input.
+_RESERVED = re.compile(r"[#%?]|.*\.(span|origin|stride\d+)$", re.DOTALL)
 _FIX_SIZES = "symbolic sizes. Fix them with shapes= or dims=."
 
 
@@ -89,7 +92,7 @@ def bind_inputs(declared: Sequence[Declared], signature: Signature) -> dict[str,
             raise OptionError(f"dims= names {name!r}, which is not a symbol of any input. {suggest(name, known)}")
 
     def resolve(size: int | str) -> Dim:
-        return dims.get(size, sym.symbol(size)) if isinstance(size, str) else size
+        return dims.get(size, _symbol(size)) if isinstance(size, str) else size
 
     def bind(x: Declared) -> Value:
         with within(f"input {x.name!r}"):
@@ -140,4 +143,8 @@ def _size(name: str, value: Any) -> Dim:
     low, high = value if isinstance(value, list | tuple) and len(value) == 2 else (value, value)
     if not (_is_size(low) and _is_size(high) and low <= high):
         raise OptionError(f"dims= must give {name!r} a size, or bounds as (lowest, highest), not {value!r}")
-    return int(low) if low == high else sym.symbol(name, int(low), int(high))
+    return int(low) if low == high else _symbol(name, int(low), int(high))
+
+
+def _symbol(name: str, low: int = 0, high: int | None = None) -> Dim:
+    return sym.symbol(f"_{name}_" if _RESERVED.match(name) else name, low, high)
