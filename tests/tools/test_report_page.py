@@ -170,7 +170,7 @@ def test_a_model_with_no_kernels(page, tmp_path):
 
 
 def test_5000_kernels(page, tmp_path):
-    """Compiling so many would take long, so two compiled ones are repeated, with a far edge to each of the last half."""
+    """Compiling so many would take long, so one is repeated, with a far edge to each of the last half."""
     model = gk.compile(graph_of(lambda x: dense(dense(x, "a"), "b"), [normal(8, 16)]))
     (variant,) = model._package.description.variants
     (step, _), (buffer,) = variant.steps, variant.buffers

@@ -1,5 +1,6 @@
 """All that the page shows, as plain data for its scripts."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
@@ -23,9 +24,11 @@ def gather(
     description, steps = model._package.description, [_at_sizes(step, sizes) for step in variant.steps]
     kernels = [_kernel(step, sizes) for step in steps]
     if isinstance(profile, Profile):
+        launches = Counter(step for step, _, _ in profile.launches)
         for time, limit in zip(profile.kernels, profile.roofline.kernels, strict=True):
             kernels[time.step] |= {
                 "ms": time.ms,
+                "launches": launches[time.step],
                 "share": time.share,
                 "gflops": time.gflops_per_second,
                 "gigabytes": time.gigabytes_per_second,

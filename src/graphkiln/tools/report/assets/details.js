@@ -29,7 +29,8 @@ class DetailsView {
     const dearest = kernels.filter(costOf).sort((a, b) => costOf(b) - costOf(a)).slice(0, 12);
     const row = (kernel) => {
       const share = costOf(kernel) / costOf(dearest[0]);
-      return ranked(button("button.ranked.pick", [], () => choose(kernel)), kernel.family, nameOf(kernel), showCost(costOf(kernel)), share);
+      const pick = button("button.ranked.pick", [], () => choose(kernel));
+      return ranked(pick, kernel.family, nameOf(kernel), showCost(costOf(kernel)), share);
     };
     return [
       element("h2", "No kernel is chosen"),
@@ -42,11 +43,12 @@ class DetailsView {
   about(kernel) {
     const chip = (other) => button("button.chip.clip", [swatch(other.family), nameOf(other)], () => choose(other));
     const close = button("button.close", "×", () => choose(null), "Clear the choice");
+    const figure = ([name, value]) => element("div", element("dt", name), element("dd", value));
     const buffers = [...new Set([...kernel.writes, ...kernel.reads])];
     return [
       element("div.title", element("span.badge", kernel.step), element("h2", kernel.kind), close),
       element("p.soft", kernel.strategy),
-      element("dl.figures", figuresOf(kernel).map(([name, value]) => element("div", element("dt", name), element("dd", value)))),
+      element("dl.figures", figuresOf(kernel).map(figure)),
       kernel.ofBandwidth > 1 && element("p.soft", "It outruns main memory, so its data was in a cache."),
       listing("Source nodes", kernel.nodes, (node) => element("span.mono", node)),
       listing("Not fused with", kernel.refusals, (refusal) => this.refusal(kernel, ...refusal)),
@@ -70,11 +72,13 @@ class DetailsView {
 
 function figuresOf(kernel) {
   const measured = kernel.ms !== undefined;
+  const time = measured ? `${duration(kernel.ms)} · ${percent(kernel.share)}` : "did not run";
+  const repeated = kernel.launches > 1;
   const figures = [
-    profile && ["Time", measured ? `${duration(kernel.ms)} · ${percent(kernel.share)}` : "did not run"],
+    profile && [repeated ? `Time of ${whole(kernel.launches)} launches` : "Time", time],
     measured && ["A thread waits", duration(kernel.waitingMs)],
-    ["Arithmetic", flops(kernel.flops)],
-    ["Moves", bytes(kernel.bytes)],
+    [repeated ? "Arithmetic of each" : "Arithmetic", flops(kernel.flops)],
+    [repeated ? "Each moves" : "Moves", bytes(kernel.bytes)],
     measured && [`${percent(kernel.ofPeak)} of peak`, `${rate(kernel.gflops)} GFLOP/s`],
     measured && [`${percent(kernel.ofBandwidth)} of bandwidth`, `${rate(kernel.gigabytes)} GB/s`],
     data.streams > 1 && ["Stream", kernel.stream],

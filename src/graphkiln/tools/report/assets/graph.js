@@ -11,13 +11,14 @@ class GraphView extends Surface {
     super("#graph");
     const { vertices, edges } = data.graph;
     // One width looks tidier than many. It suits most of the kernels.
-    const needs = kernels.map((kernel) => Math.max(72 + 7 * nameOf(kernel).length, 18 + 6 * most(kernel.nodes, (x) => x.length)));
+    const need = (kernel) => most(kernel.nodes, (node) => 18 + 6 * node.length, 76 + 7.6 * nameOf(kernel).length);
+    const needs = kernels.map(need);
     this.kernelWidth = clamp(needs.sort((a, b) => a - b)[Math.floor(0.9 * needs.length)], NARROWEST, WIDEST);
     for (const vertex of vertices) this.prepare(vertex);
     Object.assign(this, layOut(data.graph), { vertices, edges, dearest: most(kernels, costOf) });
     for (const edge of edges) {
       [edge.from, edge.to] = [vertices[edge.source], vertices[edge.target]];
-      if (edge.from.role !== "control" && edge.from.role !== "input") edge.from.types.add(edge.label);
+      if (edge.from.kernel) edge.from.types.add(edge.label);
       if (!edge.carried && !edge.wires.length) {
         edge.from.farTargets.add(edge.to);
         edge.to.farSources.add(edge.from);
@@ -42,7 +43,8 @@ class GraphView extends Surface {
       vertex.lines = [kernel.kind, ...shown, ...(more ? [`and ${whole(more)} more`] : [])];
       kernel.vertex = vertex;
     }
-    const width = kernel ? this.kernelWidth : clamp(36 + 6.6 * most(vertex.lines, (line) => line.length), 84, WIDEST);
+    const labelled = most(vertex.lines, (line) => 30 + 6 * line.length, 30 + 8 * vertex.lines[0].length);
+    const width = kernel ? this.kernelWidth : clamp(labelled, 84, WIDEST);
     const height = 14 + LINE * vertex.lines.length + (kernel ? 4 : 0);
     Object.assign(vertex, { kernel, width, height, types: new Set(), farSources: new Set(), farTargets: new Set() });
   }
@@ -59,6 +61,11 @@ class GraphView extends Surface {
   centre(vertex) {
     this.left = this.width / 2 - vertex.x * this.scale;
     this.top = this.height / 2 - (vertex.y + vertex.height / 2) * this.scale;
+    this.settle();
+  }
+
+  /** Leave no empty margin while a part of the graph is out of sight. */
+  settle() {
     const place = (at, room, needed) => (needed < room - 32 ? (room - needed) / 2 : clamp(at, room - needed - 16, 16));
     this.left = place(this.left, this.width, this.size.width * this.scale);
     this.top = place(this.top, this.height, this.size.height * this.scale);
@@ -111,7 +118,10 @@ class GraphView extends Surface {
 
   draw(pen) {
     if (!this.scale) this.start();
-    if (this.drawnWidth) this.pan((this.width - this.drawnWidth) / 2, 0);
+    if (this.drawnWidth && this.drawnWidth !== this.width) {
+      this.left += (this.width - this.drawnWidth) / 2;
+      this.settle();
+    }
     this.drawnWidth = this.width;
     const { scale } = this;
     const [left, top] = [-this.left / scale, -this.top / scale];
@@ -157,7 +167,7 @@ class GraphView extends Surface {
       pen.moveTo(...points[0]);
       points.slice(1).forEach(([x, y], n) => {
         const [lastX, lastY] = points[n];
-        if (x !== lastX && this.scale > 0.1) pen.bezierCurveTo(lastX, y - 10, x, lastY + 10, x, y - 4);
+        if (x !== lastX && this.scale > 0.1) pen.bezierCurveTo(lastX, y - 4, x, lastY + 20, x, y - 4);
         pen.lineTo(x, y);
       });
     }
@@ -177,19 +187,26 @@ class GraphView extends Surface {
     // Dashes are laid along all of a curve, in sight or not, so a long one is drawn plain.
     for (const { from, to, carried } of edges) {
       const [x1, y1, x2, y2] = [from, to].flatMap((box) => [box.x + box.width / 2, box.y + box.height / 2]);
-      const [out, short] = [Math.max(x1, x2) + 36, Math.abs(y1 - y2) < 5000];
+      const [out, short] = [Math.max(x1, x2) + 44, Math.abs(y1 - y2) < 5000];
       Object.assign(pen, { strokeStyle: colour(shade), lineWidth: 1.1 });
       pen.setLineDash(carried && short ? [5, 4] : []);
       pen.beginPath();
       pen.moveTo(x1, y1 + 6);
-      pen.bezierCurveTo(out, y1 + 12, out, y2 - 12, x2, y2 - 6);
+      if (Math.abs(y1 - y2) < 300) {
+        pen.bezierCurveTo(out, y1 + 12, out, y2 - 12, x2, y2 - 6);
+      } else {
+        pen.arcTo(out, y1 + 6, out, y2, 14);
+        pen.arcTo(out, y2 - 6, x2, y2 - 6, 14);
+        pen.lineTo(x2, y2 - 6);
+      }
       pen.stroke();
     }
     pen.setLineDash([]);
   }
 
   drawMark(pen, vertex, shade, pixels) {
-    const [width, height] = [Math.max(vertex.width, (4 * pixels) / this.scale), Math.max(vertex.height, pixels / this.scale)];
+    const width = Math.max(vertex.width, (4 * pixels) / this.scale);
+    const height = Math.max(vertex.height, pixels / this.scale);
     pen.fillStyle = colour(shade);
     pen.fillRect(vertex.x - width / 2, vertex.y + (vertex.height - height) / 2, width, height);
   }
@@ -242,12 +259,13 @@ class GraphView extends Surface {
     });
     const types = [...vertex.types].join(", ").replace(/\b(bf|f|u|i)(?:loat|int|nt)(?=\d)/g, "$1");
     add(font(10.5), types, Math.max(width / 2 + 10, 124), false, x + 8, y + height + 10);
-    const far = (others) => {
-      const [first] = others;
-      return others.size > 1 ? `${whole(others.size)} far off` : (first.kernel?.step ?? first.lines[0]);
+    const noteFar = (word, [first, ...rest], noteY) => {
+      if (!first) return;
+      const name = rest.length ? `${whole(rest.length + 1)} far off` : (first.kernel?.step ?? first.lines[0]);
+      add(font(10.5), `${word} ${name}`, width / 2 - 14, false, left, noteY);
     };
-    if (vertex.farSources.size) add(font(10.5), `↳ from ${far(vertex.farSources)}`, width / 2 - 20, false, left, y - 8);
-    if (vertex.farTargets.size) add(font(10.5), `↳ to ${far(vertex.farTargets)}`, width / 2 - 20, false, left, y + height + 10);
+    noteFar("from", vertex.farSources, y - 8);
+    noteFar("to", vertex.farTargets, y + height + 10);
     return texts;
   }
 }

@@ -23,7 +23,8 @@ class LanesView extends Surface {
   hit(x, y) {
     const [lane, at] = [Math.floor(y / this.pitch), this.time.value(x)];
     const slack = this.time.value(x + 2) - at;
-    const near = (by) => this.bars.find((bar) => bar.kernel.stream === lane && bar.start - by <= at && at <= bar.end + by);
+    const own = this.bars.filter((bar) => bar.kernel.stream === lane);
+    const near = (by) => own.find((bar) => bar.start - by <= at && at <= bar.end + by);
     const bar = x >= this.time.from && (near(0) ?? near(slack));
     return bar ? { kernel: bar.kernel, lines: describe(bar.kernel) } : null;
   }

@@ -1,6 +1,6 @@
 // A layered drawing of an acyclic graph: give each box a layer, order the layers, then straighten the wires.
 
-const LAYER_GAP = 40, BOX_GAP = 22, WIRE_GAP = 12;
+const LAYER_GAP = 44, BOX_GAP = 22, WIRE_GAP = 12;
 // Wires that cross more layers than this in all would hide the graph, so those that go far without a stop are left out.
 const MOST_CROSSED = 2000, REACH = 20;
 

@@ -21,7 +21,10 @@ function layOut({ vertices, edges, blocks: titles }) {
   measureLevel(root, false);
   const wires = [];
   moveLevel(root, 0, 0, wires);
-  for (const edge of edges) edge.wires = edge.links.every((link) => link.wire) ? edge.links.map((link) => link.wire) : [];
+  for (const edge of edges) {
+    const own = edge.links.map((link) => link.wire);
+    edge.wires = own.every(Boolean) ? own : [];
+  }
   return { size: { width: root.width || 1, height: root.height || 1 }, blocks, wires };
 }
 

@@ -50,7 +50,7 @@ class MemoryView extends Surface {
     this.steps.reveal(kernel.step + 0.5);
   }
 
-  /** Left, top, width and height, in pixels, of each span in sight. A small buffer is drawn `thinnest` wide and high. */
+  /** Left, top, width and height, in pixels, of each span in sight. None is thinner than `thinnest`. */
   rectangles(buffer, thinnest) {
     const { steps, offsets } = this;
     return buffer.spans.filter((span) => steps.covers(...span)).map(([start, end]) => {

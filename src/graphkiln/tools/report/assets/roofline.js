@@ -1,4 +1,4 @@
-// Each kernel's rate against its arithmetic for each byte moved, under this machine's limits. Both axes are logarithmic.
+// Each kernel's rate against its arithmetic for each byte moved, under this machine's limits.
 
 class RooflineView extends Surface {
   constructor() {
@@ -15,7 +15,8 @@ class RooflineView extends Surface {
     }
     this.peak = most(profile.peaks, ([, peak]) => peak);
     const ridge = this.peak / profile.bandwidth;
-    const decades = (of, low, high) => [least(this.dots, of, low) / 1.6, most(this.dots, of, high) * 1.8].map(Math.log10);
+    const decades = (of, low, high) =>
+      [least(this.dots, of, low) / 1.6, most(this.dots, of, high) * 1.8].map(Math.log10);
     this.across = decades((dot) => dot.intensity, ridge / 8, ridge * 4);
     this.up = decades((dot) => dot.kernel.gflops, this.peak / 10, 1.2 * this.peak);
     this.onChoice();
@@ -26,7 +27,8 @@ class RooflineView extends Surface {
     const { chosen } = state;
     const absent = chosen && !this.dots.some((dot) => dot.kernel === chosen);
     const why = chosen?.ms === undefined ? "did not run" : "does no arithmetic";
-    fill(this.caption, absent ? `kernel ${chosen.step} ${why}, so it has no dot` : "GFLOP/s against FLOP a byte; larger dots take longer");
+    const usual = "GFLOP/s against FLOP a byte; larger dots take longer";
+    fill(this.caption, absent ? `kernel ${chosen.step} ${why}, so it has no dot` : usual);
     this.redraw();
   }
 
@@ -39,7 +41,7 @@ class RooflineView extends Surface {
   }
 
   draw(pen) {
-    const [left, right, top, bottom] = [64, this.width - 14, 4, this.height - 26];
+    const [left, right, top, bottom] = [64, this.width - 14, 8, this.height - 26];
     const scale = ([low, high], from, to) => (value) => from + ((Math.log10(value) - low) / (high - low)) * (to - from);
     const [x, y] = [scale(this.across, left, right), scale(this.up, bottom, top)];
     for (const value of logTicks(this.across)) {
@@ -65,20 +67,23 @@ class RooflineView extends Surface {
       this.drawDot(pen, dot, dot.radius, dot.kernel.family);
     }
     pen.globalAlpha = 1;
-    for (const [type, peak] of peaks) write(pen, `${type} peak, ${digits(peak)} GFLOP/s`, right - 2, y(peak) - 9, "ink", "right");
+    for (const [type, peak] of peaks) {
+      write(pen, `${type} peak, ${digits(peak)} GFLOP/s`, right - 2, y(peak) - 9, "ink", "right");
+    }
     this.labelSlope(pen, slope, `main memory, ${digits(bandwidth)} GB/s`);
     const chosen = this.dots.find((dot) => dot.kernel === state.chosen);
     if (chosen) {
       const radius = Math.max(chosen.radius, 5);
-      for (const [more, shade] of [[3.5, "ink"], [2, "card"], [0, "chosen"]]) this.drawDot(pen, chosen, radius + more, shade);
+      const rings = [[3.5, "ink"], [2, "card"], [0, "chosen"]];
+      for (const [more, shade] of rings) this.drawDot(pen, chosen, radius + more, shade);
     }
   }
 
   labelSlope(pen, [[x1, y1], [x2, y2]], words) {
     pen.save();
-    pen.translate((x1 + x2) / 2, (y1 + y2) / 2);
+    pen.translate(x1, y1);
     pen.rotate(Math.atan2(y2 - y1, x2 - x1));
-    write(pen, words, 0, -9, "ink", "center");
+    write(pen, words, 24, -9, "ink");
     pen.restore();
   }
 

@@ -5,9 +5,12 @@ function showSummary() {
   const parts = [data.target, gears, profile && count(profile.threads, "thread"), count(data.streams, "stream")];
   fill($("#subtitle"), parts.filter(Boolean).join(" · "));
   fill($("#notices"), notices().map((words) => element("p.notice", words)));
-  const tile = ([name, figure, note]) =>
-    element("div", element("dt", name), element("dd.figure", figure), Object.assign(element("dd.soft", note), { title: note }));
+  const tile = ([name, figure, note]) => {
+    const made = element("div", element("dt", name), element("dd.figure", figure), element("dd.soft", note));
+    return Object.assign(made, { title: note });
+  };
   fill($("#tiles"), tiles().map(tile));
+  $("#views").style.setProperty("--above", `${$("#views").offsetTop + 12}px`);
   showKinds();
   const build = [
     ["targets", data.targets.join(", ")],
@@ -25,10 +28,14 @@ function showSummary() {
 }
 
 function notices() {
-  const isBusy = profile && (profile.latency.p50_ms > 2 * profile.latency.min_ms || kernels.some((x) => x.ofPeak > 1.5));
+  // No product can beat the peak, unless that was measured while something else had the cores.
+  const beatsPeak = kernels.some((kernel) => /^(conv|matmul)\b/.test(kernel.kind) && kernel.ofPeak > 1.5);
+  const stalled = () => most(profile.launches, ([, , end]) => end / 1e6) > 1.5 * sum(kernels, costOf);
+  const isBusy = profile && (beatsPeak || stalled() || profile.latency.p50_ms > 2 * profile.latency.min_ms);
   const sizes = data.sizes.slice(0, 8).map(([name, size]) => `${shorten(name, 40)} = ${whole(size)}`);
   return [
-    data.madeUp && sizes.length > 0 && `The figures are for ${sizes.join(", ")}. Choose others with --dim, --shape or --input.`,
+    data.madeUp && sizes.length > 0 &&
+      `The figures are for ${sizes.join(", ")}. Choose others with --dim, --shape or --input.`,
     isBusy && "The timings were unsteady, so the machine was probably busy. Write the report again when it is quiet.",
   ].filter(Boolean);
 }
@@ -44,9 +51,9 @@ function tiles() {
   const once = data.graph.blocks.length ? ", each kernel once" : "";
   return [
     profile
-      ? ["Median latency", duration(profile.latency.p50_ms), `${count(profile.latency.runs, "run")}, ${data.madeUp ? "made-up" : "given"} inputs`]
+      ? ["Median latency", duration(profile.latency.p50_ms), `on ${data.madeUp ? "made-up" : "the given"} inputs`]
       : ["Median latency", "–", "not profiled"],
-    ["Kernels", whole(kernels.length), `from ${count(nodes, "source node")}`],
+    ["Kernels", whole(kernels.length), `from ${count(nodes, "node")}`],
     ["Arithmetic", partly("flops") + flops(total("flops")), `moves ${partly("bytes")}${bytes(total("bytes"))}${once}`],
     ["Arena", (unknown ? "≥ " : "") + bytes(arena), unknown ? "the rest depends on data" : excess],
     ["Weights", bytes(data.weightBytes), `and ${bytes(data.codeBytes)} of code`],

@@ -1,8 +1,9 @@
 // The kernels as a sortable table. Only the rows in sight exist.
 
 const ROW_HEIGHT = 26, ROWS_MADE = 40;
+const MOVES = { ArrowUp: -1, ArrowDown: 1, PageUp: -15, PageDown: 15, Home: -Infinity, End: Infinity };
 
-const numeric = (title, width, field, show) => ({ title, width, show, numeric: true, value: (kernel) => kernel[field] });
+const numeric = (title, width, field, show) => ({ title, width, show, numeric: true, value: (x) => x[field] });
 const COLUMNS = [
   numeric("#", 52, "step", String),
   { title: "Kind", width: 190, value: (kernel) => kernel.kind, show: (kind, kernel) => [swatch(kernel.family), kind] },
@@ -22,14 +23,15 @@ class TableView {
   constructor() {
     this.scroller = $("#table .scroller");
     this.heads = COLUMNS.map((column) => {
-      const head = element(column.numeric ? "th.number" : "th", button("button", column.title, () => this.sort(column)));
+      const sorter = button("button", column.title, () => this.sort(column));
+      const head = element(column.numeric ? "th.number" : "th", sorter);
       if (column.width) head.style.width = `${column.width}px`;
       return head;
     });
     fill($("#table thead tr"), this.heads);
     this.scroller.addEventListener("scroll", () => this.show());
     this.scroller.addEventListener("keydown", (event) => {
-      const direction = { ArrowUp: -1, ArrowDown: 1, PageUp: -15, PageDown: 15, Home: -Infinity, End: Infinity }[event.key];
+      const direction = MOVES[event.key];
       if (!direction) return;
       event.preventDefault();
       chooseBeside(this.rows, direction);

@@ -45,8 +45,8 @@ function listing(title, items, show, tag = "li") {
   if (!items.length) return null;
   const rows = (some) => some.map((item) => element(tag, show(item)));
   const list = element(tag === "li" ? "ul" : "div", rows(items.slice(0, MOST_LISTED)));
-  const showAll = () => fill(list, rows(items));
-  if (items.length > MOST_LISTED) list.append(element(tag, button("button.link", `Show all ${whole(items.length)}`, showAll)));
+  const showAll = button("button.link", `Show all ${whole(items.length)}`, () => fill(list, rows(items)));
+  if (items.length > MOST_LISTED) list.append(element(tag, showAll));
   return [element("h3", title), list];
 }
 
