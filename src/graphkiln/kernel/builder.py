@@ -81,9 +81,9 @@ class Builder:
         return self.pure("splat", ir.Type(x.dtype, lanes), x)
 
     def unify(self, *operands: Operand, lanes: int = 1) -> list[Reg]:
-        registers = [x for x in operands if isinstance(x, Reg)] or [self.value(operands[0])]
-        lanes = max(lanes, *(x.lanes for x in registers))
-        return [self.value(x, registers[0].dtype, lanes) for x in operands]
+        types = [x.operand.type for x in operands if isinstance(x, Reg)] or [self.value(operands[0]).operand.type]
+        common = ir.Type(types[0].dtype, max(lanes, *[type_.lanes for type_ in types]))
+        return [x if isinstance(x, Reg) and x.operand.type == common else self.value(x, *common) for x in operands]
 
     def variable(self, first: Operand, dtype: DType | None = None, lanes: int = 1) -> Variable:
         return Variable(self.value(first, dtype, lanes))
@@ -283,18 +283,18 @@ class Builder:
 
     def pure(self, op: str, type_: ir.Type, *operands: Reg, detail: Any = None) -> Reg:
         """An instruction whose result depends on its operands alone, so that an earlier one can stand in."""
-        key = (op, type_, detail, *(_identity(x.operand) for x in operands))
+        key = (op, type_, detail, *[_identity(x.operand) for x in operands])
         if (result := self._known.get(key)) is None:
             result = self._known[key] = self.emit(op, type_, *operands, detail=detail)
         return result
 
     def emit(self, op: str, type_: ir.Type, *operands: Reg, detail: Any = None) -> Reg:
         result = self._register(type_)
-        self._block.append(ir.Instruction(op, result, tuple(x.operand for x in operands), detail))
+        self._block.append(ir.Instruction(op, result, tuple([x.operand for x in operands]), detail))
         return Reg(self, result)
 
     def effect(self, op: str, *operands: Reg, detail: Any = None) -> None:
-        self._block.append(ir.Instruction(op, None, tuple(x.operand for x in operands), detail))
+        self._block.append(ir.Instruction(op, None, tuple([x.operand for x in operands]), detail))
 
     def _register(self, type_: ir.Type) -> ir.Register:
         self._registers += 1

@@ -1,9 +1,12 @@
-"""The structured IR that kernels are built in. `llvm` prints it; nothing else reads it."""
+"""The structured IR that kernels are built in. `llvm` prints it; nothing else reads it.
+
+A model has hundreds of thousands of instructions, so their parts are tuples, which are the quickest to make and hash.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from graphkiln.base.dtypes import DType
 
@@ -11,20 +14,17 @@ from graphkiln.base.dtypes import DType
 ADDRESS = DType("address", "uint", 64)
 
 
-@dataclass(frozen=True)
-class Type:
+class Type(NamedTuple):
     dtype: DType
     lanes: int = 1
 
 
-@dataclass(frozen=True)
-class Register:
+class Register(NamedTuple):
     type: Type
     number: int
 
 
-@dataclass(frozen=True)
-class Literal:
+class Literal(NamedTuple):
     """A constant. A vector has one value for all its lanes, or a tuple with one for each."""
 
     type: Type
@@ -34,8 +34,7 @@ class Literal:
 Operand = Register | Literal
 
 
-@dataclass(frozen=True)
-class Instruction:
+class Instruction(NamedTuple):
     op: str
     result: Register | None
     operands: tuple[Operand, ...]

@@ -4,6 +4,7 @@ import re
 import struct
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -68,10 +69,12 @@ def print_module(
     )
 
 
+@cache
 def _scalar_type(dtype: DType) -> str:
     return "ptr" if dtype is ir.ADDRESS else _FLOAT_TYPES[dtype.bits] if dtype.is_float else f"i{dtype.bits}"
 
 
+@cache
 def _type(type_: ir.Type) -> str:
     scalar = _scalar_type(type_.dtype)
     return scalar if type_.lanes == 1 else f"<{type_.lanes} x {scalar}>"
@@ -176,10 +179,8 @@ class _FunctionPrinter:
             case "store" | "scatter":
                 text = self.store(*instruction.operands)
             case "atomic_store":
-                order, size = (
-                    "seq_cst" if instruction.detail else "release",
-                    instruction.operands[1].type.dtype.itemsize,
-                )
+                order = "seq_cst" if instruction.detail else "release"
+                size = instruction.operands[1].type.dtype.itemsize
                 text = f"store atomic {typed[1]}, {typed[0]} {order}, align {size}"
             case "prefetch":
                 hints = (("i32", str(hint)) for hint in (0, 4 - instruction.detail, 1))
@@ -194,8 +195,8 @@ class _FunctionPrinter:
 
     def expression(self, instruction: ir.Instruction, result: ir.Type) -> str:
         op, operands, detail = instruction.op, instruction.operands, instruction.detail
-        typed, type_ = [self.typed(x) for x in operands], _type(result)
         pairs = [(_type(x.type), self.operand(x)) for x in operands]
+        typed, type_ = [f"{own} {name}" for own, name in pairs], _type(result)
         kind = 0 if (dtype := operands[0].type.dtype).is_float else 1 if dtype.kind == "int" else 2
         if op in _BINARY:
             return f"{_BINARY[op][kind]} {typed[0]}, {pairs[1][1]}"

@@ -27,7 +27,7 @@ class Expr:
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
         self.terms = terms
-        self.free: frozenset[Symbol] = frozenset().union(*(atom.free for term in terms for atom in term))
+        self.free: frozenset[Symbol] = frozenset().union(*[atom.free for term in terms for atom in term])
         self._hash = hash(frozenset(terms.items()))
         self._bounds: Bounds | None = None
 
@@ -196,7 +196,8 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     total: dict[Monomial, int] = {}
     for monomial, factor in terms:
         total[monomial] = total.get(monomial, 0) + factor
-    total = {m: c for m, c in total.items() if c}
+    if not all(total.values()):
+        total = {m: c for m, c in total.items() if c}
     return Expr(total) if any(total) else total.get((), 0)
 
 

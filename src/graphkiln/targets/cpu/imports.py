@@ -26,11 +26,9 @@ def clock(pool: Pointer) -> Reg:
 
 def watch(k: Builder, frame: Pointer, seat: Reg) -> None:
     """Stop the run if its time is up, or if a signal's handler, such as that of Ctrl-C, raises an exception."""
-    pool, deadline, signals = (
-        follow(frame[Frame.POOL]),
-        frame[Frame.DEADLINE],
-        (frame[Frame.SIGNALS] != 0) & (seat == 0),
-    )
+    pool = follow(frame[Frame.POOL])
+    deadline = frame[Frame.DEADLINE]
+    signals = (frame[Frame.SIGNALS] != 0) & (seat == 0)
     with k.when((deadline != 0) | signals):
         now, due = clock(pool), frame[Frame.NEXT_LOOK]
         with k.when((deadline != 0) & (now >= deadline)):

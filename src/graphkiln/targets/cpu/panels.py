@@ -80,12 +80,10 @@ class Pack(Tuned):
         return 0
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
-        shell, (b,), lanes, width = (
-            Shell(self.label, epilogue.operands, context),
-            views,
-            context.target.lanes,
-            self.width,
-        )
+        shell = Shell(self.label, epilogue.operands, context)
+        (b,) = views
+        lanes = context.target.lanes
+        width = self.width
         assert b.strides is not None
         k, finish, first = shell.k, Epilogue(shell, epilogue), -1 - self.depth_rank
         batch, sizes, columns, strides = b.shape[:first], b.shape[first:-1], b.shape[-1], b.strides[1]

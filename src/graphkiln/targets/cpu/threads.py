@@ -118,11 +118,9 @@ def _mailboxes(k: Builder, pool: Pointer) -> Iterator[Pointer]:
 
 def _recruit(k: Builder, frame: Pointer) -> None:
     """Invite idle workers. Those that are busy with another run stay there."""
-    pool, wanted, me = (
-        follow(frame[Frame.POOL]),
-        k.variable(frame[Frame.THREADS] - 1 - frame[Frame.GUESTS]),
-        frame.address.bitcast(I64),
-    )
+    pool = follow(frame[Frame.POOL])
+    wanted = k.variable(frame[Frame.THREADS] - 1 - frame[Frame.GUESTS])
+    me = frame.address.bitcast(I64)
     frame[Frame.RECRUITED] = 1
     for mailbox in _mailboxes(k, pool):
         k.break_if(wanted.value <= 0)

@@ -231,12 +231,10 @@ class _Collect(Tuned):
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
         shell, m, side = Shell(self.label, epilogue.operands, context), self.m, self.m + 2
-        k, finish, lanes, (_, height, width, channels) = (
-            shell.k,
-            Epilogue(shell, epilogue),
-            context.target.lanes,
-            self.shape,
-        )
+        k = shell.k
+        finish = Epilogue(shell, epilogue)
+        lanes = context.target.lanes
+        _, height, width, channels = self.shape
         for image, down, across in shell.items(self.grid, 8 * side * side * channels):
             tile = shell.operands[0] + views[0].at([sym.flatten([image, down, across], self.grid), 0])
             for channel, live in k.tiles(channels, lanes):
