@@ -19,7 +19,11 @@ from differential.undefined import require
 from onnx import helper, numpy_helper
 
 # Round the widths of vectors, and the edges of tiles.
-_SMALL, _LARGE = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8), (9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 97, 130, 257)
+_SIZES = (
+    (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8),
+    (9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 97, 130, 257),
+    (500, 513, 1024, 1030, 2049, 4100, 9001),
+)
 _MOST_ELEMENTS = 400_000
 # Inputs that a compiled model must know, since they decide a rank or what a kernel is.
 _NEVER_FED = {"axes", "axis", "training_mode"}
@@ -82,11 +86,13 @@ class Builder(random.Random):
     def __init__(self, seed, opsets):
         super().__init__(seed)
         self.numpy, self.opset = np.random.default_rng(seed), self.choice(opsets)
-        self.feeds = self.choice([1, 1, 1, 1, 2, 3])
+        self.feeds = self.choice([1, 1, 1, 1, 3, 4])
         self.theme = self.choice(
             [F32] * 24 + [F16, F64, BF16, I64] * 2 + list(DTYPES.values())[:9] + [self.choice(NARROW)]
         )
         self.has_specials, self.has_empties = self.chance(0.35), self.chance(0.25)
+        # Large tensors cost little more to compile, and only they span tiles and chunks.
+        self.is_large = self.chance(0.3)
         self.nodes, self.inputs, self.stored, self.pool, self.symbols = [], [], [], [], []
         self.values, self._numbers = {}, itertools.count()
 
@@ -106,8 +112,10 @@ class Builder(random.Random):
     def size(self, most=300, low=None, fixed=False):
         low = (0 if self.has_empties else 1) if low is None else low
 
+        odds = (3, 4, 3 * (most > 1000)) if self.is_large else (2, 1, 0)
+
         def draw():
-            size = 0 if self.chance(0.15) and not low else self.choice(_SMALL if self.chance(0.65) else _LARGE)
+            size = 0 if self.chance(0.15) and not low else self.choice(self.choices(_SIZES, odds)[0])
             return max(low, size if size <= most else self.randint(1, max(most, 1)))
 
         if fixed or self.feeds == 1 or self.chance(0.55):
@@ -116,8 +124,8 @@ class Builder(random.Random):
         self.symbols.append(self.choice(old) if old and self.chance() else merged([draw() for _ in range(self.feeds)]))
         return self.symbols[-1]
 
-    def shape(self, rank, most=1500, low=None):
-        shape = []
+    def shape(self, rank, most=None, low=None):
+        shape, most = [], most or (40_000 if self.is_large else 1500)
         for _ in range(rank):
             shape.append(self.size(most // math.prod(max(*sizes_of(size), 1) for size in shape), low))
         return self.sample(shape, rank)

@@ -51,9 +51,8 @@ def in_child(work):
 
 def _judged(seeds, ways):
     for seed in seeds:
-        with np.errstate(all="ignore"):
-            case = generate(seed)
-        yield [node.op_type for node in all_nodes(case.model.graph.node)]
+        case = generate(seed)
+        yield [f"{node.domain}.{node.op_type}".lstrip(".") for node in all_nodes(case.model.graph.node)]
         yield judge(case, ways)
 
 
@@ -88,14 +87,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("first", type=int)
     parser.add_argument("last", type=int)
+    parser.add_argument("--step", type=int, default=1)
     parser.add_argument("--shrink", action="store_true", help="print the smallest form of each graph that fails")
     parser.add_argument("--log", type=Path, default=Path(os.devnull), help="append a line of JSON for each graph")
     parser.add_argument("--interpreted", action="store_true", help="test the front end and passes alone, quickly")
     arguments = parser.parse_args()
+    np.seterr(all="ignore")
     ways = ["interpreted"] if arguments.interpreted else COMPILED
     kinds, operators = Counter(), Counter()
     with arguments.log.open("a", 1) as log:
-        for seed, used, verdict in campaign(range(arguments.first, arguments.last + 1), ways):
+        for seed, used, verdict in campaign(range(arguments.first, arguments.last + 1, arguments.step), ways):
             kinds[verdict.kind] += 1
             operators.update(used)
             print(json.dumps({"seed": seed, "operators": used, **vars(verdict)}), file=log)

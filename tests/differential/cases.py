@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import onnx
 from differential.arrays import code_of
 from differential.builder import Builder, initializer, is_fixed, sizes_of
@@ -10,6 +11,7 @@ from differential.recipes import ALL, HEAVY, LIGHT, RECIPES, grow
 from differential.undefined import UndefinedError
 from onnx import helper
 
+INPUT_OPTIONS = ("strided", "mapped", "donate")
 _OPSETS = [*range(7, 30), *range(13, 30), *range(18, 30)]
 
 
@@ -51,6 +53,11 @@ def featured(seed):
     return LIGHT[(3 * turn + place) % len(LIGHT)] if place < 3 else HEAVY[turn % len(HEAVY)]
 
 
+def seeds_for_all_recipes():
+    return 4 * max(len(HEAVY), -(-len(LIGHT) // 3))
+
+
+@np.errstate(all="ignore")
 def generate(seed):
     """A graph with the seed's featured recipe, among others that are random."""
     name = featured(seed)
@@ -87,16 +94,19 @@ def _finish(g):
     typed = [helper.make_tensor_value_info(y.name, code_of(y.dtype), [None] * y.rank) for y in outputs]
     graph = helper.make_graph(g.nodes, "random", list(map(declare, g.inputs)), typed, list(map(initializer, g.stored)))
     model = helper.make_model(graph, opset_imports=opset_imports(g.opset, list(all_nodes(g.nodes))), ir_version=10)
+    uses = {x.name: g.choice(INPUT_OPTIONS) for x in g.inputs if x.rank and g.chance(0.25)}
     options = {
         "wide": g.chance(),
         # Whether even the optimised model does without LLVM's optimiser, which takes most of the time.
         "hasty": g.chance(0.75),
-        "threads": g.one(1, 1, 1, 2, 3),
+        "caches": g.one(None, None, (4096, 32768), (8192, 16384), (49152, 1 << 21)),
+        "threads": g.one(1, 1, 2, 3),
         "flush_end": g.chance(0.7),
         "give_out": g.chance(),
         "streams": g.one(1, 1, 1, 1, 2, 3),
+        "borrow_outputs": g.chance(0.2),
         "priority": g.one("speed", "speed", "memory"),
-        "strided": [x.name for x in g.inputs if x.rank and g.chance(0.08)],
+        **{way: [name for name in uses if uses[name] == way] for way in INPUT_OPTIONS},
         "dims": {name: (min(n), max(n) + g.one(0, 100)) for name, n in ranges.items() if g.chance(0.3)},
     }
     feeds = [{x.name: x.arrays[feed] for x in g.inputs} for feed in range(g.feeds)]

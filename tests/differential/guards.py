@@ -32,9 +32,13 @@ class Guards:
     def empty_like(self, array, alignment=None):
         return self.allocate(array.nbytes, alignment or array.itemsize).view(array.dtype).reshape(array.shape)
 
-    def read_only(self, array, alignment=None):
+    def copy(self, array, alignment=None):
         copy = self.empty_like(array, alignment)
         copy[...] = array
+        return copy
+
+    def read_only(self, array, alignment=None):
+        copy = self.copy(array, alignment)
         if copy.size:
             offset = copy.ctypes.data % _PAGE
             assert _protect(copy.ctypes.data - offset, offset + copy.nbytes, mmap.PROT_READ) == 0

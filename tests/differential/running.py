@@ -6,6 +6,7 @@ from unittest import mock
 
 import llvmlite.binding as llvm
 import numpy as np
+from differential.cases import INPUT_OPTIONS
 from differential.guards import Guards
 from oracle import NARROW, WIDE
 
@@ -17,7 +18,8 @@ from graphkiln.frontends.signature import Signature
 from graphkiln.graph import verify
 from graphkiln.runtime import workspace
 
-_COMPILE_OPTIONS = ("streams", "priority", "strided", "dims")
+_COMPILE_OPTIONS = ("streams", "priority", "borrow_outputs", "dims", *INPUT_OPTIONS)
+_UNOPTIMISED = {"fuse": False, "reuse_memory": False, "checked": True}
 
 
 @contextmanager
@@ -33,30 +35,39 @@ def _without_llvm_optimising():
         yield
 
 
+def _compile(case, optimised):
+    options = case.options
+    target = WIDE if options.get("wide") else NARROW
+    if caches := options.get("caches"):  # small ones make small tensors span tiles
+        target = replace(target, l1_bytes=caches[0], l2_bytes=caches[1])
+    chosen = {name: options[name] for name in _COMPILE_OPTIONS if name in options}
+    with nullcontext() if optimised and not options.get("hasty") else _without_llvm_optimising():
+        return gk.compile(case.model, target=target, **chosen if optimised else _UNOPTIMISED)
+
+
 def run_compiled(case, optimised):
     """The outputs for each feed."""
-    options, guards = case.options, Guards(case.options.get("flush_end", True))
-    chosen = {name: options[name] for name in _COMPILE_OPTIONS if name in options}
-    plain = {"fuse": False, "reuse_memory": False, "checked": True}
-    with nullcontext() if optimised and not options.get("hasty") else _without_llvm_optimising():
-        model = gk.compile(case.model, target=WIDE if options.get("wide") else NARROW, **chosen if optimised else plain)
+    model, guards = _compile(case, optimised), Guards(case.options.get("flush_end", True))
     weights = tuple(guards.read_only(weight, 64) for weight in model._package.weights)
-    model, results = gk.Model(replace(model._package, weights=weights)), []
-    # The unoptimised model's own checks would not see a race, so it runs on one thread.
-    threads = options.get("threads", 1) if optimised else 1
+    model, options, results = gk.Model(replace(model._package, weights=weights)), case.options if optimised else {}, []
     with (
         mock.patch.object(workspace, "allocate", guards.allocate),
-        gk.Executor(model, threads, allocator=guards) as executor,
+        gk.Executor(model, options.get("threads", 1), allocator=guards) as executor,
     ):
         for feed, expected in zip(case.feeds, case.expected):
-            strided = options.get("strided", ()) if optimised else ()
-            feed = {name: (_scattered if name in strided else Guards.read_only)(guards, x) for name, x in feed.items()}
-            out = None
-            if optimised and options.get("give_out"):
-                known = (all(isinstance(size, int) or "#" not in size for size in y.shape) for y in model.outputs)
-                out = [guards.empty_like(y) if fits else None for y, fits in zip(expected, known)]
+            feed = {name: _placed(guards, name, array, options) for name, array in feed.items()}
+            # A size that depends on data may depend on rounding.
+            given = (options.get("give_out") and "?" not in str(y.shape) for y in model.outputs)
+            out = [guards.empty_like(y) if gives else None for y, gives in zip(expected, given)]
             results.append(list(executor.run(feed, out=out).values()))
     return results
+
+
+def _placed(guards, name, array, options):
+    if name in options.get("strided", ()):
+        # The axes in reverse order in memory, with gaps along one, and one running backwards.
+        return guards.read_only(np.repeat(array[::-1].T, 2, axis=0))[::2].T[::-1]
+    return guards.copy(array) if name in options.get("donate", ()) else guards.read_only(array)
 
 
 def run_interpreted(case):
@@ -69,9 +80,3 @@ def run_interpreted(case):
         graph = graph if name == "select_kernels" else rewrite(graph)
     verify(graph)
     return [list(map(np.asarray, ops.evaluate(graph, list(feed.values())))) for feed in case.feeds]
-
-
-def _scattered(guards, array):
-    """The same elements with the axes in reverse order in memory, gaps along one, and one running backwards."""
-    spread = np.repeat(array[::-1].T, 2, axis=0)
-    return guards.read_only(spread)[::2].T[::-1]

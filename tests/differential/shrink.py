@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from differential.arrays import code_of
 from differential.builder import is_fixed, merged
-from differential.cases import names_read, needed_nodes
+from differential.cases import INPUT_OPTIONS, names_read, needed_nodes
 from differential.meaning import evaluate
 from onnx import helper
 
@@ -29,7 +29,7 @@ def _cut(case, values, outputs, fed=()):
     model.graph.CopyFrom(helper.make_graph(nodes, "shrunk", inputs, [declare(y, False) for y in outputs], stored))
     symbols = {size.dim_param for x in inputs for size in x.type.tensor_type.shape.dim}
     options = case.options | {
-        "strided": [name for name in case.options.get("strided", ()) if name in read],
+        **{way: [name for name in case.options.get(way, ()) if name in read] for way in INPUT_OPTIONS},
         "dims": {name: ends for name, ends in case.options.get("dims", {}).items() if name in symbols},
     }
     feeds = [{x.name: known[x.name] for x in inputs} for known in values]
@@ -51,8 +51,8 @@ def _smaller(case):
             yield _cut(case, values, outputs, [node])
     for number in range(len(case.feeds)) if len(case.feeds) > 1 else ():
         yield replace(case, feeds=[case.feeds[number]], expected=[case.expected[number]])
-    if any(case.options.values()):
-        yield replace(case, options={})
+    for dropped in filter(case.options.get, case.options):
+        yield replace(case, options={name: value for name, value in case.options.items() if name != dropped})
 
 
 def shrink(case, fails):

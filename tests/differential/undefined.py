@@ -104,6 +104,9 @@ _RULES = {
     "Mod": _divide,
     "Pow": _power,
     "ConvTranspose": _spreads,
+    # The references start from the lowest finite number.
+    "MaxPool": lambda x, **_: not np.isneginf(x.astype(F64)).any(),
+    "GlobalMaxPool": lambda x: not np.isneginf(x.astype(F64)).any(),
     "BitCast": lambda x, **_: not is_float(x.dtype) or not np.isnan(x.astype(F64)).any(),
     "ReduceProd": _product,
     "CumProd": _product,

@@ -1,0 +1,23 @@
+"""The faults that random graphs have found, each in its smallest form."""
+
+import numpy as np
+import onnx
+
+import graphkiln as gk
+
+
+def run(text, *feed, opset=21, **options):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> {text}')
+    return list(gk.compile(model, **options).run(list(feed)).values())
+
+
+def test_a_default_attribute_means_what_stating_it_does():
+    x = np.array([-3.0, 0.7])
+    leaky, hard = run("g (double[2] x) => (double[2] a, double[2] b) { a = LeakyRelu(x)  b = HardSigmoid(x) }", x)
+    assert leaky[0] == x[0] * float(np.float32(0.01))
+    assert hard[1] == x[1] * float(np.float32(0.2)) + 0.5
+
+
+def test_erf_takes_integers_in_the_opsets_that_allow_them():
+    (y,) = run("g (int32[4] x) => (int32[4] y) { y = Erf(x) }", np.array([-9, 0, 1, 9], np.int32), opset=12)
+    assert y.tolist() == [-1, 0, 0, 1]
