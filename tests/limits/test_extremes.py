@@ -20,9 +20,11 @@ X = np.float32([1, 2, 3, 4])
 
 
 def agrees(source, feed, *expected, **options):
-    results = gk.compile(source, **options).run(feed if isinstance(feed, list) else [feed])
+    model = gk.compile(source, **options)
+    results = model.run(feed if isinstance(feed, list) else [feed])
     for actual, wanted in zip(results.values(), expected, strict=True):
         assert_close(actual, np.asarray(wanted), 1e-4)
+    return model
 
 
 def highest_rank():
@@ -103,6 +105,13 @@ def a_tensor_that_grows():
     agrees(build(function, x.shape), x, np.resize([X[::-1], X], (121, 4)))
 
 
+def long_streams_that_never_meet():
+    swap = np.eye(4, dtype=np.float32)[::-1]
+    towers = [repeated(lambda net, x, w=w: net.MatMul(x, w), 501) for w in (swap, -swap)]
+    model = agrees(build(lambda net, x: [t(net, x) for t in towers], (1, 4)), X[None], [X[::-1]], [-X[::-1]], streams=2)
+    assert model.memory.arena_bytes <= 4 * 64
+
+
 def constants_too_large_to_fold():
     """They are computed when the model runs, or never."""
 
@@ -147,6 +156,7 @@ CASES = {
         shape_arithmetic,
         many_inputs_and_outputs,
         a_tensor_that_grows,
+        long_streams_that_never_meet,
         constants_too_large_to_fold,
         empty_with_huge_axes,
         offsets_past_32_bits,

@@ -1,12 +1,15 @@
 """Past a limit there is an error that names it and the place, however small the file."""
 
 import re
+import tempfile
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 from capped import as_tests
 from extreme_models import build, call, calling, in_a_branch, in_a_loop, nested_in_memory, ones, repeated, sparse
+from frontends.mindir import models as mindir
 
 import graphkiln as gk
 from graphkiln.base import limits
@@ -75,6 +78,18 @@ def check_refuses_functions_that_double():
         gk.check(MODELS["functions that double"][0]())
 
 
+def mindir_calls():
+    def nested(depth, body):
+        graphs = [f"f{level} x; {body.format(f'f{level + 1}')}" for level in range(depth)]
+        with tempfile.TemporaryDirectory() as folder:
+            model = mindir.build([*graphs, f"f{depth} x; y = Neg x"], {"x": ("float32", [1])})
+            return gk.compile(mindir.save(model, Path(folder)))
+
+    refused(partial(nested, 60, "a = {0} x; y = {0} a"), limits.NODES)
+    refused(partial(nested, limits.CALL_DEPTH + 1, "y = {} x"), limits.CALL_DEPTH)
+    assert list(nested(limits.CALL_DEPTH, "y = {} x").run([ONE]).values()) == [-1]
+
+
 def traced():
     x = np.ones(4, np.float32)
     for function, limit in (
@@ -124,6 +139,7 @@ CASES = {name: partial(refused, *case) for name, case in MODELS.items()} | {
     case.__name__: case
     for case in (
         check_refuses_functions_that_double,
+        mindir_calls,
         traced,
         products_of_symbols_at_entry,
         broadcast_inputs,

@@ -12,7 +12,7 @@ from graphkiln.llvm.linker import link
 from graphkiln.llvm.printer import print_module
 from graphkiln.runtime.native import require_room
 
-# LLVM aborts when it runs out of memory. This is about twice what it takes for a module's text.
+# LLVM aborts when it runs out of memory. This is about three times what it takes for a module's text.
 _ROOM, _ROOM_PER_CHARACTER = 32 << 20, 60
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.plan.memory import Plan
-from graphkiln.plan.program import Buffer, Contiguous, Launch, Switch, Task, Traits, While, launches
+from graphkiln.plan.program import STREAM_POOL, Buffer, Contiguous, Launch, Switch, Task, Traits, While, launches
 
 _NOBODY, _SEVERAL = -1, -2
 
@@ -123,7 +123,8 @@ def _check_traits(plan: Plan, addresses: _Addresses, values: dict[str, int]) -> 
         if isinstance(place.base, int):
             pool = plan.pools[place.base]
             wanted = {own.pool for own in (traits, *theirs)} - {"main"} or {"main"}
-            _need(wanted == {pool.name}, f"{buffer.name} is in the wrong pool")
+            in_a_part = wanted == {"main"} and pool.name.startswith(STREAM_POOL)
+            _need(wanted == {pool.name} or in_a_part, f"{buffer.name} is in the wrong pool")
             aligned = at % traits.alignment == 0 and pool.alignment % traits.alignment == 0
             # A tight group, or a fellow's pin, decides where a member lies.
             tight = (offset % traits.alignment != 0 for group in block for offset in group.offsets)

@@ -1,8 +1,9 @@
 """Giving every buffer its place: an offset in the arena of its pool, or in memory that the caller lends."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 import numpy as np
 
@@ -17,12 +18,13 @@ from graphkiln.plan.aliases import Storage, find_storage
 from graphkiln.plan.lifetimes import Lifetimes, find_lifetimes
 from graphkiln.plan.options import Options
 from graphkiln.plan.packing import Block, Piece, Problem
-from graphkiln.plan.program import KEPT_POOL, MAIN_POOL, Buffer, Program, launches
+from graphkiln.plan.program import KEPT_POOL, MAIN_POOL, STREAM_POOL, Buffer, Program, launches
 from graphkiln.plan.streams import Streams
 from graphkiln.symbolic import Dim
 
 # The search gets steps in proportion to the bytes at stake: alignment often keeps a small arena from its bound.
 _FEWEST_STEPS, _STEPS_PER_BYTE = 200_000, 200
+_MOST_CONFLICTS = 200_000
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,7 @@ def assign_memory(program: Program, streams: Streams, options: Options) -> Plan:
     _lend(storage, program, lifetimes, streams, options)
     places = {b: Place(s.host, at) for s in storage if s.host for b, at in s.offsets.items() if b is not s.host}
     pools, placements = list[Pool](), list[Placement]()
+    _separate_streams(storage, program, lifetimes, streams)
     pooled: dict[str, list[Storage]] = {MAIN_POOL: []}
     for s in storage:
         pooled.setdefault(s.pool, []).extend(() if s.host else [s])
@@ -89,7 +92,7 @@ def assign_memory(program: Program, streams: Streams, options: Options) -> Plan:
         if not bounded and (name == KEPT_POOL or any(s.pin is not None for s in own)):
             raise OptionError("a buffer can be pinned or kept only if every size is bounded. Give bounds with dims=.")
         blocks = tuple(_block(s, program, lifetimes, bounded) for s in own)
-        problem = Problem(blocks, _conflicts(own, blocks, lifetimes, streams))
+        problem = Problem(blocks, tuple(_conflicts(own, blocks, lifetimes, streams)))
         solution = _solve(problem, own)
         if bounded:
             starts = [Place(number, offset) for offset in solution.offsets]
@@ -163,19 +166,28 @@ def _users(storage: Storage, lifetimes: Lifetimes) -> list[int]:
 
 def _conflicts(
     storage: Sequence[Storage], blocks: Sequence[Block], lifetimes: Lifetimes, streams: Streams
-) -> tuple[tuple[int, int], ...]:
+) -> Iterator[tuple[int, int]]:
     """The pairs of which neither is certain to be done with before the other begins, unless their lifetimes say so."""
     if streams.count == 1 or not storage:
-        return ()
+        return
     first, last = (np.array(x).T.copy() for x in zip(*(_clocks(_users(s, lifetimes), streams) for s in storage)))
     whole = (next((p for p in block.pieces if p.size == block.size), None) for block in blocks)
     lower, upper = np.array([(p.lower, p.upper) if p else (lifetimes.end, 0) for p in whole]).T.copy()
-    pairs = []
     for a in range(len(storage)):
         settled = (last[:, a, None] <= first[:, :a]).all(0) | (last[:, :a] <= first[:, a, None]).all(0)
         settled |= np.maximum(lower[:a], lower[a]) < np.minimum(upper[:a], upper[a])
-        pairs += [(b, a) for b in np.flatnonzero(~settled).tolist()]
-    return tuple(pairs)
+        yield from ((b, a) for b in np.flatnonzero(~settled).tolist())
+
+
+def _separate_streams(storage: Sequence[Storage], program: Program, lifetimes: Lifetimes, streams: Streams) -> None:
+    """Long streams that seldom meet can share little, and their conflicts are quadratic. Each then gets an arena."""
+    if streams.count == 1:
+        return
+    main = [s for s in storage if s.pool == MAIN_POOL and not s.host and s.pin is None]
+    pairs = _conflicts(main, [_block(s, program, lifetimes, is_bounded(s.size)) for s in main], lifetimes, streams)
+    for s in main if next(islice(pairs, _MOST_CONFLICTS, None), None) else ():
+        if len(used := {streams.stream[user] for user in _users(s, lifetimes)}) == 1:
+            s.pool = f"{STREAM_POOL}{used.pop()}"
 
 
 def _stack(problem: Problem, offsets: Sequence[int]) -> tuple[list[int], list[list[int]]]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from graphkiln import symbolic as sym
 from graphkiln.plan.program import Buffer, Launch, Program
@@ -34,15 +35,19 @@ def dependencies(program: Program) -> list[set[int]]:
     return found
 
 
-@dataclass(frozen=True, eq=False)
-class _Prefix:
-    """The start of an order. `done` has a bit for each task in it, and `last` links them from the newest back."""
+# Tasks from the newest back.
+_Trail: TypeAlias = "tuple[int, _Trail] | None"
 
-    peak: int = 0
-    live: int = 0
-    done: int = 0
-    ready: tuple[int, ...] = ()
-    last: "tuple[int, _Prefix] | None" = None
+
+@dataclass(eq=False, slots=True)
+class _Prefix:
+    """The start of an order. `done` has a bit for each task in it. `ready` is its parent's until it joins the beam."""
+
+    peak: int
+    live: int
+    done: int
+    ready: list[int]
+    last: _Trail = None
 
 
 def reorder(program: Program, steps: int) -> Program:
@@ -68,14 +73,17 @@ def reorder(program: Program, steps: int) -> Program:
         dead = [b for b in used[number] if users[b] & done == users[b]]
         pairs = task.in_place if isinstance(task, Launch) else ()
         saved = max((sizes[old] for new, old in pairs if old in dead and new in sizes), default=0)
-        freed = (n for n in followers[number] if needs[n] & done == needs[n])
-        ready = tuple(sorted((*(n for n in prefix.ready if n != number), *freed)))
-        live = prefix.live + born
-        return _Prefix(
-            max(prefix.peak, live - saved), live - sum(sizes[b] for b in dead), done, ready, (number, prefix)
-        )
+        live, trail = prefix.live + born, (number, prefix.last)
+        return _Prefix(max(prefix.peak, live - saved), live - sum(sizes[b] for b in dead), done, prefix.ready, trail)
 
-    given = start = _Prefix(ready=tuple(n for n in range(count) if not needs[n]))
+    def update_ready(prefix: _Prefix) -> None:
+        assert prefix.last
+        number, done = prefix.last[0], prefix.done
+        prefix.ready = prefix.ready + [n for n in followers[number] if needs[n] & done == needs[n]]
+        prefix.ready.remove(number)
+        prefix.ready.sort()
+
+    given = start = _Prefix(0, 0, 0, [n for n in range(count) if not needs[n]])
     for number in range(count):
         given = extend(given, number)
     beam = [start]
@@ -89,8 +97,10 @@ def reorder(program: Program, steps: int) -> Program:
         beam += [p for p in [min(best.values(), key=lambda prefix: prefix.done, default=None)] if p and p not in beam]
         if not beam:
             return program
+        for prefix in beam:
+            update_ready(prefix)
     order, link = [], beam[0].last
     while link:
         order.append(program.tasks[link[0]])
-        link = link[1].last
+        link = link[1]
     return replace(program, tasks=tuple(reversed(order)))

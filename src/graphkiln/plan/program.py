@@ -14,6 +14,8 @@ from graphkiln.kernel import Function
 from graphkiln.symbolic import Dim, Shape
 
 MAIN_POOL, KEPT_POOL = "main", abi.KEPT_POOL
+# With a number: the part of the main pool that one stream has to itself.
+STREAM_POOL = "main, stream "
 
 
 @dataclass(frozen=True, eq=False)

@@ -201,6 +201,11 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     return Expr(total) if any(total) else total.get((), 0)
 
 
+def sum_of(parts: Iterable[Dim]) -> Dim:
+    """Like `sum`, which takes quadratic time."""
+    return _collect(term for part in parts for term in _terms(part).items())
+
+
 # Ranges and proofs
 
 

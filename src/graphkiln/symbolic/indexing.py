@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from graphkiln.symbolic.expr import Atom, Call, Dim, Expr, Shape, Symbol, divide, maximum, minimum, split_linear
+from graphkiln.symbolic.expr import Atom, Call, Dim, Expr, Shape, Symbol, divide, maximum, minimum, split_linear, sum_of
 
 # The size that cost rules assume for a symbol whose value is unknown at compile time.
 TYPICAL_SIZE = 128
@@ -39,15 +39,15 @@ def substitute(x: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     """Replace symbols, all at once, and simplify."""
     if not isinstance(x, Expr) or x.free.isdisjoint(values):
         return x
-    total: Dim = 0
+    terms = []
     for monomial, factor in x.terms.items():
-        total += factor * product(_substitute_atom(atom, values) for atom in monomial)
-    return total
+        kept = tuple(atom for atom in monomial if atom.free.isdisjoint(values))
+        changed = (_substitute_atom(atom, values) for atom in monomial if not atom.free.isdisjoint(values))
+        terms.append(product(changed) * (Expr({kept: factor}) if kept else factor))
+    return sum_of(terms)
 
 
 def _substitute_atom(atom: Atom, values: Mapping[Symbol, Dim]) -> Dim:
-    if atom.free.isdisjoint(values):
-        return atom.expr
     if isinstance(atom, Symbol):
         return values[atom]
     assert isinstance(atom, Call)

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Set
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 
 import graphkiln.frontends.mindir.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
+from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.frontends.findings import Finding, refuse_operators
 from graphkiln.frontends.mindir.binding import may_draw, may_write
@@ -38,6 +40,7 @@ def import_model(source: str | os.PathLike[str], signature: Signature) -> Graph:
 def _import(program: Program, signature: Signature) -> Graph:
     nodes = program.nodes
     refuse_operators(missing_operators(program))
+    refuse_excess(program)
     operators = {node.operator for node in nodes if node.operator}
     learns = any(map(_LEARNS.search, operators)) or any(node.origin.startswith("Gradients/") for node in nodes)
     # References pass through calls and tuples, so the sure way to find which are assigned to is to run the model.
@@ -45,6 +48,24 @@ def _import(program: Program, signature: Signature) -> Graph:
     graph, written = translate_program(program, signature, possible, possible)
     needed = {*written, *(program.parameters if learns and written - {DRAWS} else ())}
     return graph if needed == possible else translate_program(program, signature, needed, written)[0]
+
+
+def refuse_excess(program: Program) -> None:
+    """Count the nodes that direct calls expand into, without expanding them. The interpreter counts the rest."""
+    sizes: dict[str, int] = {}
+
+    def count(name: str, depth: int) -> None:
+        limits.check_depth(calls=depth)
+        sizes[name] = total = 0  # A call back into it is a loop.
+        for node in program.functions[name].nodes.values():
+            callee = node.inputs[0] if node.operator is None and node.inputs else ""
+            with nullcontext() if depth else within(node.place):
+                if callee in program.functions and callee not in sizes:
+                    count(callee, depth + 1)
+                limits.check_nodes(total := total + 1 + sizes.get(callee, 0))
+        sizes[name] = total
+
+    count(program.main.name, 0)
 
 
 def missing_operators(program: Program) -> list[Finding]:
@@ -57,6 +78,7 @@ def possible_variables(program: Program) -> set[str]:
     return keys | {DRAWS} if any(map(may_draw, operators)) else keys
 
 
+@limits.counting(reading=True)
 def translate_program(
     program: Program, signature: Signature, keys: Set[str], writable: Set[str], **fields: Any
 ) -> tuple[Graph, set[str]]:
