@@ -27,7 +27,7 @@ from graphkiln.base.errors import UnforeseenError
 from graphkiln.kernel.values import OUT_OF_BOUNDS
 
 _SPARE_BYTES = 3 << 29
-_CPU_SECONDS, _WALL_SECONDS = 10, 300
+_CPU_SECONDS, _WALL_SECONDS = 30, 300
 
 
 def make_mutant(name, number):

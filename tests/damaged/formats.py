@@ -7,13 +7,14 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 from damaged.graph_samples import mindir_sample, mindir_samples, mutate_mindir, mutate_onnx, onnx_sample, onnx_samples
-from damaged.mutations import mutate_bytes, mutate_json, mutate_text
+from damaged.mutations import integer, mutate_bytes, mutate_json, mutate_text
 from small_models import compiled, dense, parse
 
 import graphkiln as gk
@@ -96,6 +97,9 @@ def _structured(sample, mutate):
 
 def _use_source(path, feed, random, deep):
     """Generating code takes a hundred times as long as reading, so NumPy picks out the graphs that most need it."""
+    if random.random() < 0.25:
+        with suppress(gk.KilnError):
+            str(gk.check(path))
     graph = read_source(path, Signature())
     if (deep and len(graph.nodes) < _LARGEST_GRAPH) or _is_suspect(graph):
         return _run(gk.compile(path, checked=not deep or random.random() < 0.5), feed, random)
@@ -251,14 +255,29 @@ def _programs():
     return [file.getvalue()]
 
 
+def _mutate_argument(random, text):
+    """PyTorch does not infer shapes again as it loads, so a node's arguments reach graphkiln as they are."""
+    program = json.loads(text)
+    argument = random.choice(random.choice(program["graph_module"]["graph"]["nodes"])["inputs"])
+    number, numbers = integer(random), [integer(random) for _ in range(random.randrange(4))]
+    own = {"as_int": number, "as_ints": numbers}
+    others = own | {"as_none": True, "as_float": 1.5, "as_tensor": {"name": "input"}}
+    kind = next((x for x in own if x in argument["arg"] and random.random() < 0.8), random.choice(list(others)))
+    argument["arg"] = {kind: others[kind]}
+    return json.dumps(program)
+
+
 def _mutate_archive(random, data):
     with zipfile.ZipFile(io.BytesIO(data)) as old, zipfile.ZipFile(file := io.BytesIO(), "w") as new:
         chosen = random.choice([name for name in old.namelist() if name.endswith("model.json")] * 9 + old.namelist())
         for name in old.namelist():
             contents = old.read(name)
-            if name == chosen:
-                is_json = name.endswith(".json")
-                contents = json.dumps(mutate_json(random, json.loads(contents))) if is_json else contents[:-4]
+            if name == chosen and name.endswith("model.json") and random.random() < 0.6:
+                contents = _mutate_argument(random, contents)
+            elif name == chosen and name.endswith(".json"):
+                contents = json.dumps(mutate_json(random, json.loads(contents)))
+            elif name == chosen:
+                contents = contents[:-4]
             new.writestr(name, contents)
     return file.getvalue()
 

@@ -12,6 +12,7 @@ from frontends.mindir.models import FIXTURES
 from node_cases import load_cases
 from onnx import AttributeProto, defs, helper, numpy_helper
 from single_node import Fed, model_of
+from small_models import floats, parse
 
 import graphkiln.frontends.onnx.operators  # noqa: F401 (fills the registry)
 from graphkiln.frontends.mindir.messages import Model
@@ -59,6 +60,29 @@ def _contributed():
     return [model_of(f"com.microsoft.{name}", operands, **attributes) for name, operands, attributes in nodes]
 
 
+def _composed():
+    """What no model of one node has: a function, a sparse weight, nested regions, and layers that fuse."""
+    weights = {"w": floats(4, 2, 3, 3), "v": floats(4), "m": floats(36, 5), "s": np.array([0, -1])}
+    network = """g (float[1, 2, 8, 8] x) => (float[1, 5] y) {
+        c = Conv<strides = [1, 1], pads = [0, 0, 0, 0]>(x, w, v) a = Abs(v) n = BatchNormalization(c, v, v, v, a)
+        r = Relu(n) p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(r)
+        f = Reshape(p, s) z = Gemm(f, m) y = Softmax(z)
+    }"""
+    nested = """g (float[n, 3] x, int64 k) => (float[n, 3] y, float[t, n, 3] all) {
+        y, all = Loop(k, , x) <body = b (int64 i, bool go, float[n, 3] v) => (bool on, float[n, 3] w, float[n, 3] z) {
+            on = Identity(go) odd = Cast<to = 9>(i) z = our.scale<by = 2.0>(v)
+            w = If(odd) <then_branch = t () => (p) { p = Add(v, x) }, else_branch = e () => (q) { q = Mul(z, sparse) }>
+        }>
+    }
+    <domain: "our", opset_import: ["" : 18]>
+    scale <by> (a) => (b) { c = Constant<value_float: float = @by>() b = Mul(a, c) }
+    """
+    (model := parse(nested)).opset_import.add(domain="our", version=1)
+    parts = numpy_helper.from_array(floats(2), "sparse"), numpy_helper.from_array(np.array([0, 2]))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [3]))
+    return [(parse(network, **weights), {"x": floats(1, 2, 8, 8)}), (model, {"x": floats(2, 3), "k": np.array(3)})]
+
+
 @cache
 def onnx_samples():
     """Models with their feeds, in one list for each operator."""
@@ -74,7 +98,9 @@ def onnx_samples():
         ):
             groups[model.graph.node[-1].domain, model.graph.node[-1].op_type].append((model, feed))
     # An operator with many cases has many attributes.
-    return [group for _, group in sorted(groups.items()) for _ in range(min(len(group) // 4 + 1, 4))]
+    return [group for _, group in sorted(groups.items()) for _ in range(min(len(group) // 4 + 1, 4))] + [
+        _composed()
+    ] * 30
 
 
 def onnx_sample(random):
