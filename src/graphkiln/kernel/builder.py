@@ -43,6 +43,9 @@ class Builder:
         self._failures: list[Any] = []
         # Results that can be used again here: those of this block and the blocks round it.
         self._known: dict[Any, Reg] = {}
+        # For symbols that nothing has bound: how to load one, where in the body that goes, and those that have been.
+        self._load: Callable[[Symbol], Reg] | None = None
+        self._loads_end, self._loaded = 0, dict[Symbol, Reg]()
         # What symbols were bound to before this block bound them again.
         self._hidden: dict[Symbol, Reg] = {}
 
@@ -107,6 +110,21 @@ class Builder:
             self._hidden.setdefault(name, self._known[name])
         self._known[name] = value
 
+    def bind_lazily(self, load: Callable[[Symbol], Reg]) -> None:
+        """Load here, outside any block, whichever unbound symbols later code uses. A model may have thousands."""
+        self._load, self._loads_end = load, len(self._body)
+
+    def _symbol(self, name: Symbol) -> Reg:
+        if name in self._known or not self._load:
+            return self._known[name]
+        if name not in self._loaded:
+            outer, self._block, self._known = (self._block, self._known), [], {}
+            self._loaded[name] = self._load(name)
+            self._body[self._loads_end : self._loads_end] = self._block
+            self._loads_end += len(self._block)
+            self._block, self._known = outer
+        return self._loaded[name]
+
     def compute(self, x: Dim, values: Mapping[Symbol, Reg]) -> Reg:
         """The value of an expression. `values`, which may be vectors, take precedence over bound symbols."""
         if not isinstance(x, Expr):
@@ -124,7 +142,7 @@ class Builder:
 
     def _atom(self, atom: sym.Atom, values: Mapping[Symbol, Reg]) -> Reg:
         if isinstance(atom, Symbol):
-            return values[atom] if atom in values else self._known[atom]
+            return values[atom] if atom in values else self._symbol(atom)
         assert isinstance(atom, sym.Call)
         a, b = self.compute(atom.a, values), self.compute(atom.b, values)
         if atom.op in ("min", "max"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64, U8, DType
@@ -30,6 +31,11 @@ class Context:
     # Whether a kernel is a link of a chain, and gets a range of rows in the place of a chunk.
     banded: bool = False
 
+    @cached_property
+    def numbers(self) -> dict[Symbol, int]:
+        """The place of each symbol among its kind, inverted for a measured one."""
+        return {s: n for n, s in enumerate(self.symbols)} | {s: ~n for n, s in enumerate(self.measured)}
+
 
 class Shell:
     """A kernel being built. Its arguments are the address of the symbols' values, and then each operand's."""
@@ -39,11 +45,13 @@ class Shell:
         self.k = k = Builder(name, checked=context.target.checked)
         arguments, self._chunk, self._scratch = k.pointer(ADDRESS), k.parameter(I64), k.pointer(U8)
         values = Pointer(arguments[0], I64)
-        for number, symbol in enumerate(context.symbols):
-            k.bind(symbol, values[number])
         self.frame = values + -abi.Frame.SLOTS
-        for number, symbol in enumerate(context.measured):
-            k.bind(symbol, follow(self.frame[abi.Frame.MEASURED])[number])
+
+        def load(symbol: Symbol) -> Reg:
+            number = context.numbers[symbol]
+            return values[number] if number >= 0 else follow(self.frame[abi.Frame.MEASURED])[~number]
+
+        k.bind_lazily(load)
         self.operands = [Pointer(arguments[n], x.dtype.storage).within(x.size) for n, x in enumerate(operands, 1)]
         self._chunks: Dim = 1
         self._scratch_bytes: Dim = 0
