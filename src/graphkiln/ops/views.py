@@ -8,6 +8,7 @@ from itertools import accumulate
 import numpy as np
 
 from graphkiln import symbolic as sym
+from graphkiln.base import limits
 from graphkiln.base.dtypes import I64, Array, DType
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Op, Parameter, Type, Value
@@ -22,7 +23,7 @@ _PLAIN_LENGTH = 40
 # How exporters spell the end of a slice that has none.
 _NO_END = (1 << 31) - 1
 # No axis is this long, so such a step takes one element. Dividing by it could overflow in generated code.
-_ENDLESS_STEP = 1 << 48
+_ENDLESS_STEP = limits.ELEMENTS
 
 
 @lru_cache(maxsize=1 << 12)
