@@ -31,10 +31,12 @@ _EXACT = set(
 # Exact, but for the sign of a zero.
 _CHOOSING = set(
     """Relu Max Min Clip Sign ReduceMax ReduceMin MaxPool GlobalMaxPool TopK Unique Trilu ArgMax ArgMin Hardmax OneHot
-    ThresholdedRelu NonZero EyeLike Dropout MaxUnpool""".split()
+    ThresholdedRelu NonZero EyeLike Dropout MaxUnpool Mod""".split()
 )
 # Each result is accurate for its own size. Any other operator's are only so for the size of its largest.
 _RELATIVE = set("Exp Log Pow Sinh Cosh Tanh Asin Atan Asinh Atanh Expm1 Log1p Softsign LeakyRelu PRelu Erf".split())
+# Functions of one element, which have no sum that could cancel: noise in their operands would excuse too much.
+_POINTWISE = _RELATIVE | set("Sin Cos Tan Acos Acosh Sigmoid Softplus Mish Elu Selu Celu Gelu Swish".split())
 _NOISY_RUNS = 24
 COMPILED = ("optimised", "unoptimised")
 
@@ -107,7 +109,11 @@ def _noisy(step, rng):
         if x is None or x.dtype not in FLOATS:
             return x
         wide, size = x.astype(F64), max(_rounding(x.dtype), _rounding(F32) * (op in SINGLE_PRECISION))
-        noise = size * rng.uniform(-1, 1, x.shape) * (np.abs(wide) + floor * (_largest(wide) or op.endswith("Window")))
+        noise = (
+            size
+            * rng.uniform(-1, 1, x.shape)
+            * (np.abs(wide) + floor * max(_largest(wide), op.endswith(("Window", "Gelu", "GeGLU"))))
+        )
         noise += rng.uniform(-1, 1, x.shape) * float(limits(x.dtype).smallest_subnormal) * 2
         return np.asarray(np.where(np.isfinite(wide), wide + noise, wide)).astype(x.dtype)
 
@@ -120,7 +126,8 @@ def _noisy(step, rng):
             results = step(node, arrays, opset)
             return [np.where((y == 0) & (rng.random() < 0.5), -y, y) if y.dtype in FLOATS else y for y in results]
         try:
-            results = step(node, [shaken(x, op) for x in arrays] if rng.random() < 0.7 else arrays, opset)
+            shakes = op not in _POINTWISE and rng.random() < 0.7
+            results = step(node, [shaken(x, op) for x in arrays], opset) if shakes else None
         except UndefinedError:
             results = None
         plain = step(node, arrays, opset)

@@ -7,6 +7,7 @@ from differential.recipes import recipe
 from differential.recipes.reductions import batch_norm, weights
 from differential.recipes.shapes import concat
 from differential.recipes.windows import conv, image, pool
+from differential.undefined import has_no_minus_infinity, require
 
 
 def real(g, ranks=(1, 2, 2, 3, 3, 4)):
@@ -47,6 +48,7 @@ def layer_norm(g, op):
 @recipe("gelu gelu_tanh", 0.7)
 def gelu(g, op):
     x = real(g)
+    require(all(map(has_no_minus_infinity, x.arrays)))
     if op == "gelu":
         root = nearly(g, math.sqrt(2), 1.4, -math.sqrt(2))
         curve = g.op("Erf", g.op("Div", x, g.known(root, x.dtype)) if g.chance() else either_way(g, "Mul", x, 1 / root))
