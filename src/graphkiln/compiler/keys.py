@@ -58,7 +58,7 @@ def _read(value: Any) -> Any:
         return value
     try:
         with open_to_read(value) as file:  # never a pipe, which can be read only once
-            return hashlib.file_digest(file, "sha256").digest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").digest()
     except OSError as error:
         raise NoKeyError(error) from None
 

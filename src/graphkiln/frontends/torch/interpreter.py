@@ -13,7 +13,7 @@ from torch import fx
 
 from graphkiln import ops
 from graphkiln.base.dtypes import BOOL
-from graphkiln.base.errors import ModelError, within
+from graphkiln.base.errors import ModelError, last_resort, within
 from graphkiln.frontends.adapters import Adapter, Mode
 from graphkiln.frontends.custom import UserAdapter
 from graphkiln.frontends.findings import Finding, refuse_operators
@@ -135,7 +135,8 @@ def _call(node: fx.Node, values: dict[fx.Node, Any], context: Context) -> Any:
     }
     if isinstance(node.target, torch._ops.OpOverload) and "assert" not in name_of(node):
         args = [as_tensor(x) if isinstance(x, Condition) else x for x in args]
-    return adapter(*args, **kwargs, **{name: special[name]() for name in _keywords(adapter) if name in special})
+    with last_resort():
+        return adapter(*args, **kwargs, **{name: special[name]() for name in _keywords(adapter) if name in special})
 
 
 @functools.cache
