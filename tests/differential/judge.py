@@ -6,7 +6,6 @@ then either's result will do. Or the graph may magnify rounding: the reference i
 a rounding on each inexact node, and a result must lie among what those runs give.
 """
 
-import re
 import traceback
 from dataclasses import dataclass
 
@@ -48,8 +47,6 @@ class Verdict:
 
 
 PASSES = ("agreed", "disputed", "ill-conditioned", "documented")
-# The valid graphs that docs/onnx.md says are refused.
-_DOCUMENTED = re.compile("constants=")
 
 
 def _rounding(dtype):
@@ -139,14 +136,12 @@ def _noisy(step, rng):
 
 def _outside(ours, samples):
     """The elements that the spread of the samples does not explain."""
-    if not is_float(ours.dtype):
-        stack = np.stack(samples).astype(samples[0].dtype if samples[0].dtype.kind in "iub" else F64)
-        return np.asarray((ours < stack.min(0)) | (ours > stack.max(0)))
     stack, value = np.stack(samples).astype(F64), ours.astype(F64)
     settled = np.all(stack == stack[0], 0) | np.all(np.isnan(stack), 0) | np.all(np.isfinite(stack), 0)
     # Near a pole, noise changes even the sign, and the exact result may be of any size.
     settled &= ~((stack.min(0) < 0) & (stack.max(0) > 0) & (np.abs(stack).max(0) > 1e3 * np.median(np.abs(stack))))
-    near = np.abs(value - stack[0]) <= 3 * np.ptp(stack, axis=0)
+    spread = np.ptp(stack, axis=0)
+    near = (np.abs(value - stack[0]) <= 3 * spread) & (spread > 0)
     return np.asarray(wrong_elements(ours, samples[0]) & settled & ~(near & np.isfinite(value)))
 
 
@@ -196,13 +191,19 @@ def _appeal(case, feed, ours, exact):
     return Verdict("front end", f"{blamed[0]} => {wrong}") if blamed else Verdict("mismatch", wrong)
 
 
+def _is_documented(case, refusal):
+    """docs/onnx.md says that no input may decide a rank, and that a symbol that is 0 does not broadcast with a 1."""
+    is_empty = any(not y.size for results in case.expected for y in results)
+    return "constants=" in refusal or (is_empty and "cannot broadcast" in refusal and "max(" in refusal)
+
+
 def judge(case, ways=COMPILED):
     exact, verdict, accepted = _exact_outputs(case.model.graph), Verdict("agreed"), list(case.expected)
     for way in ways:
         try:
             results = run_interpreted(case) if way == "interpreted" else run_compiled(case, way == "optimised")
         except gk.KilnError as error:
-            return Verdict("documented" if _DOCUMENTED.search(str(error)) else "refusal", f"{way}: {error}")
+            return Verdict("documented" if _is_documented(case, str(error)) else "refusal", f"{way}: {error}")
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             return Verdict("exception", f"{way}: {error!r} in {place.name}, {place.filename}:{place.lineno}")
