@@ -2,8 +2,10 @@
 
 import numpy as np
 import pytest
-from oracle import check, graph_of, kinds, normal
+from oracle import check, graph_of, kinds, normal, steps
+from small_models import parse
 
+import graphkiln as gk
 from graphkiln import ops, passes
 from graphkiln.graph import print_graph
 from graphkiln.ops import Window
@@ -84,3 +86,13 @@ def test_a_chain_of_scales_longer_than_pythons_stack():
         return x
 
     check(function, normal(5), checked=False)
+
+
+def test_every_source_node_that_works_is_named_by_its_kernel():
+    text = """g (float[8, 16] x) => (float[8, 16] y) {
+        [query] q = MatMul(x, a) [key] k = MatMul(x, b) [value] v = MatMul(x, c)
+        [turn] t = Transpose(k) [scores] s = MatMul(q, t) [soft] p = Softmax(s) [mix] y = MatMul(p, v)
+    }"""
+    model = gk.compile(parse(text, **{name: normal(16, 16, seed=n) for n, name in enumerate("abc")}))
+    named = [{*step.nodes, *step.absorbed} for step in steps(model)]
+    assert named == [{"query", "key", "value", "turn"}, {"scores", "soft", "mix"}]

@@ -127,6 +127,8 @@ class Step:
     outputs: tuple[Operand, ...] = ()
     # From the outermost in.
     within: tuple[Block, ...] = ()
+    # Further source nodes whose work it does, although passes left nothing of their own: views, or parts of attention.
+    absorbed: tuple[str, ...] = ()
 
 
 @record

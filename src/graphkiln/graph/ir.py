@@ -75,13 +75,17 @@ class Parameter(Op):
 
 
 class Node:
-    """An op applied to operands. `origin` is the name of the source model's node that it came from."""
+    """An op applied to operands.
 
-    __slots__ = ("inputs", "op", "origin", "outputs")
+    `origin` is the name of the source model's node that it came from, and `absorbed` has those that passes merged in.
+    """
+
+    __slots__ = ("absorbed", "inputs", "op", "origin", "outputs")
 
     def __init__(self, op: Op, inputs: Iterable[Value] = ()) -> None:
         self.op, self.inputs = op, tuple(inputs)
         self.origin: str | None = None
+        self.absorbed: frozenset[str] = frozenset()
         types = op.infer(*self.inputs)
         self.outputs = tuple(Value(self, t.dtype, t.shape) for t in (types if isinstance(types, tuple) else [types]))
         limits.count_primitive()

@@ -1,10 +1,11 @@
 """The one traversal that every pass is written on."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from graphkiln import ops
-from graphkiln.graph import Graph, Node, Op, Value, label_new_nodes
+from graphkiln.graph import Graph, Node, Op, Parameter, Value, label_new_nodes
 from graphkiln.ops.movement import gather_at
 
 # Given a node whose operands are rewritten already, and the node that it was, give its replacement or None.
@@ -28,7 +29,24 @@ def rewrite(graph: Graph, rule: Rule, nested: bool = True) -> Graph:
         label_new_nodes(results, old.origin or old.op.label)
         new.update(zip(old.outputs, results))
     outputs, effects, measures = (tuple(new[x] for x in xs) for xs in (graph.outputs, graph.effects, graph.measures))
-    return replace(graph, outputs=outputs, effects=effects, measures=measures)
+    result = replace(graph, outputs=outputs, effects=effects, measures=measures)
+    _hand_on_names(graph, result, new)
+    return result
+
+
+def _hand_on_names(before: Graph, after: Graph, new: Mapping[Value, Value]) -> None:
+    """Give the names of a node to the one that now makes its result or, if none does, to the heir of a reader."""
+    live, heirs, names = set(after.nodes), dict[Node, Node](), defaultdict[Node, set[str]](set)
+    for old in reversed(before.nodes):
+        maker = ops.source_of(new[old.outputs[0]]).node if old.outputs else None
+        if maker is None or isinstance(maker.op, ops.Constant | ops.Sizes) or isinstance(old.op, Parameter):
+            continue
+        if heir := maker if maker in live and not isinstance(maker.op, Parameter) else heirs.get(old):
+            heirs.update((x.node, heir) for x in old.inputs)
+            if heir is not old and (old.absorbed or old.origin != heir.origin):
+                names[heir].update(old.absorbed, filter(None, [old.origin]))
+    for heir, gained in names.items():
+        heir.absorbed |= gained
 
 
 def _rebuild(op: Op, inputs: Sequence[Value]) -> Sequence[Value]:

@@ -30,6 +30,7 @@ class Kernel:
     loops: tuple[str, ...]
     refusals: tuple[Refusal, ...]
     stream: int
+    absorbed: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -115,4 +116,5 @@ def _kernel(step: Step) -> Kernel:
         step.loops,
         step.refusals,
         step.stream,
+        step.absorbed,
     )

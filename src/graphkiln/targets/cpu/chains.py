@@ -129,6 +129,7 @@ def join_launches(chain: Chain, parts: Sequence[Launch], context: Context) -> La
         kind=" ".join(step.kind for step in steps),
         strategy=kernel.strategy,
         nodes=tuple(dict.fromkeys(node for step in steps for node in step.nodes)),
+        absorbed=tuple(dict.fromkeys(node for step in steps for node in step.absorbed)),
         flops=sum(step.flops for step in steps),
         bytes_moved=sum(step.bytes_moved for step in steps) - 2 * sum(buffer.size for buffer in handed),
         failures=failures,

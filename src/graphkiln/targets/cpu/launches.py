@@ -57,7 +57,10 @@ def group_launches(
         if nest is built.parts[-1][1]:
             followed = None if built.order is None else Schedule(name, built.order, built.tile)
             refusals = tuple(dict.fromkeys(Refusal(n.origin or n.op.label, why) for n, why in group.refusals))
-            step = replace(step, flops=flops, schedule=followed, loops=built.listing, refusals=refusals)
+            absorbed = tuple(sorted({name for node in group.nodes for name in node.absorbed}.difference(nodes)))
+            step = replace(
+                step, absorbed=absorbed, flops=flops, schedule=followed, loops=built.listing, refusals=refusals
+            )
         reads, writes = tuple(arguments[n] for n in loaded), tuple(arguments[store.operand] for store in nest.stores)
         pairs = ((arguments[result], arguments[operand]) for result, operand in _in_place(nest, own))
         in_place = tuple((result, operand) for result, operand in pairs if reads.count(operand) == 1)

@@ -79,6 +79,7 @@ def _kernel(step: Step, sizes: Mapping[str, int]) -> dict[str, Any]:
         "kind": step.kind,
         "strategy": step.strategy,
         "nodes": step.nodes,
+        "absorbed": step.absorbed,
         "stream": step.stream,
         "flops": figure(step.flops, sizes),
         "bytes": figure(step.bytes_moved, sizes),

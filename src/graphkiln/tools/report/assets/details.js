@@ -51,6 +51,7 @@ class DetailsView {
       element("dl.figures", figuresOf(kernel).map(figure)),
       kernel.ofBandwidth > 1 && element("p.soft", "It outruns main memory, so its data was in a cache."),
       listing("Source nodes", kernel.nodes, (node) => element("span.mono", node)),
+      listing("Merged into them", kernel.absorbed, (node) => element("span.mono", node)),
       listing("Not fused with", kernel.refusals, (refusal) => this.refusal(kernel, ...refusal)),
       listing("Reads", kernel.inputs, pair),
       listing("Weights", kernel.weights, pair),

@@ -4,7 +4,7 @@ function followSearch() {
   const box = $("#search");
   const textOf = (kernel) => {
     const tensors = [...kernel.inputs, ...kernel.weights, ...kernel.outputs].map(([name]) => name);
-    return [kernel.kind, kernel.group, ...kernel.nodes, ...tensors].join("\n").toLowerCase();
+    return [kernel.kind, kernel.group, ...kernel.nodes, ...kernel.absorbed, ...tensors].join("\n").toLowerCase();
   };
   const search = () => {
     const words = box.value.trim().toLowerCase();

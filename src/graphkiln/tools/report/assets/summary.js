@@ -47,7 +47,7 @@ function tiles() {
   const [arena, bound] = [sum(own, (pool) => pool.arena), sum(own, (pool) => pool.bound)];
   const unknown = own.some((pool) => pool.arena === null);
   const excess = arena > bound && bound ? `${percent(arena / bound - 1)} over its lower bound` : "at its lower bound";
-  const nodes = new Set(kernels.flatMap((kernel) => kernel.nodes)).size;
+  const nodes = new Set(kernels.flatMap((kernel) => [...kernel.nodes, ...kernel.absorbed])).size;
   const once = data.graph.blocks.length ? ", each kernel once" : "";
   return [
     profile
