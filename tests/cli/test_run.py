@@ -59,7 +59,7 @@ def test_awkward_output_names_survive(cli, names):
         ("dense.kiln -i empty.npz", "cannot read empty.npz"),
         ("dense.kiln -i cut.npz", "cannot read cut.npz"),
         ("dense.kiln -i x=cut.npy", "cannot read cut.npy"),
-        ("dense.kiln -i x=x.npz", "cannot read x.npz as an .npy file"),
+        ("dense.kiln -i x=x.npz", "x.npz is not an .npy file but an .npz file"),
         ("dense.kiln -i objects.npz", "pickled objects"),
         ("dense.kiln -i x=objects.npy", "pickled objects"),
         ("dense.kiln -i x=doubles.npy", "must be float32, not float64"),

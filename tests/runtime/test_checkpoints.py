@@ -85,7 +85,7 @@ def test_bad_files_change_nothing(path):
         whole, before = path.read_bytes(), dict(executor.variables)
         for contents in (b"", whole[:5], whole[:40], whole[:-1], b"PK\3\4" * 50):
             path.write_bytes(contents)
-            with pytest.raises(gk.FileError, match="cut short, damaged or not"):
+            with pytest.raises(gk.FileError, match="not a safetensors file"):
                 executor.load_checkpoint(path)
         save_file(before, path, {"graphkiln.checkpoint": "2"})
         with pytest.raises(gk.FileError, match="version 2"):

@@ -5,7 +5,7 @@ import os
 import re
 import stat
 from enum import Enum
-from typing import BinaryIO
+from io import BufferedReader
 
 from graphkiln.base.errors import FileError
 from graphkiln.base.files import local_path
@@ -84,12 +84,12 @@ def impostor(data: bytes, wanted: Kind) -> str | None:
     return f"not {wanted.title} but {found.title}. {found.advice}"
 
 
-def open_to_read(path: str | os.PathLike[str], pipes: bool = False) -> BinaryIO:
+def open_to_read(path: str | os.PathLike[str], pipes: bool = False) -> BufferedReader:
     """Like `open`, but it never waits, and refuses what has no end. A pipe that nothing writes to reads as empty."""
-    if "\0" in os.fsdecode(path):
-        raise OSError(errno.EINVAL, "its name has a null character")
-    path = local_path(path)
-    mode = os.stat(path).st_mode  # first, since merely opening a device can act on it
+    try:
+        mode = os.stat(path := local_path(path)).st_mode  # first, since merely opening a device can act on it
+    except ValueError as error:
+        raise OSError(errno.EINVAL, f"no file can have that name ({error})") from None
     if stat.S_ISDIR(mode):
         raise OSError(errno.EISDIR, "it is a directory, not a file")
     if not stat.S_ISREG(mode) and not (pipes and stat.S_ISFIFO(mode)):

@@ -76,8 +76,14 @@ class Lazy(Rearrangement):
 
 
 def constant(data: Any, dtype: DType | None = None) -> Value:
-    with np.errstate(over="ignore"):
-        return Node(Constant(np.asarray(data, dtype.numpy if dtype else None))).outputs[0]
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(data, dtype.numpy if dtype else None)
+    except (OverflowError, ValueError):
+        if not isinstance(data, int | float):
+            raise
+        raise ModelError(f"{data} is not a value of {dtype}") from None
+    return Node(Constant(array)).outputs[0]
 
 
 def sizes(items: Iterable[Dim], shape: Shape | None = None, dtype: DType = I64) -> Value:

@@ -221,11 +221,7 @@ def lift(x: Operand, dtype: DType | None = None) -> Value:
         return cast(sizes([x], ()), dtype or I64)
     if not isinstance(x, Real | np.generic | np.ndarray):
         raise ModelError(f"it needs a tensor or a number, not {x!r}")
-    dtype = dtype or (BOOL if isinstance(x, bool) else I64 if isinstance(x, int) else F32)
-    try:
-        return constant(x, dtype)
-    except (OverflowError, ValueError):
-        raise ModelError(f"{x} is not a value of {dtype}") from None
+    return constant(x, dtype or (BOOL if isinstance(x, bool) else I64 if isinstance(x, int) else F32))
 
 
 def elementwise(function: str, *operands: Operand) -> Value:
