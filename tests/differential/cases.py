@@ -12,6 +12,7 @@ from differential.undefined import UndefinedError
 from onnx import helper
 
 INPUT_OPTIONS = ("strided", "mapped", "donate")
+_SKIPS_OUTPUTS = ("RNN", "GRU", "LSTM")
 _OPSETS = [*range(7, 30), *range(13, 30), *range(18, 30)]
 
 
@@ -78,11 +79,14 @@ def generate(seed):
 
 def _finish(g):
     read, made = names_read(g.nodes), {name for node in g.nodes for name in node.output}
-    results = [y for y in g.pool if y.name in made]
-    outputs = [y for y in results if (y.name not in read and g.chance(0.95)) or y is results[-1] or g.chance(0.08)]
+    results = [y for y in dict.fromkeys(g.pool) if y.name in made]
+    outputs = [y for y in results if (y.name not in read and g.chance(0.85)) or y is results[-1] or g.chance(0.08)]
     outputs += [x for x in g.inputs + g.stored if g.chance(0.01)]
     if g.chance(0.05):
         outputs.append(g.op("Identity", g.choice(outputs)))
+    needed = read | {y.name for y in outputs}
+    for node in (node for node in g.nodes if node.op_type in _SKIPS_OUTPUTS and needed & set(node.output)):
+        node.output[:] = [name if name in needed else "" for name in node.output]
     names, ranges = {}, {}
 
     def declare(x):

@@ -150,7 +150,7 @@ def _appeal(case, feed, ours, exact):
     graph, sides, blamed = case.model.graph, {}, []
 
     def arbitrated(node, arrays, opset):
-        if (key := node.output[0]) in sides:
+        if (key := tuple(node.output)) in sides:
             return next(
                 (y for name, y in opinions(node, arrays, opset) if name == sides[key][1]), None
             ) or first_opinion(node, arrays, opset)
@@ -166,7 +166,7 @@ def _appeal(case, feed, ours, exact):
         return found[0]
 
     def settled(node, arrays, opset):
-        return (arbitrated if node.output[0] in sides else first_opinion)(node, arrays, opset)
+        return (arbitrated if tuple(node.output) in sides else first_opinion)(node, arrays, opset)
 
     def outputs(step):
         values = evaluate(graph, feed, case.opset, step)

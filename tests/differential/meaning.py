@@ -8,7 +8,7 @@ import onnx
 from differential.arrays import BF16, F16, F32, F64, FLOATS, code_of
 from differential.flow import FLOW
 from differential.spec import BY_THE_SPEC
-from differential.undefined import UndefinedError, check_defined
+from differential.undefined import UndefinedError, check_defined, require
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -77,6 +77,9 @@ def _widened(node, arrays, wider):
 
 
 def by_reference(node, arrays, opset):
+    if node.op_type in ("RNN", "GRU", "LSTM"):
+        ignored = {"clip", "activations", "input_forget"} & set(attributes_of(node))
+        require(not ignored and all(x is None for x in arrays[4:5]), "onnx.reference ignores these, and lengths")
     arrays = _widened(node, arrays, dict.fromkeys(FLOATS, F64))
     if not node.domain and (own := BY_THE_SPEC.get(node.op_type)):
         results = own(opset, *arrays, **attributes_of(node))

@@ -23,7 +23,7 @@ def _cut(case, values, outputs, fed=()):
         return helper.make_tensor_value_info(name, code_of(values[0][name].dtype), shape)
 
     inputs = [x for x in old.input if x.name in read]
-    inputs += [declare(name, True) for node in fed for name in node.output if name in read]
+    inputs += [declare(name, True) for node in fed for name in node.output if name and name in read]
     stored = [x for x in old.initializer if x.name in read]
     model.CopyFrom(case.model)
     model.graph.CopyFrom(helper.make_graph(nodes, "shrunk", inputs, [declare(y, False) for y in outputs], stored))
@@ -41,8 +41,8 @@ def _smaller(case):
     graph = case.model.graph
     values = [evaluate(graph, feed, case.opset) for feed in case.feeds]
     outputs = [y.name for y in graph.output]
-    tensors = [node for node in graph.node if all(isinstance(values[0][y], np.ndarray) for y in node.output)]
-    for name in (name for node in tensors for name in node.output if [name] != outputs):
+    tensors = [node for node in graph.node if all(isinstance(values[0][y], np.ndarray) for y in node.output if y)]
+    for name in (name for node in tensors for name in node.output if name and [name] != outputs):
         yield _cut(case, values, [name])
     for name in outputs if len(outputs) > 2 else ():
         yield _cut(case, values, [other for other in outputs if other != name])

@@ -13,6 +13,7 @@ RANKED = (1, 2, 2, 3, 3, 4, 5)
 def reduce(g, op):
     x = g.pick(op)
     axes = g.one(g.axes(x.rank), [g.axis(x.rank)], [x.rank - 1]) if x.rank and g.chance(0.85) else None
+    axes = [] if axes is None and g.opset >= 18 and g.chance() else axes
     g.op(op, x, axes=axes, keepdims=g.maybe(0, 1), noop_with_empty_axes=g.maybe(0, 1))
 
 

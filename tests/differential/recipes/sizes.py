@@ -14,6 +14,15 @@ def views(g, op):
     require(g.nodes)
 
 
+@recipe("tangle", 0.5)
+def tangle(g, op):
+    """Values with several readers, for the grouping and the planner."""
+    for _ in range(g.randint(5, 8)):
+        g.pool += g.sample(g.pool, min(len(g.pool), 1))  # the latest is the likeliest operand
+        grow(g, 1, ["Add", "Mul", "Exp", "Where", "Concat", "Split", "Transpose", "ReduceMax", "ReduceSum", "Softmax"])
+    require(g.nodes)
+
+
 def _number(g, x, depth):
     """A vector of one integer that is worked out from the shape of `x`."""
     if not depth:

@@ -65,7 +65,10 @@ def conv_transpose(g, op):
     extra = g.maybe([g.randrange(stride) for stride in attributes["strides"] or [1] * (x.rank - 2)])
     filters = weights(g, x.dtype, [x.shape[1], each, *attributes["kernel_shape"]], x.shape[1])
     bias = g.fresh(x.dtype, [group * each]) if g.chance() else None
-    g.op(op, x, filters, bias, group=group, output_padding=extra, **attributes)
+    y = g.op(op, x, filters, bias, group=group, output_padding=extra, **attributes)
+    if is_fixed(*y.shape[2:]) and g.opset >= 11 and g.chance(0.2):
+        attributes |= {"pads": None, "output_shape": [max(size - g.one(0, 1, 2), 1) for size in y.shape[2:]]}
+        g.op(op, x, filters, bias, group=group, output_padding=extra, **attributes)
 
 
 @recipe("MaxPool AveragePool", 2.5)
