@@ -21,3 +21,10 @@ def test_a_default_attribute_means_what_stating_it_does():
 def test_erf_takes_integers_in_the_opsets_that_allow_them():
     (y,) = run("g (int32[4] x) => (int32[4] y) { y = Erf(x) }", np.array([-9, 0, 1, 9], np.int32), opset=12)
     assert y.tolist() == [-1, 0, 0, 1]
+
+
+def test_symbols_of_0_and_1_broadcast_in_a_tensor_that_is_always_empty():
+    text = "g (float[n, 0] a, float[m, 1] b) => (float[?, ?] y) { y = Div(a, b) }"
+    for n, m in ((0, 1), (1, 0), (3, 1)):
+        (y,) = run(text, np.ones((n, 0), np.float32), np.ones((m, 1), np.float32))
+        assert y.shape == np.broadcast_shapes((n, 0), (m, 1))

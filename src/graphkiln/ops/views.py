@@ -264,7 +264,7 @@ def split(x: Value, axis: int, parts: Sequence[Dim]) -> list[Value]:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's rule. Where sizes cannot be told apart here, `broadcast_to` checks them at entry."""
-    rank = max(map(len, shapes))
+    rank, empty = max(map(len, shapes)), any(0 in shape for shape in shapes)
     result = []
     for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
         candidates = [size for size in column if size != 1] or [1]
@@ -272,7 +272,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             raise ModelError("cannot broadcast " + " with ".join(str(list(shape)) for shape in shapes))
         size: Dim = fixed.pop() if fixed else candidates[0]
         for other in [] if isinstance(size, int) else candidates:
-            size = sym.maximum(size, other)
+            # The larger is wrong for 0 against 1, which a check refuses. But an empty result keeps no checks.
+            size = sym.maximum(size, other) * (
+                sym.minimum(sym.minimum(size, other), 1) if empty and size != other else 1
+            )
         result.append(size)
     return tuple(result)
 
