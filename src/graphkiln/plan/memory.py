@@ -1,7 +1,7 @@
 """Giving every buffer its place: an offset in the arena of its pool, or in memory that the caller lends."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -10,15 +10,23 @@ import numpy as np
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
 from graphkiln.base.errors import OptionError
-from graphkiln.format import abi
 from graphkiln.format.description import Placement, Pool
-from graphkiln.ops.dynamic import is_measured
 from graphkiln.plan import packing
 from graphkiln.plan.aliases import Storage, find_storage
+from graphkiln.plan.conflicts import find_conflicts, users_of
+from graphkiln.plan.lending import lend
 from graphkiln.plan.lifetimes import Lifetimes, find_lifetimes
 from graphkiln.plan.options import Options
 from graphkiln.plan.packing import Block, Piece, Problem
-from graphkiln.plan.program import KEPT_POOL, MAIN_POOL, STREAM_POOL, Buffer, Program, launches
+from graphkiln.plan.program import (
+    KEPT_POOL,
+    MAIN_POOL,
+    STREAM_POOL,
+    Buffer,
+    Program,
+    is_bounded,
+    planned_size,
+)
 from graphkiln.plan.streams import Streams
 from graphkiln.symbolic import Dim
 
@@ -57,15 +65,6 @@ class Plan:
         return None if None in sizes else sum(size or 0 for size in sizes)
 
 
-def is_bounded(size: Dim) -> bool:
-    return math.isfinite(sym.bounds(size)[1])
-
-
-def planned_size(size: Dim) -> int:
-    """The most that it can be. If nothing bounds it, a likely value, which decides only what lies above what."""
-    return max(int(sym.bounds(size)[1]) if is_bounded(size) else sym.nominal(size), 0)
-
-
 def assign_memory(program: Program, streams: Streams, options: Options) -> Plan:
     lifetimes = find_lifetimes(program)
     for buffer in lifetimes.users:
@@ -80,7 +79,7 @@ def assign_memory(program: Program, streams: Streams, options: Options) -> Plan:
             f"{next(iter(largest.offsets)).name!r} can take {planned_size(largest.size):,} bytes: too many. "
             "Give smaller bounds with dims=, or none."
         )
-    _lend(storage, program, lifetimes, streams, options)
+    lend(storage, program, lifetimes, streams, options)
     places = {b: Place(s.host, at) for s in storage if s.host for b, at in s.offsets.items() if b is not s.host}
     pools, placements = list[Pool](), list[Placement]()
     _separate_streams(storage, program, lifetimes, streams)
@@ -92,7 +91,7 @@ def assign_memory(program: Program, streams: Streams, options: Options) -> Plan:
         if not bounded and (name == KEPT_POOL or any(s.pin is not None for s in own)):
             raise OptionError("a buffer can be pinned or kept only if every size is bounded. Give bounds with dims=.")
         blocks = tuple(_block(s, program, lifetimes, bounded) for s in own)
-        problem = Problem(blocks, tuple(_conflicts(own, blocks, lifetimes, streams)))
+        problem = Problem(blocks, tuple(find_conflicts(own, blocks, lifetimes, streams)))
         solution = _solve(problem, own)
         if bounded:
             starts = [Place(number, offset) for offset in solution.offsets]
@@ -146,47 +145,14 @@ def _block(storage: Storage, program: Program, lifetimes: Lifetimes, bounded: bo
     return Block(size, tuple(merged), storage.alignment, storage.pin)
 
 
-def _clocks(users: Sequence[int], streams: Streams, strict: bool = False) -> tuple[list[int], list[int]]:
-    """For each stream: how many of its tasks are done before any of these is, and how many once they all are.
-
-    With `strict`, the first counts those that are done before any of these begins.
-    """
-    first = [
-        min(streams.clocks[u][s] - (strict and streams.stream[u] == s) for u in users) for s in range(streams.count)
-    ]
-    last = [
-        max((streams.clocks[u][s] for u in users if streams.stream[u] == s), default=0) for s in range(streams.count)
-    ]
-    return first, last
-
-
-def _users(storage: Storage, lifetimes: Lifetimes) -> list[int]:
-    return [user for buffer in storage.offsets for user in lifetimes.users.get(buffer, ())]
-
-
-def _conflicts(
-    storage: Sequence[Storage], blocks: Sequence[Block], lifetimes: Lifetimes, streams: Streams
-) -> Iterator[tuple[int, int]]:
-    """The pairs of which neither is certain to be done with before the other begins, unless their lifetimes say so."""
-    if streams.count == 1 or not storage:
-        return
-    first, last = (np.array(x).T.copy() for x in zip(*(_clocks(_users(s, lifetimes), streams) for s in storage)))
-    whole = (next((p for p in block.pieces if p.size == block.size), None) for block in blocks)
-    lower, upper = np.array([(p.lower, p.upper) if p else (lifetimes.end, 0) for p in whole]).T.copy()
-    for a in range(len(storage)):
-        settled = (last[:, a, None] <= first[:, :a]).all(0) | (last[:, :a] <= first[:, a, None]).all(0)
-        settled |= np.maximum(lower[:a], lower[a]) < np.minimum(upper[:a], upper[a])
-        yield from ((b, a) for b in np.flatnonzero(~settled).tolist())
-
-
 def _separate_streams(storage: Sequence[Storage], program: Program, lifetimes: Lifetimes, streams: Streams) -> None:
     """Long streams that seldom meet can share little, and their conflicts are quadratic. Each then gets an arena."""
     if streams.count == 1:
         return
     main = [s for s in storage if s.pool == MAIN_POOL and not s.host and s.pin is None]
-    pairs = _conflicts(main, [_block(s, program, lifetimes, is_bounded(s.size)) for s in main], lifetimes, streams)
+    pairs = find_conflicts(main, [_block(s, program, lifetimes, is_bounded(s.size)) for s in main], lifetimes, streams)
     for s in main if next(islice(pairs, _MOST_CONFLICTS, None), None) else ():
-        if len(used := {streams.stream[user] for user in _users(s, lifetimes)}) == 1:
+        if len(used := {streams.stream[user] for user in users_of(s, lifetimes)}) == 1:
             s.pool = f"{STREAM_POOL}{used.pop()}"
 
 
@@ -212,50 +178,3 @@ def _stack(problem: Problem, offsets: Sequence[int]) -> tuple[list[int], list[li
         below.append(direct)
         beneath.append(covered | 1 << rank)
     return order, below
-
-
-def _lend(storage: list[Storage], program: Program, lifetimes: Lifetimes, streams: Streams, options: Options) -> None:
-    """Move temporaries into donated inputs after their last use, and into outputs before their first."""
-    hosts = {b: users for b, users in lifetimes.users.items() if b.home == "input" and b.number in options.donated}
-    if options.borrow_outputs:
-        hosts |= {b: users for b, users in lifetimes.users.items() if b.home == "output" and not is_measured(b.size)}
-        hosts |= {s.host: _users(s, lifetimes) for s in storage if s.host}
-        # An output of in_place= may lie on an input, so it is in use from the start. Its writer names that input too.
-        for launch in launches(program.tasks):
-            if any(b.home == "input" for b in launch.writes):
-                hosts = {b: users for b, users in hosts.items() if b not in launch.writes}
-    for s in storage:
-        if s.host and s.is_private(program):
-            hosts.pop(s.host, None)
-    if not hosts:
-        return
-    movable = [s for s in storage if not s.host and s.pool == MAIN_POOL and s.pin is None and is_bounded(s.size)]
-    # The caller's memory has no known alignment, so it cannot give more than the usual one, which is only for speed.
-    movable = [s for s in movable if not s.is_private(program) and abi.ALIGNMENT % s.alignment == 0]
-    load = np.zeros(lifetimes.end, np.int64)
-    spans = {s: [r for b in s.offsets for r in lifetimes.ranges.get(b, ())] for s in movable}
-    hulls = {s: slice(min(ranges)[0], max(end for _, end in ranges)) for s, ranges in spans.items()}
-    for s, hull in hulls.items():
-        load[hull] += planned_size(s.size)
-
-    clocks = [_clocks(_users(s, lifetimes), streams, strict=True) for s in movable]
-    first, last = (np.array([pair[n] for pair in clocks]).reshape(-1, streams.count) for n in range(2))
-    # Which of them are wholly after each input's uses, or before each output's.
-    welcome = {}
-    for host, owners in hosts.items():
-        begins, ends = _clocks(owners, streams, strict=True)
-        welcome[host] = np.asarray((ends <= first if host.home == "input" else last <= begins).all(1))
-    lodged, taken = np.full(len(movable), -1), dict[int, tuple[int, int]]()
-    # Those that are alive at the highest load first, since only they can lower it.
-    for n, s in sorted(enumerate(movable), key=lambda x: (-load[hulls[x[1]]].max(), -planned_size(x[1].size))):
-        rivals, size = ~((last[n] <= first).all(1) | (last <= first[n]).all(1)), planned_size(s.size)
-        for number, host in enumerate(hosts):
-            if welcome[host][n]:
-                at = 0
-                for start, end in sorted(taken[m] for m in np.flatnonzero(rivals & (lodged == number)).tolist()):
-                    if at + size > start:
-                        at = max(at, end + -end % s.alignment)
-                if sym.nonnegative(host.size - at - s.size):
-                    lodged[n], taken[n] = number, (at, at + size)
-                    s.host, s.offsets = host, {buffer: offset + at for buffer, offset in s.offsets.items()}
-                    break

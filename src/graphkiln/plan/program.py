@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import U8, Array, DType
 from graphkiln.format import abi
 from graphkiln.format.description import Step
@@ -164,3 +166,12 @@ def renamed(task: Task, homes: Mapping[Buffer, Buffer]) -> Task:
     )
     in_place = tuple((new, old) for new, old in task.in_place if new not in homes and old not in homes)
     return replace(task, arguments=arguments, reads=reads, writes=writes, shares=shares, in_place=in_place)
+
+
+def is_bounded(size: Dim) -> bool:
+    return math.isfinite(sym.bounds(size)[1])
+
+
+def planned_size(size: Dim) -> int:
+    """The most that it can be. If nothing bounds it, a likely value, which decides only what lies above what."""
+    return max(int(sym.bounds(size)[1]) if is_bounded(size) else sym.nominal(size), 0)

@@ -7,8 +7,8 @@ from itertools import pairwise
 import numpy as np
 
 from graphkiln.format.description import BufferReport, Memory
-from graphkiln.plan.memory import Plan, is_bounded, planned_size
-from graphkiln.plan.program import Buffer, launches
+from graphkiln.plan.memory import Plan
+from graphkiln.plan.program import Buffer, is_bounded, launches, planned_size
 
 
 def summarise_memory(plan: Plan) -> Memory:

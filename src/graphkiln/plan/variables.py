@@ -55,11 +55,8 @@ def _reach(starts: Iterable[int], edges: list[set[int]]) -> set[int]:
 
 def update_in_place(program: Program, can_fail: Callable[[Launch], bool]) -> Program:
     """Writes also wait for whatever may fail on the way to the outputs, so that bad input changes no variable."""
-    tasks, readers, writers = (
-        list(program.tasks),
-        defaultdict[Buffer, set[int]](set),
-        defaultdict[Buffer, set[int]](set),
-    )
+    tasks = list(program.tasks)
+    readers, writers = defaultdict[Buffer, set[int]](set), defaultdict[Buffer, set[int]](set)
     for number, (reads, writes) in enumerate(map(program.accesses, tasks)):
         for users, buffers in ((readers, reads), (writers, writes)):
             for buffer in buffers:

@@ -30,12 +30,7 @@ def find_geometry(
     inputs: Sequence[Array], overridden: bool, description: Description, variants: Sequence[Loaded]
 ) -> Geometry:
     sizes, sources = measure(inputs, description)
-    # They come most special first, and the last takes anything.
-    loaded = next(
-        one
-        for one in variants
-        if one.variant.overridable >= overridden and all(sizes[gear.symbol] == gear.size for gear in one.variant.gears)
-    )
+    loaded = variants[variant_for([one.variant for one in variants], sizes, overridden)]
     variant = loaded.variant
     if problem := broken(variant.checks, sizes, sources):
         raise InputError(problem)
@@ -50,6 +45,16 @@ def find_geometry(
         for port in description.inputs
     ]
     return Geometry(loaded, sizes, offsets, arenas, sym.evaluate(variant.scratch_bytes, sizes), shapes, origins)
+
+
+def variant_for(variants: Sequence[Variant], sizes: Mapping[str, int], overridden: bool) -> int:
+    """The place of the most specialised one that suits a run. The general one takes anything."""
+    fitting = (
+        number
+        for number, variant in enumerate(variants)
+        if variant.overridable >= overridden and all(sizes.get(gear.symbol) == gear.size for gear in variant.gears)
+    )
+    return max(fitting, key=lambda number: (len(variants[number].gears), not variants[number].overridable))
 
 
 def shape_of(shape: sym.Shape, sizes: Mapping[str, int]) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from graphkiln.format.description import Variant
 from graphkiln.runtime.feed import Feed, Intake, measure
+from graphkiln.runtime.geometry import variant_for
 from graphkiln.runtime.model import Model
 from graphkiln.tools.models import Options, Progress
 from graphkiln.tools.pictures import add_pictures
@@ -45,17 +46,11 @@ def write_report(
         arrays, overridden = Intake(description, model._package.weights).take(feed)
         sizes = measure(arrays, description)[0]
     found = take_profile(model, feed, sizing, threads) if profile else "It was left out, with --no-profile."
-    variant = found.variant if isinstance(found, Profile) else _variant_for(model, sizes, overridden)
+    variant = (
+        found.variant
+        if isinstance(found, Profile)
+        else model._variants[variant_for(model._variants, sizes, overridden)]
+    )
     sizes = found.sizes if isinstance(found, Profile) else sizes
     size = write_page(output, gather(path.name, model, variant, sizes, found, made_up=feed is None))
     return Report(str(output), size, len(variant.steps), found if isinstance(found, str) else None)
-
-
-def _variant_for(model: Model, sizes: dict[str, int], overridden: bool) -> Variant:
-    """The one that a run would take, found without loading any."""
-    fitting = (
-        variant
-        for variant in model._variants
-        if variant.overridable >= overridden and all(sizes.get(gear.symbol) == gear.size for gear in variant.gears)
-    )
-    return max(fitting, key=lambda variant: (len(variant.gears), not variant.overridable))
