@@ -20,7 +20,8 @@ onnxruntime.set_default_logger_severity(4)
 # onnx.reference is slow at these, or often wrong.
 _RUNTIME_FIRST = set(
     """AveragePool MaxPool LpPool LRN ConvTranspose Resize Upsample RNN GRU LSTM GridSample RoiAlign MaxRoiPool
-    GlobalLpPool GlobalMaxPool MaxUnpool Col2Im NonMaxSuppression DeformConv""".split()
+    GlobalLpPool GlobalMaxPool MaxUnpool Col2Im TreeEnsemble
+    NonMaxSuppression DeformConv""".split()
 )
 # Even for float64, a reference works these out in float32: it has no other kernel, or `stash_type` tells it to.
 SINGLE_PRECISION = _RUNTIME_FIRST | {
@@ -42,7 +43,7 @@ _TYPED = set(
     """Cast CastLike BitCast QuantizeLinear DequantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul
     DequantizePacked Range Optional OptionalGetElement OptionalHasElement Identity""".split()
 )
-_OTHER_DOMAINS = {"ai.onnx.ml": 4, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, "com.microsoft": 1}
+_OTHER_DOMAINS = {"ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, "com.microsoft": 1}
 
 
 def opset_imports(opset, nodes):

@@ -1,9 +1,10 @@
-"""Spectra, determinants and optimisers."""
+"""Spectra, determinants, optimisers and trees."""
 
 import numpy as np
-from differential.arrays import F32, F64, I32, I64, code_of
+from differential.arrays import F32, F64, I32, I64, U8, code_of
 from differential.builder import least
 from differential.recipes import recipe
+from onnx.numpy_helper import from_array
 
 
 @recipe("HannWindow HammingWindow BlackmanWindow", 0.2)
@@ -61,4 +62,42 @@ def optimiser(g, op):
         mode=g.one("standard", "nesterov"),
         domain="ai.onnx.preview.training",
         outputs=1 + len(states),
+    )
+
+
+@recipe("TreeEnsemble", 0.1)
+def trees(g, op):
+    x = g.pick("Sqrt", [2], lambda x: x.dtype in (F32, F64) and x.is_full and x.size < 500)
+    nodes, targets, leaves = [], g.one(1, 2, 3), []
+
+    def branch(depth, is_root=False):
+        """Whether it is a leaf, and its number."""
+        if not is_root and (not depth or g.chance(0.3)):
+            leaves.append(g.randrange(targets))
+            return 1, len(leaves) - 1
+        nodes.append(None)
+        number = len(nodes) - 1
+        nodes[number] = *branch(depth - 1), *branch(depth - 1)
+        return 0, number
+
+    roots = [branch(3, True)[1] for _ in range(g.one(1, 2, 5))]
+    modes = [g.randrange(7) for _ in nodes]
+    members = [value for mode in modes if mode == 6 for value in (0.5, g.one(-1, 1), np.nan)]
+    columns = ("nodes_trueleafs", "nodes_truenodeids", "nodes_falseleafs", "nodes_falsenodeids")
+    g.op(
+        op,
+        x,
+        domain="ai.onnx.ml",
+        **dict(zip(columns, map(list, zip(*nodes)))),
+        nodes_featureids=[g.randrange(least(x.shape[1])) for _ in nodes],
+        nodes_modes=from_array(np.array(modes, U8)),
+        nodes_splits=from_array(np.array([g.one(-1, 0, 0.5, 1) for _ in nodes], x.dtype)),
+        nodes_missing_value_tracks_true=g.maybe([g.one(0, 1) for _ in nodes]),
+        membership_values=from_array(np.array(members, x.dtype)) if members else None,
+        tree_roots=roots,
+        leaf_targetids=leaves,
+        leaf_weights=from_array(g.numpy.standard_normal(len(leaves)).astype(x.dtype)),
+        n_targets=targets,
+        # The least of no votes is not defined, and neither reference follows the spec on `post_transform`.
+        aggregate_function=g.maybe(0, 1, *[2, 3] * (targets == 1)),
     )
