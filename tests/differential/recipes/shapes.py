@@ -41,6 +41,9 @@ def reshape(g, op):
             shape.insert(at, 1)
     literal = g.opset >= 14 and g.chance(0.7 if not x.is_full else 0.1)
     if not literal:
+        # docs/onnx.md says that a symbol never stands for "copy this size".
+        pairs = ((size, old) for size, old in zip(shape, x.shape) if not is_fixed(size))
+        require(all(g.each(lambda size, old: size > 0 or old == 0, *pair) is True for pair in pairs))
         shape = [0 if x.shape[at : at + 1] == [size] and g.chance(0.4) else size for at, size in enumerate(shape)]
     if shape and x.is_full and g.chance():
         shape[g.choice([at for at, size in enumerate(shape) if not is_fixed(size)] or range(len(shape)))] = -1

@@ -31,7 +31,7 @@ def _number(g, x, depth):
         shape, axis = g.op("Shape", x, hidden=True), g.randrange(x.rank)
         if g.chance():
             return g.op("Gather", shape, g.known([g.signed(axis, x.rank)]), hidden=True)
-        return g.op("Slice", shape, starts=[axis], ends=[axis + 1], hidden=True)
+        return g.op("Slice", shape, g.known([axis]), g.known([axis + 1]), hidden=True)
     a, b = _number(g, x, depth - 1), _number(g, x, g.randrange(depth))
     op = g.one(
         "Add", "Sub", "Sub", "Mul", "Div", "Div", "Mod", "Max", "Min", "Neg", "Abs", "Where", "Cast", "real", "all"
@@ -70,7 +70,7 @@ def arithmetic(g, op):
     use = g.one("Identity", "Slice", "Slice", "Pad", "Range", "Expand", "Tile", "Gather", "Trilu", "Reshape")
     require(use in ("Identity", "Slice") or all(abs(array.item()) < 70 for array in n.arrays))
     if use in ("Expand", "Tile", "Reshape"):
-        require(all(array.item() >= 0 for array in n.arrays))
+        require(all(array.item() >= (use == "Reshape") for array in n.arrays))
 
     def among(before, filler, after):
         return g.op("Concat", g.known([filler] * before), n, g.known([filler] * after), axis=0, hidden=True)
