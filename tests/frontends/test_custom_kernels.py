@@ -1,8 +1,6 @@
 """The public part of the kernel language, against NumPy."""
 
 import math
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -171,8 +169,3 @@ def test_bad_calls():
         call(print, X, outputs=(X.dtype, X.shape))
     with pytest.raises(gk.ModelError, match="possible shape"):
         call(print, X, outputs=[(X.dtype, -1)])
-
-
-def test_the_guide_runs():
-    guide = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)), {})

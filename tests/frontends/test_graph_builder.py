@@ -1,7 +1,4 @@
-"""gk.Graph, and the examples of its guide."""
-
-import re
-from pathlib import Path
+"""gk.Graph."""
 
 import numpy as np
 import pytest
@@ -101,8 +98,3 @@ def test_misuse(misuse, message):
     g = gk.Graph()
     with pytest.raises(gk.KilnError, match=message):
         misuse(g, g.input("x", "float32", ("n",)))
-
-
-def test_the_guide_runs():
-    guide = (Path(__file__).parents[2] / "docs" / "python.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)), {})

@@ -36,7 +36,7 @@ def _keywords(
 def compile(source: Any, options: Options) -> Model:
     """Compile the path of a model, an `onnx.ModelProto`, a `torch.export.ExportedProgram` or a `gk.Graph`.
 
-    docs/api.md describes the options.
+    docs/options.md describes the options.
     """
     entry = find_entry(source, options)
     if entry and (model := entry.load()):

@@ -1,4 +1,4 @@
-"""The options of `compile`. docs/api.md describes them, and the stage that uses each one checks it."""
+"""The options of `compile`. docs/options.md describes them, and the stage that uses each one checks it."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

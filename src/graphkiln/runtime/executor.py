@@ -217,7 +217,7 @@ class Executor:
         capacity: int = 4,
         progress: Callable[[Progress], object] | bool | None = None,
     ) -> Array:
-        """Run a step on each feed, many for one native call, and give their first outputs. See docs/sink.md."""
+        """Run a step on each feed, many for one native call, and give their first outputs. See docs/training.md."""
         from graphkiln.runtime.sink import fit
 
         return fit(self, data, iterations_per_loop, steps, capacity, progress)
