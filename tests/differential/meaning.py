@@ -82,6 +82,9 @@ def by_reference(node, arrays, opset):
         ignored = {"clip", "activations", "input_forget"} & set(attributes_of(node))
         require(not ignored and all(x is None for x in arrays[4:5]), "onnx.reference ignores these, and lengths")
     arrays = _widened(node, arrays, dict.fromkeys(FLOATS, F64))
+    if node.op_type == "Attention" and not node.domain and arrays[3:] and arrays[3] is not None:
+        # It takes the number of queries for the causal mask from this one.
+        arrays[3] = np.broadcast_to(arrays[3], (*arrays[3].shape[:-2], arrays[0].shape[-2], arrays[3].shape[-1]))
     if not node.domain and (own := BY_THE_SPEC.get(node.op_type)):
         results = own(opset, *arrays, **attributes_of(node))
         if results is not None:
@@ -139,6 +142,8 @@ def opinions(node, arrays, opset):
             results = [np.asarray(y) for y in engine(node, arrays, opset)][: len(types)]
         except Exception:  # both have gaps, and no one way to say so
             continue
+        if node.op_type == "ConvTranspose":
+            require(all(results[0].shape[2:]), "runtimes refuse padding that leaves nothing")
         if len(results) == len(types) and all(_fits(y.shape, shape) for y, (_, shape) in zip(results, types)):
             yield engine.__name__, [y.astype(dtype or y.dtype) for y, (dtype, _) in zip(results, types)]
 

@@ -53,6 +53,7 @@ BY_THE_SPEC = {
     "Hardmax": _flattened(_hardmax),
     "BatchNormalization": _batch_norm,
     "HardSwish": lambda opset, x: x * np.clip(x / 6 + 0.5, 0, 1),
+    "PRelu": lambda opset, x, slope: np.where(x < 0, x * slope, x),
     "Erf": lambda opset, x: _erf(x),
     "Gelu": _gelu,
 }

@@ -58,7 +58,8 @@ def check_defined(op, arrays, attributes, opset):
             all(np.isfinite(x).all() for x in floats[: 3 if op == "Attention" else None]), "it needs finite operands"
         )
     if op in _SMALL_INTEGERS and not is_float(given[0].dtype):
-        require(np.abs(given[0].astype(F64)).max(initial=0) < 1 << 12, "references round large integers")
+        largest = max(np.abs(x.astype(F64)).max(initial=0) for x in given[: 3 if op == "Gemm" else 1])
+        require(largest < 1 << 12, "references round large integers")
     if rule := _RULES.get(op):
         require(rule(*arrays, **attributes), f"{op} is undefined here")
 
@@ -104,6 +105,7 @@ def has_no_minus_infinity(x, *_, **__):
 _RULES = {
     "Cast": _cast,
     "CastLike": _cast,
+    "QuantizeLinear": lambda x, *_, **__: not np.isnan(x.astype(F64)).any(),
     "Div": _divide,
     "Mod": _divide,
     "Pow": _power,
