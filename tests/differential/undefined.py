@@ -98,7 +98,7 @@ def _spreads(x, w, *_, auto_pad=b"", strides=(), **__):
     return not auto_pad.startswith(b"SAME") or all(stride <= size for stride, size in zip(strides, w.shape[2:]))
 
 
-def has_no_minus_infinity(x, *_, **__):
+def _has_no_minus_infinity(x, *_, **__):
     return not np.isneginf(x.astype(F64)).any()
 
 
@@ -111,9 +111,9 @@ _RULES = {
     "Pow": _power,
     "ConvTranspose": _spreads,
     # The references start from the lowest finite number.
-    **dict.fromkeys(["MaxPool", "GlobalMaxPool"], has_no_minus_infinity),
+    **dict.fromkeys(["MaxPool", "GlobalMaxPool"], _has_no_minus_infinity),
     # docs/architecture.md makes these exceptions.
-    **dict.fromkeys(["Gelu", "GeGLU", "BiasGelu", "FastGelu"], has_no_minus_infinity),
+    **dict.fromkeys(["Gelu", "GeGLU", "BiasGelu", "FastGelu"], _has_no_minus_infinity),
     **dict.fromkeys(["Sin", "Cos", "Tan"], lambda x: not np.any(np.isfinite(x) & (np.abs(x.astype(F64)) > 1e12))),
     "BitCast": lambda x, **_: not is_float(x.dtype) or not np.isnan(x.astype(F64)).any(),
     "ReduceProd": _product,

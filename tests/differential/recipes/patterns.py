@@ -2,12 +2,12 @@
 
 import math
 
-from differential.arrays import F32, FLOATS
+from differential.arrays import F32, F64, FLOATS
 from differential.recipes import recipe
 from differential.recipes.reductions import batch_norm, weights
 from differential.recipes.shapes import concat
 from differential.recipes.windows import conv, image, pool
-from differential.undefined import has_no_minus_infinity, require
+from differential.undefined import require
 
 
 def real(g, ranks=(1, 2, 2, 3, 3, 4)):
@@ -48,7 +48,8 @@ def layer_norm(g, op):
 @recipe("gelu gelu_tanh", 0.7)
 def gelu(g, op):
     x = real(g)
-    require(all(map(has_no_minus_infinity, x.arrays)))
+    # The formula makes NaN of -inf, and may overflow on the way to a result that does not.
+    require(not any((abs(array.astype(F64)) > 1e4).any() for array in x.arrays))
     if op == "gelu":
         root = nearly(g, math.sqrt(2), 1.4, -math.sqrt(2))
         curve = g.op("Erf", g.op("Div", x, g.known(root, x.dtype)) if g.chance() else either_way(g, "Mul", x, 1 / root))
