@@ -108,7 +108,7 @@ def test_the_links_resolve(page):
 @each_page
 def test_no_example_is_hidden_from_these_tests(page):
     assert {language for language, _ in BLOCK.findall(page.read_text())} <= {"python", "sh", "json", "text"}
-    assert re.findall(r"\n\n    \S.*", prose(page)) == []
+    assert re.findall(r"\n    .*", prose(page)) == []
 
 
 def test_the_readme_lists_every_page():
