@@ -41,7 +41,8 @@ def _compile(case, optimised):
     if caches := options.get("caches"):  # small ones make small tensors span tiles
         target = replace(target, l1_bytes=caches[0], l2_bytes=caches[1])
     chosen = {name: options[name] for name in _COMPILE_OPTIONS if name in options}
-    with nullcontext() if optimised and not options.get("hasty") else _without_llvm_optimising():
+    hasty = not options.get("thorough") and (options.get("hasty") or not optimised)
+    with _without_llvm_optimising() if hasty else nullcontext():
         return gk.compile(case.model, target=target, **chosen if optimised else _UNOPTIMISED)
 
 
