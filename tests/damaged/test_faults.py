@@ -1,5 +1,7 @@
 """One small case for each kind of fault that damaged models have found."""
 
+import logging
+
 import numpy as np
 import pytest
 from frontends.mindir.models import build, literal, save
@@ -90,3 +92,16 @@ def test_the_last_resort_names_the_node_and_keeps_the_cause(tmp_path, monkeypatc
     with pytest.raises(gk.ModelError, match=r"node 'y' \(Neg\).*IndexError.*bug in graphkiln") as caught:
         gk.compile(save(mindir("y = Neg x"), tmp_path))
     assert isinstance(caught.value.__cause__, IndexError)
+
+
+def test_pytorch_logs_no_traceback_for_a_program_with_bad_arguments(tmp_path, monkeypatch, caplog):
+    import torch
+
+    program = torch.export.export(torch.nn.Linear(4, 3), (torch.zeros(2, 4),))
+    (node,) = (node for node in program.graph.nodes if node.op == "call_function")
+    node.args = (node.args[0], node.args[2], node.args[1])
+    torch.export.save(program, tmp_path / "bad.pt2")
+    monkeypatch.setattr(logging.getLogger("torch._subclasses.fake_tensor"), "handlers", [caplog.handler])
+    with pytest.raises(gk.ModelError, match="PyTorch cannot"):
+        gk.compile(tmp_path / "bad.pt2")
+    assert not [record for record in caplog.records if record.exc_info]

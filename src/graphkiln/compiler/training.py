@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import sys
 from numbers import Integral, Real
 from typing import Any
 
@@ -33,6 +34,8 @@ def compile_training(
     for name in ("shapes", "dims", "gears", "constants"):
         if options.get(name):
             raise OptionError(f"compile_training takes its shapes from the example, so {name}= does not apply")
+    if "torch" not in sys.modules:
+        raise OptionError(f"compile_training takes a torch.nn.Module, not {type(module).__name__}")
     from graphkiln.frontends.torch.training import import_step
 
     model = compile(import_step(module, loss, optimizer, example, int(seed), data_parallel, max_grad_norm), **options)

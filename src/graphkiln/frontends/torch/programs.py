@@ -19,7 +19,7 @@ from graphkiln.frontends.torch.complexes import Complex, constant_of, tensors_of
 from graphkiln.frontends.torch.inputs import bind_program
 from graphkiln.frontends.torch.interpreter import Context, decompositions, interpret, refuse_unsupported
 from graphkiln.frontends.torch.names import input_names, output_names
-from graphkiln.frontends.torch.reader import read_program
+from graphkiln.frontends.torch.reader import read_program, without_logged_tracebacks
 from graphkiln.frontends.torch.scalars import as_tensor
 from graphkiln.frontends.torch.symbols import is_symbol
 from graphkiln.frontends.torch.tensors import check_tensor, to_array
@@ -110,7 +110,7 @@ def make_functional(program: ExportedProgram) -> ExportedProgram:
     ranges = env.var_to_range if env else {}
     derived = {size: ranges.pop(size) for size in list(ranges) if not is_symbol(size)}
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), without_logged_tracebacks():
             functional: ExportedProgram = program.run_decompositions(decompositions())
     except Exception as error:  # PyTorch has no one class for these.
         raise UnsupportedError(f"PyTorch cannot decompose the program: {error}") from error

@@ -1,6 +1,9 @@
 """Reading a .pt2 file."""
 
+import logging
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +16,17 @@ from graphkiln.base.errors import FileError, ModelError
 from graphkiln.base.reading import HEAD_BYTES, Kind, impostor, open_to_read
 
 _ADVICE = "Write one with torch.export.save(torch.export.export(module, inputs), path)."
+
+
+@contextmanager
+def without_logged_tracebacks() -> Iterator[None]:
+    """PyTorch logs the traceback of an operator that refuses its arguments, and then raises the same error."""
+    log, keep = logging.getLogger("torch._subclasses.fake_tensor"), lambda record: not record.exc_info
+    log.addFilter(keep)
+    try:
+        yield
+    finally:
+        log.removeFilter(keep)
 
 
 def read_program(path: Path, largest: int | None = None) -> ExportedProgram:
@@ -42,7 +56,7 @@ def read_program(path: Path, largest: int | None = None) -> ExportedProgram:
         raise ModelError(f"it holds no exported program. {_ADVICE}")
     try:
         # Given a path, PyTorch insists on a name in UTF-8 with a lower-case suffix.
-        with path.open("rb") as file:
+        with path.open("rb") as file, without_logged_tracebacks():
             programs = load_pt2(file).exported_programs if largest is None else _load_without_weights(file, largest)
         return programs.get("model") or next(iter(programs.values()))
     except Exception as error:  # PyTorch has no one class for these.
