@@ -9,7 +9,7 @@ _ORDERING = set("ArgMax ArgMin TopK Hardmax Unique MaxPool GlobalMaxPool MaxRoiP
 # Sums and products of many terms: whether huge ones overflow, or tiny ones vanish, depends on the order.
 _ACCUMULATING = set(
     """ReduceSum ReduceMean ReduceProd ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum CumSum CumProd Sum Mean MatMul
-    Gemm Einsum Conv ConvTranspose AveragePool GlobalAveragePool LpPool GlobalLpPool LRN LpNormalization
+    Gemm Conv AveragePool GlobalAveragePool LpPool GlobalLpPool LRN LpNormalization
     BatchNormalization LayerNormalization InstanceNormalization GroupNormalization RMSNormalization
     MeanVarianceNormalization RotaryEmbedding""".split()
 )
@@ -17,7 +17,7 @@ _ACCUMULATING = set(
 _FINITE = set(
     """Resize Upsample GridSample RoiAlign DeformConv AffineGrid Det DFT STFT RNN GRU LSTM Attention LinearAttention
     FlexAttention DynamicQuantizeLinear NonMaxSuppression Range ConvTranspose NegativeLogLikelihoodLoss
-    SoftmaxCrossEntropyLoss Adam Adagrad Momentum CausalConvWithState GroupedMatMul OneHot MaxRoiPool""".split()
+    SoftmaxCrossEntropyLoss Adam Adagrad Momentum CausalConvWithState GroupedMatMul OneHot MaxRoiPool Einsum""".split()
 )
 # References work these out in floats, so only small integers have one result.
 _SMALL_INTEGERS = set(
@@ -93,9 +93,9 @@ def _product(x, *_, **__):
     return np.abs(np.log2(sizes[np.isfinite(sizes) & (sizes > 0)])).sum() < (120 if is_float(x.dtype) else 30)
 
 
-def _spreads(x, w, *_, auto_pad=b"", strides=(), **__):
-    """ONNX Runtime makes no negative padding to reach the size that SAME demands."""
-    return not auto_pad.startswith(b"SAME") or all(stride <= size for stride, size in zip(strides, w.shape[2:]))
+def _covers(kernel_shape, auto_pad=b"", strides=(), **_):
+    """With gaps between its windows, SAME may ask for negative padding, on which runtimes differ."""
+    return not auto_pad.startswith(b"SAME") or all(stride <= size for stride, size in zip(strides, kernel_shape))
 
 
 def _has_no_minus_infinity(x, *_, **__):
@@ -109,7 +109,8 @@ _RULES = {
     "Div": _divide,
     "Mod": _divide,
     "Pow": _power,
-    "ConvTranspose": _spreads,
+    "ConvTranspose": lambda x, w, *_, **given: _covers(**given | {"kernel_shape": w.shape[2:]}),
+    "LpPool": lambda x, **given: _covers(**given),
     # The references start from the lowest finite number.
     **dict.fromkeys(["MaxPool", "GlobalMaxPool"], _has_no_minus_infinity),
     # docs/architecture.md makes these exceptions.
