@@ -106,11 +106,9 @@ def _noisy(step, rng):
         if x is None or x.dtype not in FLOATS:
             return x
         wide, size = x.astype(F64), max(_rounding(x.dtype), _rounding(F32) * (op in SINGLE_PRECISION))
-        noise = (
-            size
-            * rng.uniform(-1, 1, x.shape)
-            * (np.abs(wide) + floor * max(_largest(wide), op.endswith(("Window", "Gelu", "GeGLU"))))
-        )
+        # The errors of these do not shrink with their results.
+        scale = max(_largest(wide), op.endswith(("Window", "Gelu", "GeGLU")))
+        noise = size * rng.uniform(-1, 1, x.shape) * (np.abs(wide) + floor * scale)
         noise += rng.uniform(-1, 1, x.shape) * float(limits(x.dtype).smallest_subnormal) * 2
         return np.asarray(np.where(np.isfinite(wide), wide + noise, wide)).astype(x.dtype)
 
@@ -151,9 +149,8 @@ def _appeal(case, feed, ours, exact):
 
     def arbitrated(node, arrays, opset):
         if (key := tuple(node.output)) in sides:
-            return next(
-                (y for name, y in opinions(node, arrays, opset) if name == sides[key][1]), None
-            ) or first_opinion(node, arrays, opset)
+            same_side = (y for name, y in opinions(node, arrays, opset) if name == sides[key][1])
+            return next(same_side, None) or first_opinion(node, arrays, opset)
         own, found = _translated(node, arrays, opset), []
         for name, results in opinions(node, arrays, opset):
             if not _differences(own, results):
@@ -209,9 +206,7 @@ def judge(case, ways=COMPILED):
             return Verdict("exception", f"{way}: {error!r} in {place.name}, {place.filename}:{place.lineno}")
         with np.errstate(all="ignore"):
             for number, (feed, ours) in enumerate(zip(case.feeds, results)):
-                if any(map(difference, ours, accepted[number], exact)) and any(
-                    map(difference, ours, case.expected[number], exact)
-                ):
+                if all(any(map(difference, ours, right, exact)) for right in (accepted[number], case.expected[number])):
                     verdict, accepted[number] = _appeal(case, feed, ours, exact), ours
                     if verdict.kind not in PASSES:
                         return Verdict(verdict.kind, f"{way}, feed {number}: {verdict.detail}")

@@ -20,24 +20,13 @@ onnxruntime.set_default_logger_severity(4)
 # onnx.reference is slow at these, or often wrong.
 _RUNTIME_FIRST = set(
     """AveragePool MaxPool LpPool LRN ConvTranspose Resize Upsample RNN GRU LSTM GridSample RoiAlign MaxRoiPool
-    GlobalLpPool GlobalMaxPool MaxUnpool Col2Im TreeEnsemble
-    NonMaxSuppression DeformConv""".split()
+    GlobalLpPool GlobalMaxPool MaxUnpool Col2Im TreeEnsemble NonMaxSuppression DeformConv""".split()
 )
 # Even for float64, a reference works these out in float32: it has no other kernel, or `stash_type` tells it to.
-SINGLE_PRECISION = _RUNTIME_FIRST | {
-    "GroupNormalization",
-    "RMSNormalization",
-    "LayerNormalization",
-    "MeanVarianceNormalization",
-}
-SINGLE_PRECISION |= {
-    "HannWindow",
-    "HammingWindow",
-    "BlackmanWindow",
-    "MelWeightMatrix",
-    "LinearAttention",
-    "AffineGrid",
-}
+SINGLE_PRECISION = _RUNTIME_FIRST | set(
+    """GroupNormalization RMSNormalization LayerNormalization MeanVarianceNormalization HannWindow HammingWindow
+    BlackmanWindow MelWeightMatrix LinearAttention AffineGrid""".split()
+)
 # Their results depend on the operands' own types. All others are worked out in a wider type, and rounded once.
 _TYPED = set(
     """Cast CastLike BitCast QuantizeLinear DequantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul
