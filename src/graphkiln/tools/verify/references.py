@@ -71,4 +71,6 @@ def _evaluate(name: str, source: Path, anatomy: Anatomy, feed: Mapping[str, Arra
         tensors = evaluate_model(source, feed)
     else:
         tensors = evaluate_with_onnxruntime(with_every_output(source), source, feed)
+    for key in (key for key in graph.output_names if key not in tensors):
+        raise RunError(f"{_TITLES[name]} gives no tensor for the output {key!r}")
     return Reference(_TITLES[name], {key: tensors[key] for key in graph.output_names}, tensors)
