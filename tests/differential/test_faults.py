@@ -28,3 +28,12 @@ def test_symbols_of_0_and_1_broadcast_in_a_tensor_that_is_always_empty():
     for n, m in ((0, 1), (1, 0), (3, 1)):
         (y,) = run(text, np.ones((n, 0), np.float32), np.ones((m, 1), np.float32))
         assert y.shape == np.broadcast_shapes((n, 0), (m, 1))
+
+
+def test_a_row_of_several_passes_may_repeat_along_its_last_axis():
+    text = """g (float[n, 1, m, 1, 1] x) => (float[?, ?, ?, ?, ?] y) <int64[5] repeats = {1, 2, 1, 2, 1}> {
+        tiled = Tile(x, repeats)  positive = Relu(tiled)  y = Hardmax<axis = 2>(positive) }"""
+    x = np.random.default_rng(0).standard_normal((2, 1, 37, 1, 1), np.float32)
+    (y,) = run(text, x, opset=8)
+    rows = np.tile(x, (1, 2, 1, 2, 1)).reshape(4, -1)
+    np.testing.assert_array_equal(y.reshape(4, -1), np.eye(74)[rows.argmax(1)])

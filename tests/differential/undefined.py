@@ -98,6 +98,11 @@ def _covers(kernel_shape, auto_pad=b"", strides=(), **_):
     return not auto_pad.startswith(b"SAME") or all(stride <= size for stride, size in zip(strides, kernel_shape))
 
 
+def _pools(x, dilations=(), **given):
+    """A dilated window could step over a short axis, and hold nothing but padding."""
+    return _covers(**given) and all(step <= size for step, size in zip(dilations, x.shape[2:]))
+
+
 def _has_no_minus_infinity(x, *_, **__):
     return not np.isneginf(x.astype(F64)).any()
 
@@ -110,9 +115,10 @@ _RULES = {
     "Mod": _divide,
     "Pow": _power,
     "ConvTranspose": lambda x, w, *_, **given: _covers(**given | {"kernel_shape": w.shape[2:]}),
-    "LpPool": lambda x, **given: _covers(**given),
+    **dict.fromkeys(["LpPool", "AveragePool"], _pools),
     # The references start from the lowest finite number.
-    **dict.fromkeys(["MaxPool", "GlobalMaxPool"], _has_no_minus_infinity),
+    "MaxPool": lambda x, **given: _pools(x, **given) and _has_no_minus_infinity(x),
+    "GlobalMaxPool": _has_no_minus_infinity,
     # docs/architecture.md makes these exceptions.
     **dict.fromkeys(["Gelu", "GeGLU", "BiasGelu", "FastGelu"], _has_no_minus_infinity),
     **dict.fromkeys(["Sin", "Cos", "Tan"], lambda x: not np.any(np.isfinite(x) & (np.abs(x.astype(F64)) > 1e12))),

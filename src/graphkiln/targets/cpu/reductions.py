@@ -141,7 +141,8 @@ def _kept_between(nest: Nest, passes: list[_Pass]) -> dict[int, int]:
         for term in nest.reach(one.roots(nest), lambda term: opens(term) and term not in first_in):
             if term in first_in and opens(term) and nest.terms[term].kind != "pick":
                 again = (t for t in nest.reach([term], opens) if nest.depends[t] & nest.reduced)
-                if nest.cost(again) > _CHEAP:
+                # One that is the same along the last axis is hoisted out of that loop, where it has no slot.
+                if nest.cost(again) > _CHEAP and nest.axes[-1] in nest.depends[term]:
                     kept[term] = first_in[term]
         for term in nest.reach(one.roots(nest), opens):
             first_in.setdefault(term, number)
