@@ -5,6 +5,7 @@ from differential.arrays import F32, FLOATS, I64
 from differential.builder import in_feed, least
 from differential.recipes import recipe
 from differential.recipes.windows import image
+from differential.undefined import require
 
 
 @recipe("Resize", 2.5)
@@ -25,6 +26,8 @@ def resize(g, op):
     kept = 0 if axes else x.rank - count
     scales, sizes = np.array([1] * kept + factors, F32), None
     if not modern:
+        # ONNX Runtime just copies if no size changes, whatever the scales.
+        require(all(f <= 1 or int(least(size) * f) > least(size) for f, size in zip(factors, x.shape[-count:])))
         g.op(op, x, scales=scales, mode=mode)
         return
     if g.chance(0.4):
