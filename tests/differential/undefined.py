@@ -114,6 +114,7 @@ _RULES = {
     "Div": _divide,
     "Mod": _divide,
     "Pow": _power,
+    "Shrink": lambda x, bias=0.0, lambd=0.5: x.dtype.kind != "u" or not np.any((x > lambd) & (x < bias)),
     "ConvTranspose": lambda x, w, *_, **given: _covers(**given | {"kernel_shape": w.shape[2:]}),
     **dict.fromkeys(["LpPool", "AveragePool"], _pools),
     # The references start from the lowest finite number.
