@@ -120,9 +120,8 @@ _RULES = {
     # The references start from the lowest finite number.
     "MaxPool": lambda x, **given: _pools(x, **given) and _has_no_minus_infinity(x),
     "GlobalMaxPool": _has_no_minus_infinity,
-    # docs/architecture.md makes these exceptions.
+    # docs/architecture.md makes this exception.
     **dict.fromkeys(["Gelu", "GeGLU", "BiasGelu", "FastGelu"], _has_no_minus_infinity),
-    **dict.fromkeys(["Sin", "Cos", "Tan"], lambda x: not np.any(np.isfinite(x) & (np.abs(x.astype(F64)) > 1e12))),
     "BitCast": lambda x, **_: not is_float(x.dtype) or not np.isnan(x.astype(F64)).any(),
     **dict.fromkeys(["ArgMax", "ArgMin"], lambda x, axis=0, **_: x.shape[axis]),
     "ReduceProd": _product,

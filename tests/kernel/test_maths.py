@@ -194,7 +194,8 @@ def test_sin_and_cos(function, reference, dtype, lanes):
     exact = reference(x[~beyond].astype(WIDE))
     assert ulps(got[~beyond], exact) <= 2
     assert_same_signs(got[~beyond], exact)
-    assert (abs(got[beyond]) <= 1).all()
+    exact = reference(x[beyond].astype(WIDE))
+    assert (abs(got[beyond] - exact) <= np.maximum(2 * np.spacing(abs(got[beyond])), 2e-15)).all()
 
 
 def with_special_pairs(x, y, dtype):
