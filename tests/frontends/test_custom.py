@@ -48,7 +48,7 @@ def onnx_model(body, outputs="float[N, 4] y"):
 @pytest.mark.parametrize("function", [scale, scale_by_kernel])
 def test_onnx(register, function):
     model = onnx_model("a = my.Scale <factor = 3.0> (x)\n b = my.Scale (a)\n y = Neg(b)")
-    with pytest.raises(gk.UnsupportedError, match=r"my\.Scale \(2 nodes\).*register_op"):
+    with pytest.raises(gk.UnsupportedError, match=r"my\.Scale: 2 nodes \('Scale_0', 'Scale_1'\)\n.*register_op"):
         gk.compile(model)
     register("onnx", "Scale", function, domain="my")
     np.testing.assert_allclose(gk.compile(model).run([X])["y"], X * -6, 1e-6)

@@ -48,7 +48,7 @@ def test_functions_have_overloads_and_opsets_of_their_own():
     ("functions", "message"),
     [
         (f"{F} A (p) => (r) {{ r = my.B(p) }} {F} B (p) => (r) {{ r = my.A(p) }}", "my.A calls my.B calls my.A"),
-        (f"{F} A (p) => (r) {{ t = Odd(p) r = my.B(t) }} {F} B (p) => (r) {{ r = Even(p) }}", "Even .*, Odd"),
+        (f"{F} A (p) => (r) {{ t = Odd(p) r = my.B(t) }} {F} B (p) => (r) {{ r = Even(p) }}", "Odd: .*\n  Even: "),
         (f"{F} A (p) => (r) {{ r = Neg(x) }}", "nothing defines its input 'x'"),
     ],
 )
