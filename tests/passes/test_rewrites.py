@@ -96,3 +96,8 @@ def test_every_source_node_that_works_is_named_by_its_kernel():
     model = gk.compile(parse(text, **{name: normal(16, 16, seed=n) for n, name in enumerate("abc")}))
     named = [{*step.nodes, *step.absorbed} for step in steps(model)]
     assert named == [{"query", "key", "value", "turn"}, {"scores", "soft", "mix"}]
+
+
+def test_a_node_with_a_kernel_is_not_named_by_the_kernel_before_it():
+    text = "g (float[1, 8, 5, 5] x) => (float[1, 8, 5, 5] y) { [one] a = Conv(x, w) [two] y = Conv(a, w) }"
+    assert not any(step.absorbed for step in steps(gk.compile(parse(text, w=normal(8, 8, 1, 1)))))

@@ -5,13 +5,16 @@ from dataclasses import replace
 from itertools import count
 
 from graphkiln.format.description import Block, Operand, Step
-from graphkiln.plan import Buffer, Launch, Plan, Switch, Task
+from graphkiln.plan import Buffer, Launch, Plan, Switch, Task, launches
 
 
 def describe_steps(plan: Plan) -> tuple[Step, ...]:
     temporaries, blocks = dict[Buffer, int](), count()
     # An output may consist of pieces that are written where they lie, with no step that names the whole.
     hosts = {b: g.whole for g in plan.program.groups if g.whole.home == "output" for b in plan.program.leaves(g.whole)}
+
+    # A node that has a kernel is not also named for a view that it took of another kernel's result.
+    working = {node for launch in launches(plan.program.tasks) for node in launch.step.nodes}
 
     def identity(buffer: Buffer) -> str:
         if buffer.home != "arena":
@@ -28,7 +31,8 @@ def describe_steps(plan: Plan) -> tuple[Step, ...]:
                 inputs, outputs = (
                     tuple(identified(x, task) for x in xs) for xs in (task.step.inputs, task.step.outputs)
                 )
-                yield replace(task.step, stream=stream, inputs=inputs, outputs=outputs, within=within)
+                step = replace(task.step, absorbed=tuple(node for node in task.step.absorbed if node not in working))
+                yield replace(step, stream=stream, inputs=inputs, outputs=outputs, within=within)
                 continue
             number = next(blocks)
             for arm, block in enumerate(task.blocks):

@@ -14,7 +14,7 @@ def print_program(program: Program) -> str:
     def details(launch: Launch) -> Iterator[str]:
         step, kernel = launch.step, launch.kernel
         yield f"{kernel.strategy}; {kernel.chunks} chunks; {kernel.scratch_bytes} bytes of scratch"
-        yield f"nodes {', '.join(map(repr, (*step.nodes, *step.absorbed)))}"
+        yield f"nodes {', '.join(map(repr, step.nodes))}"
         yield from step.loops
         yield from (f"not {refusal.node!r}: {refusal.reason}" for refusal in step.refusals)
 

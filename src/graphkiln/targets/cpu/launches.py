@@ -57,7 +57,7 @@ def group_launches(
         if nest is built.parts[-1][1]:
             followed = None if built.order is None else Schedule(name, built.order, built.tile)
             refusals = tuple(dict.fromkeys(Refusal(n.origin or n.op.label, why) for n, why in group.refusals))
-            absorbed = tuple(sorted({name for node in group.nodes for name in node.absorbed}.difference(nodes)))
+            absorbed = tuple(sorted({name for node in group.nodes for name in node.absorbed}))
             step = replace(
                 step, absorbed=absorbed, flops=flops, schedule=followed, loops=built.listing, refusals=refusals
             )

@@ -55,7 +55,7 @@ def take_profile(model: Model, feed: Feed | None, sizing: Mapping[str, Any], thr
 def _profile(executor: Executor, feed: Feed) -> Profile:
     from graphkiln.tools.roofline import Gauges  # it brings in the compiler
 
-    (rounds,) = time_rounds([lambda: executor.run(feed)], _LATENCY_SECONDS)
+    executor.run(feed)
     geometry, host = executor._runner.workspace.geometry, executor._runner._host
     assert geometry is not None
     variant, profiler = geometry.loaded.variant, Profiler(_ROUNDS * _MOST_RUNS_A_ROUND)
@@ -68,6 +68,9 @@ def _profile(executor: Executor, feed: Feed) -> Profile:
             if time.perf_counter() > deadline:
                 break
         gauges.sample()
+    # Last, since a process's first runs are its slowest.
+    executor.unsubscribe(profiler)
+    (rounds,) = time_rounds([lambda: executor.run(feed)], _LATENCY_SECONDS)
     fastest = min(profiler._runs, key=lambda run: sum(x.event.nanoseconds for x in run.launches))
     launches = _without_pauses([x.event for x in fastest.launches])
     sizes, kernels = dict(host.sizes if host else geometry.sizes), profiler.kernels()
