@@ -58,6 +58,13 @@ def _sync(path: os.PathLike[str]) -> None:
         os.close(descriptor)
 
 
+def make_folder(path: str | os.PathLike[str], what: str = "folder") -> None:
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise FileError(f"cannot make the {what} {path}: {error.strerror}") from error
+
+
 def cache_folder() -> str:
     """Where graphkiln keeps what it can work out again."""
     usual = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "graphkiln")

@@ -19,7 +19,7 @@ from graphkiln.base.errors import KilnError, OptionError
 from graphkiln.base.files import cache_folder, local_path, write_atomically
 from graphkiln.compiler.keys import NoKeyError, key_of
 from graphkiln.compiler.options import Options
-from graphkiln.format.file import check_weights, read_package
+from graphkiln.format.file import read_package, refuse_damage
 from graphkiln.frontends.files import Storage
 from graphkiln.runtime.model import Model
 
@@ -46,12 +46,11 @@ class Entry:
         with suppress(OSError, ValueError, KilnError, RecursionError):
             listed = json.loads(self._listing.read_bytes())
             path = self._path(listed if isinstance(listed, list) else [])
-            check_weights(path)
-            model = Model(read_package(path))
+            refuse_damage(package := read_package(path), str(path))
             with suppress(OSError):
                 os.utime(self._listing)
                 os.utime(path)
-            return model
+            return Model(package)
         return None
 
     def store(self, model: Model, external_files: Sequence[str]) -> None:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from graphkiln.base.errors import FileError
-from graphkiln.base.files import local_path, write_atomically
+from graphkiln.base.files import local_path, make_folder, write_atomically
 from graphkiln.graph import Graph, print_graph
 from graphkiln.kernel import Function
 from graphkiln.llvm import Machine, listings
@@ -39,10 +38,7 @@ class Dump:
 
     def _write(self, name: str, text: str) -> None:
         assert self.folder is not None
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-        except (OSError, ValueError) as error:
-            raise FileError(f"cannot make the folder {self.folder}: {getattr(error, 'strerror', error)}") from error
+        make_folder(self.folder)
         with write_atomically(self.folder / f"{next(self.numbers):02}-{name}") as file:
             file.write(f"{text}\n".encode(errors="backslashreplace"))
 

@@ -17,7 +17,7 @@ import numpy as np
 from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError, OptionError, within
-from graphkiln.base.files import write_atomically
+from graphkiln.base.files import make_folder, write_atomically
 from graphkiln.base.reading import HEAD_BYTES, Kind, identify, impostor, open_to_read
 from graphkiln.format import abi
 from graphkiln.format.description import Image, Package
@@ -50,15 +50,12 @@ def write_package(package: Package, path: FilePath, weight_folder: FilePath | No
     """The weights of the folder go first, so that a file never names one that is not there yet."""
     keys, relative = [key_of(weight) for weight in package.weights], None
     # Fresh checksums would vouch for weights that were damaged before they were loaded.
-    _refuse_damage(package, f"cannot write {path}: the file that the model was loaded from")
+    refuse_damage(package, f"cannot write {path}: the file that the model was loaded from")
     with write_atomically(path) as file:
         if weight_folder is not None:
             folder = os.path.realpath(weight_folder)
             relative = os.path.relpath(folder, _folder_of(path))
-            try:
-                os.makedirs(folder, exist_ok=True)
-            except OSError as error:
-                raise FileError(f"cannot make the weight folder {weight_folder}: {error.strerror}") from error
+            make_folder(weight_folder, "weight folder")
             for key, weight in zip(keys, package.weights):
                 if weight.size >= _LARGE:
                     store_weight(folder, key, weight)
@@ -147,11 +144,11 @@ def _advise(mapping: mmap.mmap, base: int, tables: Sequence[StoredWeight]) -> No
 def check_weights(path: FilePath, weight_folder: FilePath | None = None) -> int:
     """Test what loading skips, the checksum of each weight, and give their number."""
     package = read_package(path, weight_folder)
-    _refuse_damage(package, name_of(path))
+    refuse_damage(package, name_of(path))
     return len(package.weights)
 
 
-def _refuse_damage(package: Package, subject: str) -> None:
+def refuse_damage(package: Package, subject: str) -> None:
     damaged = [
         f"number {number} ({weight.size:,} bytes, key {key})"
         for number, (weight, key, checksum) in enumerate(zip(package.weights, package.keys, package.checksums))

@@ -1,11 +1,9 @@
 """A model's graphs in Graphviz's language."""
 
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from graphkiln.base.errors import FileError
-from graphkiln.base.files import write_atomically
+from graphkiln.base.files import make_folder, write_atomically
 from graphkiln.base.text import visible
 from graphkiln.runtime.model import Model
 from graphkiln.tools.graphs import Diagram, Vertex, diagrams
@@ -26,10 +24,7 @@ _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 def write_dot(model: Model, folder: Path) -> list[Path]:
     """Write a file for each graph, and give their paths."""
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        raise FileError(f"cannot make the folder {folder}: {error.strerror}") from error
+    make_folder(folder)
     paths = []
     for diagram in diagrams(model):
         paths.append(folder / f"{diagram.name}.dot")
