@@ -78,6 +78,16 @@ def test_how_an_array_lies_in_memory_makes_no_difference(rearrange):
     np.testing.assert_array_equal(x, plain)
 
 
+def test_a_mask_is_never_dropped():
+    x = np.ma.masked_less(X, 0)
+    for item in (x, list(x)):
+        with pytest.raises(gk.InputError, match="'x' has masked elements"):
+            compiled(dense).run([item])
+    np.testing.assert_array_equal(compiled(dense).run([np.ma.array(X)])["y"], compiled(dense).run([X])["y"])
+    with gk.Executor(compiled(dense)) as executor, pytest.raises(gk.InputError, match="has a mask"):
+        executor.run([X], out=[np.ma.masked_all((3, 300), np.float32)])
+
+
 def test_empty_inputs_give_empty_outputs():
     assert compiled(dense).run([floats(0, 8)])["y"].shape == (0, 300)
     assert compiled(lookup).run([[]])["rows"].shape == (0, 4)

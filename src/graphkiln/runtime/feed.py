@@ -10,9 +10,10 @@ import numpy as np
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
-from graphkiln.base.errors import InputError, OptionError, suggest
+from graphkiln.base.errors import InputError, OptionError, UnsupportedError, suggest
 from graphkiln.format import abi
 from graphkiln.format.description import Description, Port
+from graphkiln.runtime.foreign import has_masked, is_tensor, tensor_elements
 from graphkiln.runtime.frames import public_inputs, unpack
 
 T = TypeVar("T")
@@ -128,16 +129,22 @@ def _advice(array: Array, wanted: np.dtype[Any]) -> str:
 
 
 def _convert(item: Any, port: Port) -> Array:
+    if has_masked(item):
+        raise InputError(
+            f"input {port.name!r} has masked elements, and a model knows no masks. Give them a value with .filled()."
+        )
     try:
         if isinstance(item, bytes):
             return np.frombuffer(item, np.uint8)
+        if is_tensor(item):
+            return tensor_elements(item)
         # DLPack first, and then whatever NumPy reads, the buffer protocol included. Neither copies.
         array = (
             np.from_dlpack(item)
             if hasattr(item, "__dlpack__") and not isinstance(item, np.ndarray)
             else np.asarray(item)
         )
-    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+    except (TypeError, ValueError, RuntimeError, BufferError, UnsupportedError) as error:
         raise InputError(f"input {port.name!r} cannot be read as an array: {error}") from error
     if isinstance(item, np.generic) or not isinstance(item, int | float | list | tuple):
         return array

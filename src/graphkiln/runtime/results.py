@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from graphkiln.base.dtypes import Array
-from graphkiln.base.errors import InputError, RunError, suggest
+from graphkiln.base.errors import InputError, RunError, UnsupportedError, suggest
 from graphkiln.format import abi
 from graphkiln.format.description import Description, Port
 from graphkiln.runtime.allocators import Allocator, lease
+from graphkiln.runtime.foreign import has_masked, is_lazy, is_tensor, note_write, tensor_elements
 from graphkiln.runtime.native import address_of
 
 Results = dict[str, Array]
@@ -61,13 +63,30 @@ class Outlet:
         return chosen
 
 
-def _usable(buffer: Array, port: Port) -> Array:
+def _usable(buffer: Any, port: Port) -> Array:
     subject = f"the buffer for output {port.name!r}"
+    if type(buffer) is not np.ndarray:
+        buffer = _memory_of(buffer, subject)
     if not isinstance(buffer, np.ndarray) or buffer.dtype != port.dtype.numpy:
-        raise InputError(f"{subject} must be a NumPy array of {port.dtype}")
+        raise InputError(f"{subject} must be a NumPy array or a PyTorch tensor of {port.dtype}")
     if not (buffer.flags.c_contiguous and buffer.flags.writeable):
         raise InputError(f"{subject} must be C-contiguous and writable")
     return buffer
+
+
+def _memory_of(buffer: Any, subject: str) -> Any:
+    if has_masked(buffer):
+        raise InputError(f"{subject} has a mask, which would hide results. Give its .data.")
+    if not is_tensor(buffer):
+        return buffer
+    if is_lazy(buffer):
+        raise InputError(f"{subject} is sparse, or a lazy negation or zero, so it cannot be written. Use torch.empty.")
+    try:
+        array = tensor_elements(buffer)
+    except (TypeError, RuntimeError, UnsupportedError) as error:
+        raise InputError(f"{subject} cannot be written as an array: {error}") from error
+    note_write(buffer)
+    return array
 
 
 def _cut(buffer: Array, port: Port, shape: tuple[int, ...]) -> Array:
@@ -77,4 +96,4 @@ def _cut(buffer: Array, port: Port, shape: tuple[int, ...]) -> Array:
             f"the buffer for output {port.name!r} is too small: "
             f"it has {buffer.size} elements, and the shape {shape} has {size}"
         )
-    return buffer if buffer.shape == shape else buffer.reshape(-1)[:size].reshape(shape)
+    return buffer if buffer.shape == shape else np.asarray(buffer).reshape(-1)[:size].reshape(shape)

@@ -79,8 +79,6 @@ def accept_values(values: object, state: Mapping[str, Array]) -> dict[str, Array
         if name not in state:
             raise InputError(f"the model has no variable {name!r}. {suggest(name, state)}")
         old = state[name]
-        # A framework's parameter refuses to be read while it is tracked for gradients.
-        value = value.detach() if getattr(value, "requires_grad", False) else value
         try:
             arrays[name] = new = accept(value, Port(name, dtype_of(old.dtype), old.shape))
         except InputError as error:

@@ -6,6 +6,7 @@ import torch
 
 from graphkiln.base.dtypes import Array, DType, dtype_of
 from graphkiln.base.errors import UnsupportedError
+from graphkiln.runtime.foreign import tensor_elements
 
 
 def element_type(dtype: torch.dtype) -> DType:
@@ -40,8 +41,8 @@ def check_tensor(tensor: torch.Tensor) -> None:
 def to_array(tensor: torch.Tensor) -> Array:
     """The same memory, with the same strides."""
     check_tensor(tensor)
-    dtype, plain = element_type(tensor.dtype), tensor.detach().resolve_neg()
-    return plain.view(torch_type(dtype.storage)).numpy().view(dtype.numpy) if dtype.is_coded else plain.numpy()
+    element_type(tensor.dtype)
+    return tensor_elements(tensor)
 
 
 def to_tensor(array: Array) -> torch.Tensor:
