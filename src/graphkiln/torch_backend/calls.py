@@ -1,6 +1,7 @@
 """One compiled graph as a function of PyTorch's tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,8 @@ from graphkiln.compiler import compile
 from graphkiln.frontends.torch.tensors import to_array, to_tensor
 from graphkiln.frontends.torch.traced import KEY, Crossing, import_traced
 from graphkiln.runtime.executor import Executor
+from graphkiln.torch_backend.freezing import Call, freezing
 from graphkiln.torch_backend.views import split_views
-
-Call = Callable[[Sequence[Any]], list[Any]]
 
 
 def compile_call(module: fx.GraphModule, threads: int, options: Mapping[str, Any], frozen: Sequence[int] = ()) -> Call:
@@ -21,20 +21,9 @@ def compile_call(module: fx.GraphModule, threads: int, options: Mapping[str, Any
     head, tail = split_views(module)
     if not head.graph.output_node().all_input_nodes:
         return lambda arguments: list(module(*arguments))
-    # Dynamo calls one graph for all modules of the same kind, so there is a model for each set of frozen tensors.
-    # It holds on to them, or others might take their addresses.
-    calls: dict[tuple[int, ...], tuple[Call, object]] = {}
-    if not frozen:
-        calls[()] = _compile(head, {}, threads, options), None
-
-    def call(arguments: Sequence[Any]) -> list[Any]:
-        key = tuple(arguments[position].data_ptr() for position in frozen)
-        if key not in calls:
-            tensors = {position: arguments[position].detach() for position in frozen}
-            calls[key] = _compile(head, tensors, threads, options), tensors
-        return list(tail.forward(*arguments, *calls[key][0](arguments)))
-
-    return call
+    build = partial(_compile, head, threads=threads, options=options)
+    run = freezing(build, frozen) if frozen else build({})
+    return lambda arguments: list(tail.forward(*arguments, *run(arguments)))
 
 
 def _compile(module: fx.GraphModule, frozen: Mapping[int, torch.Tensor], threads: int, options: Any) -> Call:

@@ -75,8 +75,27 @@ def test_parameters_are_inputs_unless_frozen(freeze, runs):
             fast, before = compiled(module, options={"freeze": freeze, "threads": 1}), module(x)
             assert_close(fast(x), before)
             module[0].bias.add_(5)
-            assert_close(fast(x), before if freeze else module(x))
+            assert_close(fast(x), module(x))
     assert len(runs[0][0]) == (1 if freeze else 3)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.weight[7, 5].add_(9),
+        lambda layer: layer.weight.data[7].neg_(),
+        lambda layer: layer.weight.detach().numpy().__imul__(2),
+        lambda layer: setattr(layer.weight, "data", layer.weight.data.flip(0)),
+    ],
+)
+def test_a_frozen_weight_that_keeps_changing_becomes_an_input(change, runs):
+    layer, x = nn.Linear(640, 20), torch.randn(2, 640)
+    fast = compiled(layer, options={"freeze": True})
+    with torch.no_grad():
+        for _ in range(4):
+            assert_close(fast(x), layer(x), rtol=1e-4, atol=1e-4)
+            change(layer)
+    assert [len(feed) for feed, _ in runs] == [1, 1, 2, 2]
 
 
 def test_training(runs):
