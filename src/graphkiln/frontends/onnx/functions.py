@@ -142,8 +142,8 @@ def _look_up(
     key = domain, op_type, _ = _key(node)
     if domain not in opsets and (domain, op_type) in OPERATORS:
         raise ModelError(f"the model names no opset for the domain {domain or 'ai.onnx'}: it may be cut short")
-    if operator := find_operator(node, opset := opsets.get(domain, 0)):
-        return Site(node, place, "", partial(read_attribute, operator)), None
+    if find_operator(node, opset := opsets.get(domain, 0)):
+        return Site(node, place, "", partial(read_attribute, node, opset)), None
     if (standard := _standard_function(node, opset)) is None:
         return Site(node, place, _name(*key) + f" of opset {opset}" * ((domain, op_type) in OPERATORS)), None
     schema, version = standard

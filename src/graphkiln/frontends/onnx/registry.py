@@ -7,7 +7,7 @@ A translation's signature is its whole declaration:
   negative, the elements may be symbolic, and are measured if they come as data. Older opsets give such an input as
   an attribute of the same name, which is accepted too. Annotated `List`, it is a sequence, and `Item` is anything.
 - Keyword-only parameters are attributes, annotated `int`, `float`, `str`, a `Literal`, `Ints`, `Floats`, `Array`,
-  `Subgraph` or `TypeProto`. Any other attribute on a node is refused.
+  `Subgraph` or `TypeProto`. Any other attribute on a node is refused, unless it states the standard's default.
 - The keywords `opset`, `output_count` and `scope` receive the version of the node's domain, how many outputs it
   has, and the `ops.Scope` in which to measure sizes.
 
@@ -120,7 +120,8 @@ def translate(
     facts = zip(_FACTS, (opset, output_count, scope))
     given: dict[str, Any] = {name: fact for name, fact in facts if name in operator.parameters}
     for attribute in node.attribute:
-        value = read_attribute(operator, attribute, storage)
+        if (value := read_attribute(node, opset, attribute, storage)) is None:
+            continue
         if attribute.name in given:
             raise ModelError(f"the attribute {attribute.name!r} is given twice")
         given[attribute.name] = enclose(value) if isinstance(value, GraphProto) else value
@@ -139,11 +140,27 @@ def translate(
     return results
 
 
-def read_attribute(operator: Operator, attribute: AttributeProto, storage: Storage) -> Any:
+def read_attribute(node: NodeProto, opset: int, attribute: AttributeProto, storage: Storage) -> Any:
+    """The value to pass to the translation, or None if the node means the same without the attribute."""
+    operator = find_operator(node, opset)
+    assert operator is not None
     parameter = None if attribute.name in _FACTS else operator.parameters.get(attribute.name)
     if parameter is None or _kind(parameter) in (Value, List, Item):
+        if _changes_nothing(attribute, _schema(canonical_domain(node.domain), node.op_type, opset)):
+            return None
         raise UnsupportedError(f"the attribute {attribute.name!r} is not supported")
     return _decode(attribute, _kind(parameter), storage)
+
+
+def _changes_nothing(attribute: AttributeProto, schema: defs.OpSchema | None) -> bool:
+    if schema is None or attribute.ref_attr_name or (formal := schema.attributes.get(attribute.name)) is None:
+        return False
+    if attribute.name == "consumed_inputs":  # the first opsets' hint about working in place
+        return True
+    default = formal.default_value
+    return 0 != default.type == attribute.type and (
+        helper.get_attribute_value(default) == helper.get_attribute_value(attribute)
+    )
 
 
 def _bind_inputs(operator: Operator, inputs: list[Item], attributes: dict[str, Any], scope: Scope) -> list[Any]:
@@ -212,11 +229,16 @@ def check_types(node: NodeProto, inputs: Sequence[Item], opset: int) -> None:
             raise ModelError(f"the input {name!r} cannot be {x.dtype} in opset {opset}")
 
 
+def _schema(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
+    try:
+        return defs.get_schema(op_type, opset, domain)
+    except defs.SchemaError:
+        return None
+
+
 @cache
 def _input_types(domain: str, op_type: str, opset: int) -> tuple[frozenset[DType], ...]:
-    try:
-        schema = defs.get_schema(op_type, opset, domain)
-    except defs.SchemaError:
+    if (schema := _schema(domain, op_type, opset)) is None:
         return ()
     names = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in ELEMENT_TYPES.items()}
     # An optional that is known to hold a tensor is just that tensor.

@@ -1,4 +1,7 @@
-"""ONNX Runtime's attention operators and its rotary embedding."""
+"""ONNX Runtime's attention operators and its rotary embedding.
+
+Where their schemas leave room, they mean what ONNX Runtime's CPU kernels compute. Those take only 1 for a set flag.
+"""
 
 from typing import Literal
 
@@ -48,9 +51,11 @@ def _masks(
     if mask is not None:
         masks.append(ops.where(_kept(mask, batch, length, total), 0, ops.lift(fill, ops.widen(q).dtype)))
     if causal_from is not None:
-        # A lone query sees every key, even those that came without a past.
-        lone = sym.maximum(2 - length, 0)
-        masks.append(band(length, total, causal_from + lone * total, None, 0))
+        seen = band(length, total, causal_from, None, 0)
+        if causal_from + length != total:
+            # The last query sees every key, even if there are more new keys than queries.
+            seen |= ops.iota((length, 1), lambda i, _: i) >= length - 1
+        masks.append(seen)
     return masks
 
 
@@ -82,7 +87,7 @@ def attention(
     q, k, v = (split_heads(part, num_heads) for part in parts)
     if past is not None:
         k, v = after_past(k, v, *(ops.squeeze(half, [0]) for half in ops.split(past, 0, [1, 1])))
-    causal_from = k.shape[2] - q.shape[2] if unidirectional else None
+    causal_from = k.shape[2] - q.shape[2] if unidirectional == 1 else None
     masks = _masks(q, k, mask_index, attention_bias, mask_filter_value, causal_from)
     y = ops.cast(merge_heads(attend(q, k, v, masks, scale or None).output), x.dtype)
     return [y] if output_count < 2 else [y, ops.concat([ops.unsqueeze(k, [0]), ops.unsqueeze(v, [0])], 0)]
@@ -119,7 +124,7 @@ def multi_head_attention(
         k, v = (k, v) if key is not None and key.rank == 4 else shifted
     k, v = after_past(k, v, past_key, past_value)
     offset = 0 if past_key is None else past_key.shape[2]
-    masks = _masks(q, k, key_padding_mask, attention_bias, mask_filter_value, offset if unidirectional else None)
+    masks = _masks(q, k, key_padding_mask, attention_bias, mask_filter_value, offset if unidirectional == 1 else None)
     result = attend(q, k, v, masks, scale or None)
     return [ops.cast(merge_heads(result.output), query.dtype), k, v, ops.cast(result.masked, query.dtype)]
 
@@ -160,9 +165,17 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
     qk_output: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+    sliding_window_cache: int = 0,
 ) -> list[Value]:
-    _refuse(k_scale=k_scale, v_scale=v_scale, query_seqlens=query_seqlens, qk_output=qk_output)
+    _refuse(k_quant_type=k_quant_type.upper() != "NONE", v_quant_type=v_quant_type.upper() != "NONE")
+    _refuse(k_scale=k_scale, v_scale=v_scale, kv_cache_bit_width=kv_cache_bit_width)
+    _refuse(query_seqlens=query_seqlens, qk_output=qk_output, sliding_window_cache=sliding_window_cache)
     if len(total_sequence_length) != 1:
         raise ModelError("`total_sequence_length` must be one number")
     if key is None:
@@ -172,28 +185,48 @@ def group_query_attention(
         q = split_heads(query, num_heads)
         k, v = (split_heads(x, kv_num_heads) for x in (key, required(value, "value")))
     q, k = (
-        x if gain is None else rms_norm(x, gain, epsilon=qk_norm_epsilon)
-        for x, gain in ((q, q_norm_weight), (k, k_norm_weight))
+        x if gain is None else rms_norm(x, gain, epsilon=epsilon or qk_norm_epsilon)
+        for x, gain, epsilon in ((q, q_norm_weight, q_norm_epsilon), (k, k_norm_weight, k_norm_epsilon))
     )
-    (batch, _, length, _), (total,) = q.shape, total_sequence_length
+    (batch, _, length, _), fresh, (total,) = q.shape, k.shape[2], total_sequence_length
+    # A layer that shares another's cache brings no keys of its own: the past holds them all.
+    problem = f"{length} queries must come with as many keys or with none, not {fresh}"
+    k = ops.require(k, sym.one_of(sym.equal(fresh, length), sym.equal(fresh, 0)), problem)
     # Each sequence has its own length. A short prompt is padded on the right, and has no past.
     valid = per_sequence(within(required(seqlens_k, "seqlens_k"), total) + 1, batch)
     before = ops.maximum(valid - length, 0)
-    if do_rotary:
-        positions = ops.reshape(before, (batch, 1)) + ops.iota([length]) if position_ids is None else position_ids
+    if do_rotary == 1:
+        positions = ops.reshape(before, (batch, 1)) + ops.iota([length])
+        if position_ids is not None:
+            given = _leading(position_ids, (batch, length), "position_ids")
+            # A first prompt counts on from the first position given, in every sequence.
+            counted = _leading(position_ids, (1, 1), "position_ids") + ops.iota([length])
+            positions = ops.where(ops.equal(ops.lift(total), length), counted, given)
         tables = required(cos_cache, "cos_cache"), required(sin_cache, "sin_cache")
         cos, sin = (ops.take(table, positions, 0) for table in tables)
-        q, k = (rotate(x, cos, sin, bool(rotary_interleaved)) for x in (q, k))
-    k, v = (_appended(past, new, before, total) for past, new in ((past_key, k), (past_value, v)))
+        q = rotate(q, cos, sin, rotary_interleaved == 1)
+        k = rotate(k, ops.narrow(cos, 1, 0, fresh), ops.narrow(sin, 1, 0, fresh), rotary_interleaved == 1)
+    cached = ops.maximum(valid - fresh, 0)
+    k, v = (_appended(past, new, cached, total) for past, new in ((past_key, k), (past_value, v)))
 
     masks = [ops.iota([total]) < valid, *([] if attention_bias is None else [attention_bias])]
+    windowed = causal and local_window_size >= 0
     if causal:
-        masks[0] &= band(length, total, before, local_window_size - 1 if local_window_size > 0 else None, 0)
+        masks[0] &= band(length, total, before, local_window_size - 1 if windowed else None, 0)
     sinks = ops.full([num_heads], 0, q.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
     y = attend(q, ops.narrow(k, 2, 0, total), ops.narrow(v, 2, 0, total), masks, scale or None, softcap, sinks).output
-    # A window may leave a row of padding no key.
-    y = ops.where(ops.iota((length, 1), lambda i, _: i) < valid, y, 0) if local_window_size > 0 else y
+    if windowed:
+        # A query gives zeros if its window is empty, or lies wholly in the padding.
+        padding = ops.maximum(ops.iota((length, 1), lambda i, _: i + 1) - valid, 0)
+        y = ops.where(padding < local_window_size, y, 0)
     return [ops.cast(merge_heads(y), query.dtype), k, v]
+
+
+def _leading(x: Value, shape: Shape, name: str) -> Value:
+    """The first elements of `x` in row-major order. So the kernels read a table that is wider than they need."""
+    count = sym.product(shape)
+    x = ops.require(x, sym.at_most(count, x.size), f"`{name}` is {list(x.shape)}, which is less than {list(shape)}")
+    return ops.reshape(ops.narrow(ops.reshape(x, (x.size,)), 0, 0, count), shape)
 
 
 def _appended(past: Value | None, new: Value, before: Value, total: Dim) -> Value:
@@ -220,7 +253,7 @@ def rotary_embedding(
     scale: float = 1.0,
     is_packed_batching: int = 0,
 ) -> Value:
-    _refuse(scale=scale != 1)
+    """No kernel of ONNX Runtime uses `scale`."""
     if x.rank not in (3, 4) or cos_cache.rank != 2 or cos_cache.shape[1] == 0:
         raise ModelError(f"cannot rotate {list(x.shape)} by the table {list(cos_cache.shape)}")
     if position_ids.rank < 2:  # the position of the first token
@@ -231,13 +264,16 @@ def rotary_embedding(
         num_heads = count
     turning = rotary_embedding_dim or by_head(x, num_heads).shape[3]
     # A table may be as wide as half a head even if fewer features turn.
-    cos, sin = (ops.slice(table, 1, 0, turning // 2) for table in (cos_cache, sin_cache))
+    cos, sin = (
+        _leading(table, (table.shape[0], turning // 2), name)
+        for table, name in ((cos_cache, "cos_cache"), (sin_cache, "sin_cache"))
+    )
     return standard.rotary_embedding(
         x,
         cos,
         sin,
         position_ids,
-        interleaved=interleaved,
+        interleaved=interleaved == 1,
         num_heads=num_heads,
         rotary_embedding_dim=rotary_embedding_dim,
     )

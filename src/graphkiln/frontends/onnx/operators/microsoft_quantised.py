@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
 from typing import Literal
 
 from graphkiln import ops
@@ -10,11 +9,12 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, I8, I32, U8, DType
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.operators.microsoft_layers import DOMAIN
-from graphkiln.frontends.onnx.operators.quantised import dynamic_quantize_linear, matmul_integer, per_column, per_row
-from graphkiln.frontends.onnx.operators.windows import AutoPad, average_pool, global_average_pool
+from graphkiln.frontends.onnx.operators.quantised import dynamic_quantize_linear, matmul_integer, per_column
+from graphkiln.frontends.onnx.operators.windows import AutoPad, global_average_pool, sliding_windows
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
 from graphkiln.ops.packing import unpack
+from graphkiln.ops.pooling import cell_counts, round_up
 from graphkiln.ops.quantisation import dequantise, quantise
 
 
@@ -91,8 +91,14 @@ def qlinear_average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    pool = partial(average_pool, auto_pad=auto_pad, kernel_shape=kernel_shape, pads=pads, strides=strides)
-    pool = partial(pool, ceil_mode=ceil_mode, count_include_pad=count_include_pad)
+    def pool(x: Value) -> Value:
+        stated = sliding_windows(x, kernel_shape, strides, (), pads, auto_pad)
+        windows = list(map(round_up, stated, x.shape[2:])) if ceil_mode else stated
+        total = ops.pool("add", ops.move_axis(x, 1, -1), windows)
+        # Unlike AveragePool, this takes the cells that `ceil_mode` adds for padding.
+        counts = cell_counts(x.shape[2:], windows, total.dtype, windows if count_include_pad else ())
+        return ops.move_axis(total / counts, -1, 1)
+
     return _codes(_pooled(pool, _real(x, x_scale, x_zero), channels_last), y_scale, y_zero, x.dtype)
 
 
@@ -146,7 +152,8 @@ def matmul_integer_to_float(
     bias: Value | None = None,
 ) -> Value:
     total = _product(a, b, a_zero, b_zero)
-    scale = per_row(ops.cast(a_scale, F32)) * per_column(ops.cast(b_scale, F32))
+    # ONNX Runtime's optimiser gives the scales in either order. Each broadcasts as it did in the Mul that was fused.
+    scale = per_column(ops.cast(a_scale, F32)) * per_column(ops.cast(b_scale, F32))
     y = dequantise(total, ops.broadcast_to(scale, total.shape), None)
     return ops.cast(y if bias is None else y + ops.broadcast_to(ops.widen(bias), y.shape), a_scale.dtype)
 

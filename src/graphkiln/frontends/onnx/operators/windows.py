@@ -17,7 +17,9 @@ from graphkiln.symbolic import Shape
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
 
 
-def _windows(x: Value, kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad) -> list[Window]:
+def sliding_windows(
+    x: Value, kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad
+) -> list[Window]:
     rank = len(kernel)
     if not rank or x.rank != rank + 2:
         raise ModelError(f"the window {list(kernel)} cannot slide over {list(x.shape)}")
@@ -58,7 +60,7 @@ def conv_windows(
 ) -> tuple[Value, list[Window]]:
     """The weights, checked against the attributes, and how they slide."""
     weights = _with_kernel(weights, kernel_shape)
-    return weights, _windows(x, weights.shape[2:], strides, dilations, pads, auto_pad)
+    return weights, sliding_windows(x, weights.shape[2:], strides, dilations, pads, auto_pad)
 
 
 @onnx_op("Conv")
@@ -95,7 +97,7 @@ def conv_transpose(
     strides: Ints = (),
 ) -> Value:
     weights, space = _with_kernel(weights, kernel_shape), x.shape[2:]
-    windows = _windows(x, weights.shape[2:], strides, dilations, () if output_shape else pads, "NOTSET")
+    windows = sliding_windows(x, weights.shape[2:], strides, dilations, () if output_shape else pads, "NOTSET")
     extras = output_padding or (0,) * len(space)
     # Some exporters put the batch and the channels in output_shape.
     wanted: Shape = output_shape[2:] if len(output_shape) == x.rank else output_shape
@@ -128,7 +130,7 @@ def deform_conv(
     strides: Ints = (),
 ) -> Value:
     weights = _with_kernel(weights, kernel_shape)
-    windows = _windows(x, weights.shape[2:], strides, dilations, pads, "NOTSET")
+    windows = sliding_windows(x, weights.shape[2:], strides, dilations, pads, "NOTSET")
     result = sampling.deform_conv(x, weights, offsets, mask, windows, group, offset_group)
     return result if bias is None else result + per_channel(bias, result)
 
@@ -141,7 +143,7 @@ def col2im(
     if x.rank != 3:
         raise ModelError(problem)
     image = ops.full((1, 1, *image_shape), 0, x.dtype)
-    windows = _windows(image, block_shape, strides, dilations, pads, "NOTSET")
+    windows = sliding_windows(image, block_shape, strides, dilations, pads, "NOTSET")
     positions = [w.positions(n) for w, n in zip(windows, image_shape)]
     for size in (*block_shape, *positions):
         x = ops.require(x, sym.at_most(1, size), problem)
@@ -163,7 +165,7 @@ def max_pool(
     strides: Ints = (),
     output_count: int,
 ) -> list[Value]:
-    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    windows = sliding_windows(x, kernel_shape, strides, dilations, pads, auto_pad)
     windows = list(map(round_up, windows, x.shape[2:])) if ceil_mode else windows
     result = _pool("max", x, windows)
     if output_count == 1:
@@ -179,7 +181,7 @@ def max_pool(
 def max_unpool(
     x: Value, indices: Value, output_shape: Shape = (), *, kernel_shape: Ints, pads: Ints = (), strides: Ints = ()
 ) -> Value:
-    windows = _windows(x, kernel_shape, strides, (), pads, "NOTSET")
+    windows = sliding_windows(x, kernel_shape, strides, (), pads, "NOTSET")
     shape = output_shape or (*x.shape[:2], *map(overlaps.spread_length, windows, x.shape[2:]))
     problem = f"cannot unpool {list(x.shape)} at {list(indices.shape)} into {list(shape)}"
     if len(shape) != x.rank:
@@ -201,7 +203,7 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    stated, space = _windows(x, kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
+    stated, space = sliding_windows(x, kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
     windows = list(map(round_up, stated, space)) if ceil_mode else stated
     total = ops.pool("add", ops.move_axis(ops.widen(x), 1, -1), windows)
     counts = cell_counts(space, windows, total.dtype, stated if count_include_pad else ())
@@ -237,7 +239,7 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    windows = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    windows = sliding_windows(x, kernel_shape, strides, dilations, pads, auto_pad)
     windows = list(map(round_up, windows, x.shape[2:])) if ceil_mode else windows
     return _lp_norm(x, p, lambda powers: _pool("add", powers, windows))
 
