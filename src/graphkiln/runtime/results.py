@@ -68,7 +68,7 @@ def _usable(buffer: Any, port: Port) -> Array:
     if type(buffer) is not np.ndarray:
         buffer = _memory_of(buffer, subject)
     if not isinstance(buffer, np.ndarray) or buffer.dtype != port.dtype.numpy:
-        raise InputError(f"{subject} must be a NumPy array or a PyTorch tensor of {port.dtype}")
+        raise InputError(f"{subject} must be a NumPy array of {port.dtype}, or such a PyTorch tensor")
     if not (buffer.flags.c_contiguous and buffer.flags.writeable):
         raise InputError(f"{subject} must be C-contiguous and writable")
     return buffer
