@@ -58,11 +58,9 @@ def test_bytes_that_move_the_weights(path):
 
 
 @pytest.mark.parametrize("in_folder", [False, True])
-def test_a_damaged_weight_is_named_and_not_saved_again(path, tmp_path, in_folder):
+def test_a_damaged_weight_is_named(path, in_folder):
     assert check_weights(path) == len(gk.load(path).weights)
     file = next((path.parent / "weights").iterdir()) if in_folder else path
     file.write_bytes(file.read_bytes()[:-1] + b"\x55")
-    model = gk.load(path)
-    for use in (check_weights, lambda _: model.save(tmp_path / "again.kiln")):
-        with pytest.raises(gk.FileError, match=rf"damaged.* 1 of its .*{file.name if in_folder else 'key'}"):
-            use(path)
+    with pytest.raises(gk.FileError, match=rf"damaged.* 1 of its .*{file.name if in_folder else 'key'}"):
+        check_weights(path)

@@ -13,6 +13,7 @@ from oracle import NARROW, WIDE
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.compiler.pipeline import graph_passes
+from graphkiln.format.weights import WeightStore
 from graphkiln.frontends.onnx import import_model
 from graphkiln.frontends.signature import Signature
 from graphkiln.graph import verify
@@ -49,7 +50,7 @@ def _compile(case, optimised):
 def run_compiled(case, optimised):
     """The outputs for each feed."""
     model, guards = _compile(case, optimised), Guards(case.options.get("flush_end", True))
-    weights = tuple(guards.read_only(weight, 64) for weight in model._package.weights)
+    weights = WeightStore(guards.read_only(weight, 64) for weight in model._package.weights)
     model, options, results = gk.Model(replace(model._package, weights=weights)), case.options if optimised else {}, []
     with (
         mock.patch.object(workspace, "allocate", guards.allocate),

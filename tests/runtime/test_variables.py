@@ -38,9 +38,13 @@ def test_reset_starts_again(source, tmp_path):
 
 def test_first_values_do_not_stay_resident(tmp_path):
     holding({"w": np.ones(1 << 21, np.float32)}).save(path := tmp_path / "model.kiln")
-    with gk.Executor(gk.load(path)) as executor:
-        resident = re.search(rf"{re.escape(str(path))}\n.*?Rss: +(\d+)", Path("/proc/self/smaps").read_text(), re.S)
-        assert int(resident[1]) < 1024 and executor.variables["w"].all()
+    model, before = gk.load(path), resident_bytes()
+    with gk.Executor(model) as executor:
+        assert resident_bytes() - before < 4 << 20 and executor.variables["w"].all()
+
+
+def resident_bytes():
+    return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
 def test_assign_changes_the_learning_rate():

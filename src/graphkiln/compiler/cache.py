@@ -1,7 +1,7 @@
 """The compile cache: a folder of .kiln files that processes share.
 
 Which external data a model has is known only once it has been read. So the key leads to a list of those files, and
-their contents complete the name of the entry. Files appear whole, by renaming, and a model that is mapped outlives its
+their contents complete the name of the entry. Files appear whole, by renaming, and a model that is open outlives its
 file, so nothing needs a lock. A cache that cannot be read or written only costs time.
 """
 
@@ -19,7 +19,7 @@ from graphkiln.base.errors import KilnError, OptionError
 from graphkiln.base.files import cache_folder, local_path, write_atomically
 from graphkiln.compiler.keys import NoKeyError, key_of
 from graphkiln.compiler.options import Options
-from graphkiln.format.file import read_package, refuse_damage
+from graphkiln.format.file import read_package
 from graphkiln.frontends.files import Storage
 from graphkiln.runtime.model import Model
 
@@ -46,7 +46,8 @@ class Entry:
         with suppress(OSError, ValueError, KilnError, RecursionError):
             listed = json.loads(self._listing.read_bytes())
             path = self._path(listed if isinstance(listed, list) else [])
-            refuse_damage(package := read_package(path), str(path))
+            package = read_package(path)
+            package.weights.fetch(range(len(package.weights)))  # so that damage shows now
             with suppress(OSError):
                 os.utime(self._listing)
                 os.utime(path)
@@ -55,7 +56,7 @@ class Entry:
 
     def store(self, model: Model, external_files: Sequence[str]) -> None:
         with suppress(OSError, KilnError, NoKeyError):
-            needed = sum(weight.nbytes for weight in model._package.weights)
+            needed = sum(model._package.weights.sizes)
             if needed >= self.most_bytes:
                 return
             path = self._path(external_files)

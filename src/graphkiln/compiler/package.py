@@ -11,6 +11,7 @@ from graphkiln.compiler.options import Options
 from graphkiln.compiler.steps import describe_steps
 from graphkiln.format import abi
 from graphkiln.format.description import Default, Description, Image, Package, Port, Variable, Variant
+from graphkiln.format.weights import WeightStore
 from graphkiln.graph import Graph, Parameter
 from graphkiln.plan import Plan, launches
 from graphkiln.plan.report import list_buffers, summarise_memory
@@ -98,4 +99,4 @@ def describe_variant(form: Form, graph: Graph, lowered: Lowered, plan: Plan, tar
 
 def assemble(description: Description, built: Sequence[tuple[Variant, Image]], weights: Weights) -> Model:
     variants, images = zip(*built)
-    return Model(Package(replace(description, variants=variants, tables=weights.tables), images, tuple(weights.arrays)))
+    return Model(Package(replace(description, variants=variants), images, WeightStore(weights.arrays)))

@@ -10,9 +10,9 @@ from enum import IntEnum
 
 from graphkiln.base.records import record
 from graphkiln.format.description import Description
+from graphkiln.format.weights import ALIGNMENT as ALIGNMENT
 from graphkiln.symbolic import Symbol
 
-ALIGNMENT = 64
 # About how much the ranks of a job exchange in one call.
 BUCKET_BYTES = 25 << 20
 # The pool whose arena starts as zeros, and holds its contents from run to run.

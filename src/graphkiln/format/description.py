@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from graphkiln.base.dtypes import Array, DType
+from graphkiln.base.dtypes import DType
 from graphkiln.base.records import record
 from graphkiln.format.images import ImageInput
 from graphkiln.format.schedule import Schedule
+from graphkiln.format.weights import WeightStore
 from graphkiln.symbolic import Condition, Dim, Shape, Symbol
 
 Layout = Literal["contiguous", "strided", "mapped"]
@@ -47,6 +48,14 @@ class ImagePort:
 
 
 @record
+class Strides:
+    """Where a view's elements lie among those of the variable that it shows."""
+
+    offset: int
+    strides: tuple[int, ...]
+
+
+@record
 class Variable:
     """State that outlives a run. `initial` is the number of the weight that it starts from, or None for zeros."""
 
@@ -54,6 +63,12 @@ class Variable:
     initial: int | None
     # An earlier variable for which this is another name, as with tied weights.
     same_as: str | None = None
+    # How it shows that variable, unless it is the whole of it, as it is.
+    layout: Strides | None = None
+    # Whether it is no entry of the source's state dict, as an optimiser's state is not.
+    auxiliary: bool = False
+    # Whether init fills it with random bits.
+    random: bool = False
 
 
 @record
@@ -239,9 +254,9 @@ class Description:
     variables: tuple[Variable, ...]
     symbols: tuple[Symbol, ...]
     variants: tuple[Variant, ...]
-    # The numbers of the weights that only gathers read, such as embeddings: a run touches few of their pages.
-    tables: tuple[int, ...] = ()
     images: tuple[ImagePort, ...] = ()
+    # The source's names for the parameters and buffers that became constants.
+    frozen: Sequence[str] = ()
 
 
 @record
@@ -260,10 +275,4 @@ class Package:
 
     description: Description
     images: tuple[Image, ...]
-    weights: tuple[Array, ...]
-    # The key of each weight, if a file has told them.
-    keys: tuple[str, ...] = ()
-    # The numbers of the weights that are mapped from a file, whose pages can be dropped and read again.
-    mapped: frozenset[int] = frozenset()
-    # The CRC-32 of each weight that came from a file.
-    checksums: tuple[int | None, ...] = ()
+    weights: WeightStore

@@ -4,41 +4,29 @@ header | index (JSON) | the code of each image | padding to a page | weights
 """
 
 import io
-import mmap
 import os
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from graphkiln.base import limits
-from graphkiln.base.dtypes import Array
-from graphkiln.base.errors import FileError, OptionError, within
+from graphkiln.base.errors import FileError, within
 from graphkiln.base.files import make_folder, write_atomically
 from graphkiln.base.reading import HEAD_BYTES, Kind, identify, impostor, open_to_read
-from graphkiln.format import abi
 from graphkiln.format.description import Image, Package
-from graphkiln.format.index import Index, StoredImage, StoredWeight, decode_index, encode_index
-from graphkiln.format.weights import borrow_weight, key_of, map_weight, store_weight
+from graphkiln.format.index import Index, StoredImage, decode_index, encode_index
+from graphkiln.format.weights import PAGE, Contents, FileWeights, StoredWeight, key_of, next_offset, store_weight
 
 FilePath = str | os.PathLike[str]
 
 MAGIC = b"\x89KILN\r\n\x1a"
-VERSION = 1
-# The file is mapped whole, so this need not be the system's page size.
-PAGE = 4096
-# Smaller weights are not worth a file and a mapping of their own.
+VERSION = 2
+# Smaller weights are not worth a file of their own.
 _LARGE = 64 << 10
-# Linux caches a file in pieces as large as the writes that made it, and maps a whole piece at the first touch. With
-# small ones, looking up a few rows of a table does not make all of it resident.
-_TABLE_PIECE = 32 << 10
 # Magic, version, then the bytes of the index, the code and the whole file. The checksum follows.
 _HEADER = struct.Struct("<8sIQQQ")
 _PREAMBLE = _HEADER.size + 4
-_LISTED = 4
 
 
 def _align(offset: int, alignment: int) -> int:
@@ -49,8 +37,6 @@ def _align(offset: int, alignment: int) -> int:
 def write_package(package: Package, path: FilePath, weight_folder: FilePath | None = None) -> None:
     """The weights of the folder go first, so that a file never names one that is not there yet."""
     keys, relative = [key_of(weight) for weight in package.weights], None
-    # Fresh checksums would vouch for weights that were damaged before they were loaded.
-    refuse_damage(package, f"cannot write {path}: the file that the model was loaded from")
     with write_atomically(path) as file:
         if weight_folder is not None:
             folder = os.path.realpath(weight_folder)
@@ -65,101 +51,64 @@ def write_package(package: Package, path: FilePath, weight_folder: FilePath | No
 @limits.needing_memory("pickle the model")
 def package_to_bytes(package: Package) -> bytes:
     file = io.BytesIO()
-    _write(package, package.keys or [key_of(weight) for weight in package.weights], None, file)
+    _write(package, package.weights.keys(), None, file)
     return file.getvalue()
 
 
 def _write(package: Package, keys: Sequence[str], folder: str | None, file: BinaryIO) -> None:
     places, end = list[StoredWeight](), 0
-    for number, (key, weight) in enumerate(zip(keys, package.weights)):
-        start, checksum = None, package.checksums[number] if package.checksums else None
+    for key, weight in zip(keys, package.weights):
+        start = None
         if folder is None or weight.size < _LARGE:
-            start = _align(end, PAGE if weight.size >= PAGE else abi.ALIGNMENT)
+            start = next_offset(end, weight.size)
             end = start + weight.size
-        places.append(StoredWeight(key, start, weight.size, zlib.crc32(weight.data) if checksum is None else checksum))
+        places.append(StoredWeight(key, start, weight.size, zlib.crc32(weight.data)))
     images = tuple(StoredImage(len(image.code), image.entries, image.functions) for image in package.images)
     index = encode_index(Index(package.description, images, tuple(places), folder))
     code = b"".join(image.code for image in package.images)
     base = _align(_PREAMBLE + len(index) + len(code), PAGE)
     header = _HEADER.pack(MAGIC, VERSION, len(index), len(code), base + end)
     file.write(header + struct.pack("<I", zlib.crc32(header + index + code)) + index + code)
-    for number, (place, weight) in enumerate(zip(places, package.weights)):
+    for place, weight in zip(places, package.weights):
         if place.offset is not None:
             file.write(bytes(base + place.offset - file.tell()))
-            piece = _TABLE_PIECE if number in package.description.tables else max(weight.size, 1)
-            for at in range(0, weight.size, piece):
-                file.write(weight[at : at + piece].data)
+            file.write(weight.data)
     file.write(bytes(base + end - file.tell()))
 
 
 @limits.needing_memory("load the model")
 def read_package(
-    source: FilePath | bytes, weight_folder: FilePath | None = None, given: Mapping[str, Any] | None = None
+    source: FilePath | bytes,
+    weight_folder: FilePath | None = None,
+    given: Mapping[str, Any] | None = None,
+    mapped: bool = False,
 ) -> Package:
-    """Map a file, or copy the contents of one. The weights in `given`, by key, take the place of its own."""
-    name, given = name_of(source), given or {}
+    """Open a file, or copy the contents of one. The weights in `given`, by key, take the place of its own."""
+    name = name_of(source)
     try:
         if isinstance(source, bytes):
             index, images, base = _read_head(io.BytesIO(source), len(source), name)
-            mapping = mmap.mmap(-1, len(source), mmap.MAP_PRIVATE)  # bytes are not aligned
-            mapping.write(source)
+            contents = Contents(source, base)
         else:
             with open_to_read(source) as file:
                 index, images, base = _read_head(file, os.fstat(file.fileno()).st_size, name)
-                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                contents = Contents(file.fileno(), base)
             if weight_folder is None and index.weight_folder is not None:
-                weight_folder = os.path.normpath(os.path.join(_folder_of(source), index.weight_folder))
+                weight_folder = os.path.join(_folder_of(source), index.weight_folder)
     except OSError as error:
         raise FileError(f"cannot read {name}: {error.strerror or error}") from error
-    data, keys, weights = np.frombuffer(mapping, np.uint8)[base:], tuple(x.key for x in index.weights), list[Array]()
-    if unknown := given.keys() - keys:
-        raise OptionError(f"{name} has no weight with the key {unknown.pop()!r}. Model.weights lists its keys.")
-    for place in index.weights:
-        if place.key in given:
-            weights.append(borrow_weight(given[place.key], place.key, place.size))
-        elif place.offset is not None:
-            weights.append(data[place.offset : place.offset + place.size])
-        elif weight_folder is not None:
-            weights.append(map_weight(os.fspath(weight_folder), place.key, place.size))
-        else:
-            raise FileError(f"{name} has its large weights in a folder. Name it with weight_folder=.")
-    _advise(mapping, base, [index.weights[number] for number in index.description.tables])
-    mapped = frozenset(() if isinstance(source, bytes) else (n for n, key in enumerate(keys) if key not in given))
-    checksums = tuple(None if place.key in given else place.checksum for place in index.weights)
-    return Package(index.description, images, tuple(weights), keys, mapped, checksums)
-
-
-def _advise(mapping: mmap.mmap, base: int, tables: Sequence[StoredWeight]) -> None:
-    # Pages that are not yet cached are then read in as huge ones, which processes share like any others.
-    with suppress(OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    for table in tables:
-        if table.offset is not None and table.size >= _LARGE:
-            # Reading ahead would cache the table in large pieces.
-            with suppress(OSError):
-                for advice in (mmap.MADV_RANDOM, mmap.MADV_NOHUGEPAGE):
-                    mapping.madvise(advice, (base + table.offset) // mmap.PAGESIZE * mmap.PAGESIZE, table.size)
+    folder = None if weight_folder is None else os.path.abspath(weight_folder)
+    weights = FileWeights(name, index.weights, contents, folder, given or {}, mapped)
+    # Only other targets' weights and variables' first values are worth keeping a file open for.
+    description = index.description
+    if isinstance(source, bytes) or not (description.variables or len({v.target for v in description.variants}) > 1):
+        weights.close()
+    return Package(description, images, weights)
 
 
 def check_weights(path: FilePath, weight_folder: FilePath | None = None) -> int:
-    """Test what loading skips, the checksum of each weight, and give their number."""
-    package = read_package(path, weight_folder)
-    refuse_damage(package, name_of(path))
-    return len(package.weights)
-
-
-def refuse_damage(package: Package, subject: str) -> None:
-    damaged = [
-        f"number {number} ({weight.size:,} bytes, key {key})"
-        for number, (weight, key, checksum) in enumerate(zip(package.weights, package.keys, package.checksums))
-        if checksum is not None and zlib.crc32(weight.data) != checksum
-    ]
-    if damaged:
-        listed = ", ".join(damaged[:_LISTED]) + f" and {len(damaged) - _LISTED} more" * (len(damaged) > _LISTED)
-        raise FileError(
-            f"{subject} is damaged: the checksum fails for {len(damaged)} of its {len(package.weights)} weights: "
-            f"{listed}. Copy or compile it again."
-        )
+    """Test the checksum of each weight, for every target, and give their number."""
+    return len(list(read_package(path, weight_folder, mapped=True).weights))
 
 
 def name_of(source: FilePath | bytes) -> str:
@@ -191,13 +140,12 @@ def _read_head(file: BinaryIO, actual: int, name: str) -> tuple[Index, tuple[Ima
         raise FileError(f"{name} is cut short: it has {actual:,} of {expected:,} bytes. Copy or compile it again.")
     if not intact:
         raise FileError(f"{name} is damaged: its description or code fails its checksum. Copy or compile it again.")
-    # Bytes that were put in anywhere would have moved the weights, which loading does not read.
     if actual > expected:
         raise FileError(f"{name} is damaged: it has {actual:,} bytes, not {expected:,}. Copy or compile it again.")
 
     base, images, at = _align(_PREAMBLE + len(body), PAGE), [], index_bytes
     with within(f"the index of {name}"):
-        index = decode_index(body[:index_bytes], code_bytes, actual - base)
+        index = decode_index(body[:index_bytes], version, code_bytes, actual - base)
     for image in index.images:
         images.append(Image(body[at : at + image.size], image.entries, image.functions))
         at += image.size

@@ -7,6 +7,8 @@ from graphkiln.base.errors import FileError
 from graphkiln.base.records import record
 from graphkiln.format.description import Description
 from graphkiln.format.encoding import ADVICE, decode, encode
+from graphkiln.format.upgrade import upgrade_index
+from graphkiln.format.weights import StoredWeight
 
 
 @record
@@ -14,16 +16,6 @@ class StoredImage:
     size: int
     entries: dict[str, int]
     functions: Sequence[tuple[int, int, str]]
-
-
-@record
-class StoredWeight:
-    """With no `offset`, it is in the weight folder."""
-
-    key: str
-    offset: int | None
-    size: int
-    checksum: int
 
 
 @record
@@ -39,12 +31,15 @@ def encode_index(index: Index) -> bytes:
     return json.dumps(encode(index), separators=(",", ":")).encode()
 
 
-def decode_index(text: bytes, code_bytes: int, weight_bytes: int) -> Index:
+def decode_index(text: bytes, version: int, code_bytes: int, weight_bytes: int) -> Index:
     """The index of a file whose other parts have these lengths."""
     try:
-        index: Index = decode(Index, json.loads(text))
+        upgrade_index(data := json.loads(text), version)
+        index: Index = decode(Index, data)
     except (ValueError, RecursionError):
         raise FileError(f"it cannot be parsed as JSON. {ADVICE}") from None
+    except (KeyError, TypeError):
+        raise FileError(f"it is not that of a file of version {version}. {ADVICE}") from None
     if problem := _inconsistency(index, code_bytes, weight_bytes):
         raise FileError(f"{problem}. {ADVICE}")
     return index
@@ -64,6 +59,8 @@ def _inconsistency(index: Index, code_bytes: int, weight_bytes: int) -> str | No
             return f"the key {weight.key[:80]!r} of a weight is not a SHA-256"
         if weight.size < 0 or (weight.offset is not None and not 0 <= weight.offset <= weight_bytes - weight.size):
             return f"the weight {weight.key} lies outside the file"
-    if any(not 0 <= n < len(index.weights) for v in variants for n in (*v.weights, *description.tables)):
+    used = [*(n for v in variants for n in v.weights), *(v.initial for v in description.variables)]
+    used += [port.default.weight for port in description.inputs if port.default]
+    if any(n is not None and not 0 <= n < len(index.weights) for n in used):
         return "it uses a weight that it does not list"
     return None

@@ -19,6 +19,7 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
 from graphkiln.base.files import local_path
 from graphkiln.format.file import FilePath
+from graphkiln.format.weights import WeightStore
 from graphkiln.runtime.allocators import Allocator
 from graphkiln.runtime.deadlines import deadline_of, held_by
 from graphkiln.runtime.feed import Feed
@@ -251,7 +252,7 @@ class Executor:
             # From inside a run, as in a signal handler, the memory must stay until the executor itself goes.
             if not self._busy:
                 self._runner.release()
-                self._state, self._package = {}, replace(self._package, weights=())
+                self._state, self._package = {}, replace(self._package, weights=WeightStore())
                 if self._ranks:
                     self._ranks.leave()
                 if self._owns_session:

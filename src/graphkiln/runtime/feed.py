@@ -13,6 +13,7 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, OptionError, UnsupportedError, suggest
 from graphkiln.format import abi
 from graphkiln.format.description import Description, Port
+from graphkiln.format.weights import WeightStore
 from graphkiln.runtime.foreign import has_masked, is_tensor, tensor_elements
 from graphkiln.runtime.frames import public_inputs, unpack
 
@@ -24,7 +25,7 @@ _shape, _shape_and_strides = attrgetter("shape"), attrgetter("shape", "strides")
 class Intake:
     """Turns feeds into the arrays that one model reads. A feed that is right already takes a short way."""
 
-    def __init__(self, description: Description, weights: Sequence[Array]) -> None:
+    def __init__(self, description: Description, weights: WeightStore) -> None:
         self._ports = ports = description.inputs
         self._images, self._public = description.images, public_inputs(description)
         self._usual = [(port.name, port.dtype.numpy) for port in ports]

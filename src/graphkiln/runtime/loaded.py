@@ -42,7 +42,9 @@ def load_variants(package: Package, origin: str) -> tuple[Loaded, ...]:
     chosen = choose_variants(variants)
     if not native.can_run(variants[chosen[0]].architecture, variants[chosen[0]].features):
         raise _refuse(variants, origin)
-    table = np.array([native.address_of(weight) for weight in package.weights], np.int64)
+    needed = sorted({weight for number in chosen for weight in variants[number].weights})
+    table = np.zeros(len(package.weights), np.int64)
+    table[needed] = [native.address_of(weight) for weight in package.weights.fetch(needed)]
     codes = [(variants[number], native.Code(package.images[number])) for number in chosen]
     codes.sort(key=lambda pair: (-len(pair[0].gears), pair[0].overridable))
     return tuple(Loaded(variant, code, code.function("main", 1), table) for variant, code in codes)

@@ -1,4 +1,4 @@
-"""A compiled model, in memory or mapped from a .kiln file."""
+"""A compiled model, as `compile` and `load` give it."""
 
 import math
 import os
@@ -16,7 +16,6 @@ from graphkiln.base.records import record
 from graphkiln.format.description import Memory, Package, Port, Variant
 from graphkiln.format.file import FilePath, name_of, package_to_bytes, read_package, write_package
 from graphkiln.format.schedule import Schedule
-from graphkiln.format.weights import key_of
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.feed import Feed
 from graphkiln.runtime.frames import ImageSpec, image_spec, public_inputs
@@ -72,8 +71,8 @@ class Model:
         largest = max(memories, key=lambda memory: math.inf if memory.arena_bytes is None else memory.arena_bytes)
         unread = {number for variant in self._package.description.variants for number in variant.weights}
         unread -= {number for variant in self._variants for number in variant.weights}
-        weights = (weight for number, weight in enumerate(self._package.weights) if number not in unread)
-        return replace(largest, weight_bytes=sum(weight.nbytes for weight in weights))
+        sizes = (size for number, size in enumerate(self._package.weights.sizes) if number not in unread)
+        return replace(largest, weight_bytes=sum(sizes))
 
     @property
     def weights(self) -> dict[str, Array]:
@@ -115,7 +114,7 @@ class Model:
 
     @once
     def _keys(self) -> tuple[str, ...]:
-        return self._package.keys or tuple(map(key_of, self._package.weights))
+        return tuple(self._package.weights.keys())
 
     @once
     def _variants(self) -> tuple[Variant, ...]:
@@ -134,20 +133,30 @@ class Model:
 
 @explain_calls
 def load(
-    path: FilePath | bytes, *, weight_folder: FilePath | None = None, weights: Mapping[str, Any] | None = None
+    path: FilePath | bytes,
+    *,
+    weight_folder: FilePath | None = None,
+    weights: Mapping[str, Any] | None = None,
+    mmap: bool = False,
 ) -> Model:
     """Open a .kiln file, or the bytes of one. It holds machine code, so open only files that you trust.
 
     `weight_folder` overrides the one that it was saved with. `weights` gives buffers, by key, to read in place.
+    With `mmap`, processes share the weights' pages, and nothing may write into the file while the model is in use.
     """
     source = bytes(path) if isinstance(path, bytearray | memoryview) else path
     if not isinstance(source, str | os.PathLike | bytes):
         raise OptionError(f"load takes the path or the bytes of a .kiln file, not {type(path).__name__}")
     if not isinstance(weights, Mapping | None):
         raise OptionError(f"weights= maps keys of Model.weights to buffers, and cannot be {type(weights).__name__}")
+    if not isinstance(mmap, bool) or (mmap and isinstance(source, bytes)):
+        raise OptionError(f"mmap= is True or False, and True needs the path of a file. It cannot be {mmap!r} here.")
     source = source if isinstance(source, bytes) else local_path(source)
-    model = Model(read_package(source, _folder(weight_folder), weights), name_of(source))
-    _ = model._loaded  # refuse a file for another processor now, not at the first run
+    model = Model(package := read_package(source, _folder(weight_folder), weights, mmap), name_of(source))
+    # Refuse a file that is damaged, or is for another processor, now and not at the first run.
+    _ = model._loaded
+    package.weights.fetch([port.default.weight for port in package.description.inputs if port.default])
+    package.weights.fetch([v.initial for v in package.description.variables if v.initial is not None])
     return model
 
 

@@ -12,6 +12,7 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import RunError
 from graphkiln.format import abi
 from graphkiln.format.abi import Frame
+from graphkiln.format.weights import WeightStore
 from graphkiln.runtime.allocators import Allocator, CachingAllocator
 from graphkiln.runtime.deadlines import timed_out
 from graphkiln.runtime.feed import Intake
@@ -68,7 +69,7 @@ class Runner:
         self.workspace.reset()
 
     def release(self) -> None:
-        self._host, self.variables, self._geometries, self._weights = None, [], {}, ()
+        self._host, self.variables, self._geometries, self._weights = None, [], {}, WeightStore()
         self.workspace.release()
         self._cache.clear()
 
@@ -130,7 +131,8 @@ class Runner:
                 raise self._failure(status, geometry)
 
         named = {port.name: array for port, array in zip(self._description.inputs, inputs)}
-        memory = RunMemory(named, results, self.workspace.arenas, (*self.variables, *self._weights))
+        weights = self._weights.fetch(geometry.loaded.variant.weights)
+        memory = RunMemory(named, results, self.workspace.arenas, (*self.variables, *weights))
         watch(run, list(self._subscribers.values()), self.workspace, self._host, memory)
 
     def _call_attended(

@@ -1,8 +1,12 @@
 """Setting and reading a model's variables between runs."""
 
-import mmap
-from collections.abc import Iterator, Mapping
+import operator
+import os
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -12,7 +16,6 @@ from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import InputError, suggest
 from graphkiln.format.description import Package, Port
 from graphkiln.runtime.feed import accept
-from graphkiln.runtime.native import address_of, libc
 
 
 class Snapshot(Mapping[str, Array]):
@@ -51,23 +54,33 @@ class Snapshot(Mapping[str, Array]):
 
 def initialise(state: Mapping[str, Array], package: Package, zeroed: bool = False) -> None:
     """Give the variables in `state` their first values. If they are `zeroed` already, fresh pages stay untouched."""
-    for variable in package.description.variables:
-        if (array := state.get(variable.port.name)) is None:
-            continue
-        block = array.reshape(-1).view(np.uint8)
-        if variable.initial is not None:
-            block[:] = first = package.weights[variable.initial]
-            if variable.initial in package.mapped:
-                _drop_pages(first)
+    description = package.description
+    variables = [v for v in description.variables if v.port.name in state and not v.same_as]
+    numbers = [v.initial for v in variables if v.initial is not None]
+    stored, values = dict(zip(numbers, package.weights.fetch(numbers))), list[tuple[Array, Array]]()
+    for variable in variables:
+        block = state[variable.port.name].reshape(-1).view(np.uint8)
+        if variable.random:
+            values.append((block, _random_bytes(block.size)))
+        elif variable.initial is not None:
+            values.append((block, stored[variable.initial]))
         elif not zeroed:
-            block.fill(0)
+            values.append((block, np.zeros((), np.uint8)))
+    copy_all(values)
+    read = {n for variant in description.variants for n in variant.weights}
+    package.weights.release(set(numbers) - read - {port.default.weight for port in description.inputs if port.default})
 
 
-def _drop_pages(weight: Array) -> None:
-    """Only init reads a first value. Whatever else lies on these pages comes back from the file if it is needed."""
-    if weight.size:
-        before = address_of(weight) % mmap.PAGESIZE
-        libc.madvise(address_of(weight) - before, before + weight.size, mmap.MADV_DONTNEED)
+def _random_bytes(count: int) -> Array:
+    """From PyTorch's generator in a program that has one, so that `torch.manual_seed` decides them."""
+    if torch := sys.modules.get("torch"):
+        return np.array(torch.randint(256, (count,), device="cpu").tolist(), np.uint8)
+    return np.frombuffer(os.urandom(count), np.uint8)
+
+
+def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:
+    """Copy each (destination, source). No Python runs in between, so no signal's handler can see or leave a part."""
+    deque(starmap(operator.setitem, [(destination, ..., source) for destination, source in pairs]), maxlen=0)
 
 
 def accept_values(values: object, state: Mapping[str, Array]) -> dict[str, Array]:

@@ -37,7 +37,7 @@ def compile_source(source: "Path | Graph", options: Options, progress: Progress 
 
 
 def open_model(path: Path, options: Options, progress: Progress | None = None) -> Model:
-    """A .kiln file, mapped, or a source model, compiled. One for another processor opens, but does not run."""
+    """A .kiln file, or a source model, compiled. One for another processor opens, but does not run."""
     if not is_compiled(path):
         return compile_source(path, options, progress)
     if options.keys() - {"cache"}:

@@ -12,7 +12,7 @@ from graphkiln.format.schedule import Schedule
 from graphkiln.fusion import Group, fuse
 from graphkiln.fusion.access import operand_of
 from graphkiln.fusion.concat import Join, copying, find_joins, redirect
-from graphkiln.graph import Graph, Node, Parameter, Value, readers
+from graphkiln.graph import Graph, Node, Parameter, Value
 from graphkiln.kernel.values import OUT_OF_BOUNDS
 from graphkiln.ops.dynamic import is_measured
 from graphkiln.plan import Buffer, Kernel, Launch, Program, Switch, Task, While
@@ -98,7 +98,6 @@ class _Lowering:
     ) -> None:
         self.kernels, self.weights, self.fusion, self.schedules = kernels, weights, fusion, schedules
         self.banded_kernels = Kernels(replace(kernels.context, banded=True))
-        self.users = readers(graph, nested=True)
         self.names: dict[str, int] = {}
         self.constants: dict[Value, Buffer] = {}
         self.buffers: dict[Value, Buffer] = {}
@@ -115,13 +114,8 @@ class _Lowering:
         if not isinstance(x.op, ops.Constant):
             return self.buffers.get(x) or self.buffers.setdefault(x, _holding(name, x))
         if x not in self.constants:
-            self.constants[x] = replace(
-                _holding(name, x), home="weight", number=self.weights.add(x.op.array, self.is_table(x))
-            )
+            self.constants[x] = replace(_holding(name, x), home="weight", number=self.weights.add(x.op.array))
         return self.constants[x]
-
-    def is_table(self, x: Value) -> bool:
-        return all(user and isinstance(user.op, ops.Gather) and user.inputs[0] is x for user in self.users[x])
 
     def cell(self, key: int) -> Buffer:
         return self.cells.setdefault(key, Buffer(f"cell {key}", 8, "cell", len(self.cells)))

@@ -43,21 +43,9 @@ class Weights:
     def __init__(self) -> None:
         self.arrays: list[Array] = []
         self._alike: dict[tuple[int, bytes], list[int]] = {}
-        self._read_whole: set[int] = set()
 
-    @property
-    def tables(self) -> tuple[int, ...]:
-        """The numbers of those that only gathers read."""
-        return tuple(number for number in range(len(self.arrays)) if number not in self._read_whole)
-
-    def add(self, array: Array, table: bool = False) -> int:
+    def add(self, array: Array) -> int:
         """The number of a weight with these bytes. It is a copy, which no change to the source reaches."""
-        number = self._store(array)
-        if not table:
-            self._read_whole.add(number)
-        return number
-
-    def _store(self, array: Array) -> int:
         whole = next((base for base in _bases(array) if isinstance(base, _Own)), None)
         if whole is None or whole.nbytes != array.nbytes or not array.flags.c_contiguous:
             source, array = array, blank(array.shape, array.dtype)
