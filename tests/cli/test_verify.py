@@ -186,3 +186,11 @@ def test_a_compiled_file_has_its_weights_checked(cli):
 )
 def test_what_cannot_be_verified(cli, line, words):
     assert words in cli(f"verify {line}").error()
+
+
+def test_a_reference_that_overflows_float16_gives_way(verify):
+    model = parse("g (float16[4] x) => (float16[4] y) {a = Mul(x, k) b = Mul(a, a) y = Sqrt(b)}", k=np.float16([9000]))
+    onnx.save(model, "half.onnx")
+    verdict = verify("half.onnx")
+    assert verdict["matches"]
+    assert "overflows in 'b'" in verdict["notes"][0]

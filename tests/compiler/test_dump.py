@@ -20,7 +20,7 @@ def test_every_stage_is_written_down_to_assembly(tmp_path):
     model.graph.node[1].name = HOSTILE
     gk.compile(model, dump_ir=tmp_path / "new" / "stages", target="x86-64-v3")
     files = {path.name[3:]: path.read_text() for path in sorted((tmp_path / "new" / "stages").iterdir())}
-    assert [*files][:2] == ["read.graph", "simplify.graph"]
+    assert [*files][:3] == ["read.graph", "widen_halves.graph", "simplify.graph"]
     assert [*files][-5:] == ["groups.txt", "plan.txt", "kernels.ll", "optimised.ll", "code.s"]
     assert "softmax(" in files["read.graph"] and "softmax(" not in files["decompose.graph"]
     assert "nodes 'soft'" in files["groups.txt"] and "case 1 of" in files["groups.txt"]

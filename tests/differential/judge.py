@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 from differential.arrays import F32, F64, FLOATS, is_float, limits
 from differential.cases import all_nodes, names_read
-from differential.meaning import SINGLE_PRECISION, evaluate, first_opinion, opinions, single_node
+from differential.meaning import SINGLE_PRECISION, evaluate, first_opinion, opinions, single_node, without_rounding
 from differential.running import run_compiled, run_interpreted
 from differential.undefined import UndefinedError
 
@@ -146,6 +146,7 @@ def _outside(ours, samples):
 def _appeal(case, feed, ours, exact):
     """The verdict on results that are not the first reference's."""
     graph, sides, blamed = case.model.graph, {}, []
+    carry = without_rounding(graph, feed, case.opset)
 
     def arbitrated(node, arrays, opset):
         if (key := tuple(node.output)) in sides:
@@ -166,8 +167,8 @@ def _appeal(case, feed, ours, exact):
         return (arbitrated if tuple(node.output) in sides else first_opinion)(node, arrays, opset)
 
     def outputs(step):
-        values = evaluate(graph, feed, case.opset, step)
-        return [values[y.name] for y in graph.output]
+        values = evaluate(graph, feed, case.opset, carry(step))
+        return [values[y.name].astype(like.dtype) for y, like in zip(graph.output, case.expected[0])]
 
     runs, rng = [outputs(arbitrated)], np.random.default_rng(0)
     if not any(problems := list(map(difference, ours, runs[0], exact))):

@@ -1,7 +1,7 @@
 """What a model means, worked out a node at a time by onnx.reference or ONNX Runtime."""
 
 import os
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 import onnx
@@ -11,6 +11,8 @@ from differential.spec import BY_THE_SPEC
 from differential.undefined import UndefinedError, check_defined, require
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
+
+from graphkiln.frontends.onnx.casts import closing_casts
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
@@ -145,6 +147,40 @@ def first_opinion(node, arrays, opset):
     for _, results in opinions(node, arrays, opset):
         return results
     raise UndefinedError(f"no reference can run {node.op_type}")
+
+
+def without_rounding(graph, feed, opset):
+    """A decorator for steps, which keeps 16-bit floats in float32 and rounds them only where docs/onnx.md says."""
+    declared, closing = {}, {}
+
+    def record(node, arrays, opset):
+        declared.update((name, x.dtype) for name, x in zip(node.input, arrays) if name)
+        return first_opinion(node, arrays, opset)
+
+    def find_pairs(graph):
+        closing.update(closing_casts(graph))
+        for attribute in (attribute for node in graph.node for attribute in node.attribute):
+            find_pairs(attribute.g)
+
+    def wide(x):
+        return x.astype(F32) if x is not None and x.dtype in (F16, BF16) else x
+
+    def unrounded_step(step, node, arrays, opset):
+        op, given = node.op_type, [wide(x) for x in arrays]
+        stored = [x if x is None else x.astype(declared.get(name, x.dtype)) for name, x in zip(node.input, arrays)]
+        if op in ("BitCast", "IsInf", "DequantizeLinear"):
+            given = stored
+        elif op in ("CastLike", "QuantizeLinear"):
+            given[1:] = stored[1:]
+        results = step(node, given, opset)
+        if op in ("Cast", "CastLike") and results[0].dtype in (F16, BF16):
+            opening = declared.get(closing.get(node.output[0]), F32)
+            results = [given[0].astype(F32)] if results[0].dtype in (stored[0].dtype, opening) else results
+        return list(map(wide, results))
+
+    evaluate(graph, feed, opset, record)
+    find_pairs(graph)
+    return lambda step: partial(unrounded_step, step)
 
 
 def evaluate(graph, known, opset, step=first_opinion):

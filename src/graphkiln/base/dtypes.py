@@ -37,6 +37,11 @@ class DType:
         return self.kind == "float"
 
     @property
+    def is_half(self) -> bool:
+        """float16 or bfloat16, whose values stay in float32 from one operator to the next."""
+        return self.is_float and self.bits == 16
+
+    @property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
 

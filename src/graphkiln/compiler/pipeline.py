@@ -60,6 +60,7 @@ def _build_variant(
 
 def graph_passes(target: cpu.Target, tuner: Tuner | None = None) -> list[tuple[str, Callable[[Graph], Graph]]]:
     return [
+        ("widen_halves", passes.widen_halves),
         ("simplify", passes.simplify),
         ("recognise", passes.recognise),
         ("multiply_codes", passes.multiply_codes),

@@ -48,6 +48,10 @@ class Op:
     def with_regions(self, regions: tuple[Graph, ...]) -> Op:
         return self
 
+    def without_rounding(self) -> Op:
+        """The op that takes and gives float32 where this one has float16 or bfloat16."""
+        return self
+
     def effort(self, *inputs: Value) -> int:
         """How many elements `evaluate` goes through, if that can be far more than it takes and gives."""
         return 0

@@ -15,6 +15,7 @@ from graphkiln.frontends.onnx.importer import declare
 from graphkiln.frontends.signature import Declared
 from graphkiln.graph import Value
 from graphkiln.ops import Scope, lists
+from graphkiln.ops.dynamic import cell_type
 from graphkiln.ops.forms import Form
 from graphkiln.ops.items import Item, Listed, Maybe, Table, tensors_in
 from graphkiln.runtime.feed import convert_numbers
@@ -94,11 +95,12 @@ def result_of(form: Form, arrays: Iterator[Array]) -> Argument:
     parts = [next(arrays) for _ in form.parts]
     if form.kind == "table":
         assert form.element is not None
-        heap, dtype, rows, parts = next(arrays), form.element.dtype.numpy, parts[0].tolist(), []
+        heap, dtype, rows, parts = next(arrays), cell_type(form.element.dtype).numpy, parts[0].tolist(), []
         for position, *sizes in rows:
             shape = [n for n in sizes if n >= 0]
             data = heap[position : position + math.prod(shape) * dtype.itemsize]
-            parts.append(data.copy().view(dtype).reshape(shape))
+            with np.errstate(over="ignore"):
+                parts.append(data.copy().view(dtype).reshape(shape).astype(form.element.dtype.numpy, copy=False))
     if not present:
         return None
     return parts[0] if form.kind == "tensor" else parts

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from graphkiln.base.dtypes import BOOL, I64, TOKEN
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Graph, Op, Parameter, Type, Value, parameter
-from graphkiln.ops.core import apply_many
+from graphkiln.ops.core import SeesStorage, apply_many
 from graphkiln.ops.elementwise import cast
 from graphkiln.ops.views import reshape
 
@@ -82,7 +82,7 @@ class Read(Op):
 
 
 @dataclass(frozen=True)
-class Write(Op):
+class Write(SeesStorage):
     """(token, value) -> token."""
 
     variable: str

@@ -1,6 +1,6 @@
 """Constants, and `apply`, through which every node is made and folded."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,8 @@ class Constant(Op):
     array: Array
     # If it was folded, the bytes of the model's own data that went into it.
     stored: int | None = None
+    # If it is a half that was folded and lost something by rounding, the float32s that other operators see.
+    unrounded: Array | None = None
 
     def infer(self, *inputs: Value) -> Type:
         return Type(dtype_of(self.array.dtype), self.array.shape)
@@ -73,6 +75,25 @@ class Rearrangement(Op):
 
 class Lazy(Rearrangement):
     """An op of one operand that is left standing over a large constant, so that a chain of them copies only once."""
+
+
+class SeesStorage(Op):
+    """An op that gets a half as it is stored. Any other op gets the float32 that it was computed as."""
+
+
+def evaluate_unrounded(node: Node, sizes: Mapping[str, int], arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """A node's results. Among them and the operands, a half may be an array of float32 that is not yet rounded."""
+    op, pairs = node.op, list(zip(node.inputs, arrays, strict=True))
+    if isinstance(op, SeesStorage):
+        arrays = [as_stored(array, x) for x, array in pairs]
+    elif not isinstance(op, Rearrangement) or any(x.dtype.is_half and array.itemsize == 4 for x, array in pairs):
+        arrays = [array.astype(np.float32, copy=False) if x.dtype.is_half else array for x, array in pairs]
+    results = op.without_rounding().evaluate(sizes, *arrays)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def as_stored(array: Array, x: Value) -> Array:
+    return array.astype(x.dtype.numpy, copy=False) if x.dtype.is_half else array
 
 
 def constant(data: Any, dtype: DType | None = None) -> Value:
@@ -165,7 +186,7 @@ def sizes_of(x: Value) -> Shape | None:
     return None if known is None else tuple(n if isinstance(n, sym.Expr) else int(n) for n in known.ravel().tolist())
 
 
-def _known(x: Value, most: int = limits.ELEMENTS) -> Array | None:
+def _known(x: Value, most: int = limits.ELEMENTS, unrounded: bool = False) -> Array | None:
     """Unless a view on the way has more than `most` elements."""
     views = []
     while isinstance(x.op, Lazy) and x.op.foldable:
@@ -174,6 +195,8 @@ def _known(x: Value, most: int = limits.ELEMENTS) -> Array | None:
     if not isinstance(x.op, Constant | Sizes) or any(sym.nominal(view.size) > most for view in views):
         return None
     array = x.op.array if isinstance(x.op, Constant) else np.array(x.op.items, object).reshape(concrete(x.shape, {}))
+    if unrounded and isinstance(x.op, Constant) and x.op.unrounded is not None:
+        array = x.op.unrounded
     for view in reversed(views):
         array = np.asarray(view.op.evaluate({}, array))
     return array
@@ -207,18 +230,24 @@ def _fold(node: Node) -> tuple[Value, ...] | None:
     own = _stored_bytes(sources)
     if not limits.may_generate(sum(sym.nominal(x.nbytes) for x in node.outputs), own):
         return None
-    arrays = [array for x in node.inputs if (array := _known(x, 16 * max(FOLD_LIMIT, stored))) is not None]
+    most = 16 * max(FOLD_LIMIT, stored)
+    arrays = [array for x in node.inputs if (array := _known(x, most, unrounded=True)) is not None]
     if len(arrays) < len(node.inputs):
         return None
     if symbolic:
         return _fold_sizes(node, arrays)
     try:
         with np.errstate(all="ignore"):
-            results = op.evaluate({}, *arrays)
+            results = evaluate_unrounded(node, {}, arrays)
+            return tuple(_folded(np.asarray(array), x, own) for array, x in zip(results, node.outputs))
     except RunError:
         return None  # It may lie in a branch that is never taken: leave it to fail at run time.
-    folded = results if isinstance(results, tuple) else [results]
-    return tuple(Node(Constant(np.asarray(array), own)).outputs[0] for array in folded)
+
+
+def _folded(array: Array, like: Value, stored: int) -> Value:
+    rounded = as_stored(array, like)
+    is_exact = rounded is array or np.array_equal(rounded.astype(array.dtype), array)
+    return Node(Constant(rounded, stored, None if is_exact else array)).outputs[0]
 
 
 def _fold_sizes(node: Node, arrays: list[Array]) -> tuple[Value, ...] | None:

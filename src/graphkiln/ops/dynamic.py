@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
-from graphkiln.base.dtypes import I64, TOKEN, DType
+from graphkiln.base.dtypes import F32, I64, TOKEN, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Op, Type, Value
 from graphkiln.ops.core import apply, sizes, sizes_of
@@ -81,14 +81,23 @@ class Entropy(Op):
         return Type(I64, ())
 
 
+def cell_type(dtype: DType) -> DType:
+    """The type in which a cell holds elements of this one. Passing through a cell rounds nothing."""
+    return F32 if dtype.is_half else dtype
+
+
+def cell_bytes(x: Value) -> Dim:
+    return x.size * cell_type(x.dtype).itemsize
+
+
 def put(cell: int, position: Value | Dim, x: Value, after: Sequence[Value] = ()) -> Value:
     """The position at which `x` was written, once the values in `after` exist. It is a write only if that is used."""
-    return apply(Put(cell), lift(position), x, *after)
+    return apply(Put(cell), lift(position), cast(x, cell_type(x.dtype)), *after)
 
 
 def get(cell: int, position: Value | Dim, dtype: DType, shape: Sequence[Dim], after: Sequence[Value] = ()) -> Value:
     """What lies at a position of a cell. To come after a `put`, the position or one of `after` must depend on it."""
-    return apply(Get(cell, Type(dtype, tuple(shape))), lift(position), *after)
+    return cast(apply(Get(cell, Type(cell_type(dtype), tuple(shape))), lift(position), *after), dtype)
 
 
 @dataclass(eq=False)

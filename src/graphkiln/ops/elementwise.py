@@ -14,7 +14,7 @@ from graphkiln.base.dtypes import BOOL, F4E2M1, F32, I64, U8, Array, DType, dtyp
 from graphkiln.base.errors import ModelError, RunError
 from graphkiln.graph import Op, Type, Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops.core import apply, constant, scalar_of, sizes
+from graphkiln.ops.core import SeesStorage, apply, constant, scalar_of, sizes
 from graphkiln.ops.views import broadcast_shapes, broadcast_to
 from graphkiln.symbolic import Dim
 
@@ -121,6 +121,7 @@ FUNCTIONS = {
 }
 # The functions that never look at the elements that they give.
 _MOVES = ("copy", "select")
+_INFINITIES = (math.inf, -math.inf)
 _KINDS = {
     "any": "bool int uint float",
     "number": "int uint float",
@@ -165,9 +166,18 @@ class Cast(Op):
     The coded types follow ml_dtypes. A float outside the range of a 2- or 4-bit integer becomes 0. Too large a
     number becomes infinity, or else NaN, or in float4, which has neither, the largest value, as NaN itself does.
     E8M0 rounds ties up, and has NaN for what is not positive.
+
+    A cast to a half only gives a value that type. It is rounded if it comes to be stored, and Round rounds it at once.
     """
 
     dtype: DType
+
+    @property
+    def label(self) -> str:
+        return "cast"
+
+    def without_rounding(self) -> Op:
+        return Cast(F32) if self.dtype.is_half else self
 
     def infer(self, *inputs: Value) -> Type:
         return Type(self.dtype, inputs[0].shape)
@@ -198,7 +208,15 @@ class Cast(Op):
 
 
 @dataclass(frozen=True)
-class Bitcast(Op):
+class Round(Cast):
+    """A cast to a half whose readers see the rounded value."""
+
+    def without_rounding(self) -> Op:
+        return self
+
+
+@dataclass(frozen=True)
+class Bitcast(SeesStorage):
     """The same bits as another type of the same width."""
 
     dtype: DType
@@ -229,7 +247,10 @@ def elementwise(function: str, *operands: Operand) -> Value:
     conditions = [lift(operands[0])] if function == "select" else []
     rest = operands[len(conditions) :]
     dtype = (next((x for x in rest if isinstance(x, Value)), None) or lift(rest[0])).dtype
-    values = [*conditions, *(lift(x, dtype) for x in rest)]
+    values = [*conditions, *(x if isinstance(x, Value) else _number(x, dtype) for x in rest)]
+    if dtype.is_half and FUNCTIONS[function].gives_bool and any(scalar_of(x) in _INFINITIES for x in values):
+        # A guard against overflow asks whether a value is infinite in its own type.
+        values = [rounded(x) for x in values]
     if dtype.is_coded and function not in _MOVES and all(x.dtype is dtype for x in values):
         result = elementwise(function, *(cast(x, dtype.wide) for x in values))
         return result if FUNCTIONS[function].gives_bool else cast(result, dtype)
@@ -237,8 +258,23 @@ def elementwise(function: str, *operands: Operand) -> Value:
     return apply(Elementwise(function), *(broadcast_to(x, shape) for x in values))
 
 
+def _number(x: Operand, dtype: DType) -> Value:
+    """An attribute such as an epsilon or a scale need not fit in a half."""
+    return cast(lift(x, F32), dtype) if dtype.is_half else lift(x, dtype)
+
+
 def cast(x: Value, dtype: DType) -> Value:
+    """For giving a result its type. A cast that the model itself asks for is `convert`."""
     return x if x.dtype is dtype else apply(Cast(dtype), x)
+
+
+def convert(x: Value, dtype: DType) -> Value:
+    return apply(Round(dtype), x) if dtype.is_half and x.dtype is not dtype else cast(x, dtype)
+
+
+def rounded(x: Value) -> Value:
+    """`x` as memory would hold it."""
+    return apply(Round(x.dtype), x) if x.dtype.is_half else x
 
 
 def bitcast(x: Value, dtype: DType) -> Value:

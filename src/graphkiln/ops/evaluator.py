@@ -12,7 +12,7 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import RunError
 from graphkiln.graph import Graph, Node, Parameter, Value
 from graphkiln.ops.control import Branch, Loop, Read, Start, Write
-from graphkiln.ops.core import concrete
+from graphkiln.ops.core import Constant, as_stored, concrete, evaluate_unrounded
 from graphkiln.ops.dynamic import Entropy, Get, Measure, Put
 
 _TOKEN = np.zeros((), bool)
@@ -30,7 +30,8 @@ def evaluate(graph: Graph, inputs: Sequence[Array], variables: dict[str, Array] 
     shapes = ((size, n) for x, array in zip(graph.inputs, inputs) for size, n in zip(x.shape, array.shape))
     sizes = {symbol.name: n for size, n in shapes for symbol in sym.symbols(size)}
     with np.errstate(all="ignore"):
-        return _run(graph, inputs, _State(sizes, dict(graph.variables) if variables is None else variables))
+        results = _run(graph, inputs, _State(sizes, dict(graph.variables) if variables is None else variables))
+        return list(map(as_stored, results, graph.outputs))
 
 
 def _run(graph: Graph, inputs: Sequence[Array], state: _State) -> list[Array]:
@@ -43,12 +44,14 @@ def _run(graph: Graph, inputs: Sequence[Array], state: _State) -> list[Array]:
 
 def _step(node: Node, arrays: list[Array], state: _State) -> Sequence[Array]:
     match node.op:
+        case Constant(unrounded=np.ndarray() as array):
+            return [array]
         case Start():
             return [_TOKEN]
         case Read(name):
             return [state.variables[name], _TOKEN]
         case Write(name):
-            state.variables[name] = arrays[1]
+            state.variables[name] = as_stored(arrays[1], node.inputs[1])
             return [_TOKEN]
         case Measure(symbols):
             for symbol, size in zip(symbols, arrays[0].tolist()):
@@ -75,5 +78,4 @@ def _step(node: Node, arrays: list[Array], state: _State) -> Sequence[Array]:
             while arrays[0]:
                 arrays[: len(body.outputs)] = _run(body, arrays[1:], state)
             return arrays[1 : len(body.outputs)]
-    results = node.op.evaluate(state.sizes, *arrays)
-    return results if isinstance(results, tuple) else [results]
+    return evaluate_unrounded(node, state.sizes, arrays)

@@ -11,7 +11,7 @@ from graphkiln.graph import Value
 from graphkiln.ops.checks import checked, insist
 from graphkiln.ops.control import Branch, Loop
 from graphkiln.ops.core import apply_many, constant, require, scalar_of, sizes, sizes_of
-from graphkiln.ops.dynamic import NotKnownError, Scope, get, put
+from graphkiln.ops.dynamic import NotKnownError, Scope, cell_bytes, get, put
 from graphkiln.ops.elementwise import cast, equal, lift
 from graphkiln.ops.forms import Form, RankError, axes, filled, form_of, join, pattern_of, stand_in
 from graphkiln.ops.items import Closure, Item, Pattern
@@ -100,7 +100,7 @@ class _Stack:
         return _Stack(scope.cell(), pattern, [lift(0), sizes(guesses)] if guesses else [lift(0)])
 
     def push(self, x: Value, trip: Value, state: Sequence[Value]) -> list[Value]:
-        position = trip * x.nbytes
+        position = trip * cell_bytes(x)
         if len(state) == 1:
             return [put(self.cell, position, x)]
         now = changing_sizes(x, self.pattern)

@@ -8,7 +8,7 @@ from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Value
 from graphkiln.ops.checks import checked
 from graphkiln.ops.core import normalize_axis, require
-from graphkiln.ops.dynamic import HEAP, Scope, get, put
+from graphkiln.ops.dynamic import HEAP, Scope, cell_bytes, cell_type, get, put
 from graphkiln.ops.elementwise import cast, lift, maximum, where
 from graphkiln.ops.flow import choose, known_scalar, repeat
 from graphkiln.ops.forms import axes, common, filled, pattern_of, rows_of, store
@@ -136,7 +136,7 @@ def concatenate(scope: Scope, xs: List, axis: int, new_axis: bool = False) -> Va
         x = unsqueeze(x, [0]) if new_axis else move_axis(x, axis, 0)
         for have, want in zip(x.shape[1:], others):
             x = require(x, sym.equal(have, want), "the tensors of the sequence do not fit together")
-        return None, put(cell, end, x) + lift(x.nbytes)
+        return None, put(cell, end, x) + lift(cell_bytes(x))
 
     (end,), _ = repeat(scope, Closure(append, [xs]), [start], length(xs))
     return move_axis(get(cell, 0, xs.dtype, (total, *others), _tensors([end])), 0, axis)
@@ -146,5 +146,5 @@ def heap_of(scope: Scope, xs: Table) -> Value:
     """The bytes of the heap, as far as the positions in a table reach."""
     count, width = xs.rows.shape
     elements = reduce("mul", abs(narrow(xs.rows, 1, 1, width - 1)), [1])
-    ends = reshape(narrow(xs.rows, 1, 0, 1) + elements * xs.dtype.itemsize, [count])
+    ends = reshape(narrow(xs.rows, 1, 0, 1) + elements * cell_type(xs.dtype).itemsize, [count])
     return get(HEAP, 0, U8, scope.measure(maximum(reduce("max", ends), 0)), [xs.rows])

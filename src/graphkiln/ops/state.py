@@ -9,6 +9,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.graph import Graph, Node, Type, Value, label_new_nodes, walk
 from graphkiln.ops.control import Read, Start, Write
 from graphkiln.ops.core import apply, apply_many
+from graphkiln.ops.elementwise import rounded
 from graphkiln.ops.views import broadcast_to
 
 # The variable that counts draws of random numbers. A checkpoint holds it, so a resumed run draws the same ones.
@@ -48,7 +49,7 @@ class State:
         old = self._read[name]
         if value.dtype is not old.dtype:
             raise ModelError(f"cannot assign {value.type} to the variable {name!r}, which is {old.type}")
-        self._current[name] = broadcast_to(value, old.shape)
+        self._current[name] = broadcast_to(value if value is old else rounded(value), old.shape)
 
     def draw(self) -> Value:
         """An int64 key for random numbers, which no other draw gets in this run or a later one."""

@@ -16,7 +16,7 @@ from graphkiln.base.dtypes import BOOL, U64, Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import Pointer, Reg, minimum
-from graphkiln.ops.core import concrete
+from graphkiln.ops.core import SeesStorage, concrete
 from graphkiln.ops.routines import Routine, Tensor, Workshop
 from graphkiln.ops.user_numbers import Blocks, Number, plain_type
 from graphkiln.symbolic import Dim, Expr, Shape
@@ -44,7 +44,7 @@ def sizes_from(shape: Any) -> Shape:
 
 
 @dataclass(frozen=True, eq=False)
-class UserKernel(Routine):
+class UserKernel(Routine, SeesStorage):
     function: Callable[..., object]
     types: tuple[Type, ...]
     reference: Callable[..., Any] | None

@@ -1,6 +1,7 @@
 """Graph rewrites that hold for every target."""
 
 from graphkiln.passes.folding import fold_scales
+from graphkiln.passes.halves import widen_halves
 from graphkiln.passes.inputs import set_input_layouts
 from graphkiln.passes.layout import propagate_layouts
 from graphkiln.passes.projections import join_projections
@@ -21,4 +22,5 @@ __all__ = [
     "set_input_layouts",
     "settle_views",
     "simplify",
+    "widen_halves",
 ]

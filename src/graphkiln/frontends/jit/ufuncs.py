@@ -126,8 +126,7 @@ def apply_ufunc(ufunc: np.ufunc, operands: Like, dtype: Any = None) -> Value | t
         if types[0] is not types[1]:
             a, b = map(tensor, operands, types)
             return ops.where((a < 0) | (b < 0), rule(b < 0, a < 0), rule(ops.cast(a, U64), ops.cast(b, U64)))
-    # NumPy too computes float16 in float32, and rounds once.
-    results = rule(*(ops.widen(tensor(x, t)) for x, t in zip(operands, types)))
+    results = rule(*(tensor(x, t) for x, t in zip(operands, types)))
     return ops.cast(results, types[-1]) if ufunc.nout == 1 else tuple(ops.cast(x, types[-1]) for x in results)
 
 
@@ -141,7 +140,7 @@ def apply_in_place(ufunc: np.ufunc, x: Value, other: Like) -> Value:
 
 @implements(np.astype)
 def astype(x: Value, dtype: Any, *, copy: bool = True) -> Value:
-    return ops.cast(x, element_type(dtype))
+    return ops.convert(x, element_type(dtype))
 
 
 @implements(np.where)

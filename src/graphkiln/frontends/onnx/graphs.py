@@ -10,6 +10,7 @@ from graphkiln import ops
 from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, within
 from graphkiln.frontends.files import Storage
+from graphkiln.frontends.onnx.casts import closing_casts
 from graphkiln.frontends.onnx.custom import call_registered, find_registered
 from graphkiln.frontends.onnx.functions import Functions, expand
 from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes
@@ -49,12 +50,15 @@ def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context)
             with within(f"initializer {name!r}"):
                 values[name] = constant = _read_weight(tensor, context)
             label_new_nodes([constant], name, nested=True)
+    closing = closing_casts(graph)
     for index in order:
         node, measured = graph.node[index], len(context.scope.measures)
         origin = context.path + label(node, index)
         with within(describe(node, index)):
             limits.count_node()
             results = import_node(node, values, replace(context, path=f"{origin}/"))
+        if node.output and node.output[0] in closing:
+            results = [_unrounded(results[0], values[node.input[0]], values[closing[node.output[0]]])]
         label_new_nodes([*tensors_in(results), *context.scope.measures[measured:]], origin, nested=True)
         values.update(zip(filter(None, node.output), results))
         if context.observe and not context.path:
@@ -75,6 +79,13 @@ def import_node(node: NodeProto, values: Mapping[str, Item], context: Context) -
     opset, enclose = context.opsets[canonical_domain(node.domain)], partial(_enclose, values=values, context=context)
     results = translate(node, inputs, opset, context.storage, context.scope, enclose)
     return [x for name, x in zip(node.output, results) if name]
+
+
+def _unrounded(result: Item, operand: Item, opening: Item) -> Item:
+    """The result of a closing Cast, without its rounding if it only goes back to the type that the pair began with."""
+    if isinstance(result, Value) and isinstance(operand, Value) and isinstance(opening, Value):
+        return ops.cast(operand, result.dtype) if result.dtype.is_half and result.dtype is opening.dtype else result
+    return result
 
 
 def _is_weight(node: NodeProto) -> bool:

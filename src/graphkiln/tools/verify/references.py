@@ -45,12 +45,32 @@ def check_reference(name: str | None, source: Path) -> None:
 def evaluate_source(name: str | None, source: Path, anatomy: Anatomy, feed: Mapping[str, Array]) -> Reference:
     """If the default reference cannot run the model, NumPy takes its place."""
     try:
-        return _evaluate(name or _REFERENCES[front_end_of(str(source))][0], source, anatomy, feed)
+        reference = _evaluate(name or _REFERENCES[front_end_of(str(source))][0], source, anatomy, feed)
+        if name is None and (tensor := _overflowed(reference, anatomy, feed)):
+            raise RunError(f"{reference.title} rounds to float16 after each operator, and overflows in {tensor!r}")
+        return reference
     except RunError as error:
         if name is not None or front_end_of(str(source)) == "mindir":
             raise
         note = f"{error}. NumPy stands in, which checks every stage but reading."
         return replace(_evaluate("numpy", source, anatomy, feed), note=note)
+
+
+def _overflowed(reference: Reference, anatomy: Anatomy, feed: Mapping[str, Array]) -> str | None:
+    """A float16 tensor that is infinite in the reference only by rounding, so that its readers were misled."""
+    suspects = [
+        name
+        for name, x in reference.tensors.items()
+        if name in anatomy.values and x.dtype == np.float16 and np.isinf(x).any()
+    ]
+    if not suspects:
+        return None
+    graph = replace(anatomy.graph, outputs=tuple(ops.widen(anatomy.values[name]) for name in suspects))
+    for name, wide in zip(suspects, ops.evaluate(graph, feed_for(graph, feed))):
+        rounded = reference.tensors[name]
+        if wide.shape == rounded.shape and (np.isinf(rounded) & np.isfinite(wide)).any():
+            return name
+    return None
 
 
 def _evaluate(name: str, source: Path, anatomy: Anatomy, feed: Mapping[str, Array]) -> Reference:

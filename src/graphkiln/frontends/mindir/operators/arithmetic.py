@@ -233,4 +233,4 @@ def masked_fill(x: Value, mask: Value, fill: Any) -> Value:
 
 @mindir_op("Cast", "ToDtype")
 def cast(x: Any, dtype: TypeCode, *_: Any) -> Value:
-    return ops.cast(ops.lift(x, F64 if isinstance(x, float) else None), dtype_or(dtype, F32))
+    return ops.convert(ops.lift(x, F64 if isinstance(x, float) else None), dtype_or(dtype, F32))

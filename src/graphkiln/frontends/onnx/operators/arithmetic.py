@@ -176,7 +176,7 @@ def _convert(x: Value, dtype: DType, saturate: int, round_mode: RoundMode, opset
     if dtype is F8E8M0:
         return _power_of_two(x, saturate, round_mode)
     if not saturate or not dtype.is_float or dtype.bits != 8:
-        return ops.cast(x, dtype)
+        return ops.convert(x, dtype)
     if opset < 24 and dtype in (F8E4M3FNUZ, F8E5M2FNUZ):
         # In these, infinity did not saturate at first.
         x = ops.where(is_inf(wide := as_float(x)), math.nan, wide)

@@ -64,4 +64,4 @@ def dequantize_packed(x: Value, *, format: str, output_dtype: int = 1, shape: In
     if x.rank != 1 or not shape or min(shape) < 0 or shape[-1] % layout.elements:
         raise ModelError(f"{x.type} cannot hold {list(shape)} in blocks of {layout.elements}")
     blocks = ops.reshape(x, (math.prod(shape) // layout.elements, layout.size))
-    return ops.cast(ops.reshape(layout.decode(blocks), shape), dtype)
+    return ops.convert(ops.reshape(layout.decode(blocks), shape), dtype)

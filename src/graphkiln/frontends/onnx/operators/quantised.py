@@ -71,7 +71,7 @@ def dequantize_linear(
     x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
     real = dequantise(x, spread(scale, x, axis, block_size), _zero_point(zero, x.dtype, x, axis, block_size))
-    return ops.cast(real, _float_type(output_dtype, scale.dtype))
+    return ops.convert(real, _float_type(output_dtype, scale.dtype))
 
 
 @onnx_op("DynamicQuantizeLinear", since=11)

@@ -25,7 +25,7 @@ def aten(names: str) -> Callable[[A], A]:
 
 def typed(x: Operand, dtype: DType) -> Value:
     """A number that the type cannot hold wraps around, as in torch."""
-    return ops.cast(ops.lift(x, F64 if isinstance(x, float) else None), dtype)
+    return ops.convert(ops.lift(x, F64 if isinstance(x, float) else None), dtype)
 
 
 def working_type(dtype: DType) -> DType:
