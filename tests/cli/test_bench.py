@@ -44,8 +44,11 @@ def test_the_roofline_holds_each_kernel_against_the_limits(cli):
     found = cli(f"bench dense.kiln --roofline --json {BRIEFLY}").json()
     roofline = found["roofline"]
     for kernel, limit in zip(found["profile"], roofline["kernels"], strict=True):
-        assert limit["of_peak"] * roofline["peaks"]["float32"] == pytest.approx(kernel["gflops_per_second"])
-        assert limit["of_bandwidth"] * roofline["gigabytes_per_second"] == pytest.approx(kernel["gigabytes_per_second"])
+        for share, peak, rate in (
+            (limit["of_peak"], roofline["peaks"]["float32"], kernel["gflops_per_second"]),
+            (limit["of_bandwidth"], roofline["gigabytes_per_second"], kernel["gigabytes_per_second"]),
+        ):
+            assert share == (pytest.approx(rate / peak) if peak else None)  # a busy machine has no limits to show
         assert 0 <= limit["waiting_ms"] <= kernel["ms"]
     assert "of bandwidth" in " ".join(cli(f"bench dense.kiln --roofline {BRIEFLY}").out.split())
 

@@ -64,6 +64,18 @@ def test_a_group_never_closes_a_cycle():
     assert "an earlier kernel needs it too" in reasons(model)
 
 
+def test_a_product_is_not_said_to_be_an_epilogue():
+    def function(x):
+        a, b = (ops.matmul(x, ops.constant(normal(9, 9, seed=n))) for n in range(2))
+        return ops.matmul(a + b, ops.constant(normal(9, 9)))
+
+    assert [[refusal.reason for refusal in step.refusals] for step in steps(check(function, normal(9, 9)))] == [
+        ["it is another kernel's epilogue"],
+        ["it is a kernel with loops of its own"],
+        [],
+    ]
+
+
 def test_costly_work_is_not_repeated():
     def function(x):
         y = ops.sin(x)

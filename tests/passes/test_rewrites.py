@@ -95,7 +95,7 @@ def test_every_source_node_that_works_is_named_by_its_kernel():
     }"""
     model = gk.compile(parse(text, **{name: normal(16, 16, seed=n) for n, name in enumerate("abc")}))
     named = [{*step.nodes, *step.absorbed} for step in steps(model)]
-    assert named == [{"query", "key", "value", "turn"}, {"scores", "soft", "mix"}]
+    assert named == [{"query", "key", "value"}, {"scores", "soft", "mix"}]
 
 
 def test_a_node_with_a_kernel_is_not_named_by_the_kernel_before_it():

@@ -11,6 +11,7 @@ from hostile_names import NAMES, hostile_graph
 from oracle import graph_of, normal
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
+from small_models import parse
 
 import graphkiln as gk
 from graphkiln import ops
@@ -118,6 +119,80 @@ def test_keys_search_sorting_and_themes(page, towers):
     assert page.evaluate("document.documentElement.scrollWidth") == 380
 
 
+@pytest.fixture(scope="module")
+def tall(tmp_path_factory):
+    """A chain of 12 products, under a wide first layer whose corners are empty."""
+    wide = " ".join(f"[side{n}] a{n} = MatMul(x, v{n})" for n in range(5))
+    chain = " ".join(f"[fc{n}] p{n} = MatMul(hidden_{n}, w) [act{n}] hidden_{n + 1} = Relu(p{n})" for n in range(12))
+    text = f"""g (float[8, 16] x) => (float[8, 16] hidden_12) {{ [turn] w = Transpose(wt) [unused] lost = Neg(x)
+        {wide} [total] s = Sum(a0, a1, a2, a3, a4) [look] hidden_0 = Identity(s) {chain} }}"""
+    weights = {name: normal(16, 16, seed=n) for n, name in enumerate(["wt", "v0", "v1", "v2", "v3", "v4"])}
+    return report(gk.compile(parse(text, **weights)), tmp_path_factory.mktemp("tall"))
+
+
+def test_search_finds_tensors_and_nodes_that_are_gone_and_the_address_follows(page, tall):
+    page.goto(tall)
+    page.keyboard.type("/hidden_1")
+    total = int(page.inner_text("#matches").removesuffix(" matches"))
+    for key, number, node in (("Enter", 1, "act0"), ("Enter", 2, "act9"), ("Shift+Enter", 1, "act0")):
+        page.keyboard.press(key)
+        expect(page.locator("#matches")).to_have_text(f"match {number} of {total}")
+        expect(page.locator("#details .found .pair").first).to_have_text(f"{node}Relu")
+        assert page.url == f"{tall}#kernel-{page.inner_text('#details .badge')}"
+    page.fill("#search", "side0")
+    page.keyboard.press("Enter")
+    expect(page.locator("#details .verdict")).to_contain_text("Bound by memory")
+    for words, fate in (("turn", "folded"), ("look", "a view"), ("wt", "given"), ("lost", "dead")):
+        page.fill("#search", words)
+        page.click("#next")
+        expect(page.locator("#details .found")).to_contain_text(fate)
+        assert ("#kernel-" in page.url) == (fate != "dead")
+
+
+def test_the_peak_of_memory_lists_what_is_alive(page, tall):
+    page.goto(tall)
+    page.click("#memory .legend button")
+    step, (pool,) = int(page.inner_text("#details .badge")), page.evaluate("JSON.parse(data.textContent).pools")
+    alive = [[b for b in pool["buffers"] if any(a <= n < z for a, z in b["spans"])] for n in range(17)]
+    assert len(alive[step]) == max(map(len, alive)) == page.locator("#peak .ranked").count()
+    assert "hidden_1" in page.inner_text("#peak") and "ALIVE AT THE PEAK" in page.inner_text("#details")
+
+
+def test_no_drag_leaves_the_graph_blank(page, tall):
+    page.goto(f"{tall}#kernel-10")
+    box = page.locator("#graph canvas").bounding_box()
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    for dx, dy in ((360, 0), (900, 0), (-900, 0), (0, -3000), (3000, 3000), (-3000, 0)):
+        page.mouse.move(x, y)
+        page.mouse.down()
+        page.mouse.move(x + dx, y + dy, steps=2)
+        page.mouse.up()
+        picture = np.array(Image.open(io.BytesIO(page.locator("#graph canvas").screenshot())).convert("L"))
+        assert (picture[4:-4, 4:-4] < 110).sum() > 40  # text
+
+
+@pytest.mark.parametrize("width", [420, 900])
+def test_the_sheet_hides_neither_the_chosen_kernel_nor_the_focus(page, tall, width):
+    def is_uncovered(selector):
+        box, sheet, bar = (page.locator(name).bounding_box() for name in (selector, "#details", "#top"))
+        return bar["height"] <= box["y"] and box["y"] + box["height"] <= sheet["y"]
+
+    page.set_viewport_size({"width": width, "height": 700})
+    page.goto(f"{tall}#kernel-9")
+    assert is_uncovered("#graph canvas") and len(marked(page, "graph"))
+    page.focus("#graph canvas")
+    while page.evaluate("Boolean(document.activeElement.closest('main'))"):
+        assert is_uncovered(":focus")
+        page.keyboard.press("Tab")
+    page.keyboard.type("/act11\n")
+    assert is_uncovered("#graph canvas") and page.locator("#search").bounding_box()["y"] > 0
+    page.focus("#table .scroller")
+    page.keyboard.press("Escape")
+    page.keyboard.press("End")
+    assert is_uncovered("#table [aria-current=true]")
+    assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
 def test_the_policy_lets_nothing_else_run_or_load(browser, towers):
     page = browser.new_page()
     page.goto(towers)
@@ -133,7 +208,7 @@ def test_names_stay_text(page, tmp_path):
     shown = []
     for _ in NAMES:
         page.keyboard.press("ArrowDown")
-        shown.append(page.locator("#details li").first.text_content())
+        shown.append(page.locator("#details li .name").first.text_content())
     escaped = [r"line\u2028break\u202e", r"\x00\x1b[2J\r\n\x7f", r"\ud800 lone \udfff"]
     assert shown == [*NAMES[:4], *escaped, *NAMES[7:-1], f"{'long' * 125}…{'long' * 125}"]
     page.locator("#graph canvas").hover()

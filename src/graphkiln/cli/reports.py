@@ -119,19 +119,21 @@ def _print_profile(kernels: Sequence[KernelTime]) -> None:
 
 
 def _print_roofline(kernels: Sequence[KernelTime], roofline: "Roofline") -> None:
-    limits = [(f"{name} products", f"{rate:.0f} GFLOP/s") for name, rate in roofline.peaks.items()]
-    print_table("This machine", [*limits, ("main memory", f"{roofline.gigabytes_per_second:.1f} GB/s")])
+    rates = [(f"{name} products", rate, "{:.0f} GFLOP/s") for name, rate in roofline.peaks.items()]
+    rates.append(("main memory", roofline.gigabytes_per_second, "{:.1f} GB/s"))
+    unknown = "not measured: the machine was busy"
+    print_table("This machine", [(name, form.format(rate) if rate else unknown) for name, rate, form in rates])
     rows = []
     for k, limit in zip(kernels, roofline.kernels, strict=True):
-        figures = (f"{k.ms:.3f}", f"{limit.of_peak:.0%}", f"{limit.of_bandwidth:.0%}", f"{limit.waiting_ms:.3f}")
+        shares = ("-" if share is None else f"{share:.0%}" for share in (limit.of_peak, limit.of_bandwidth))
+        figures = (f"{k.ms:.3f}", *shares, f"{limit.waiting_ms:.3f}", limit.bound or "-")
         rows.append((str(k.step), k.kind, k.strategy, *figures, _nodes(k.nodes)))
-    header = ("#", "kind", "strategy", "ms", "of peak", "of bandwidth", "waiting", "nodes")
+    header = ("#", "kind", "strategy", "ms", "of peak", "of bandwidth", "waiting", "bound by", "nodes")
     print_table("Kernels", rows, header, (0, 3, 4, 5, 6))
     total, waiting = sum(k.ms for k in kernels), sum(limit.waiting_ms for limit in roofline.kernels)
-    at_peak = sum(k.ms * limit.of_peak for k, limit in zip(kernels, roofline.kernels))
-    print_line(
-        f"Of {total:.3f} ms, arithmetic at the peak would take {at_peak:.3f}, and threads wait for {waiting:.3f}."
-    )
+    at_peak = sum(k.ms * (1 if x.of_peak is None else x.of_peak) for k, x in zip(kernels, roofline.kernels))
+    arithmetic = f"arithmetic at the peak would take {at_peak:.3f}, and " if all(roofline.peaks.values()) else ""
+    print_line(f"Of {total:.3f} ms, {arithmetic}threads wait for {waiting:.3f}.")
 
 
 def _latency(engine: str, x: Latency) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import OptionError, suggest
+from graphkiln.compiler.fates import describe_sources
 from graphkiln.compiler.forms import Form
 from graphkiln.compiler.options import Options
 from graphkiln.compiler.steps import describe_steps
@@ -14,7 +15,7 @@ from graphkiln.format.description import Default, Description, Image, Package, P
 from graphkiln.format.weights import WeightStore
 from graphkiln.graph import Graph, Parameter
 from graphkiln.plan import Plan, launches
-from graphkiln.plan.report import list_buffers, summarise_memory
+from graphkiln.plan.report import list_buffers, name_buffers, summarise_memory
 from graphkiln.runtime.model import Model
 from graphkiln.targets.cpu import Lowered, Target, Weights
 
@@ -74,11 +75,12 @@ def _pair(inputs: tuple[Port, ...], outputs: tuple[Port, ...], in_place: Mapping
 
 
 def describe_variant(form: Form, graph: Graph, lowered: Lowered, plan: Plan, target: Target) -> Variant:
-    placed = list(launches(plan.program.tasks))
+    placed, names = list(launches(plan.program.tasks)), name_buffers(plan)
+    steps = describe_steps(plan, names)
     return Variant(
         target=target.name,
         features=target.flags,
-        steps=describe_steps(plan),
+        steps=steps,
         memory=summarise_memory(plan),
         placements=plan.placements,
         scratch_bytes=lowered.scratch_bytes,
@@ -94,6 +96,7 @@ def describe_variant(form: Form, graph: Graph, lowered: Lowered, plan: Plan, tar
         architecture=target.machine.architecture,
         weights=tuple(sorted({b.number for launch in placed for b in launch.arguments if b.home == "weight"})),
         collectives=tuple(n for n, launch in enumerate(placed) if launch.step.kind == "allreduce"),
+        sources=describe_sources(graph.sources, steps, names),
     )
 
 

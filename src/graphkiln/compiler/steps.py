@@ -1,6 +1,6 @@
 """Describing a program's launches, with what joins them: the buffers they share, and the blocks they stand in."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -8,12 +8,12 @@ from graphkiln.format.description import Block, Operand, Step
 from graphkiln.plan import Buffer, Launch, Plan, Switch, Task, launches
 
 
-def describe_steps(plan: Plan) -> tuple[Step, ...]:
+def describe_steps(plan: Plan, names: Mapping[Buffer, str]) -> tuple[Step, ...]:
     temporaries, blocks = dict[Buffer, int](), count()
     # An output may consist of pieces that are written where they lie, with no step that names the whole.
     hosts = {b: g.whole for g in plan.program.groups if g.whole.home == "output" for b in plan.program.leaves(g.whole)}
 
-    # A node that has a kernel is not also named for a view that it took of another kernel's result.
+    # A node that has a kernel is not also named by one that has taken over some small part of it.
     working = {node for launch in launches(plan.program.tasks) for node in launch.step.nodes}
 
     def identity(buffer: Buffer) -> str:
@@ -23,7 +23,10 @@ def describe_steps(plan: Plan) -> tuple[Step, ...]:
         return f"{place} {temporaries.setdefault(buffer, len(temporaries))}"
 
     def identified(operand: Operand, launch: Launch) -> Operand:
-        return replace(operand, buffers=tuple(map(identity, plan.program.leaves(launch.arguments[operand.argument]))))
+        buffer = launch.arguments[operand.argument]
+        # A piece of a concatenation has a name of its own.
+        name = names[buffer] if operand.name == buffer.name else operand.name
+        return replace(operand, name=name, buffers=tuple(map(identity, plan.program.leaves(buffer))))
 
     def steps(tasks: Sequence[Task], stream: int, within: tuple[Block, ...]) -> Iterator[Step]:
         for task in tasks:

@@ -11,6 +11,7 @@ from graphkiln.format.weights import WeightStore
 from graphkiln.symbolic import Condition, Dim, Shape, Symbol
 
 Layout = Literal["contiguous", "strided", "mapped"]
+Fate = Literal["given", "computed", "merged", "view", "folded", "removed", "dead"]
 
 
 @record
@@ -142,7 +143,7 @@ class Step:
     outputs: tuple[Operand, ...] = ()
     # From the outermost in.
     within: tuple[Block, ...] = ()
-    # Further source nodes whose work it does, although passes left nothing of their own: views, or parts of attention.
+    # Further source nodes whose work it does, although passes left nothing of their own, such as parts of attention.
     absorbed: tuple[str, ...] = ()
 
 
@@ -198,6 +199,21 @@ class BufferReport:
 
 
 @record
+class SourceReport:
+    """What became of a node of the source model. An input or a weight counts as a node that is "given".
+
+    `steps` are those that do its work if it is "computed" or "merged", and otherwise the first that use its results.
+    """
+
+    name: str
+    operator: str
+    fate: Fate
+    steps: tuple[int, ...]
+    # The name of each result, and that of the buffer that holds its elements, if one does.
+    tensors: tuple[tuple[str, str | None], ...]
+
+
+@record
 class Phase:
     """What the host does when a node has measured some of the variant's symbols: check them, and find memory."""
 
@@ -245,6 +261,8 @@ class Variant:
     weights: tuple[int, ...] = ()
     # The numbers of the steps that all ranks take together.
     collectives: tuple[int, ...] = ()
+    # Only tools read these, so they too stay undecoded.
+    sources: Sequence[SourceReport] = ()
 
 
 @record

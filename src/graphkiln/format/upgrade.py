@@ -13,6 +13,8 @@ def upgrade_index(index: Any, version: int) -> None:
         description = index["description"]
         del description["tables"]
         description["frozen"] = []
+        for variant in description["variants"]:
+            variant["sources"] = []
         for variable in description["variables"]:
             auxiliary = bool(re.match(AUXILIARY_IN_VERSION_1, variable["port"]["name"]))
             variable |= {"auxiliary": auxiliary, "random": False, "layout": None}

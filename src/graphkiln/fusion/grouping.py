@@ -71,7 +71,7 @@ class _Grouping:
                 self.place(node)
             elif node in self.home and node.outputs:
                 for reader in (r for r in self.readers[node.outputs[0]] if not r.anchor):
-                    reader.refusals.append((node, "it belongs to a kernel with loops of its own"))
+                    reader.refusals.append((node, self.taken(node)))
         return [self.finish(draft) for draft in sorted(self.drafts, key=lambda draft: draft.position)]
 
     def register(self, draft: Draft) -> None:
@@ -109,13 +109,13 @@ class _Grouping:
             node = self.graph.nodes[heapq.heappop(pending)]
             x = node.outputs[0]
             if not (isinstance(node.op, ops.View) and node.op.is_reshape and x.size == node.inputs[0].size):
-                if reason := "it is another kernel's epilogue" if node in self.home else rules.no_epilogue(node):
+                if reason := self.taken(node) if node in self.home else rules.no_epilogue(node):
                     draft.refusals.append((node, reason))
                     break
                 taken.append(node)
                 ends += [] if pending else [len(taken)]
             follow(x)
-        best = ends[-1]
+        best, why = ends[-1], "what it reads is needed outside the epilogue too"
         # Codes are smaller than what they stand for, so a reader that can decode them itself should.
         following = self.users[(taken[best - 1] if best else anchor).outputs[0]]
         if all(
@@ -123,9 +123,15 @@ class _Grouping:
             for user in following
         ):
             narrow = [n for n in ends[1:] if taken[n - 1].outputs[0].dtype in (U8, I8) and best - n <= _DECODING]
-            best = max(narrow, default=best)
-        draft.refusals += [(node, "what it reads is needed outside the epilogue too") for node in taken[best:][:1]]
+            if (last := max(narrow, default=best)) < best:
+                best, why = last, "its reader dequantises the result itself, so that fewer bytes pass through memory"
+        draft.refusals += [(node, why) for node in taken[best:][:1]]
         return taken[:best]
+
+    def taken(self, node: Node) -> str:
+        """Why a node that is an anchor, or in the epilogue of one, can join no other group."""
+        is_anchor = self.home[node].anchor is node
+        return "it is a kernel with loops of its own" if is_anchor else "it is another kernel's epilogue"
 
     def place(self, node: Node) -> None:
         (x,) = node.outputs
@@ -238,4 +244,6 @@ class _Grouping:
         if anchor and not isinstance(anchor.op, Anchor):
             return Group(nodes, anchor, None, anchor.inputs, anchor.outputs, ())
         nest, inputs = build_nest(draft.axes, draft.reduced, set(draft.members), draft.stores, anchor)
-        return Group(nodes, anchor, nest, tuple(inputs), tuple(draft.stores), tuple(draft.refusals))
+        # A neighbour that was refused may have joined since, when two groups merged.
+        refusals = tuple((node, reason) for node, reason in draft.refusals if node not in nodes)
+        return Group(nodes, anchor, nest, tuple(inputs), tuple(draft.stores), refusals)

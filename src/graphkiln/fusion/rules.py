@@ -17,6 +17,8 @@ _TILE_ROWS = 32
 
 
 def no_epilogue(node: Node) -> str | None:
+    if isinstance(node.op, ops.View):
+        return "it reads the result in another order than an epilogue is given it"
     if not isinstance(node.op, ops.Elementwise | ops.Cast | ops.Bitcast | ops.Iota | ops.Sizes):
         return "an epilogue takes only elementwise operators"
     return "an epilogue cannot stage a mapped input" if reads_mapped(node) else None

@@ -1,6 +1,19 @@
 """The graph IR: typed SSA with symbolic shapes, regions and variables."""
 
-from graphkiln.graph.ir import Graph, Node, Op, Parameter, Type, Value, label_new_nodes, parameter, readers, walk
+from graphkiln.graph.ir import (
+    Graph,
+    Node,
+    Op,
+    Parameter,
+    Source,
+    SourceRole,
+    Type,
+    Value,
+    label_new_nodes,
+    parameter,
+    readers,
+    walk,
+)
 from graphkiln.graph.printer import print_graph
 from graphkiln.graph.verifier import verify
 
@@ -9,6 +22,8 @@ __all__ = [
     "Node",
     "Op",
     "Parameter",
+    "Source",
+    "SourceRole",
     "Type",
     "Value",
     "label_new_nodes",

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
@@ -82,14 +82,16 @@ class Node:
     """An op applied to operands.
 
     `origin` is the name of the source model's node that it came from, and `absorbed` has those that passes merged in.
+    `tensors` has the source's tensors whose elements each result holds, as pairs of a node's name and a tensor's.
     """
 
-    __slots__ = ("absorbed", "inputs", "op", "origin", "outputs")
+    __slots__ = ("absorbed", "inputs", "op", "origin", "outputs", "tensors")
 
     def __init__(self, op: Op, inputs: Iterable[Value] = ()) -> None:
         self.op, self.inputs = op, tuple(inputs)
         self.origin: str | None = None
         self.absorbed: frozenset[str] = frozenset()
+        self.tensors: dict[Value, set[tuple[str, str]]] = {}
         types = op.infer(*self.inputs)
         self.outputs = tuple(Value(self, t.dtype, t.shape) for t in (types if isinstance(types, tuple) else [types]))
         limits.count_primitive()
@@ -147,6 +149,10 @@ class Value:
     @property
     def nbytes(self) -> Dim:
         return self.size * self.dtype.itemsize
+
+    def hold(self, tensors: Iterable[tuple[str, str]]) -> None:
+        """Note that the elements of these tensors of the source lie in this value."""
+        self.node.tensors.setdefault(self, set()).update(tensors)
 
     def __repr__(self) -> str:
         return f"<{self.op.label}: {self.type}>"
@@ -213,6 +219,22 @@ class Value:
 
 
 Operand: TypeAlias = Value | Expr | float
+SourceRole: TypeAlias = Literal["given", "work", "view", "folded", "dead"]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A node, input or weight of the source model, and what its front end made of it.
+
+    `reads` has the numbers of the sources that make its operands, and `parts` of those in its subgraphs or its body.
+    """
+
+    name: str
+    operator: str
+    tensors: tuple[str, ...]
+    role: SourceRole
+    reads: frozenset[int]
+    parts: frozenset[int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -236,6 +258,7 @@ class Graph:
     aliases: Mapping[str, str] = field(default_factory=dict)
     # The external data files that its constants came from, as its source names them.
     files: tuple[str, ...] = ()
+    sources: tuple[Source, ...] = ()
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:

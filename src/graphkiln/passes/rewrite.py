@@ -28,6 +28,9 @@ def rewrite(graph: Graph, rule: Rule, nested: bool = True) -> Graph:
         assert [x.type for x in results] == [x.type for x in old.outputs], f"a rule changed the type of {old.outputs}"
         label_new_nodes(results, old.origin or old.op.label)
         new.update(zip(old.outputs, results))
+        for x, tensors in old.tensors.items():
+            if new[x] is not x:
+                ops.source_of(new[x]).hold(tensors)
     outputs, effects, measures = (tuple(new[x] for x in xs) for xs in (graph.outputs, graph.effects, graph.measures))
     result = replace(graph, outputs=outputs, effects=effects, measures=measures)
     _hand_on_names(graph, result, new)
@@ -42,9 +45,11 @@ def _hand_on_names(before: Graph, after: Graph, new: Mapping[Value, Value]) -> N
         if maker is None or isinstance(maker.op, ops.Constant | ops.Sizes) or isinstance(old.op, Parameter):
             continue
         if heir := maker if maker in live and not isinstance(maker.op, Parameter) else heirs.get(old):
-            heirs.update((x.node, heir) for x in old.inputs)
+            # A view, or a node that gave way to one of its operands, does no work and has no use for other operands.
+            kept = () if heir is old else [x for x in old.inputs if ops.source_of(new[x]).node is maker]
+            heirs.update((x.node, heir) for x in kept or old.inputs)
             if heir is not old and (old.absorbed or old.origin != heir.origin):
-                names[heir].update(old.absorbed, filter(None, [old.origin]))
+                names[heir].update(old.absorbed, [old.origin] if old.origin and not kept else [])
     for heir, gained in names.items():
         heir.absorbed |= gained
 

@@ -31,6 +31,8 @@ class Buffer:
     # What it holds. Without a shape it is just bytes.
     dtype: DType = U8
     shape: Shape | None = None
+    # The source's tensors whose elements those are, each as its node's name and its own.
+    tensors: frozenset[tuple[str, str]] = frozenset()
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What a plan comes to, for `model.memory` and `inspect --memory`."""
 
 from bisect import bisect_left
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import pairwise
 
 import numpy as np
@@ -40,9 +40,28 @@ def alive_at_the_peak(plan: Plan) -> list[tuple[str, int]]:
     )
 
 
+def name_buffers(plan: Plan) -> dict[Buffer, str]:
+    """A name for each buffer that no other temporary has, or no other weight.
+
+    A buffer is called after a node, and a node may fill several. The last has its result, and keeps the plain name.
+    """
+    used = [buffer for launch in launches(plan.program.tasks) for buffer in launch.arguments]
+    grouped = [buffer for group in plan.program.groups for buffer in (*group.members, group.whole)]
+    buffers = dict.fromkeys([*used, *grouped, *(buffer for storage in plan.storage for buffer in storage.offsets)])
+    last, counts, names = {(b.home, b.name): b for b in buffers}, Counter[str](), {}
+    for buffer in buffers:
+        name = buffer.name
+        while buffer.home in ("arena", "weight") and last.setdefault((buffer.home, name), buffer) is not buffer:
+            counts[buffer.name] += 1
+            name = f"{buffer.name} ({counts[buffer.name]})"
+        names[buffer] = name
+    return names
+
+
 def list_buffers(plan: Plan) -> tuple[BufferReport, ...]:
+    names = name_buffers(plan)
     ticks = [plan.lifetimes.spans[launch][0] for launch in launches(plan.program.tasks)]
-    wholes = {member: group.whole.name for group in plan.program.groups for member in group.members}
+    wholes = {member: names[group.whole] for group in plan.program.groups for member in group.members}
     readers, writers = defaultdict[Buffer, list[int]](list), defaultdict[Buffer, list[int]](list)
     for number, launch in enumerate(launches(plan.program.tasks)):
         for users, used in zip((readers, writers), plan.program.accesses(launch)):
@@ -52,7 +71,7 @@ def list_buffers(plan: Plan) -> tuple[BufferReport, ...]:
     for storage in plan.storage:
         for buffer in (b for b in storage.offsets if b in plan.lifetimes.ranges and b.home == "arena"):
             place, traits, ranges = plan.places[buffer], plan.program.traits_of(buffer), plan.lifetimes.ranges[buffer]
-            notes = [f"in place of {storage.overwrites[buffer].name}"] if buffer in storage.overwrites else []
+            notes = [f"in place of {names[storage.overwrites[buffer]]}"] if buffer in storage.overwrites else []
             notes += [f"part of {wholes[buffer]}"] if buffer in wholes else []
             notes += {"private": ["not reused: private"], "kept": ["not reused: kept between runs"]}.get(
                 traits.sharing, []
@@ -65,7 +84,7 @@ def list_buffers(plan: Plan) -> tuple[BufferReport, ...]:
             where = f"{place.base.home} {place.base.name}" if isinstance(place.base, Buffer) else storage.pool
             spans = [(bisect_left(ticks, start), bisect_left(ticks, end)) for start, end in ranges]
             row = BufferReport(
-                name=buffer.name,
+                name=names[buffer],
                 memory=where,
                 offset=place.offset,
                 size=buffer.size,

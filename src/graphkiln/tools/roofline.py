@@ -1,9 +1,9 @@
 """What this machine can do at best, and how near each kernel comes to it."""
 
+import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
 
 import numpy as np
 
@@ -19,28 +19,40 @@ from graphkiln.runtime.subscribers.profiler import KernelTime
 from graphkiln.targets.cpu.microkernel import Run, multiply, tile_rows
 from graphkiln.targets.cpu.products import FLOATS, Product
 from graphkiln.targets.cpu.target import Target, find_target
+from graphkiln.tools.bottleneck import Bound, bound_by
 
 _STEPS, _RUN, _ITEMS = 16_384, 32, 64
 # Larger than the last cache of most processors.
 _STREAM_BYTES = 256 << 20
+# A sample is the best of a burst of runs. It counts only if the process had this share of its cores meanwhile.
+_BURST_NS, _OWN_SHARE = 30_000_000, 0.8
+# A product that beats its probe by more than this shows that the probe was disturbed in some other way.
+_NOISE = 1.1
 
 
 @dataclass(frozen=True)
 class Limit:
-    """A kernel's rate as a share of the machine's, and for how long an average thread had nothing to do in it."""
+    """A kernel's rate as a share of the machine's, and for how long an average thread had nothing to do in it.
+
+    A share is None if that limit could not be measured, or if the kernel skips some of the arithmetic that is counted.
+    """
 
     step: int
-    of_peak: float
-    of_bandwidth: float
+    of_peak: float | None
+    of_bandwidth: float | None
     waiting_ms: float
+    bound: Bound | None
 
 
 @dataclass(frozen=True)
 class Roofline:
-    """The peaks are in billions of operations a second, by the type of the left operand."""
+    """The peaks are in billions of operations a second, by the type of the left operand.
 
-    peaks: dict[str, float]
-    gigabytes_per_second: float
+    A limit is None if other work on the machine kept it from being measured.
+    """
+
+    peaks: dict[str, float | None]
+    gigabytes_per_second: float | None
     kernels: tuple[Limit, ...]
 
 
@@ -78,7 +90,9 @@ class Gauges:
 
     def __init__(self, steps: Sequence[Step], target: str, threads: int) -> None:
         self._target, self._threads = find_target(target), threads
+        self._cores = min(threads, len(os.sched_getaffinity(0)))
         self._products = [_product(step, self._target) for step in steps]
+        self._dense = [_is_dense(step) for step in steps]
         x, ones = parameter("x", F32, [_STREAM_BYTES // 4]), parameter("ones", F32, [1024])
         self._probes: dict[Product | None, tuple[Executor, list[np.ndarray], float]] = {
             None: (self._open(x, ops.reduce("max", x)), [np.ones(_STREAM_BYTES // 4, np.float32)], _STREAM_BYTES)
@@ -98,26 +112,48 @@ class Gauges:
 
     def sample(self) -> None:
         for key, (executor, feed, amount) in self._probes.items():
-            start = time.perf_counter_ns()
-            executor.run(feed)
-            self._rates[key].append(amount / (time.perf_counter_ns() - start))
+            executor.run(feed)  # which wakes the workers
+            own, ends = time.process_time_ns(), [time.perf_counter_ns()]
+            while ends[-1] - ends[0] < _BURST_NS:
+                executor.run(feed)
+                ends.append(time.perf_counter_ns())
+            if time.process_time_ns() - own >= _OWN_SHARE * self._cores * (ends[-1] - ends[0]):
+                self._rates[key].append(amount / int(np.diff(ends).min()))
 
     def roofline(self, kernels: Sequence[KernelTime]) -> Roofline:
-        rates: Mapping[Product | None, float] = {key: median(samples) for key, samples in self._rates.items()}
-        limits = (
-            Limit(
-                step=kernel.step,
-                of_peak=kernel.gflops_per_second / rates[self._products[kernel.step]],
-                of_bandwidth=kernel.gigabytes_per_second / rates[None],
-                waiting_ms=max(kernel.ms - kernel.busy_ms / self._threads, 0.0),
-            )
-            for kernel in kernels
+        peaks = {product: self._peak(product, kernels) for product in self._rates if product}
+        bandwidth = max(self._rates[None], default=None)
+        limits = (self._limit(kernel, peaks[self._products[kernel.step]], bandwidth) for kernel in kernels)
+        return Roofline({product.left.name: peak for product, peak in peaks.items()}, bandwidth, tuple(limits))
+
+    def _peak(self, product: Product, kernels: Sequence[KernelTime]) -> float | None:
+        probed = max(self._rates[product], default=0.0)
+        own = (k for k in kernels if self._dense[k.step] and self._products[k.step] == product)
+        best = max([probed, *(kernel.gflops_per_second for kernel in own)])
+        return best if probed and best <= _NOISE * probed else None
+
+    def _limit(self, kernel: KernelTime, peak: float | None, bandwidth: float | None) -> Limit:
+        flops, moved = kernel.gflops_per_second, kernel.gigabytes_per_second
+        bound = bound_by(flops, moved, peak / bandwidth if peak and bandwidth else None)
+        # What outruns main memory had its data in a cache, so the roofline's slope does not hold for it.
+        if peak and bandwidth and moved > bandwidth and 2 * flops > peak:
+            bound = "arithmetic"
+        return Limit(
+            step=kernel.step,
+            of_peak=flops / peak if peak and flops <= peak else None,
+            of_bandwidth=moved / bandwidth if bandwidth else None,
+            waiting_ms=max(kernel.ms - kernel.busy_ms / self._threads, 0.0),
+            bound=bound,
         )
-        return Roofline({key.left.name: rate for key, rate in rates.items() if key}, rates[None], tuple(limits))
+
+
+def _is_dense(step: Step) -> bool:
+    """Whether it does every product that is counted for it. Attention, for one, skips the keys that a mask hides."""
+    return not {"conv", "matmul"}.isdisjoint(step.kind.split())
 
 
 def _product(step: Step, target: Target) -> Product:
-    left = step.inputs[0].dtype if step.inputs and {"conv", "matmul"} & {*step.kind.split()} else F32
+    left = step.inputs[0].dtype if step.inputs and _is_dense(step) else F32
     if left is BF16 and "bf16" in target.extensions:
         return Product(BF16, BF16, target.lowering("bf16"))
     return Product(left, I8 if left is U8 else I16, target.lowering("vnni")) if left in (U8, I16) else FLOATS

@@ -15,6 +15,7 @@ from graphkiln.frontends.jit.array import Traced, record
 from graphkiln.frontends.jit.operands import Rule, element_type
 from graphkiln.frontends.jit.shapes import as_array
 from graphkiln.frontends.jit.tape import Recording, Slot, Tape
+from graphkiln.frontends.provenance import INPUT, Provenance
 from graphkiln.frontends.signature import Declared, Signature, bind_inputs
 from graphkiln.symbolic import Dim
 
@@ -184,12 +185,14 @@ def import_graph(graph: Graph, signature: Signature) -> ir.Graph:
 
 def _play(graph: Graph, signature: Signature) -> ir.Graph:
     inputs = bind_inputs(list(graph._inputs), signature)
-    sizes: dict[sym.Symbol, Dim] = {}
+    sizes, provenance = dict[sym.Symbol, Dim](), Provenance()
     for slot, (name, value) in zip(graph._inputs.values(), inputs.items()):
         ir.label_new_nodes([value], name)
+        provenance.add_given(name, INPUT, [value])
         for old, new in zip(slot.value.shape, value.shape):
             for symbol in sym.symbols(old):
                 sizes.setdefault(symbol, new)
     whole = Recording([*graph._inputs.values()], graph._tape.scopes[0].steps, [*graph._outputs.values()])
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, ir.Parameter))
-    return ir.Graph(parameters, tuple(whole.play(sizes, *inputs.values())), tuple(graph._outputs))
+    outputs = tuple(whole.play(sizes, provenance, *inputs.values()))
+    return provenance.attach(ir.Graph(parameters, outputs, tuple(graph._outputs)))

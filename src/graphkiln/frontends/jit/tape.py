@@ -16,6 +16,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.jit.operands import Like, Rule, Weak, tensor
+from graphkiln.frontends.provenance import Provenance
 from graphkiln.graph import Node, Value, label_new_nodes
 from graphkiln.symbolic import Dim, Expr, Symbol
 
@@ -52,6 +53,7 @@ class Handle:
 @dataclass(frozen=True, eq=False)
 class Step:
     label: str
+    operator: str
     rule: Rule
     arguments: dict[str, Any]
     results: tuple[Slot, ...]
@@ -65,11 +67,15 @@ class Recording:
     steps: Sequence[Step]
     outputs: Sequence[Slot]
 
-    def play(self, sizes: Sizes, *inputs: Value) -> list[Value]:
+    def play(self, sizes: Sizes, provenance: Provenance, *inputs: Value) -> list[Value]:
         values = dict(zip(self.inputs, inputs, strict=True))
         for step in self.steps:
-            results = _run(step.label, step.rule, step.arguments, values.__getitem__, sizes)
+            mark, slots = provenance.mark(), list[Any]()
+            results = _run(step.label, step.rule, step.arguments, values.__getitem__, sizes, provenance)
             label_new_nodes(_each(results), step.label)
+            _map(slots.append, list(step.arguments.values()))
+            operands = [values[x] for x in slots if isinstance(x, Slot)]
+            provenance.add(step.label, step.operator, operands, {step.label: _each(results)}, mark)
             values.update(zip(step.results, _each(results), strict=True))
         return [values[slot] for slot in self.outputs]
 
@@ -110,11 +116,11 @@ class Tape:
                 key: _map(partial(self._freeze, key, _parameters(rule)[key].annotation in (Value, Like)), item)
                 for key, item in _bind(name, rule, args, kwargs).items()
             }
-        values = _run(label, rule, arguments, lambda slot: slot.value, {})
+        values = _run(label, rule, arguments, lambda slot: slot.value, {}, Provenance())
         if self._labels:
             label_new_nodes(_each(values), label)
         results = _map(lambda x: self.slot(x, weak), values)
-        self.scopes[-1].steps.append(Step(label, rule, arguments, tuple(_each(results))))
+        self.scopes[-1].steps.append(Step(label, name, rule, arguments, tuple(_each(results))))
         self._count += 1
         return results
 
@@ -159,14 +165,21 @@ def refuse_keywords(name: str, kwargs: Mapping[str, Any]) -> None:
             raise UnsupportedError(f"{name} does not support {key}= on traced values.{advice.get(key, '')}")
 
 
-def _run(label: str, rule: Rule, arguments: dict[str, Any], value_of: Callable[[Slot], Value], sizes: Sizes) -> Any:
+def _run(
+    label: str,
+    rule: Rule,
+    arguments: dict[str, Any],
+    value_of: Callable[[Slot], Value],
+    sizes: Sizes,
+    provenance: Provenance,
+) -> Any:
     def thaw(x: Any) -> Any:
         if isinstance(x, Slot):
             return Weak(value_of(x)) if x.weak else value_of(x)
         if isinstance(x, ops.Constant):
             return Node(x).outputs[0]
         if isinstance(x, Recording):
-            return partial(x.play, sizes)
+            return partial(x.play, sizes, provenance)
         return sym.substitute(x, sizes) if isinstance(x, Expr) else x
 
     with _within(label):

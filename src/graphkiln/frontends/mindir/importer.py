@@ -20,6 +20,7 @@ from graphkiln.frontends.mindir.literals import Recorded
 from graphkiln.frontends.mindir.machine import Machine
 from graphkiln.frontends.mindir.reader import Program, read_program, short_name
 from graphkiln.frontends.mindir.trees import Partial, Token, leaves, map_leaves
+from graphkiln.frontends.provenance import INPUT, WEIGHT
 from graphkiln.frontends.signature import Declared, Signature, bind_inputs, with_advice
 from graphkiln.graph import Graph, Parameter, label_new_nodes
 from graphkiln.ops.dynamic import NotKnownError
@@ -96,6 +97,9 @@ def translate_program(
     inputs = bind_inputs(list(declared.values()), signature)
     for name, x in inputs.items():
         label_new_nodes([x], name)
+        machine.provenance.add_given(name, INPUT, [x])
+    for key, x in variables.items():
+        machine.provenance.add_given(key, WEIGHT, [x])
 
     def argument(path: tuple[object, ...], recorded: Any) -> Any:
         if path not in declared:
@@ -118,7 +122,8 @@ def translate_program(
     names = tuple(f"output{number}" for number in range(len(outputs)))
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
     measures, files = tuple(machine.scope.measures), tuple(program.storage.mapped)
-    return state.close(Graph(parameters, outputs, names, measures=measures, files=files)), machine.written
+    graph = state.close(Graph(parameters, outputs, names, measures=measures, files=files))
+    return machine.provenance.attach(graph), machine.written
 
 
 def _declare(program: Program, path: tuple[Any, ...], recorded: Any) -> Declared:

@@ -68,6 +68,7 @@ def _run(machine: Machine, function: Partial, place: Place) -> Any:
 
     def evaluate(node: Node, place: Place) -> Any:
         before, measured, overwritten = machine.variables, len(machine.scope.measures), len(machine.overwritten)
+        mark = machine.provenance.mark()
         with within(node.place):
             limits.count_node()
             inputs = [look_up(name) for name in node.inputs]
@@ -83,6 +84,8 @@ def _run(machine: Machine, function: Partial, place: Place) -> Any:
         made = [x for x in leaves(result).values() if isinstance(x, Value)]
         changed = () if machine.variables is before else machine.variables.values()
         label_new_nodes([*made, *changed, *machine.scope.measures[measured:]], node.origin)
+        operands = machine.tensors_in(tuple(inputs))
+        machine.provenance.add(node.origin, node.operator or "call", operands, {node.name: made}, mark)
         return result
 
     tail, later = body.tail

@@ -10,7 +10,8 @@ from graphkiln.base.dtypes import DType
 from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.frontends.mindir.literals import read_literal
 from graphkiln.frontends.mindir.reader import Node, Program
-from graphkiln.frontends.mindir.trees import Partial, Range, Slot, Stale
+from graphkiln.frontends.mindir.trees import Partial, Range, Slot, Stale, leaves
+from graphkiln.frontends.provenance import WEIGHT, Provenance
 from graphkiln.graph import Value, label_new_nodes
 from graphkiln.ops.state import DRAWS
 
@@ -29,6 +30,7 @@ class Machine:
     # The tensors that calls were given and have written in place.
     overwritten: list[Value] = field(default_factory=list)
     known: dict[str | Slot, Any] = field(default_factory=dict)
+    provenance: Provenance = field(default_factory=Provenance)
     # Makes each operator's translation in the interpreter's place, as `check` does to carry on past a failure.
     attempt: Callable[[Node, ops.Scope, Callable[[], Any]], Any] | None = None
 
@@ -49,6 +51,7 @@ class Machine:
         if slot not in self.known:
             self.known[slot] = ops.constant(self.program.parameters[slot.key])
             label_new_nodes([self.known[slot]], slot.key)
+            self.provenance.add_given(slot.key, WEIGHT, [self.known[slot]])
         constant: Value = self.known[slot]
         return constant
 
@@ -70,6 +73,13 @@ class Machine:
                 "a branch or loop writes this tensor in place, and must return it: write `x = x + y`"
             )
         return self.read(x) if isinstance(x, Slot) else x
+
+    def tensors_in(self, tree: Any) -> list[Value]:
+        """Its tensors, and the values of those of its parameters that have been read."""
+        found = (
+            self.variables.get(x.key, self.known.get(x)) if isinstance(x, Slot) else x for x in leaves(tree).values()
+        )
+        return [x for x in found if isinstance(x, Value)]
 
     def tensor(self, x: Any, dtype: DType | None = None) -> Value:
         """A tensor, a parameter's present value, or a host number lifted to `dtype`."""

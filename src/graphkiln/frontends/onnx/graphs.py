@@ -1,7 +1,7 @@
 """The translation of a graph's nodes, in order: the main graph's, a subgraph's, or a function body's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
@@ -16,6 +16,7 @@ from graphkiln.frontends.onnx.functions import Functions, expand
 from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes
 from graphkiln.frontends.onnx.registry import Subgraph, canonical_domain, translate
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_stand_in, read_tensor
+from graphkiln.frontends.provenance import WEIGHT, Provenance
 from graphkiln.frontends.signature import Observer, SourceNode
 from graphkiln.graph import Value, label_new_nodes
 from graphkiln.ops.dynamic import LARGEST
@@ -37,6 +38,7 @@ class Context:
     # Whether stand-ins take the place of weights, as in `check`.
     dry: bool = False
     observe: Observer | None = None
+    provenance: Provenance = field(default_factory=Provenance)
 
 
 def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context) -> list[Item]:
@@ -50,17 +52,21 @@ def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context)
             with within(f"initializer {name!r}"):
                 values[name] = constant = _read_weight(tensor, context)
             label_new_nodes([constant], name, nested=True)
+        context.provenance.add_given(str(name), WEIGHT, [*tensors_in([values[name]])] if name in used else [])
     closing = closing_casts(graph)
     for index in order:
         node, measured = graph.node[index], len(context.scope.measures)
-        origin = context.path + label(node, index)
+        origin, mark = context.path + label(node, index), context.provenance.mark()
         with within(describe(node, index)):
             limits.count_node()
             results = import_node(node, values, replace(context, path=f"{origin}/"))
         if node.output and node.output[0] in closing:
             results = [_unrounded(results[0], values[node.input[0]], values[closing[node.output[0]]])]
         label_new_nodes([*tensors_in(results), *context.scope.measures[measured:]], origin, nested=True)
-        values.update(zip(filter(None, node.output), results))
+        named = dict(zip(filter(None, node.output), results))
+        made = {str(name): tensors_in([x]) for name, x in named.items()}
+        context.provenance.add(origin, str(node.op_type), tensors_in(values[x] for x in reads(node)), made, mark)
+        values.update(named)
         if context.observe and not context.path:
             tensors = {name: x for name in node.output if name and isinstance(x := values[name], Value)}
             context.observe(SourceNode(origin, node.op_type, tuple(reads(node)), tensors))

@@ -18,6 +18,7 @@ from graphkiln.frontends.onnx.graphs import Context, import_graph
 from graphkiln.frontends.onnx.names import initializers
 from graphkiln.frontends.onnx.reader import check_whole, read_model
 from graphkiln.frontends.onnx.tensors import element_type, read_tensor
+from graphkiln.frontends.provenance import INPUT
 from graphkiln.frontends.signature import Declared, Signature, bind_inputs, with_advice
 from graphkiln.graph import Graph, Parameter, Value, label_new_nodes
 from graphkiln.ops.dynamic import NotKnownError
@@ -59,7 +60,7 @@ def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
             outputs[name] = as_tensor(y)
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
     measures = tuple(context.scope.measures)
-    return Graph(
+    graph = Graph(
         parameters,
         tuple(outputs.values()),
         tuple(outputs),
@@ -67,6 +68,7 @@ def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
         defaults=defaults,
         files=tuple(storage.mapped),
     )
+    return context.provenance.attach(graph)
 
 
 def refuse_container(x: ValueInfoProto) -> None:
@@ -107,6 +109,7 @@ def optional_inputs(model: ModelProto) -> list[ValueInfoProto]:
 def import_outputs(model: ModelProto, inputs: Mapping[str, Item], context: Context) -> dict[str, Item]:
     for name, x in inputs.items():
         label_new_nodes(tensors_in([x]), name)
+        context.provenance.add_given(name, INPUT, [*tensors_in([x])])
     try:
         results = import_graph(model.graph, inputs, context)
     except NotKnownError as error:

@@ -17,6 +17,7 @@ from graphkiln.base.errors import ModelError, last_resort, within
 from graphkiln.frontends.adapters import Adapter, Mode
 from graphkiln.frontends.custom import UserAdapter
 from graphkiln.frontends.findings import Finding, refuse_operators
+from graphkiln.frontends.provenance import INPUT, WEIGHT, Provenance
 from graphkiln.frontends.signature import Observer, SourceNode
 from graphkiln.frontends.torch.complexes import Complex, constant_of, is_complex, tensors_of
 from graphkiln.frontends.torch.custom import call_registered
@@ -25,7 +26,7 @@ from graphkiln.frontends.torch.registry import aten_op, complex_op, find_adapter
 from graphkiln.frontends.torch.scalars import as_tensor
 from graphkiln.frontends.torch.symbols import conform, expression_of
 from graphkiln.frontends.torch.tensors import part_type
-from graphkiln.graph import Value, label_new_nodes
+from graphkiln.graph import Parameter, Value, label_new_nodes
 from graphkiln.ops.state import State
 from graphkiln.symbolic import Condition, Dim
 
@@ -47,6 +48,7 @@ class Context:
     # Makes each call's translation in the interpreter's place, as `check` does to carry on past a failure.
     attempt: Callable[[fx.Node, ops.Scope, Callable[[], Any]], Any] | None = None
     observe: Observer | None = None
+    provenance: Provenance = field(default_factory=Provenance)
 
     def new_key(self) -> Value:
         return (self.draw or self.state.draw)()
@@ -61,10 +63,12 @@ def draws_from(key: Value) -> Callable[[], Value]:
 def interpret(module: fx.GraphModule, arguments: Sequence[Any], context: Context) -> list[Any]:
     """The graph's results, given a `Value`, `Dim` or Python constant for each placeholder."""
     values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+    for node in () if context.path else values:
+        _note_placeholder(node, tensors_of(values[node]), context.provenance)
     for node in module.graph.nodes:
         if node.op in ("placeholder", "output"):
             continue
-        origin, measured = context.path + node.name, len(context.scope.measures)
+        origin, measured, mark = context.path + node.name, len(context.scope.measures), context.provenance.mark()
         with within(f"node {node.name!r} ({name_of(node)})"):
             if node.op == "get_attr":
                 found = operator.attrgetter(node.target)(module)
@@ -75,11 +79,22 @@ def interpret(module: fx.GraphModule, arguments: Sequence[Any], context: Context
             result = _checked(node, result, context)
         label_new_nodes([*tensors_of(result), *context.scope.measures[measured:]], origin, nested=True)
         values[node] = result
+        operands = tensors_of([values[x] for x in node.all_input_nodes])
+        kind = "get_attr" if node.op == "get_attr" else name_of(node)
+        context.provenance.add(origin, kind, operands, {node.name: tensors_of(result)}, mark)
         if context.observe and not context.path:
             tensors = {node.name: result} if isinstance(result, Value) else {}
             context.observe(SourceNode(node.name, name_of(node), tuple(x.name for x in node.all_input_nodes), tensors))
     outputs = fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+
+
+def _note_placeholder(node: fx.Node, tensors: Sequence[Value], provenance: Provenance) -> None:
+    """It has a name in the graph, and may have another in the module's state or among the model's inputs."""
+    stored = [ops.source_of(x) for x in tensors]
+    kind = INPUT if any(isinstance(x.op, Parameter) for x in stored) else WEIGHT
+    name = next((x.node.origin for x in stored if x.node.origin), node.name)
+    provenance.add_given(name, kind, tensors, alias=node.name)
 
 
 def name_of(node: fx.Node) -> str:

@@ -74,7 +74,7 @@ def translate_program(
     if not outputs and not variables:
         raise ModelError("the program has no outputs")
     graph = Graph(bound.parameters, tuple(outputs.values()), tuple(outputs), measures=tuple(scope.measures))
-    return context.state.close(graph)
+    return context.provenance.attach(context.state.close(graph))
 
 
 def as_program(source: object) -> ExportedProgram:

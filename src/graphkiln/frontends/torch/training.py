@@ -59,7 +59,8 @@ def import_step(
     inputs = bind_inputs([Declared(n, element_type(x.dtype), tuple(x.shape)) for n, x in batch.items()], Signature())
     for name, x in inputs.items():
         label_new_nodes([x], name)
-    result, *rest = interpret(trace.graph, [*values, *inputs.values()], Context(scope, state, seed))
+    context = Context(scope, state, seed)
+    result, *rest = interpret(trace.graph, [*values, *inputs.values()], context)
     for name, value in zip(trace.buffers, rest):
         state[name] = value
     found: Sequence[Value] = rest[len(trace.buffers) :]
@@ -69,7 +70,8 @@ def import_step(
     gradients = dict(zip(trace.trained, found, strict=True))
     apply_gradients(optimizer, names, clip_by_norm(gradients, max_grad_norm) if max_grad_norm else gradients, state)
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
-    return state.close(Graph(parameters, (result,), ("loss",), measures=tuple(scope.measures)))
+    graph = Graph(parameters, (result,), ("loss",), measures=tuple(scope.measures))
+    return context.provenance.attach(state.close(graph))
 
 
 def _flatten(example: Any) -> tuple[dict[str, torch.Tensor], pytree.TreeSpec]:

@@ -89,7 +89,9 @@ def _can_fail(launch: Launch) -> bool:
 
 
 def _holding(name: str, x: Value) -> Buffer:
-    return Buffer(name, x.nbytes, dtype=x.dtype, shape=x.shape)
+    stored = ops.source_of(x)
+    tensors = frozenset(stored.node.tensors.get(stored, ()))
+    return Buffer(name, x.nbytes, dtype=x.dtype, shape=x.shape, tensors=tensors)
 
 
 class _Lowering:
@@ -241,7 +243,10 @@ class _Lowering:
                 yield Switch(inputs[0], tuple(self.nested(node, arm, inputs[1:], outputs) for arm in arms))
             case ops.Loop(body):
                 state = [Buffer(f"{node.origin} (go)", 1, dtype=BOOL, shape=()), *outputs]
-                following = [replace(buffer, name=f"{buffer.name} (next)", home="arena", number=0) for buffer in state]
+                following = [
+                    replace(buffer, name=f"{buffer.name} (next)", home="arena", number=0, tensors=frozenset())
+                    for buffer in state
+                ]
                 yield from map(copy, inputs, state)
                 tasks = self.nested(node, body, [*outputs, *inputs[len(state) :]], following)
                 yield While(state[0], (*tasks, *map(copy, following, state)))

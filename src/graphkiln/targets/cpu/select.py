@@ -6,7 +6,7 @@ from dataclasses import replace
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BF16, F32, I32, U16, U32
-from graphkiln.graph import Graph, Node, Op, Value
+from graphkiln.graph import Graph, Node, Op, Value, label_new_nodes
 from graphkiln.ops.gradients import WeightGradient
 from graphkiln.passes import rewrite
 from graphkiln.passes.layout import memory_order
@@ -103,6 +103,10 @@ def _attention(op: ops.Attention, target: Target, q: Value, k: Value, v: Value, 
         k, v = with_contiguous_rows(k), _in_pairs_of_rows(v)
     operands = with_contiguous_rows(q), readable(k), readable(v), *map(by_key, masks)
     bounds = _keys_seen(op, masks)
+    # Layers share a mask, and so what is made of it. That work is the mask's, and not the first layer's.
+    for mask, prepared in (*zip(masks, operands[3:]), *((mask, bounds) for mask in masks[-1:] if bounds)):
+        if origin := ops.source_of(mask).node.origin:
+            label_new_nodes([prepared], origin)
     result = ops.apply(
         TiledAttention(op, heads_inside, bool(bounds), product), *operands, *([readable(bounds)] if bounds else [])
     )

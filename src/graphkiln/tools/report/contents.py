@@ -9,9 +9,11 @@ from typing import Any
 from graphkiln.format.description import Block, Description, Operand, Part, Port, Step, Variant
 from graphkiln.runtime.frames import public_inputs
 from graphkiln.runtime.model import Model
+from graphkiln.tools.bottleneck import bound_by
 from graphkiln.tools.graphs import step_graph, type_of
 from graphkiln.tools.report.memory import at_sizes, figure, map_memory
 from graphkiln.tools.report.profile import Profile
+from graphkiln.tools.report.sources import list_sources
 
 # A loop may launch its kernels millions of times.
 _MOST_LAUNCHES = 50_000
@@ -35,6 +37,7 @@ def gather(
                 "ofPeak": limit.of_peak,
                 "ofBandwidth": limit.of_bandwidth,
                 "waitingMs": limit.waiting_ms,
+                "bound": limit.bound,
             }
     number = next(n for n, other in enumerate(description.variants) if other is variant)
     return {
@@ -53,6 +56,7 @@ def gather(
         "codeBytes": len(model._package.images[number].code),
         "withoutReuseBytes": variant.memory.without_reuse_bytes,
         "kernels": kernels,
+        "sources": list_sources(variant),
         "graph": _graph(description, steps),
         "pools": map_memory(variant, sizes),
         "profile": _run(profile) if isinstance(profile, Profile) else None,
@@ -74,15 +78,16 @@ def _typed(tensors: Iterable[Port | Operand]) -> list[tuple[str, str]]:
 
 def _kernel(step: Step, sizes: Mapping[str, int]) -> dict[str, Any]:
     is_weight = [any(buffer.startswith("weight") for buffer in x.buffers) for x in step.inputs]
+    flops, moved = figure(step.flops, sizes), figure(step.bytes_moved, sizes)
     return {
         "group": step.group,
         "kind": step.kind,
         "strategy": step.strategy,
         "nodes": step.nodes,
-        "absorbed": step.absorbed,
         "stream": step.stream,
-        "flops": figure(step.flops, sizes),
-        "bytes": figure(step.bytes_moved, sizes),
+        "flops": flops,
+        "bytes": moved,
+        "bound": bound_by(flops, moved) if isinstance(flops, int) and isinstance(moved, int) else None,
         "inputs": _typed(x for x, weight in zip(step.inputs, is_weight) if not weight),
         "weights": _typed(x for x, weight in zip(step.inputs, is_weight) if weight),
         "outputs": _typed(step.outputs),

@@ -17,7 +17,7 @@ from graphkiln.base.text import visible
 # They share one scope, in this order.
 _SCRIPTS = (
     *("text", "model", "surface", "layers", "layout"),
-    *("summary", "graph", "memory", "lanes", "roofline", "table", "details", "search", "main"),
+    *("summary", "graph", "memory", "lanes", "roofline", "table", "sources", "details", "search", "sheet", "main"),
 )
 _LONGEST_TEXT = 1000
 

@@ -13,16 +13,18 @@ class DetailsView {
     this.panel = $("#details");
     this.owners = new Map();
     for (const kernel of kernels) for (const node of kernel.nodes) entry(this.owners, node, () => []).push(kernel);
+    this.operators = new Map(sources.map((source) => [source.name, source.operator]));
     this.onChoice();
   }
 
   onChoice() {
-    const { chosen } = state;
+    const { chosen, source } = state;
     // The button that had the focus is about to go.
     if (this.panel.contains(document.activeElement)) this.panel.focus({ preventScroll: true });
-    fill(this.panel, chosen ? this.about(chosen) : this.overview()).classList.toggle("open", Boolean(chosen));
+    const parts = chosen ? this.about(chosen) : source ? [title(null, "No kernel"), aboutSource(source)] : this.overview();
+    fill(this.panel, parts).classList.toggle("open", Boolean(chosen ?? source));
     this.panel.scrollTop = 0;
-    fill($("#announcement"), chosen && `Kernel ${nameOf(chosen)}`);
+    fill($("#announcement"), source && `${source.name}: ${FATES[source.fate][0]}. `, chosen && `Kernel ${nameOf(chosen)}`);
   }
 
   overview() {
@@ -41,24 +43,27 @@ class DetailsView {
   }
 
   about(kernel) {
-    const chip = (other) => button("button.chip.clip", [swatch(other.family), nameOf(other)], () => choose(other));
-    const close = button("button.close", "×", () => choose(null), "Clear the choice");
+    const line = (source) => sourceLine(source, kernel);
+    const tensor = ([name, type]) => pair([tensorIn(name), type]);
+    const peaks = pools.filter((pool) => pool.peak?.step === kernel.step);
     const figure = ([name, value]) => element("div", element("dt", name), element("dd", value));
     const buffers = [...new Set([...kernel.writes, ...kernel.reads])];
     return [
-      element("div.title", element("span.badge", kernel.step), element("h2", kernel.kind), close),
+      title(element("span.badge", kernel.step), kernel.kind),
+      state.source && aboutSource(state.source),
       element("p.soft", kernel.strategy),
       element("dl.figures", figuresOf(kernel).map(figure)),
-      kernel.ofBandwidth > 1 && element("p.soft", "It outruns main memory, so its data was in a cache."),
-      listing("Source nodes", kernel.nodes, (node) => element("span.mono", node)),
-      listing("Merged into them", kernel.absorbed, (node) => element("span.mono", node)),
+      element("p.verdict", verdictOn(kernel)),
+      listing("Source nodes", kernel.sources, line),
       listing("Not fused with", kernel.refusals, (refusal) => this.refusal(kernel, ...refusal)),
-      listing("Reads", kernel.inputs, pair),
+      listing("Reads", kernel.inputs, tensor),
       listing("Weights", kernel.weights, pair),
-      listing("Writes", kernel.outputs, pair),
+      listing("Writes", kernel.outputs, tensor),
       listing("Buffers", buffers, (buffer) => aboutBuffer(buffer, kernel)),
-      listing("Comes after", [...kernel.before], chip, "span"),
-      listing("Comes before", [...kernel.after], chip, "span"),
+      peaks.map((pool) => listing(`Alive at the peak${inPool(pool)}, ${bytes(pool.peak.amount)}`, pool.peak.alive, aliveLine)),
+      listing("Comes after", [...kernel.before], (other) => chip(other), "span"),
+      listing("Comes before", [...kernel.after], (other) => chip(other), "span"),
+      listing("Also uses", kernel.uses, line),
       kernel.loops.length > 0 && [element("h3", "Loops"), element("pre", kernel.loops.join("\n"))],
     ];
   }
@@ -67,21 +72,41 @@ class DetailsView {
     const owners = (this.owners.get(node) ?? []).filter((other) => other !== kernel);
     const owner = owners.find((other) => kernel.before.has(other) || kernel.after.has(other)) ?? owners[0];
     const name = owner ? button("button.link.mono", node, () => choose(owner)) : element("span.mono", node);
-    return [name, element("div.soft", reason)];
+    return [element("div.pair", name, element("span.soft", this.operators.get(node))), element("div.soft", reason)];
   }
+}
+
+function title(badge, words) {
+  const close = button("button.close", "×", () => choose(null), "Clear the choice");
+  return element("div.title", badge, element("h2", words), close);
+}
+
+/** In words, what bounds the kernel. */
+function verdictOn({ bound, flops, bytes: moved, ofPeak, ofBandwidth }) {
+  if (typeof flops !== "number" || typeof moved !== "number") return "What bounds it depends on sizes from data.";
+  if (!flops && !moved) return "It does no arithmetic and moves no data.";
+  const work = flops && moved ? `${digits(flops / moved)} FLOP for each byte` : flops ? "only arithmetic" : "no arithmetic";
+  if (!bound) return `It does ${work}. Whether arithmetic or memory bounds it depends on this machine's limits, which were not measured.`;
+  return [
+    element("b", `Bound by ${bound}:`),
+    ` it does ${work}.`,
+    ofBandwidth > 1 && " It outruns main memory, so its data was in a cache.",
+    Math.max(ofPeak ?? 1, ofBandwidth ?? 1) < 0.1 && " It is far from both limits, so overheads take most of its time.",
+  ];
 }
 
 function figuresOf(kernel) {
   const measured = kernel.ms !== undefined;
   const time = measured ? `${duration(kernel.ms)} · ${percent(kernel.share)}` : "did not run";
   const repeated = kernel.launches > 1;
+  const traffic = kernel.ofBandwidth === null ? "Traffic" : `${percent(kernel.ofBandwidth)} of bandwidth`;
   const figures = [
     profile && [repeated ? `Time of ${whole(kernel.launches)} launches` : "Time", time],
     measured && ["A thread waits", duration(kernel.waitingMs)],
     [repeated ? "Arithmetic of each" : "Arithmetic", flops(kernel.flops)],
     [repeated ? "Each moves" : "Moves", bytes(kernel.bytes)],
-    measured && [`${percent(kernel.ofPeak)} of peak`, `${rate(kernel.gflops)} GFLOP/s`],
-    measured && [`${percent(kernel.ofBandwidth)} of bandwidth`, `${rate(kernel.gigabytes)} GB/s`],
+    measured && [kernel.ofPeak === null ? "Rate" : `${percent(kernel.ofPeak)} of peak`, `${rate(kernel.gflops)} GFLOP/s`],
+    measured && [traffic, `${rate(kernel.gigabytes)} GB/s`],
     data.streams > 1 && ["Stream", kernel.stream],
   ];
   return figures.filter(Boolean);
@@ -91,9 +116,8 @@ function aboutBuffer(buffer, kernel) {
   const written = kernel.writes.includes(buffer);
   const place = buffer.offset === undefined ? "" : ` at ${whole(buffer.offset)}`;
   const life = buffer.spans.length ? `, kernels ${buffer.spans[0][0]} to ${buffer.spans.at(-1)[1] - 1}` : "";
-  const pool = pools.length > 1 ? ` in ${buffer.pool.name}` : "";
   return [
-    element("div.mono", swatch(written ? "chosen" : "read"), buffer.name),
-    element("div.soft", `${bytes(buffer.size)}${place}${pool}${life}`, buffer.note && `; ${buffer.note}`),
+    element("div.mono", swatch(written ? "chosen" : "read"), titleOf(buffer)),
+    element("div.soft", `${bytes(buffer.size)}${place}${inPool(buffer.pool)}${life}`, buffer.note && `; ${buffer.note}`),
   ];
 }

@@ -4,6 +4,9 @@ const NARROWEST = 160, WIDEST = 270, LINE = 14, MOST_NODES = 4;
 // Below this scale, text could not be read.
 const READABLE = 0.4;
 
+/** Without PyTorch's namespace and overload. */
+const operatorOf = (source) => shorten(source.operator.replace(/^aten\.(\w+)\.\w+$/, "$1"), 18);
+
 class GraphView extends Surface {
   scrolls = true;
 
@@ -11,7 +14,8 @@ class GraphView extends Surface {
     super("#graph");
     const { vertices, edges } = data.graph;
     // One width looks tidier than many. It suits most of the kernels.
-    const need = (kernel) => most(kernel.nodes, (node) => 18 + 6 * node.length, 76 + 7.6 * nameOf(kernel).length);
+    const need = (kernel) =>
+      most(kernel.sources, (node) => 28 + 6 * (node.name + operatorOf(node)).length, 76 + 7.6 * nameOf(kernel).length);
     const needs = kernels.map(need);
     this.kernelWidth = clamp(needs.sort((a, b) => a - b)[Math.floor(0.9 * needs.length)], NARROWEST, WIDEST);
     for (const vertex of vertices) this.prepare(vertex);
@@ -38,9 +42,10 @@ class GraphView extends Surface {
   prepare(vertex) {
     const kernel = kernels[vertex.step];
     if (kernel) {
-      const shown = kernel.nodes.length > MOST_NODES ? kernel.nodes.slice(0, MOST_NODES - 1) : kernel.nodes;
-      const more = kernel.nodes.length - shown.length;
-      vertex.lines = [kernel.kind, ...shown, ...(more ? [`and ${whole(more)} more`] : [])];
+      const shown = kernel.sources.length > MOST_NODES ? kernel.sources.slice(0, MOST_NODES - 1) : kernel.sources;
+      const more = kernel.sources.length - shown.length;
+      vertex.operators = shown.map(operatorOf);
+      vertex.lines = [kernel.kind, ...shown.map(({ name }) => name), ...(more ? [`and ${whole(more)} more`] : [])];
       kernel.vertex = vertex;
     }
     const labelled = most(vertex.lines, (line) => 30 + 6 * line.length, 30 + 8 * vertex.lines[0].length);
@@ -69,6 +74,21 @@ class GraphView extends Surface {
     const place = (at, room, needed) => (needed < room - 32 ? (room - needed) / 2 : clamp(at, room - needed - 16, 16));
     this.left = place(this.left, this.width, this.size.width * this.scale);
     this.top = place(this.top, this.height, this.size.height * this.scale);
+    this.keepInSight();
+  }
+
+  /** A graph has empty corners. If no vertex is in sight, go the shortest way to one, and sideways if that will do. */
+  keepInSight() {
+    const way = (start, length, room) => clamp(start, Math.min(8, room - length - 8), Math.max(room - length - 8, 8)) - start;
+    let best = { dx: 0, dy: 0, cost: Infinity };
+    for (const { x, y, width, height } of this.vertices) {
+      const dx = way(this.left + (x - width / 2) * this.scale, width * this.scale, this.width);
+      const dy = way(this.top + y * this.scale, height * this.scale, this.height);
+      const cost = Math.abs(dx) + 1000 * Math.abs(dy);
+      if (cost < best.cost) best = { dx, dy, cost };
+    }
+    this.left += best.dx;
+    this.top += best.dy;
   }
 
   get fitting() {
@@ -81,8 +101,11 @@ class GraphView extends Surface {
   }
 
   pan(dx, dy) {
-    this.left = clamp(this.left + dx, 60 - this.size.width * this.scale, this.width - 60);
-    this.top = clamp(this.top + dy, 60 - this.size.height * this.scale, this.height - 60);
+    // All of the graph stays in sight, or else enough to fill half of the view.
+    const place = (at, room, needed) => clamp(at, Math.min(room / 2 - needed, 0), Math.max(room - needed, room / 2));
+    this.left = place(this.left + dx, this.width, this.size.width * this.scale);
+    this.top = place(this.top + dy, this.height, this.size.height * this.scale);
+    this.keepInSight();
   }
 
   zoom(factor, x, y) {
@@ -118,11 +141,13 @@ class GraphView extends Surface {
 
   draw(pen) {
     if (!this.scale) this.start();
-    if (this.drawnWidth && this.drawnWidth !== this.width) {
-      this.left += (this.width - this.drawnWidth) / 2;
+    const [width, height] = this.drawnSize ?? [this.width, this.height];
+    if (width !== this.width || height !== this.height) {
+      this.left += (this.width - width) / 2;
       this.settle();
+      if (state.chosen) this.reveal(state.chosen);
     }
-    this.drawnWidth = this.width;
+    this.drawnSize = [this.width, this.height];
     const { scale } = this;
     const [left, top] = [-this.left / scale, -this.top / scale];
     const [right, bottom] = [left + this.width / scale, top + this.height / scale];
@@ -255,7 +280,9 @@ class GraphView extends Surface {
     }
     lines.slice(1).forEach((line, n) => {
       const place = kernel ? [left, y + 29 + LINE * n] : [x, y + 28 + LINE * n, "soft", "center"];
-      add(font(11), line, width - 18, Boolean(kernel), ...place);
+      const operator = vertex.operators?.[n];
+      if (operator) add(font(11), operator, width / 2, false, left + width - 18, place[1], "ink", "right");
+      add(font(11), line, width - 18 - (operator ? pen.measureText(operator).width + 8 : 0), Boolean(kernel), ...place);
     });
     const types = [...vertex.types].join(", ").replace(/\b(bf|f|u|i)(?:loat|int|nt)(?=\d)/g, "$1");
     add(font(10.5), types, Math.max(width / 2 + 10, 124), false, x + 8, y + height + 10);

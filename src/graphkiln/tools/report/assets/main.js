@@ -12,15 +12,22 @@ function followTheme() {
   use(system.matches);
 }
 
-/** An address that ends in #kernel-12 opens with that kernel chosen. */
+/** An address that ends in #kernel-12 opens with that kernel chosen, and the address follows the choice. */
 function followAddress() {
   const read = () => choose(kernels[Number(/^#kernel-(\d+)$/.exec(location.hash)?.[1])]);
   addEventListener("hashchange", read);
   read();
+  views.push({
+    onChoice() {
+      const address = new URL(location.href);
+      address.hash = state.chosen ? `kernel-${state.chosen.step}` : "";
+      if (address.href !== location.href) history.replaceState(null, "", address);
+    },
+  });
 }
 
 followTheme();
 showSummary();
 views.push(new GraphView(), new MemoryView(), new LanesView(), new RooflineView(), new TableView(), new DetailsView());
-followSearch();
+views.push(new SearchView(), new Sheet());
 followAddress();

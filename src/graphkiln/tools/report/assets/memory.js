@@ -1,5 +1,19 @@
 // The memory map of one pool: each buffer's bytes against the kernels for which it holds them.
 
+const inPool = (pool) => (pools.length > 1 ? ` in ${pool.name}` : "");
+
+/** The source's name for what a buffer holds, and the buffer's own, which other tools print. */
+const titleOf = ({ name }) => (tensorIn(name) === name ? name : `${tensorIn(name)} (from ${name})`);
+
+/** A buffer that is alive at the peak. It chooses the kernel that wrote it. */
+function aliveLine(buffer) {
+  const { step, amount } = buffer.pool.peak;
+  const writer = kernels[buffer.writers.findLast((one) => one <= step) ?? step];
+  const row = Object.assign(button("button.ranked.pick", [], () => choose(writer)), { title: titleOf(buffer) });
+  const shared = buffer.note.startsWith("in place") && writer.step === step ? "in place, " : "";
+  return ranked(row, writer.family, tensorIn(buffer.name), shared + bytes(buffer.size), buffer.size / amount);
+}
+
 class MemoryView extends Surface {
   constructor() {
     super("#memory");
@@ -7,6 +21,7 @@ class MemoryView extends Surface {
     this.menu = fill(this.card.querySelector("select"), pools.map((pool) => element("option", shorten(pool.name, 40))));
     this.menu.hidden = pools.length < 2 && !pools[0]?.lent;
     this.menu.addEventListener("change", () => this.open(pools[this.menu.selectedIndex]));
+    $("#peak").hidden = true;
     if (pools.length) this.open(pools[0]);
     else this.explain("The model has no temporary buffers.");
   }
@@ -24,7 +39,12 @@ class MemoryView extends Surface {
       key("ink", "live bytes", "solid"),
       key("brand", `lower bound, ${bytes(pool.bound)}`, "dashed"),
     ];
-    fill(this.card.querySelector(".legend"), keys);
+    const { peak } = pool;
+    const toPeak = (words) => button("button.link", words, () => choose(kernels[peak.step]));
+    const place = peak && `${bytes(peak.amount)} at kernel ${peak.step}`;
+    fill(this.card.querySelector(".legend"), keys, peak && toPeak(`▼ peak, ${place}`));
+    $("#peak").hidden = !peak;
+    if (peak) fill($("#peak .body"), toPeak(place + inPool(pool)), listing("Buffers", peak.alive, aliveLine));
     this.redraw();
   }
 
@@ -69,12 +89,12 @@ class MemoryView extends Surface {
     if (!buffer) return { kernel: kernels[step], lines: [nameOf(kernels[step]), live] };
     const kernel = kernels[buffer.writers.findLast((writer) => writer <= step) ?? buffer.writers[0] ?? step];
     const place = `${bytes(buffer.size)} at offset ${whole(buffer.offset)}`;
-    return { kernel, lines: [buffer.name, place, `written by ${nameOf(kernel)}`, buffer.note, live] };
+    return { kernel, lines: [titleOf(buffer), place, `written by ${nameOf(kernel)}`, buffer.note, live] };
   }
 
   draw(pen) {
     const { steps, offsets, pool } = this;
-    const [left, right, top, bottom] = [64, this.width - 14, 6, this.height - 20];
+    const [left, right, top, bottom] = [64, this.width - 14, 12, this.height - 20];
     steps.place(left, right);
     offsets.place(bottom, top);
     for (const offset of offsets.ticks(26, 2)) {
@@ -97,6 +117,18 @@ class MemoryView extends Surface {
     this.drawLive(pen);
     stroke(pen, [left, right].map((x) => [x, offsets.pixel(pool.bound)]), "brand", 1.25, [5, 4]);
     if (state.chosen) this.drawChoice(pen, state.chosen, top, bottom);
+    if (pool.peak) this.drawPeak(pen, pool.peak, bottom);
+  }
+
+  drawPeak(pen, { step, amount }, bottom) {
+    const [x, y] = [this.steps.pixel(step + 0.5), Math.max(this.offsets.pixel(amount), 12)];
+    stroke(pen, [[x, y], [x, bottom]], "ink", 1, [2, 3]);
+    pen.beginPath();
+    for (const [dx, dy] of [[0, -1], [-5, -10], [5, -10]]) pen.lineTo(x + dx, y + dy);
+    pen.fillStyle = colour("brand");
+    pen.fill();
+    const onLeft = x > this.width / 2;
+    write(pen, "peak", x + (onLeft ? -9 : 9), y - 7, "brand", onLeft ? "right" : "left");
   }
 
   /** As thin rectangles, which are far quicker to paint than a line with thousands of corners. */

@@ -1,7 +1,7 @@
 // The data that contents.py gathered, and the one choice and one search that all the views follow.
 
 const data = JSON.parse($("#data").textContent);
-const { kernels, pools, profile } = data;
+const { kernels, sources, pools, profile } = data;
 
 const FAMILIES = [
   ["attention", /\battention\b/],
@@ -14,10 +14,24 @@ const FAMILIES = [
 
 for (const [step, kernel] of kernels.entries()) {
   const family = FAMILIES.find(([, pattern]) => pattern.test(kernel.kind))?.[0];
-  Object.assign(kernel, { step, reads: [], writes: [], before: new Set(), after: new Set() });
+  Object.assign(kernel, { step, sources: [], uses: [], reads: [], writes: [], before: new Set(), after: new Set() });
   kernel.family = family ?? (kernel.loops.length ? "elementwise" : "other");
 }
+/** By the name of a buffer, the names of the source's tensors that kernels write into it. */
+const tensorsHeld = new Map();
+for (const source of sources) {
+  source.kernels = source.steps.map((step) => kernels[step]).filter(Boolean);
+  source.works = ["computed", "merged"].includes(source.fate);
+  for (const kernel of source.kernels) (source.works ? kernel.sources : kernel.uses).push(source);
+  for (const [name, buffer] of source.works ? source.tensors : []) entry(tensorsHeld, buffer, () => new Set()).add(name);
+}
+/** What a buffer holds, by the source's names if it has any. */
+const tensorIn = (buffer) => [...(tensorsHeld.get(buffer) ?? [buffer])].slice(0, 4).join(", ");
+
 for (const pool of pools) {
+  const [step, amount] = (pool.live ?? []).reduce((best, one) => (one[1] > best[1] ? one : best), [0, 0]);
+  const alive = pool.buffers.filter((buffer) => buffer.spans.some(([start, end]) => start <= step && step < end));
+  pool.peak = amount > 0 ? { step, amount, alive: alive.sort((a, b) => b.size - a.size) } : null;
   for (const buffer of pool.buffers) {
     buffer.pool = pool;
     for (const step of buffer.writers) kernels[step].writes.push(buffer);
@@ -32,7 +46,8 @@ for (const edge of data.graph.edges) {
   }
 }
 
-const state = { chosen: null, matches: null };
+/** `source` is the node of the source model by which the kernel was chosen. One that is dead has no kernel. */
+const state = { chosen: null, source: null, matches: null };
 /** Each may have `onChoice(origin)`, `onSearch()` and `onTheme()`. */
 const views = [];
 
@@ -41,8 +56,8 @@ function tell(event, detail) {
 }
 
 /** `origin` is a view in which the kernel was clicked, and which should therefore not move. */
-function choose(kernel, origin = null) {
-  state.chosen = kernel ?? null;
+function choose(kernel, origin = null, source = null) {
+  Object.assign(state, { chosen: kernel ?? null, source });
   tell("onChoice", origin);
 }
 
@@ -62,8 +77,8 @@ const showCost = profile ? duration : flops;
 
 /** The lines of a tooltip. */
 function describe(kernel) {
-  const nodes = kernel.nodes.slice(0, 5).map((name) => shorten(name, 100));
-  const more = kernel.nodes.length - nodes.length;
+  const nodes = kernel.sources.slice(0, 5).map(({ operator, name }) => `${operator} ${shorten(name, 100)}`);
+  const more = kernel.sources.length - nodes.length;
   const time = kernel.ms === undefined ? null : `${duration(kernel.ms)}, ${percent(kernel.share)} of all kernels`;
-  return [nameOf(kernel), time, ...nodes, more > 0 && `and ${count(more, "more node")}`];
+  return [nameOf(kernel), time, kernel.bound && `bound by ${kernel.bound}`, ...nodes, more > 0 && `and ${count(more, "more node")}`];
 }

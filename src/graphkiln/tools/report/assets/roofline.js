@@ -13,8 +13,10 @@ class RooflineView extends Surface {
       this.explain(`There is no profile. ${data.noProfile}`);
       return;
     }
-    this.peak = most(profile.peaks, ([, peak]) => peak);
-    const ridge = this.peak / profile.bandwidth;
+    this.peaks = profile.peaks.filter(([, peak]) => peak !== null);
+    // Limits that could not be measured are not drawn, and the axes then suit the dots alone.
+    this.peak = most(this.peaks, ([, peak]) => peak) || most(this.dots, (dot) => dot.kernel.gflops, 1);
+    const ridge = profile.bandwidth ? this.peak / profile.bandwidth : 8;
     const decades = (of, low, high) =>
       [least(this.dots, of, low) / 1.6, most(this.dots, of, high) * 1.8].map(Math.log10);
     this.across = decades((dot) => dot.intensity, ridge / 8, ridge * 4);
@@ -55,11 +57,11 @@ class RooflineView extends Surface {
     stroke(pen, [[left, top], [left, bottom], [right, bottom]], "wire");
     clip(pen, left, 0, right, bottom);
 
-    const { bandwidth, peaks } = profile;
-    const first = Math.max(10 ** this.across[0], 10 ** this.up[0] / bandwidth);
-    const slope = [first, this.peak / bandwidth].map((intensity) => [x(intensity), y(intensity * bandwidth)]);
-    stroke(pen, slope, "ink", 1.5);
-    for (const [, peak] of peaks) stroke(pen, [[x(peak / bandwidth), y(peak)], [right, y(peak)]], "ink", 1.5);
+    const [{ peaks }, bandwidth] = [this, profile.bandwidth ?? Infinity];
+    const start = Math.max(10 ** this.across[0], 10 ** this.up[0] / bandwidth);
+    const slope = [start, this.peak / bandwidth].map((intensity) => [x(intensity), y(intensity * bandwidth)]);
+    if (profile.bandwidth) stroke(pen, slope, "ink", 1.5);
+    for (const [, peak] of peaks) stroke(pen, [[Math.max(x(peak / bandwidth), left), y(peak)], [right, y(peak)]], "ink", 1.5);
 
     for (const dot of this.dots) {
       Object.assign(dot, { x: x(dot.intensity), y: y(dot.kernel.gflops) });
@@ -70,7 +72,7 @@ class RooflineView extends Surface {
     for (const [type, peak] of peaks) {
       write(pen, `${type} peak, ${digits(peak)} GFLOP/s`, right - 2, y(peak) - 9, "ink", "right");
     }
-    this.labelSlope(pen, slope, `main memory, ${digits(bandwidth)} GB/s`);
+    if (profile.bandwidth) this.labelSlope(pen, slope, `main memory, ${digits(bandwidth)} GB/s`);
     const chosen = this.dots.find((dot) => dot.kernel === state.chosen);
     if (chosen) {
       const radius = Math.max(chosen.radius, 5);

@@ -1,34 +1,83 @@
-// Finding kernels by number, or by any part of their kind or of the name of a node or tensor.
+// Finding the source's nodes and tensors by any part of a name or an operator, and kernels by number or kind too.
 
-function followSearch() {
-  const box = $("#search");
+/** Each match has a `kernel`, a `source` or both. Whole names come first, then the rest in the model's order. */
+function findMatches(words) {
+  const lower = (names) => names.map((name) => name.toLowerCase());
+  const has = (names) => names.some((name) => name.includes(words));
+  const namesOf = (source) => (source.names ??= lower([source.name, source.operator, ...source.tensors.map(first)]));
   const textOf = (kernel) => {
-    const tensors = [...kernel.inputs, ...kernel.weights, ...kernel.outputs].map(([name]) => name);
-    return [kernel.kind, kernel.group, ...kernel.nodes, ...kernel.absorbed, ...tensors].join("\n").toLowerCase();
+    const buffers = [...kernel.inputs, ...kernel.weights, ...kernel.outputs].map(first);
+    return lower([kernel.kind, kernel.group, ...buffers, ...buffers.map(tensorIn)]);
   };
-  const search = () => {
-    const words = box.value.trim().toLowerCase();
-    const found = (kernel) => `#${kernel.step}` === words || (kernel.text ??= textOf(kernel)).includes(words);
-    state.matches = words ? new Set(kernels.filter(found)) : null;
-    fill($("#matches"), state.matches && `${whole(state.matches.size)} found`);
+  const found = sources.filter((source) => has(namesOf(source)));
+  const exact = (source) => Number(source.names.includes(words));
+  const covered = new Set(found.flatMap((source) => source.kernels));
+  const others = kernels.filter((kernel) => !covered.has(kernel) && has((kernel.names ??= textOf(kernel))));
+  const numbered = kernels.filter((kernel) => `#${kernel.step}` === words);
+  return [
+    ...numbered.map((kernel) => ({ kernel })),
+    ...found.sort((a, b) => exact(b) - exact(a)).map((source) => ({ source, kernel: source.kernels[0] })),
+    ...others.map((kernel) => ({ kernel })),
+  ];
+}
+
+class SearchView {
+  found = [];
+
+  constructor() {
+    this.box = $("#search");
+    this.box.addEventListener("input", () => this.search());
+    this.box.addEventListener("keydown", (event) => event.key === "Enter" && this.step(event.shiftKey ? -1 : 1));
+    $("#previous").addEventListener("click", () => this.step(-1));
+    $("#next").addEventListener("click", () => this.step(1));
+    document.addEventListener("keydown", (event) => this.press(event));
+  }
+
+  /** The place among the matches of what is chosen, or -1. */
+  get at() {
+    const { chosen, source } = state;
+    return this.found.findIndex((match) => (source ? match.source === source : chosen && match.kernel === chosen));
+  }
+
+  search() {
+    const words = this.box.value.trim().toLowerCase();
+    this.found = words ? findMatches(words) : [];
+    state.matches = words ? new Set(this.found.flatMap((match) => match.source?.kernels ?? match.kernel)) : null;
+    this.fresh = true;
+    this.show();
     tell("onSearch");
-  };
-  box.addEventListener("input", search);
-  box.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || !state.matches?.size) return;
-    const found = [...state.matches];
-    const at = found.indexOf(state.chosen);
-    choose(event.shiftKey ? found.at(Math.max(at, 0) - 1) : found[(at + 1) % found.length]);
-  });
-  document.addEventListener("keydown", (event) => {
+  }
+
+  step(direction) {
+    const { length } = this.found;
+    if (!length) return;
+    const from = this.fresh || this.at < 0 ? Math.min(-direction, 0) : this.at;
+    const { kernel, source } = this.found[(from + direction + length) % length];
+    choose(kernel, null, source);
+  }
+
+  onChoice() {
+    this.fresh = false;
+    this.show();
+  }
+
+  show() {
+    const [at, { length }] = [this.fresh ? -1 : this.at, this.found];
+    const total = length === 1 ? "1 match" : `${length ? whole(length) : "no"} matches`;
+    fill($("#matches"), state.matches && (at < 0 ? total : `match ${whole(at + 1)} of ${whole(length)}`));
+    $("#steps").hidden = !length;
+  }
+
+  press(event) {
+    const { box } = this;
     if (event.key === "/" && event.target !== box) {
       event.preventDefault();
       box.focus();
       box.select();
     } else if (event.key === "Escape") {
       box.value = "";
-      if (state.matches) search();
+      if (state.matches) this.search();
       else choose(null);
     }
-  });
+  }
 }

@@ -28,15 +28,17 @@ function showSummary() {
 }
 
 function notices() {
-  // No product can beat the peak, unless that was measured while something else had the cores.
-  const beatsPeak = kernels.some((kernel) => /^(conv|matmul)\b/.test(kernel.kind) && kernel.ofPeak > 1.5);
+  const unmeasured = profile && (profile.bandwidth === null || profile.peaks.some(([, peak]) => peak === null));
   const stalled = () => most(profile.launches, ([, , end]) => end / 1e6) > 1.5 * sum(kernels, costOf);
-  const isBusy = profile && (beatsPeak || stalled() || profile.latency.p50_ms > 2 * profile.latency.min_ms);
+  const isBusy = profile && (stalled() || profile.latency.p50_ms > 2 * profile.latency.min_ms);
   const sizes = data.sizes.slice(0, 8).map(([name, size]) => `${shorten(name, 40)} = ${whole(size)}`);
   return [
     data.madeUp && sizes.length > 0 &&
       `The figures are for ${sizes.join(", ")}. Choose others with --dim, --shape or --input.`,
-    isBusy && "The timings were unsteady, so the machine was probably busy. Write the report again when it is quiet.",
+    unmeasured
+      ? "The machine was too busy for its limits to be measured, so shares of those are left out, and the times may " +
+        "be too long. Write the report again when it is quiet."
+      : isBusy && "The timings were unsteady, so the machine was probably busy. Write the report again when it is quiet.",
   ].filter(Boolean);
 }
 
@@ -47,7 +49,7 @@ function tiles() {
   const [arena, bound] = [sum(own, (pool) => pool.arena), sum(own, (pool) => pool.bound)];
   const unknown = own.some((pool) => pool.arena === null);
   const excess = arena > bound && bound ? `${percent(arena / bound - 1)} over its lower bound` : "at its lower bound";
-  const nodes = new Set(kernels.flatMap((kernel) => [...kernel.nodes, ...kernel.absorbed])).size;
+  const nodes = sources.filter((source) => !["input", "weight"].includes(source.operator)).length;
   const once = data.graph.blocks.length ? ", each kernel once" : "";
   return [
     profile

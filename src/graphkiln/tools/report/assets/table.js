@@ -7,12 +7,13 @@ const numeric = (title, width, field, show) => ({ title, width, show, numeric: t
 const COLUMNS = [
   numeric("#", 52, "step", String),
   { title: "Kind", width: 190, value: (kernel) => kernel.kind, show: (kind, kernel) => [swatch(kernel.family), kind] },
-  { title: "Source nodes", value: (kernel) => kernel.nodes.slice(0, 8).join(", "), show: String },
+  { title: "Source nodes", value: (kernel) => kernel.sources.slice(0, 8).map(({ name }) => name).join(", "), show: String },
   data.streams > 1 && numeric("Stream", 72, "stream", String),
   profile && numeric("Time", 72, "ms", duration),
   profile && numeric("Share", 66, "share", percent),
   numeric("Arithmetic", 100, "flops", flops),
   numeric("Moves", 80, "bytes", bytes),
+  { title: "Bound by", width: 84, value: (kernel) => kernel.bound ?? "–", show: String },
   profile && numeric("GFLOP/s", 82, "gflops", rate),
   profile && numeric("Of peak", 76, "ofPeak", percent),
   profile && numeric("GB/s", 62, "gigabytes", rate),
@@ -21,6 +22,7 @@ const COLUMNS = [
 
 class TableView {
   constructor() {
+    this.card = $("#table");
     this.scroller = $("#table .scroller");
     this.heads = COLUMNS.map((column) => {
       const sorter = button("button", column.title, () => this.sort(column));
@@ -89,7 +91,7 @@ class TableView {
   row(kernel, index) {
     const cells = COLUMNS.map((column) => {
       const value = column.value(kernel);
-      return element(column.numeric ? "td.number" : "td", value === undefined ? "–" : column.show(value, kernel));
+      return element(column.numeric ? "td.number" : "td", (value ?? null) === null ? "–" : column.show(value, kernel));
     });
     const row = button("tr.row", cells, () => choose(kernel, this));
     return Object.assign(row, { ariaCurrent: kernel === state.chosen, ariaRowIndex: index + 2 });

@@ -52,6 +52,7 @@ function listing(title, items, show, tag = "li") {
 
 const pair = ([name, value]) => element("div.pair", element("span.mono", name), element("span.mono.soft", value));
 
+const first = ([item]) => item;
 const clamp = (x, low, high) => Math.min(Math.max(x, low), high);
 const sum = (items, of) => items.reduce((total, item) => total + of(item), 0);
 const most = (items, of, floor = 0) => items.reduce((best, item) => Math.max(best, of(item)), floor);
