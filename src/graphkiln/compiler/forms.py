@@ -17,6 +17,10 @@ from graphkiln.frontends.signature import Signature
 from graphkiln.graph import Graph
 from graphkiln.passes import set_input_layouts
 
+_Sizes = tuple[tuple[str, int], ...]
+# Enough for every combination of three symbols.
+_MOST_ADDED_GEARS = 7
+
 
 @dataclass(frozen=True)
 class Form:
@@ -50,12 +54,25 @@ def read_forms(source: object, options: Options) -> list[Form]:
 def _read_all(source: object, signature: Signature, gears: Any) -> list[Form]:
     general = read_source(source, signature)
     forms = [Form(general)]
-    for sizes in _gears(gears, general):
+
+    def read_gear(sizes: _Sizes) -> Form:
+        special = read_source(source, replace(signature, dims={**signature.dims, **dict(sizes)}))
+        return Form(special, tuple(Gear(*pair) for pair in sizes))
+
+    for sizes in (tried := _gears(gears, general)):
         try:
-            special = read_source(source, replace(signature, dims={**signature.dims, **dict(sizes)}))
+            forms.append(read_gear(sizes))
         except ModelError as error:
             raise OptionError(f"the gear {dict(sizes)} does not suit the model: {error}") from None
-        forms.append(Form(special, tuple(Gear(*pair) for pair in sizes)))
+    most = len(tried) + _MOST_ADDED_GEARS
+    for form in forms:  # It grows meanwhile, since a gear for one symbol may need another for the next.
+        for name in form.graph.needs_gears:
+            sizes = tuple(sorted([*((gear.symbol, gear.size) for gear in form.gears), (name, 1)]))
+            if sizes not in tried and len(tried) < most:
+                tried.append(sizes)
+                # If the source cannot take that size either, the form's own check refuses the run.
+                with suppress(ModelError, OptionError):
+                    forms.append(read_gear(sizes))
     # Weights that a feed may override cannot be packed ahead, so the usual run has them as constants. If one decides
     # a rank, it stays a constant for good, and a feed that names it is refused.
     with suppress(UnsupportedError):
@@ -64,7 +81,7 @@ def _read_all(source: object, signature: Signature, gears: Any) -> list[Form]:
     return forms
 
 
-def _gears(gears: Any, general: Graph) -> list[tuple[tuple[str, int], ...]]:
+def _gears(gears: Any, general: Graph) -> list[_Sizes]:
     if not isinstance(gears, list | tuple) or not all(gear and isinstance(gear, Mapping) for gear in gears):
         raise OptionError(f'gears= takes a list such as [{{"seq": 32}}, {{"seq": 128}}], not {gears!r}')
     free = {symbol.name: symbol.expr for symbol in sorted(sym.symbols(*(n for x in general.inputs for n in x.shape)))}

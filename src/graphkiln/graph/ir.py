@@ -259,6 +259,8 @@ class Graph:
     # The external data files that its constants came from, as its source names them.
     files: tuple[str, ...] = ()
     sources: tuple[Source, ...] = ()
+    # The symbols for which its source takes a size of 1, and it does not. Each gets a gear.
+    needs_gears: tuple[str, ...] = ()
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:

@@ -113,6 +113,37 @@ def test_sizes_for_which_python_would_go_another_way_are_refused():
     agree(model, forward, torch.ones(6))
     with pytest.raises(gk.InputError, match="exported for other sizes"):
         model.run([np.ones(5, np.float32)])
+    with pytest.raises(gk.InputError, match="exported for other sizes"):
+        model.run([np.ones(1, np.float32)])
+
+
+def small(x):
+    whole = x * 1
+    whole.t().contiguous().add_(1)  # a copy, unless one size is 1
+    return x.squeeze().softmax(0), whole, x[:2].sum(0) / x[-2:].mean(0)
+
+
+def test_sizes_of_one_give_what_the_program_gives(tmp_path):
+    program = export(small, torch.ones(4, 3), dynamic_shapes=({0: Dim("rows"), 1: Dim("columns")},))
+    model = gk.compile(program)
+    for shape in [(1, 3), (3, 1), (1, 1), (2, 3)]:
+        agree(model, small, torch.rand(shape))
+    torch.export.save(program, tmp_path / "small.pt2")
+    agree(gk.compile(tmp_path / "small.pt2", dims={"x.0": 1}), small, torch.rand(1, 5))
+    agree(gk.compile(program, shapes={"x": (0, 3)}), small, torch.rand(0, 3))
+    with pytest.raises(gk.InputError, match="sizes of 2 and more"):
+        model.run([np.ones((0, 3), np.float32)])
+
+
+def test_a_size_of_one_from_a_number_or_from_data():
+    def forward(x, n):
+        return x.nonzero().squeeze(), torch.ones(n, 2).squeeze()
+
+    program = export(forward, torch.ones(4), 3, dynamic_shapes=({0: Dim.DYNAMIC}, Dim.DYNAMIC))
+    model = gk.compile(program, constants={"n": 1})
+    assert [x.shape for x in model.run([[1.0, 0, 2]]).values()] == [(2,), (2,)]
+    with pytest.raises(gk.KilnError, match="sizes of 2 and more"):
+        model.run([[1.0, 0, 0]])
 
 
 def test_python_arithmetic_on_items():

@@ -29,12 +29,20 @@ def demand_guards(
         used.extend(known[symbol] for symbol in getattr(sizes[name, axis], "free_symbols", ()))
         return to_dim(sizes[name, axis], known)
 
+    def excused(guard: ast.expr) -> list[Dim]:
+        """The symbols for whose sizes of 0 and 1 a guard need not hold, since it only repeats what export assumes."""
+        match guard:
+            case ast.Compare(_, [ast.NotEq()], [ast.Constant(1)]):  # This decides strides, and so nothing here.
+                return used
+            case ast.Compare(ast.Constant(2), [ast.LtE()], [size]) | ast.Compare(size, [ast.GtE()], [ast.Constant(2)]):
+                return used if _evaluate(size, size_at) in used else []
+        return []
+
     for guard in guards:
         used.clear()
         with suppress(LookupError, SyntaxError, ZeroDivisionError):
-            if isinstance(condition := _evaluate(ast.parse(guard, mode="eval").body, size_at), Condition):
-                # Many guards only say that a size is not 1, which decides strides, and so nothing here.
-                ways = sym.one_of(condition, *(sym.at_most(n, 1) for n in used)).alternatives
+            if isinstance(condition := _evaluate(tree := ast.parse(guard, mode="eval").body, size_at), Condition):
+                ways = sym.one_of(condition, *(sym.at_most(n, 1) for n in excused(tree))).alternatives
                 demand(scope, Condition(ways, condition.text), "the program was exported for other sizes")
 
 

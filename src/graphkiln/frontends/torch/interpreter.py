@@ -184,10 +184,9 @@ def _conformed(result: Any, example: torch.Tensor, context: Context) -> Value:
     if not isinstance(result, Value) or result.dtype is not dtype or result.rank != example.ndim:
         given = result.type if isinstance(result, Value) else result
         raise ModelError(f"its adapter gives {given}, but PyTorch gives {dtype}{list(example.shape)}")
-    # PyTorch knows more of the sizes, such as that x[:n] has n rows. But where it has a number, that may be only
-    # because it takes every symbol to be at least 2.
-    sizes = [None if isinstance(e := expression_of(n), int) else e for n in example.shape]
-    return conform("its result", result, sizes, context.sizes, context.scope)
+    # PyTorch knows more of the sizes, such as that x[:n] has n rows, and later nodes rely on what it knows.
+    sizes = [expression_of(n) for n in example.shape]
+    return conform(None, result, sizes, context.sizes, context.scope)
 
 
 def nodes_in(module: fx.GraphModule) -> Iterator[fx.Node]:

@@ -21,6 +21,7 @@ from graphkiln.frontends.torch.interpreter import Context, decompositions, inter
 from graphkiln.frontends.torch.names import input_names, output_names
 from graphkiln.frontends.torch.reader import read_program, without_logged_tracebacks
 from graphkiln.frontends.torch.scalars import as_tensor
+from graphkiln.frontends.torch.small_sizes import demand_larger, specialised, with_gears
 from graphkiln.frontends.torch.symbols import is_symbol
 from graphkiln.frontends.torch.tensors import check_tensor, to_array
 from graphkiln.graph import Graph, Value, label_new_nodes
@@ -40,9 +41,9 @@ def import_program(source: object, signature: Signature) -> Graph:
     if isinstance(source, str | os.PathLike):
         with within(os.fspath(source)):
             return import_program(read_program(Path(source)), signature)
-    program = make_functional(source := as_program(source))
+    program = make_functional(source := as_program(source), signature)
     refuse_unsupported(program.graph_module)
-    return translate_program(source, program, signature)
+    return with_gears(translate_program(source, program, signature))
 
 
 def translate_program(
@@ -51,6 +52,7 @@ def translate_program(
     """`program` is the functional form of `source`."""
     scope, examples = ops.Scope(), example_inputs(source)
     bound = bind_program(source, examples, signature, scope)
+    demand_larger(source, bound.sizes, scope)
     context = Context(scope, State(), torch.initial_seed() % (1 << 31), sizes=bound.sizes, observe=signature.observe)
     context = replace(context, attempt=dry.attempt) if dry else context
     specs = program.graph_signature
@@ -98,13 +100,14 @@ def stored_tensors(program: ExportedProgram) -> Mapping[str, Any]:
     return {**program.constants, **program.state_dict}
 
 
-def make_functional(program: ExportedProgram) -> ExportedProgram:
+def make_functional(program: ExportedProgram, signature: Signature) -> ExportedProgram:
     """A copy with no operator that works in place, no autocast or no_grad blocks, and few that lack an adapter."""
     for name, tensor in stored_tensors(program).items():
         with within(repr(name)):
             if not isinstance(tensor, torch.Tensor):
                 raise UnsupportedError(f"a program cannot hold a {type(tensor).__name__}")
             check_tensor(tensor)
+    program = specialised(program, example_inputs(program), signature)
     # Loading a file lists derived sizes among the symbols, and PyTorch's own decomposition then trips over them.
     env = _get_shape_env_from_gm(program.graph_module)
     ranges = env.var_to_range if env else {}

@@ -9,6 +9,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import RunError
+from graphkiln.frontends.signature import Signature
 from graphkiln.frontends.torch.names import output_names
 from graphkiln.frontends.torch.programs import example_inputs, make_functional, stored_tensors
 from graphkiln.frontends.torch.reader import read_program
@@ -18,7 +19,7 @@ from graphkiln.frontends.torch.tensors import to_array, to_tensor
 def evaluate_program(path: Path, feed: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Array]]:
     """The outputs by name, and the tensor of each node."""
     source = read_program(path)
-    program, given = make_functional(source), []
+    program, given = make_functional(source, Signature({name: x.shape for name, x in feed.items()})), []
     for name, example in example_inputs(source).items():
         is_tensor = isinstance(example, torch.Tensor)
         given.append(to_tensor(feed[name].copy()) if is_tensor else feed[name].item() if name in feed else example)

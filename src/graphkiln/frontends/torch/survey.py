@@ -30,7 +30,7 @@ from graphkiln.frontends.torch.tensors import element_type, part_type
 
 def survey_model(source: object, signature: Signature) -> Survey:
     source = read_program(Path(source), SMALL) if isinstance(source, str | os.PathLike) else as_program(source)
-    program, examples = make_functional(source), example_inputs(source)
+    program, examples = make_functional(source, signature), example_inputs(source)
     nodes = list(nodes_in(program.graph_module))
     run = DryRun(survey := Survey(len(nodes)))
     for name, example in examples.items():

@@ -14,6 +14,8 @@ from graphkiln.graph import Value
 from graphkiln.ops.checks import demand
 from graphkiln.symbolic import Dim
 
+TRACED_LARGER = "PyTorch traced this for sizes of 2 and more. Give a smaller one with shapes=, dims= or gears="
+
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
@@ -63,10 +65,15 @@ def to_dim(expression: Any, known: Mapping[Any, Dim]) -> Dim | None:
     return None if function is None or None in operands else functools.reduce(function, operands)
 
 
-def conform(what: str, x: Value, expressions: Sequence[Any], known: Mapping[Any, Dim], scope: ops.Scope) -> Value:
-    """`x` with the sizes that PyTorch gives it, where those are known. A run checks that they are its own."""
+def conform(
+    what: str | None, x: Value, expressions: Sequence[Any], known: Mapping[Any, Dim], scope: ops.Scope
+) -> Value:
+    """`x` with the sizes that PyTorch gives it, where those are known. A run checks that they are its own.
+
+    `what` names an input. A node's result has None: its sizes differ only where PyTorch has assumed too much.
+    """
     found = (None if e is None else to_dim(e, known) for e in expressions)
     shape = tuple(own if n is None else n for own, n in zip(x.shape, found, strict=True))
     for axis, (own, n) in enumerate(zip(x.shape, shape)):
-        demand(scope, sym.equal(own, n), f"axis {axis} of {what} must have the size {n}")
+        demand(scope, sym.equal(own, n), f"axis {axis} of {what} must have the size {n}" if what else TRACED_LARGER)
     return x if shape == x.shape else ops.reindex(x, shape, lambda *index: index)

@@ -7,11 +7,12 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, DType, dtype_of
 from graphkiln.frontends.torch.operators.operands import Axes, Ints, at_least_vector, aten, axes_in, typed
+from graphkiln.frontends.torch.symbols import TRACED_LARGER
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
 from graphkiln.ops import arranging, overlaps
 from graphkiln.ops.arranging import flat
-from graphkiln.symbolic import Dim, Shape
+from graphkiln.symbolic import Condition, Dim, Shape
 
 
 @aten("alias alias_copy clone detach detach_copy lift_fresh lift_fresh_copy _conj prims.view_of prims.clone")
@@ -84,7 +85,10 @@ def collapse(x: Value, first: int, last: int) -> Value:
 
 @aten("squeeze squeeze_copy prims.squeeze")
 def squeeze(x: Value, dims: Axes = None) -> Value:
-    return x if dims == [] else ops.squeeze(x, [axis for axis in axes_in(x, dims) if x.shape[axis] == 1])
+    axes = [] if dims == [] else axes_in(x, dims)
+    for size in (x.shape[axis] for axis in axes if x.shape[axis] != 1):
+        x = ops.require(x, Condition(((size - 2,), (-size,)), f"{size} != 1"), TRACED_LARGER)
+    return ops.squeeze(x, [axis for axis in axes if x.shape[axis] == 1])
 
 
 @aten("unsqueeze unsqueeze_copy")
@@ -220,6 +224,9 @@ def constant_pad(x: Value, pads: Shape, fill: Operand = 0) -> Value:
 def _register_pad(name: str, mode: Literal["edge", "reflect"]) -> None:
     @aten(" ".join(f"{name}_pad{rank}d" for rank in (1, 2, 3)))
     def pad(x: Value, pads: Shape) -> Value:
+        for size, widths in zip(x.shape, _widths(x.rank, pads)) if mode == "reflect" else ():
+            if widths != (0, 0):
+                x = ops.require(x, sym.at_most(sym.maximum(*widths) + 1, size), "a reflection is wider than its axis")
         # Cropping comes last, so that what it removes can still be reflected.
         grown = ops.pad(x, _widths(x.rank, tuple(sym.maximum(n, 0) for n in pads)), mode)
         return ops.pad(grown, _widths(x.rank, tuple(sym.minimum(n, 0) for n in pads)))
