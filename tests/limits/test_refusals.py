@@ -22,10 +22,9 @@ def of(function, shape=(4,)):
     return partial(build, function, shape)
 
 
-def sizes_that_double(net, x):
-    """The size n becomes n // 2 + n // 3."""
-    halves = (net.Slice(x, [0], [1 << 62], [0], [step]) for step in (2, 3))
-    return net.Concat(*halves, axis=0)
+def many_strides(net, x):
+    """The size n becomes n // 2 + n // 3 + ..."""
+    return net.Concat(*(net.Slice(x, [0], [1 << 62], [0], [step]) for step in range(2, 600)), axis=0)
 
 
 # Each with the limit that it breaks.
@@ -61,7 +60,7 @@ MODELS = {
         of(lambda net, x: repeated(lambda net, y: net.Concat(y, y, axis=0), 70)(net, ONE)),
         limits.ELEMENTS,
     ),
-    "a formula that doubles": (of(repeated(sizes_that_double, 60), ["n"]), limits.FORMULA_LENGTH),
+    "a long formula": (of(many_strides, ["n"]), limits.FORMULA_LENGTH),
     "a sparse tensor": (partial(sparse, [1 << 18, 1 << 18]), limits.GENERATED_BYTES),
     "many sparse tensors": (partial(sparse, [1 << 26], 100), limits.ALL_GENERATED_BYTES),
 }

@@ -196,3 +196,19 @@ def test_reshaping_there_and_back_leaves_no_division(shape):
     assert sym.unflatten(sym.flatten(index, shape), shape) == index
     offset = sym.axis("offset", sym.product(shape)).expr
     assert sym.recombine(sym.flatten(sym.unflatten(offset, shape), shape)) == offset
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_chain_of_extremes_keeps_its_value_and_is_decided_exactly(seed):
+    rng, t = random.Random(seed), np.arange(-60, 61)
+    # Each expression with its values, which are enough to see every corner.
+    known = [(Symbol("t", -60, 60).expr, t)]
+    for _ in range(8):
+        (a, first), (b, second) = known[-1], rng.choice([*known, (0, 0)])
+        scale, shift = rng.choice([-2, -1, 1, 1, 3]), rng.randint(-9, 9)
+        ours, theirs = rng.choice([(sym.minimum, np.minimum), (sym.maximum, np.maximum), (operator.add, np.add)])
+        x, values = ours(a, b * scale + shift), theirs(first, second * scale + shift)
+        assert np.all(sym.evaluate(x, {"t": t}) == values), x
+        assert sym.nonnegative(x - int(values.min())) and not sym.nonnegative(x - int(values.min()) - 1), x
+        assert sym.never(x, -a) == (not np.any((values >= 0) & (first <= 0))), (x, a)
+        known.append((x, values))

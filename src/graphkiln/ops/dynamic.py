@@ -16,7 +16,7 @@ from graphkiln.graph import Op, Type, Value
 from graphkiln.ops.core import apply, sizes, sizes_of
 from graphkiln.ops.elementwise import cast, clip, lift
 from graphkiln.ops.movement import partial_sizes_of
-from graphkiln.ops.views import reshape
+from graphkiln.ops.views import reindex, reshape
 from graphkiln.symbolic import Dim, Shape, Symbol
 
 # Measured numbers are clamped to this, which no tensor's size can be, so that sums of them cannot overflow.
@@ -108,6 +108,7 @@ class Scope:
     depth: int = 0
     _numbers: Iterator[int] = field(default_factory=lambda: itertools.count(HEAP + 1))
     _known: dict[tuple[Value, bool], Shape] = field(default_factory=dict)
+    _abbreviations: dict[Dim, Dim] = field(default_factory=dict)
 
     def nested(self) -> "Scope":
         """The scope of a region inside this one. It may use this one's symbols, but not the reverse."""
@@ -128,10 +129,22 @@ class Scope:
         if not isinstance(count := x.size, int):
             raise NotKnownError(f"the rank of a result, {count}, must be known at compile time", [sizes([count])])
         if (x, signed) not in self._known:
-            symbols = tuple(Symbol(f"?{next(self._numbers)}", None if signed else 0) for _ in range(count))
-            self.measures.append(apply(Measure(symbols), clip(cast(reshape(x, [count]), I64), -LARGEST, LARGEST)))
-            self._known[x, signed] = tuple(s.expr if n is None else n for s, n in zip(symbols, partial_sizes_of(x)))
+            symbols = self._new_symbols(x, count, signed)
+            self._known[x, signed] = tuple(s if n is None else n for s, n in zip(symbols, partial_sizes_of(x)))
         return self._known[x, signed]
+
+    def abbreviate(self, x: Value) -> Value:
+        """`x`, with a symbol in place of each size whose formula has grown long, so that no chain is too long."""
+        for size in x.shape:
+            if size not in self._abbreviations and not sym.is_short(size):
+                (self._abbreviations[size],) = self._new_symbols(sizes([size]), 1, signed=False)
+        shape = tuple(self._abbreviations.get(size, size) for size in x.shape)
+        return x if shape == x.shape else reindex(x, shape, lambda *i: i)
+
+    def _new_symbols(self, x: Value, count: int, signed: bool) -> Shape:
+        symbols = tuple(Symbol(f"?{next(self._numbers)}", None if signed else 0) for _ in range(count))
+        self.measures.append(apply(Measure(symbols), clip(cast(reshape(x, [count]), I64), -LARGEST, LARGEST)))
+        return tuple(symbol.expr for symbol in symbols)
 
 
 def is_measured(*sizes: Dim) -> bool:

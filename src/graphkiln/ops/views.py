@@ -236,6 +236,8 @@ def slice(x: Value, axis: int, start: Dim | None = None, stop: Dim | None = None
     def clamp(end: Dim | None, default: Dim) -> Dim:
         if end is None:
             return default
+        if end == 0 and step > 0:
+            return 0
         if isinstance(end, int) and not isinstance(size, int) and abs(end) >= _NO_END:
             return high if end > 0 else low
         is_negative = sym.minimum(sym.maximum(-end, 0), 1)
@@ -243,7 +245,7 @@ def slice(x: Value, axis: int, start: Dim | None = None, stop: Dim | None = None
 
     first, last = (clamp(start, low), clamp(stop, high)) if step > 0 else (clamp(start, high), clamp(stop, low))
     distance = last - first if step > 0 else first - last
-    if step > 0 and not sym.symbols(start or 0, stop or 0) and sym.complexity(size)[0] > _PLAIN_LENGTH:
+    if step > 0 and not sym.symbols(start or 0, stop or 0) and (step > 1 or sym.complexity(size)[0] > _PLAIN_LENGTH):
         # The same wherever it is positive, but it mentions the size once, so does not double with each slice.
         begin, end = sym.nominal(start or 0), _NO_END if stop is None else sym.nominal(stop)
         if begin >= 0:
@@ -267,7 +269,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     rank, empty = max(map(len, shapes)), any(0 in shape for shape in shapes)
     result = []
     for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
-        candidates = [size for size in column if size != 1] or [1]
+        candidates = _deciding([size for size in column if size != 1] or [1])
         if len(fixed := {size for size in candidates if isinstance(size, int)}) > 1:
             raise ModelError("cannot broadcast " + " with ".join(str(list(shape)) for shape in shapes))
         size: Dim = fixed.pop() if fixed else candidates[0]
@@ -278,6 +280,20 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
             )
         result.append(size)
     return tuple(result)
+
+
+def _deciding(sizes: list[Dim]) -> list[Dim]:
+    """One size that is 1 only where all the others are, or else all of them. So a residual's crop adds no formula."""
+    if len(set(sizes)) > 1 and not any(isinstance(size, int) for size in sizes):
+        for size in sorted(sizes, key=sym.complexity):
+            if all(_never_one(size, other - 2) and _never_one(size, other, -other) for other in sizes):
+                return [size]
+    return sizes
+
+
+def _never_one(size: Dim, *margins: Dim) -> bool:
+    """Whether `size` cannot be 1 while the margins are all zero or more."""
+    return sym.never(size - 1, 1 - size, *margins)
 
 
 def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
@@ -291,7 +307,8 @@ def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
         if have not in (1, want):
             x = require(x, sym.one_of(sym.equal(have, want), sym.equal(have, 1)), problem)
         # A size that may turn out to be 1 has its stride chosen at entry.
-        strides.append(1 if have == want else sym.minimum(sym.maximum(have - 1, 0), 1))
+        whole = have == want or (have != 1 and _never_one(have, want - 2))
+        strides.append(1 if whole else sym.minimum(sym.maximum(have - 1, 0), 1))
     x = _require_sizes(x, shape, problem)
     return reindex(x, shape, lambda *i: [position * stride for position, stride in zip(i[extra:], strides)])
 

@@ -18,6 +18,8 @@ from graphkiln.symbolic import Dim, Shape
 MAIN_POOL, KEPT_POOL = "main", abi.KEPT_POOL
 # With a number: the part of the main pool that one stream has to itself.
 STREAM_POOL = "main, stream "
+# In bytes, for a size that only the model caps, as in min(n, 100).
+_PLAUSIBLE_CAP = 1 << 28
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,7 +173,9 @@ def renamed(task: Task, homes: Mapping[Buffer, Buffer]) -> Task:
 
 
 def is_bounded(size: Dim) -> bool:
-    return math.isfinite(sym.bounds(size)[1])
+    """Whether to plan for the most that it can be. A huge cap on a free size is a model's way to say "no limit"."""
+    most = sym.bounds(size)[1]
+    return most <= _PLAUSIBLE_CAP or (math.isfinite(most) and all(s.high is not None for s in sym.symbols(size)))
 
 
 def planned_size(size: Dim) -> int:

@@ -11,13 +11,21 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
+from itertools import pairwise
 from typing import Literal, TypeAlias
 
 from graphkiln.base import limits
+from graphkiln.symbolic import polyline
+from graphkiln.symbolic.polyline import Polyline
 
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Bounds: TypeAlias = tuple[float, float]
+
+# A minimum or maximum with more atoms than this is rewritten if it has a shorter form. Short ones stay as they were
+# spelt, so that the lengths of neighbouring slices still add up to the whole.
+_AS_SPELT = 6
+_PROOF_DEPTH = 8
 
 
 class Expr:
@@ -160,6 +168,12 @@ def complexity(x: Dim) -> tuple[int, int]:
     return sum(atom.length for atom in atoms), max((atom.depth for atom in atoms), default=0)
 
 
+def is_short(x: Dim) -> bool:
+    """Whether one more operator, which may repeat `x` several times, is sure to keep within the limits on formulas."""
+    length, depth = complexity(x)
+    return 16 * length <= limits.FORMULA_LENGTH and 2 * depth <= limits.FORMULA_DEPTH
+
+
 def is_modest(x: Dim) -> bool:
     """Whether to go on computing with `x` as a formula. Each step may double it, or numbers that must wrap round."""
     (length, depth), fits = complexity(x), all(n.bit_length() < 64 for n in _terms(x).values())
@@ -255,11 +269,16 @@ def split_linear(x: Dim, atom: Atom) -> tuple[Dim, Dim]:
 
 
 @lru_cache(maxsize=1 << 14)
-def nonnegative(x: Dim, depth: int = 8) -> bool:
+def nonnegative(x: Dim, depth: int = _PROOF_DEPTH) -> bool:
     """Whether x >= 0 can be proved. False means "not proved"."""
     low, high = bounds(x)
     if low >= 0 or high < 0 or not isinstance(x, Expr) or not depth:
         return low >= 0
+    if depth == _PROOF_DEPTH and any(map(_is_extreme, (a for m in x.terms for a in m))) and (found := _as_polyline(x)):
+        if min(value for _, value in found[1]) >= 0:
+            return True
+        if isinstance(base := _atom(found[0]), Symbol) and not isinstance(base.high, Expr):
+            return False
     # Put one atom at its worst case and try again, outermost atom first.
     for atom in sorted({a for m in x.terms for a in m}, key=lambda a: (-len(a.key), a.key)):
         slope, rest = split_linear(x, atom)
@@ -279,11 +298,16 @@ def nonnegative(x: Dim, depth: int = 8) -> bool:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    return a if nonnegative(b - a) else b if nonnegative(a - b) else _extreme("min", a, b)
+    return _shortest(a if nonnegative(b - a) else b if nonnegative(a - b) else _extreme("min", a, b))
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return b if nonnegative(b - a) else a if nonnegative(a - b) else _extreme("max", a, b)
+    return _shortest(b if nonnegative(b - a) else a if nonnegative(a - b) else _extreme("max", a, b))
+
+
+def never(*margins: Dim) -> bool:
+    """Whether it can be proved that the margins are never all zero or more at once."""
+    return nonnegative(-1 - reduce(lambda a, b: Call("min", a, b).expr, margins))
 
 
 def _extreme(op: Literal["min", "max"], a: Dim, b: Dim) -> Dim:
@@ -295,6 +319,83 @@ def _extreme(op: Literal["min", "max"], a: Dim, b: Dim) -> Dim:
                 if isinstance(fixed, int) and pick(fixed + shift, b) == b:
                     a = other + shift
     return Call(op, *sorted((a, b), key=_key)).expr
+
+
+# Piecewise linear expressions
+
+
+def _is_extreme(atom: Atom) -> bool:
+    return isinstance(atom, Call) and atom.op in ("min", "max")
+
+
+@lru_cache(maxsize=1 << 12)
+def _as_polyline(x: Expr) -> tuple[Expr, Polyline] | None:
+    """(base, f) with x == f(base), if `x` is made of one base by sums, minima and maxima.
+
+    The base may be anything, such as n, past + n or n // 2. So is the length after any chain of crops and pads.
+    """
+    # x is a sum of products of extremes, each times a polynomial in the other atoms.
+    groups: dict[Monomial, list[tuple[Monomial, int]]] = {}
+    inner = {a: found for m in x.terms for a in m if (found := _extreme_as_polyline(a))}
+    for monomial, factor in x.terms.items():
+        others = tuple(atom for atom in monomial if atom not in inner)
+        groups.setdefault(tuple(atom for atom in monomial if atom in inner), []).append((others, factor))
+    lines = {extremes: _as_line(_collect(terms)) for extremes, terms in groups.items()}
+    bases = {base for base, _ in inner.values()} | {base for base, _, _ in lines.values() if base is not None}
+    if len(bases) != 1:
+        return None
+    domain = bounds(base := bases.pop())
+    total = polyline.line(0, 0, *domain)
+    for extremes, (_, slope, offset) in lines.items():
+        term = polyline.line(slope, offset, *domain)
+        for atom in extremes:
+            if (product := polyline.multiply(term, inner[atom][1])) is None:
+                return None
+            term = product
+        total = polyline.add(total, term)
+    return base, total
+
+
+def _as_line(x: Dim) -> tuple[Expr | None, int, int]:
+    """(base, slope, offset) with x == slope * base + offset. All multiples of an expression get the same base."""
+    if not isinstance(x, Expr):
+        return None, 0, x
+    terms = {m: c for m, c in x.terms.items() if m}
+    slope = math.gcd(*terms.values()) * (1 if terms[max(terms, key=_rank)] > 0 else -1)
+    return Expr({m: c // slope for m, c in terms.items()}), slope, x.terms.get((), 0)
+
+
+@lru_cache(maxsize=1 << 12)
+def _extreme_as_polyline(atom: Atom) -> tuple[Expr, Polyline] | None:
+    if not isinstance(atom, Call) or not _is_extreme(atom):
+        return None
+    sides = [_as_polyline(side) for side in (atom.a, atom.b) if isinstance(side, Expr)]
+    found = [side for side in sides if side]
+    if len(found) < len(sides) or len({base for base, _ in found}) != 1:
+        return None
+    base = found[0][0]
+    fixed = [polyline.line(0, side, *bounds(base)) for side in (atom.a, atom.b) if isinstance(side, int)]
+    return base, polyline.extreme(min if atom.op == "min" else max, *(f for _, f in found), *fixed)
+
+
+def _shortest(x: Dim) -> Dim:
+    """`x` in a form whose length depends on how many corners it has, and not on how many steps made it."""
+    if not isinstance(x, Expr) or complexity(x)[0] <= _AS_SPELT or (found := _as_polyline(x)) is None:
+        return x
+    base, f = found
+    pieces, corners = polyline.pieces(f), [t for t, _ in f[1:-1]]
+    if any(n.bit_length() > 62 for n in (*corners, *(n for piece in pieces for n in piece))):
+        return x
+    lines = [slope * base + offset for slope, offset in pieces]
+    bends = [right - left for (left, _), (right, _) in pairwise(pieces)]
+    forms = [lines[-1] + sum_of(bend * (t - _extreme("min", base, t)) for bend, t in zip(bends, corners))]
+    if 0 < len(corners) <= 2:
+        # A few lines are shorter as nested extremes, provided that none cuts into another.
+        nested = lines[0]
+        for bend, line in zip(bends, lines[1:]):
+            nested = _extreme("max" if bend > 0 else "min", nested, line)
+        forms += [nested] * (isinstance(nested, Expr) and _as_polyline(nested) == found)
+    return min([x, *forms], key=complexity)
 
 
 # Division

@@ -84,7 +84,8 @@ def import_node(node: NodeProto, values: Mapping[str, Item], context: Context) -
         return import_graph(call.graph, call.arguments, replace(context, opsets=call.opsets, calls=context.calls + 1))
     opset, enclose = context.opsets[canonical_domain(node.domain)], partial(_enclose, values=values, context=context)
     results = translate(node, inputs, opset, context.storage, context.scope, enclose)
-    return [x for name, x in zip(node.output, results) if name]
+    named = (x for name, x in zip(node.output, results) if name)
+    return [context.scope.abbreviate(x) if isinstance(x, Value) else x for x in named]
 
 
 def _unrounded(result: Item, operand: Item, opening: Item) -> Item:
