@@ -1,7 +1,7 @@
-"""Discrete Fourier transforms, as matrix products.
+"""Discrete Fourier transforms, in O(n log n) time and O(n) memory.
 
-A signal is [*batch, samples, parts]: one part if it is real, and two if it is complex. A known length takes
-O(n log n) time. A symbolic length cannot be factorised, so it takes one matrix of n by n.
+A signal is [*batch, samples, parts]: one part if it is real, and two if it is complex. A known length is factorised
+into short matrix products. A large prime, or a symbolic length, becomes a convolution.
 """
 
 import math
@@ -11,8 +11,10 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F64, DType
 from graphkiln.graph import Value
 from graphkiln.ops.contractions import matmul
-from graphkiln.ops.elementwise import cast, lift, sin, where
-from graphkiln.ops.movement import pad
+from graphkiln.ops.core import apply
+from graphkiln.ops.elementwise import cast, cos, lift, sin, where
+from graphkiln.ops.fft_convolution import EvenConvolution
+from graphkiln.ops.movement import concat, pad
 from graphkiln.ops.views import along, iota, move_axis, narrow, reindex, reshape, unsqueeze
 from graphkiln.symbolic import Dim, Shape
 
@@ -57,9 +59,9 @@ def fit(x: Value, length: Dim) -> Value:
 def dft(x: Value, bins: Dim, sign: int = -1, parts: int = 2) -> Value:
     """The first `bins` sums of x[j] exp(sign 2 pi i j k / n), or for one part their real parts. It does not scale."""
     *batch, n, given = x.shape
-    if isinstance(n, int) and n > DIRECT:
-        factor = next(f for f in range(math.isqrt(n), 0, -1) if n % f == 0)
-        whole = _bluestein(x, n, sign) if factor == 1 else _cooley_tukey(x, factor, n // factor, sign)
+    if not isinstance(n, int) or n > DIRECT:
+        factor = next(f for f in range(math.isqrt(n), 0, -1) if n % f == 0) if isinstance(n, int) else 1
+        whole = _bluestein(x, sign) if factor == 1 else _cooley_tukey(x, factor, n // factor, sign)
         return narrow(narrow(whole, -2, 0, bins), -1, 0, parts)
     rotations = _rotations((n, bins), lambda j, k: j * k, n, sign, x.dtype)
     matrix = reindex(rotations, (n, given, bins, parts), lambda j, a, k, b: (j, k, a, b))
@@ -67,23 +69,22 @@ def dft(x: Value, bins: Dim, sign: int = -1, parts: int = 2) -> Value:
     return reshape(matmul(rows, reshape(matrix, (n * given, bins * parts))), (*batch, bins, parts))
 
 
-def _cooley_tukey(x: Value, p: int, q: int, sign: int) -> Value:
+def _cooley_tukey(x: Value, p: int, q: Dim, sign: int) -> Value:
     batch = x.shape[:-2]
     columns = dft(move_axis(reshape(x, (*batch, p, q, x.shape[-1])), -3, -2), p, sign)
     turned = _rotate(columns, _rotations((q, p), lambda j, k: j * k, p * q, sign, x.dtype))
     return reshape(move_axis(dft(move_axis(turned, -3, -2), q, sign), -3, -2), (*batch, p * q, 2))
 
 
-def _bluestein(x: Value, n: int, sign: int) -> Value:
-    """A prime length: as 2jk = j² + k² - (k - j)², it is a convolution, which any longer transform can do."""
-    m = 1 << (2 * n).bit_length()
-    chirp = _rotations((n,), lambda j: j * j, 2 * n, sign, x.dtype)
-    lags = _rotations((m,), lambda j: sym.minimum(j, m - j) * sym.minimum(j, m - j), 2 * n, -sign, x.dtype)
-    response = dft(reshape(narrow(lags, 1, 0, 1), (m, 2)), m) / m
-    # As rotations: the rows are (re, im) and (-im, re).
-    swapped = reindex(response, (m, 2, 2), lambda k, a, b: (k, (a + b) % 2))
-    rotations = swapped * cast(iota((2, 2), lambda a, b: 1 - 2 * a * (1 - b)), x.dtype)
-    return _rotate(dft(_rotate(dft(fit(_rotate(x, chirp), m), m), rotations), n, 1), chirp)
+def _bluestein(x: Value, sign: int) -> Value:
+    """As 2jk = j² + k² - (k - j)², a transform is a convolution with a chirp, between two products with one."""
+    *batch, n, _ = x.shape
+    # Reduced in integers, so that a long signal loses no accuracy.
+    angles = cast(iota([n, 1], lambda j, _: j * j % (2 * n)), F64) / lift(n, F64) * (sign * math.pi)
+    real, imaginary = (cast(part(angles), x.dtype) for part in (cos, sin))
+    chirp = reshape(concat([real, imaginary, -imaginary, real], 1), (n, 2, 2))
+    signals = reshape(_rotate(x, chirp), (sym.product(batch), n, 2))
+    return _rotate(reshape(apply(EvenConvolution(), signals, concat([real, -imaginary], 1)), (*batch, n, 2)), chirp)
 
 
 def mirrored(x: Value, length: Dim) -> Value:
