@@ -1,9 +1,12 @@
 """Keys that masks hide are skipped, and the projections before attention are one matmul."""
 
 import numpy as np
+import onnx.parser
 import pytest
-from oracle import both_widths, check, kinds, normal, steps
+import torch
+from oracle import assert_close, both_widths, check, kinds, normal, steps
 
+import graphkiln as gk
 from graphkiln import ops
 from graphkiln.ops.attention import attend, band, merge_heads, split_heads
 
@@ -37,6 +40,75 @@ def test_padding_and_rows_that_see_nothing(hidden):
         mask,
         tolerance=1e-3,
     )
+
+
+@both_widths
+def test_computed_masks_with_a_window_padding_a_cap_and_sinks(target):
+    def function(q, k, v, kept, bias, sinks):
+        (*_, s, _), t = q.shape, k.shape[2]
+        causal, window = band(s, t, t - s, None, 0), band(s, t, t - s, 110, 3)
+        slopes = ops.cast(ops.iota((s, t), lambda i, j: j - i), q.dtype) / 64
+        return [
+            attend(q, k, v, [kept & window], softcap=2.0).output,
+            attend(q, k, v, [bias, ops.where(causal, slopes, LOWEST)], sinks=sinks).output,
+        ]
+
+    def feed(s, t):
+        kept = np.ones((2, 1, 1, t), bool)
+        kept[0, ..., : t // 2] = kept[1, ..., t // 3] = kept[1, ..., -2:] = False
+        bias = np.where(kept, 0, -np.inf).astype(np.float32)
+        return [normal(2, 4, s, 8), normal(2, 2, t, 8, seed=1), normal(2, 2, t, 8, seed=2), kept, bias, normal(4)]
+
+    shapes = [(2, 4, "s", 8), *[(2, 2, "t", 8)] * 2, *[(2, 1, 1, "t")] * 2, (4,)]
+    model = check(
+        function, *feed(333, 333), also=[feed(1, 300), feed(37, 230), feed(3, 3)], shapes=shapes, target=target
+    )
+    assert kinds(model).count("attention") == kinds(model).count("key_ranges") == 2
+
+
+def test_a_cap_with_a_stored_mask():
+    q, k, v = (heads(50, seed) for seed in range(3))
+    model = check(lambda q, k, v, m: attend(q, k, v, [m], softcap=1.5).output, q, k, v, normal(50, 50))
+    assert kinds(model)[-1] == "attention"
+
+
+LONG = 4096
+
+
+def footprint(model):
+    return model.memory.arena_bytes + model.memory.weight_bytes
+
+
+@pytest.mark.parametrize("length", [LONG, "n"])
+def test_onnx_attention_stores_no_mask(length):
+    text = f"""<ir_version: 10, opset_import: ["": 25]>
+    g(float[2, 2, {length}, 8] q, float[2, 1, {length}, 8] k, bool[2, 1, 1, {length}] kept) => (float[?, ?, ?, ?] y) {{
+        a = Attention<is_causal = 1, left_window_size = 200>(q, k, k)
+        y = Attention<is_causal = 1, softcap = 4.0>(a, k, k, kept)
+    }}"""
+    model = gk.compile(onnx.parser.parse_model(text))
+    buffers = [x for step in steps(model) for x in step.outputs]
+    assert all(sum(size == LONG or not isinstance(size, int) for size in x.shape) <= 1 for x in buffers)
+    q, k, kept = normal(2, 2, LONG, 8), normal(2, 1, LONG, 8, seed=1), np.ones((2, 1, 1, LONG), bool)
+    kept[1, ..., 3000:] = False
+    keys, back = torch.tensor(k), torch.arange(LONG)[:, None] - torch.arange(LONG)
+    a = torch.nn.functional.scaled_dot_product_attention(torch.tensor(q), keys, keys, (back >= 0) & (back <= 200))
+    scores = 4 * torch.tanh(a[:, :, ::97] @ keys.mT / 8**0.5 / 4)
+    weights = scores.masked_fill((back[::97] < 0) | ~torch.tensor(kept), -torch.inf).softmax(-1)
+    assert_close(model.run([q, k, kept])["y"][:, :, ::97], (weights @ keys).numpy())
+
+
+def test_pytorch_attention_stores_no_mask():
+    class Causal(torch.nn.Module):
+        def forward(self, q):
+            y = torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+            hidden = torch.ones(LONG, LONG, dtype=torch.bool).triu(1)
+            return (y @ q.mT).masked_fill(hidden, -torch.inf).softmax(-1) @ q
+
+    q = torch.tensor(normal(1, 1, LONG, 8))
+    model = gk.compile(torch.export.export(Causal(), (q,)))
+    assert footprint(model) < LONG * LONG // 16
+    assert_close(*model.run([q]).values(), Causal()(q).numpy())
 
 
 def test_hidden_keys_are_not_read():

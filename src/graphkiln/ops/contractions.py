@@ -37,12 +37,15 @@ class Attention(Op):
 
     Further operands are masks [*batch, s, t], applied to the scores in turn. A float mask is added. Where a bool
     mask is false, the score is replaced by that mask's entry in `fills`. With `zero_nan`, a row of weights that
-    is NaN, as a wholly masked one is, counts as zeros.
+    is NaN, as a wholly masked one is, counts as zeros. With a `cap`, the scores are cap * tanh(scale * q k').
+    With `sinks`, a last operand [*batch, 1, 1] is the score of one more key, whose value is zero.
     """
 
     scale: float
     fills: tuple[float | None, ...] = ()
     zero_nan: bool = False
+    cap: float | None = None
+    sinks: bool = False
 
     def infer(self, *inputs: Value) -> Type:
         q, _, v, *_ = inputs
@@ -50,13 +53,15 @@ class Attention(Op):
 
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
         q, k, v, *masks = arrays
+        sinks = [np.broadcast_to(masks.pop(), (*q.shape[:-1], 1))] if self.sinks else []
+        scores = self.scale * precise(q) @ precise(k).swapaxes(-1, -2)
         # Scores round to the operands' type, in which a large mask swallows them.
-        scores = (self.scale * precise(q) @ precise(k).swapaxes(-1, -2)).astype(q.dtype)
+        scores = (scores if self.cap is None else self.cap * np.tanh(scores)).astype(q.dtype)
         for mask, fill in zip(masks, self.fills, strict=True):
             scores = scores + mask if fill is None else np.where(mask, scores, fill)
-        scores = precise(scores)
+        scores = precise(np.concatenate([scores, *sinks], -1))
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-        weights /= weights.sum(-1, keepdims=True)
+        weights = (weights / weights.sum(-1, keepdims=True))[..., : k.shape[-2]]
         return np.asarray((np.nan_to_num(weights) if self.zero_nan else weights) @ precise(v)).astype(q.dtype)
 
 

@@ -4,8 +4,9 @@ Everything is transposed so that lanes are queries. Keys and values are then bro
 no packing, and the softmax needs no step across lanes.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from graphkiln.kernel import Builder, Pointer, Reg, Variable, fma, maths, maximu
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
+from graphkiln.targets.cpu.masks import BoundMasks, MaskFormula
 from graphkiln.targets.cpu.microkernel import Run, multiply, row_tiles, tile_rows
 from graphkiln.targets.cpu.operands import matrix_strides
 from graphkiln.targets.cpu.products import FLOATS, Product
@@ -70,12 +72,15 @@ class TiledAttention(Tuned):
     With `heads_inside` the result is [*batch, s, heads, e], as the projection after it wants. If `bounded`, a last
     operand [*batch, s, 1] says after how many keys the masks leave each query nothing more to see. For a `product`
     of pairs, keys are contiguous too, and values come as words [*batch, t / 2, e] that hold two keys'.
+
+    With a `formula`, its operands stand in the place of the masks, and the last operand is its `key_ranges`.
     """
 
     attention: ops.Attention
     heads_inside: bool
     bounded: bool = False
     product: Product = FLOATS
+    formula: MaskFormula | None = None
 
     @property
     def label(self) -> str:
@@ -102,11 +107,20 @@ class TiledAttention(Tuned):
         k, finish = shell.k, Epilogue(shell, epilogue)
         deep, wide = (sym.ceildiv(n, lanes) * lanes for n in (d, e))
         state, scores = shell.tile(F32, group * (deep + wide + 2) * width), shell.tile(F32, _KEYS * width)
-        tiles = _Tiles(k, width, lanes, tile_rows(width // lanes, target), scores, self.product, self.attention.scale)
-        seen = k.local(I64, group)
+        tiles = _Tiles(k, width, lanes, tile_rows(width // lanes, target), scores, self.product, self.attention)
+        # For each panel: the keys that any of its queries sees, and those that the masks leave clear for all.
+        ranges = k.local(I64, 4 * group)
+        own_masks = slice(3, len(views) - self.attention.sinks - self.bounded)
+        computed = self.formula and self.formula.bind(k, shell.operands[own_masks], views[own_masks])
         for *index, number in shell.items([*batch, groups], 2 * group * width * t * (d + e)):
-            q, keys, values, *masks = (_matrix(p, view, index) for p, view in zip(shell.operands, views))
-            bounds = masks.pop() if self.bounded else None
+
+            def matrix(n: int, index: Sequence[Dim] = index) -> _Matrix:
+                return _matrix(shell.operands[n], views[n], index)
+
+            q, keys, values = map(matrix, range(3))
+            stored = [] if computed else [(matrix(n), fill) for n, fill in enumerate(self.attention.fills, 3)]
+            sink = matrix(own_masks.stop).origin[0] if self.attention.sinks else None
+            bounds = matrix(len(views) - 1) if self.bounded else None
             first, last = (k.index(n * panels // groups) for n in (number, number + 1))
 
             def panel_at(n: Dim, first: Dim = first) -> _Panel:
@@ -115,19 +129,18 @@ class TiledAttention(Tuned):
                 return _Panel(n * width, count, own, *(own + at * width for at in (deep, deep + wide, deep + wide + 1)))
 
             for n in k.range(first, last):
-                tiles.start(panel_at(n), q, d, wide)
+                tiles.start(panel_at(n), q, d, wide, sink)
                 if bounds:
-                    seen[n - first] = 0
-                    for query in k.range(panel_at(n).count):
-                        seen[n - first] = maximum(seen[n - first], bounds.at(n * width + query, 0)[0].to(I64))
+                    _join_ranges(k, bounds, panel_at(n), ranges + 4 * (n - first), t, bool(computed))
             for key, whole in _key_blocks(k, t, even=not self.bounded and self.product == FLOATS):
                 for n in k.range(first, last):
-                    panel, count = panel_at(n), whole
+                    panel, count, own = panel_at(n), whole, ranges + 4 * (n - first)
                     if bounds:
-                        count = k.index(minimum(seen[n - first] - key, whole), None, _KEYS)
+                        count = k.index(select(own[0] < key + whole, minimum(own[1] - key, whole), 0), None, _KEYS)
                     with k.when(k.value(count) > 0):
                         count = k.index(count, 1, _KEYS)
-                        peaks = tiles.score(panel, keys, key, count, d, list(zip(masks, self.attention.fills)))
+                        late = partial(_compute_masks, computed, index, panel, (own[2], own[3])) if computed else None
+                        peaks = tiles.score(panel, keys, key, count, d, stored, late)
                         tiles.gather(panel, values, key, count, e, tiles.weigh(panel, peaks, count))
             for n in k.range(first, last):
                 for query, column, vector, live in tiles.results(panel_at(n), t, e, self.attention.zero_nan):
@@ -137,6 +150,30 @@ class TiledAttention(Tuned):
         return shell.finish(f"tiles of {group * width} queries x {_KEYS} keys")
 
 
+def _join_ranges(k: Builder, bounds: _Matrix, panel: _Panel, joined: Pointer, t: Dim, computed: bool) -> None:
+    """The union of the ranges that a panel's queries see, and the intersection of those that are clear for them."""
+    for place, widest in enumerate((t if computed else 0, 0, 0, t)):
+        joined[place] = widest
+    rules = [(0, minimum), (1, maximum), (2, maximum), (3, minimum)] if computed else [(1, maximum)]
+    for query in k.range(panel.count):
+        for column, (place, join) in enumerate(rules):
+            joined[place] = join(joined[place], bounds.at(panel.first + query, column)[0].to(I64))
+
+
+def _compute_masks(
+    masks: BoundMasks,
+    index: Sequence[Dim],
+    panel: _Panel,
+    clear: tuple[Reg, Reg],
+    key: Dim,
+    scores: Pointer,
+    width: int,
+) -> None:
+    """Mask a key's scores in place, unless the key is in the range that is clear."""
+    with masks.origin.k.when((clear[0] > key) | (clear[1] <= key)):
+        scores.store(0, masks.apply(scores.load(0, width), [*index, panel.first, key], panel.count)[0])
+
+
 def _key_blocks(k: Builder, t: Dim, even: bool) -> Iterator[tuple[Dim, Dim]]:
     if isinstance(t, int) and even:
         # Even blocks, so that the last is not a sliver.
@@ -144,6 +181,11 @@ def _key_blocks(k: Builder, t: Dim, even: bool) -> Iterator[tuple[Dim, Dim]]:
     else:
         for number in k.range(sym.ceildiv(t, _KEYS)):
             yield block(k, number, _KEYS, t)
+
+
+def _higher(score: Reg, peak: Reg) -> Reg:
+    """This passes over NaN, which reaches the total through its own weight."""
+    return select(score > peak, score, peak)
 
 
 def _paired(low: Reg, high: Reg) -> Reg:
@@ -160,7 +202,11 @@ class _Tiles:
     most: int
     scores: Pointer
     product: Product
-    scale: float
+    attention: ops.Attention
+
+    @property
+    def scale(self) -> float:
+        return self.attention.scale
 
     @property
     def columns(self) -> range:
@@ -170,7 +216,7 @@ class _Tiles:
         product = self.product
         multiply(sums, rows, [run], panel.viewed(product.right.storage), self.width * product.pack, None, product)
 
-    def start(self, panel: _Panel, q: _Matrix, d: Dim, e: Dim) -> None:
+    def start(self, panel: _Panel, q: _Matrix, d: Dim, e: Dim, sink: Reg | None) -> None:
         """Transpose the queries, with the last one repeated to fill the panel, and clear the sums.
 
         Floats are scaled here. Pairs move as the bits of one float, and their scores are scaled instead.
@@ -184,35 +230,66 @@ class _Tiles:
                         (depth + n) * self.width + column, vector if self.product.pack > 1 else vector * self.scale
                     )
             # Not -inf, which would make NaN of a block of keys that are all masked.
-            panel.peak.store(column, k.constant(float(np.finfo(np.float32).min), F32, lanes))
-            panel.total.store(column, k.constant(0.0, F32, lanes))
+            peak, total = k.constant(float(np.finfo(np.float32).min), F32, lanes), k.constant(0.0, F32, lanes)
+            if sink is not None:
+                peak = select(sink > peak, sink, peak)
+                total = maths.exp_nonpositive(sink - peak)
+            panel.peak.store(column, peak)
+            panel.total.store(column, total)
         for at in k.range(0, e * self.width, lanes):
             panel.outputs.store(at, k.constant(0.0, F32, lanes))
 
     def score(
-        self, panel: _Panel, keys: _Matrix, key: Dim, count: Dim, d: Dim, masks: list[tuple[_Matrix, float | None]]
+        self,
+        panel: _Panel,
+        keys: _Matrix,
+        key: Dim,
+        count: Dim,
+        d: Dim,
+        stored: list[tuple[_Matrix, float | None]],
+        compute_masks: Callable[[Dim, Pointer, int], None] | None,
     ) -> list[Reg]:
         """Store the scores of a block of keys, and give the highest so far for each query."""
-        k, lanes = self.k, self.lanes
+        k, lanes, cap = self.k, self.lanes, self.attention.cap
         peaks = k.local(F32, self.width)
         for column in self.columns:
             peaks.store(column, panel.peak.load(column, lanes))
+
+        def masked(score: Reg, row: Dim, column: int) -> Reg:
+            live = sym.minimum(sym.maximum(panel.count - column, 0), lanes)
+            for mask, fill in stored:
+                at = mask.at(key + row, panel.first + column)
+                entry = at[0] if mask.across == 0 else at.load(0, lanes, live)
+                score = score + entry if fill is None else select(entry, score, fill)
+            return score
+
+        # Longer code gets a loop of its own, since each register tile would repeat it for every sum.
+        in_tiles = cap is None and compute_masks is None
         for first, height in row_tiles(k, 0, count, self.most):
             sums = [[k.variable(0.0, F32, lanes) for _ in self.columns] for _ in range(height)]
             self.multiply(sums, keys.rows(key + first, height), Run(d, keys.across * self.product.pack), panel.queries)
             for j, column in enumerate(self.columns):
-                peak, live = peaks.load(column, lanes), sym.minimum(sym.maximum(panel.count - column, 0), lanes)
+                peak = peaks.load(column, lanes)
                 for i, totals in enumerate(sums):
                     score = totals[j].value * self.scale if self.product.pack > 1 else totals[j].value
-                    for mask, fill in masks:
-                        at = mask.at(key + first + i, panel.first + column)
-                        entry = at[0] if mask.across == 0 else at.load(0, lanes, live)
-                        score = score + entry if fill is None else select(entry, score, fill)
+                    if in_tiles:
+                        score = masked(score, first + i, column)
+                        peak = _higher(score, peak)
                     self.scores.store((first + i) * self.width + column, score)
-                    # This passes over NaN, which reaches the total through its own weight.
-                    peak = select(score > peak, score, peak)
                 peaks.store(column, peak)
-        return [peaks.load(column, lanes) for column in self.columns]
+        if in_tiles:
+            return [peaks.load(column, lanes) for column in self.columns]
+        highest = [k.variable(peaks.load(column, lanes)) for column in self.columns]
+        for row in k.range(count):
+            scores = self.scores + row * self.width
+            if cap is not None:
+                for column in self.columns:
+                    scores.store(column, masked(maths.tanh(scores.load(column, lanes)) * cap, row, column))
+            if compute_masks:
+                compute_masks(key + row, scores, self.width)
+            for column, best in zip(self.columns, highest):
+                best.value = _higher(scores.load(column, lanes), best.value)
+        return [best.value for best in highest]
 
     def weigh(self, panel: _Panel, peaks: list[Reg], count: Dim) -> Pointer:
         """Turn the scores into weights, and give the factors by which earlier sums shrink under the new peaks."""

@@ -14,6 +14,7 @@ from graphkiln.passes.matching import unbroadcast
 from graphkiln.targets.cpu import convolution
 from graphkiln.targets.cpu.attention import TiledAttention
 from graphkiln.targets.cpu.gemm import Gemm
+from graphkiln.targets.cpu.masks import OUT_OF_SIGHT, key_ranges, mask_formula
 from graphkiln.targets.cpu.operands import (
     is_direct,
     is_lying,
@@ -30,8 +31,8 @@ from graphkiln.targets.cpu.target import Choice, Target
 _Heavy = ops.MatMul | ops.Conv | ops.Pool | ops.Attention | WeightGradient
 # In bf16, a table of at least this many elements counts as a weight.
 _LARGE_TABLE = 1 << 14
-# Attention skips masked keys if there are this many. No score makes up for a mask so far below the highest in its row.
-_FEW_KEYS, _OUT_OF_SIGHT = 64, 1e30
+# Attention skips the keys that stored masks hide if there are this many.
+_FEW_KEYS = 64
 
 
 def select_kernels(graph: Graph, target: Target, tuner: Callable[[Op, Sequence[Value]], Choice] | None = None) -> Graph:
@@ -85,7 +86,7 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
     return factors.corrected(result, lambda: ops.reduce("add", distinct, [-2]))
 
 
-def _attention(op: ops.Attention, target: Target, q: Value, k: Value, v: Value, *masks: Value) -> Value:
+def _attention(op: ops.Attention, target: Target, q: Value, k: Value, v: Value, *rest: Value) -> Value:
     def readable(x: Value) -> Value:
         return x if is_direct(x) and matrix_strides(ops.as_view(x)[1]) else with_contiguous_rows(x)
 
@@ -101,15 +102,19 @@ def _attention(op: ops.Attention, target: Target, q: Value, k: Value, v: Value, 
     if target.precision == "bf16" and "bf16" in target.extensions and q.shape[-1] % 2 == 0:
         product, (q, k, v) = Product(BF16, BF16, target.lowering("bf16")), (recast(x, BF16) for x in (q, k, v))
         k, v = with_contiguous_rows(k), _in_pairs_of_rows(v)
-    operands = with_contiguous_rows(q), readable(k), readable(v), *map(by_key, masks)
-    bounds = _keys_seen(op, masks)
+    masks, sinks = rest[: len(op.fills)], rest[len(op.fills) :]
+    if computed := mask_formula(masks, op.fills):
+        formula, operands = computed
+        bounds: Value | None = key_ranges(formula, operands)
+    else:
+        formula, operands, bounds = None, [*map(by_key, masks)], _keys_seen(op, masks)
     # Layers share a mask, and so what is made of it. That work is the mask's, and not the first layer's.
-    for mask, prepared in (*zip(masks, operands[3:]), *((mask, bounds) for mask in masks[-1:] if bounds)):
+    for mask, prepared in (*zip(masks, [] if computed else operands), *((m, bounds) for m in masks[-1:] if bounds)):
         if origin := ops.source_of(mask).node.origin:
             label_new_nodes([prepared], origin)
-    result = ops.apply(
-        TiledAttention(op, heads_inside, bool(bounds), product), *operands, *([readable(bounds)] if bounds else [])
-    )
+    last = map(readable, [*sinks, *([bounds] if bounds else [])])
+    tiled = TiledAttention(op, heads_inside, bool(bounds), product, formula)
+    result = ops.apply(tiled, with_contiguous_rows(q), readable(k), readable(v), *operands, *last)
     return ops.move_axis(result, -2, -3) if heads_inside else result
 
 
@@ -136,7 +141,7 @@ def _keys_seen(op: ops.Attention, masks: Sequence[Value]) -> Value | None:
         not ops.is_constant(total) and total.shape[:-2] == masks[0].shape[:-2] and total.shape[-2] != 1
     ):
         return None
-    hidden = total - ops.reduce("max", total, [-1]) < -_OUT_OF_SIGHT
+    hidden = total - ops.reduce("max", total, [-1]) < -OUT_OF_SIGHT
     bounds = ops.reduce("max", ops.where(hidden, 0, ops.cast(ops.iota([keys]) + 1, I32)), [-1])
     if (known := ops.array_of(bounds)) is not None and known.mean() > 0.9 * sym.nominal(keys):
         return None
