@@ -52,8 +52,7 @@ def check_defined(op, arrays, attributes, opset):
         require(not any(np.isnan(x).any() for x in floats), "NaN has no order")
     if op in _ACCUMULATING or op in _FINITE:
         require(all(map(_moderate, floats)), "overflow depends on the order")
-    # docs/architecture.md allows Winograd to spread NaN.
-    if op in _FINITE or (op == "Conv" and arrays[1].shape[2:] == (3, 3)):
+    if op in _FINITE:
         require(
             all(np.isfinite(x).all() for x in floats[: 3 if op == "Attention" else None]), "it needs finite operands"
         )

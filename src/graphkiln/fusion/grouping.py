@@ -144,6 +144,8 @@ class _Grouping:
                     self.register(draft)
                 return
             reason = rules.illegal(first, node, stored) or rules.unprofitable(first, node, self.cache_bytes)
+            if rules.interleaves(first, node) and sum(ops.source_of(y).node in self.home for y in node.inputs) > 1:
+                reason = "other kernels write its pieces in place, and picking among them costs more than a load"
             if self.is_bucket(first):
                 reason = "each piece of a sum over the ranks is written in place, by a kernel of its own"
             for later in users[1:]:
@@ -167,7 +169,8 @@ class _Grouping:
             return False
         size, sources = sym.nominal(node.outputs[0].nbytes), set(map(ops.source_of, node.inputs))
         large = [x for x in sources if 16 * sym.nominal(x.nbytes) > size]
-        if len(large) != 1 or large[0].node not in self.home or sym.nominal(large[0].nbytes) > size:
+        reread = len(large) == 1 and large[0].node in self.home and sym.nominal(large[0].nbytes) <= size
+        if not reread and not rules.is_positional(node):
             return False
         return not any(rules.illegal(d, node, False) or rules.unprofitable(d, node, self.cache_bytes) for d in users)
 

@@ -24,6 +24,24 @@ def no_epilogue(node: Node) -> str | None:
     return "an epilogue cannot stage a mapped input" if reads_mapped(node) else None
 
 
+def is_positional(node: Node, depth: int = 6) -> bool:
+    """Whether a few cheap operators make it from indices and broadcasts, as they make a causal mask."""
+    if not isinstance(node.op, ops.Elementwise):
+        return isinstance(node.op, ops.Iota)
+    sources = (source for x in node.inputs if 16 * sym.nominal((source := ops.source_of(x)).size) > sym.nominal(x.size))
+    cheap = depth > 0 and ops.FUNCTIONS[node.op.function].cost <= 1
+    return cheap and all(is_positional(source.node, depth - 1) for source in sources)
+
+
+def interleaves(draft: Draft, node: Node) -> bool:
+    """Whether it is a concatenation whose pieces the group reads by turns."""
+    if not isinstance(node.op, ops.Concat):
+        return False
+    (x,) = node.outputs
+    positions = (sym.unflatten(offset, x.shape)[node.op.axis] for offset in draft.wants.get(x, ()))
+    return any(call.op == "mod" for position in positions for call in sym.calls(position))
+
+
 def illegal(draft: Draft, node: Node, stored: bool) -> str | None:
     """What the loop IR cannot express. `stored` says that the result is needed outside the group too."""
     x, op = node.outputs[0], node.op

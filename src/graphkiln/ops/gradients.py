@@ -40,7 +40,9 @@ def conv_input_gradient(dy: Value, weights: Value, windows: Sequence[Window], gr
     """For the `conv` with these weights of an input of [batch, *space, channels]."""
     # The last cells of the input may lie beyond the last window.
     spare = [length - spread_length(w, n) for w, n, length in zip(windows, dy.shape[1:], space, strict=False)]
-    result = conv_transpose(dy, weights, [replace(w, after=w.after - n) for w, n in zip(windows, spare)], groups)
+    windows = [replace(w, after=w.after - n) for w, n in zip(windows, spare)]
+    # Like the convolution itself, it multiplies weights by padding. A test of them would slow every step.
+    result = conv_transpose(dy, weights, windows, groups, check_weights=False)
     return reindex(result, (result.shape[0], *space, result.shape[-1]), lambda *i: i)
 
 

@@ -6,20 +6,23 @@ A Window here describes the forward operation, so its padding is cropped from th
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
-from graphkiln.ops.core import require
+from graphkiln.ops.arithmetic import is_finite
+from graphkiln.ops.contractions import matmul
+from graphkiln.ops.control import branch
+from graphkiln.ops.core import array_of, require
 from graphkiln.ops.elementwise import cast, copy, equal, where
 from graphkiln.ops.movement import concat, pad
 from graphkiln.ops.reductions import reduce, widen
-from graphkiln.ops.views import along, full, iota, reindex, reshape, unsqueeze
+from graphkiln.ops.views import full, iota, move_axis, reindex, reshape, transpose, with_shape
 from graphkiln.ops.windows import Window, conv, slid
 from graphkiln.symbolic import Dim, Shape
-
-# Each phase may have a convolution of its own, if they are this few and each has this many channels.
-_MOST_PHASES, _FEW_OUTPUTS = 4, 16
 
 
 def spread_length(window: Window, positions: Dim) -> Dim:
@@ -28,81 +31,162 @@ def spread_length(window: Window, positions: Dim) -> Dim:
 
 
 def conv_transpose(
-    x: Value, weights: Value, windows: Sequence[Window], groups: int = 1, bias: Value | None = None
+    x: Value,
+    weights: Value,
+    windows: Sequence[Window],
+    groups: int = 1,
+    bias: Value | None = None,
+    check_weights: bool = True,
 ) -> Value:
     """For x [batch, *space, channels] and weights [channels, *window, outputs / groups].
 
-    The results at one phase of the stride are an ordinary convolution with every stride-th tap. So one convolution
-    computes all phases as further output channels, and a view interleaves them. Where many of its taps would be
-    zeros, each phase has its own.
+    The results at one phase of the stride are an ordinary convolution with some of the taps. Phases with equally
+    many taps are further output channels of one convolution, and a view interleaves them. No filter is padded with
+    zeros, which would make NaN of an infinite input.
+
+    Those convolutions pad their input, which would make NaN of a weight that is not finite, so such weights take a
+    slower way. Without `check_weights`, those that come at run time are not tested.
     """
     problem = f"cannot spread {x.shape[-1]} channels in {groups} groups with the filters {weights.type}"
-    if groups < 1 or x.rank != len(windows) + 2 or weights.rank != x.rank:
+    if groups < 1 or x.rank != len(windows) + 2 or weights.rank != x.rank or x.dtype is not weights.dtype:
         raise ModelError(problem)
+    if any(w.stride < 1 or w.dilation < 1 for w in windows):
+        raise ModelError("strides and dilations must be positive")
     weights = require(weights, sym.equal(weights.shape[0] % groups, 0), problem)
-    rank, inputs, outputs = len(windows), weights.shape[0] // groups, weights.shape[-1]
+    x = with_shape(x, (*x.shape[:-1], weights.shape[0]), problem)
     lengths = [spread_length(w, n) for w, n in zip(windows, x.shape[1:])]
     for length in lengths:
         x = require(x, sym.at_most(1, length), f"the padding leaves a result of {lengths}")
-    forward, skips = [], []
-    for axis, w in enumerate(windows, 1):
-        # Without a stride there is one phase, and the convolution can do the dilating.
-        dilation = w.dilation if w.stride == 1 else 1
-        weights = weights if dilation == w.dilation else _dilate(weights, axis, w.dilation)
-        taps = sym.ceildiv(weights.shape[axis], w.stride)
-        back = (taps - 1) * dilation
-        before = sym.maximum(back - w.before // w.stride, 0)
-        forward.append(Window(taps, 1, dilation, before, sym.maximum((w.reach - 1 - w.after) // w.stride, 0)))
-        skips.append(w.before - (back - before) * w.stride)
-    strides, sizes = [w.stride for w in windows], [w.size for w in forward]
+    bias = None if bias is None else reshape(bias, [groups * weights.shape[-1]])
+    biases = [] if bias is None else [bias]
 
-    def filters(source: Value, first: Shape, count: Shape, skipped: Shape) -> Value:
-        """For a block of phases, without the first taps."""
+    def by_phases(x: Value, weights: Value, bias: Value | None = None) -> list[Value]:
+        return [_by_phases(x, weights, windows, groups, bias)]
+
+    def by_products(x: Value, weights: Value, *biases: Value) -> list[Value]:
+        return [sum(biases, _by_products(x, weights, windows, groups))]
+
+    if any(w.stride > 1 and sym.symbols(w.size) for w in windows):
+        return by_products(x, weights, *biases)[0]
+    pads = any((forward.before, forward.after) != (0, 0) for forward in (_Phases(w).forward for w in windows))
+    if (known := array_of(weights)) is not None:
+        return (by_products if pads and not np.isfinite(known).all() else by_phases)(x, weights, *biases)[0]
+    if not (pads and check_weights and x.dtype.is_float):
+        return by_phases(x, weights, *biases)[0]
+    finite = reduce("min", is_finite(weights), range(weights.rank))
+    return branch(finite, [by_products, by_phases], [x, weights, *biases])[0]
+
+
+@dataclass(frozen=True)
+class _Phases:
+    """The phases of the stride along one axis. Tap t is in phase t % count, and so are the cells that it reaches."""
+
+    window: Window
+
+    @property
+    def gap(self) -> int:
+        """The distance between the cells that any tap reaches."""
+        return math.gcd(self.window.stride, self.window.dilation)
+
+    @property
+    def count(self) -> int:
+        return self.window.stride // self.gap
+
+    @property
+    def longer(self) -> int:
+        """How many phases, from the first on, have one tap more than the rest."""
+        return sym.nominal(self.window.size % self.count)
+
+    @property
+    def forward(self) -> Window:
+        """The convolution that computes the first phase."""
+        w, step = self.window, self.window.dilation // self.gap
+        taps = sym.ceildiv(w.size, self.count)
+        first = sym.ceildiv(w.before // self.gap * self.gap - (self.count - 1) * w.dilation, w.stride)
+        before, after = (taps - 1) * step - first, (w.reach - 1 - w.after) // w.stride
+        return Window(taps, 1, step, sym.maximum(before, 0), sym.maximum(after, 0))
+
+    def runs(self) -> list[tuple[int, int, Dim]]:
+        """(first phase, phases, taps) of each run of phases with equally many taps."""
+        taps = self.window.size // self.count
+        return [(0, self.longer, taps + 1)] * (self.longer > 0) + [(self.longer, self.count - self.longer, taps)]
+
+    def run_of(self, phase: Dim) -> tuple[Dim, Dim]:
+        """(first phase, phases) of the run that holds a phase."""
+        later = sym.minimum(sym.maximum(phase - self.longer + 1, 0), 1) if self.longer else 1
+        return later * self.longer, self.longer + later * (self.count - 2 * self.longer)
+
+    def locate(self, cell: Dim) -> tuple[Dim, Dim]:
+        """(phase, position in the convolution's result) of a cell, or of the last one before it that a tap reaches."""
+        w, forward = self.window, self.forward
+        reached, step = (cell + w.before) // self.gap, forward.dilation
+        phase = reached * pow(step, -1, self.count) % self.count
+        return phase, (reached - phase * (step - 1)) // self.count + forward.before - (forward.reach - 1)
+
+
+def _by_phases(x: Value, weights: Value, windows: Sequence[Window], groups: int, bias: Value | None) -> Value:
+    rank, inputs, outputs = len(windows), weights.shape[0] // groups, weights.shape[-1]
+    axes = [_Phases(w) for w in windows]
+    forward, gaps = [axis.forward for axis in axes], any(axis.gap > 1 for axis in axes)
+    blocks = list(itertools.product(*(axis.runs() for axis in axes)))
+
+    def block(runs: Sequence[tuple[int, int, Dim]]) -> Value:
+        firsts, counts, taps = zip(*runs)
+        channels = (groups, *counts, outputs)
 
         def tap(group: Dim, *i: Dim) -> Shape:
-            along_axes = zip(strides, sizes, skipped, first, i, i[rank + 1 :])
-            cells = ((size - 1 - skip - t) * stride + low + phase for stride, size, skip, low, phase, t in along_axes)
+            along_axes = zip(axes, firsts, taps, i, i[rank + 1 :])
+            cells = ((size - 1 - t) * axis.count + first + phase for axis, first, size, phase, t in along_axes)
             return (group * inputs + i[-1], *cells, i[rank])
 
-        window = [size - skip for size, skip in zip(sizes, skipped)]
-        return reshape(reindex(source, (groups, *count, outputs, *window, inputs), tap), (-1, *window, inputs))
-
-    def one_phase(phase: Shape) -> Value:
-        idle = [n - sym.ceildiv(w.reach - p, w.stride) if w.stride > 1 else 0 for w, n, p in zip(windows, sizes, phase)]
-        if any(skip == size for skip, size in zip(idle, sizes)):
-            return full(slid(x.shape, forward, outputs), 0, x.dtype)
-        cropped = pad(x, [(0, 0), *((w.before, w.after) for w in forward)])
-        cropped = pad(cropped, [(0, 0), *((-skip, 0) for skip in idle)])
-        own = [Window(w.size - skip, 1, w.dilation) for w, skip in zip(forward, idle)]
-        return conv(cropped, filters(weights, phase, (1,) * rank, tuple(idle)), own)
-
-    channels, taps_used = (groups, *strides, outputs), sym.product(w.size for w in windows)
-    known = not sym.symbols(*sizes, *(n for w in windows for n in (w.before, w.after)))
-    wasteful = known and 2 * sym.nominal(sym.product([*sizes, *strides])) >= 3 * sym.nominal(taps_used)
-    if wasteful and groups == 1 and math.prod(strides) <= _MOST_PHASES and sym.nominal(outputs) >= _FEW_OUTPUTS:
-        phases = concat([one_phase(phase) for phase in itertools.product(*map(range, strides))], -1)
-    else:
-        whole = pad(weights, [(0, 0), *((0, n * s - have) for n, s, have in zip(sizes, strides, weights.shape[1:]))])
-        phases = conv(x, filters(whole, (0,) * rank, tuple(strides), (0,) * rank), forward, groups)
-    if bias is not None:
+        if 0 in taps:
+            result = full(slid(x.shape, forward, sym.product(channels)), 0, x.dtype)
+        else:
+            filters = reshape(reindex(weights, (*channels, *taps, inputs), tap), (sym.product(channels), *taps, inputs))
+            if len(blocks) == 1:
+                result = conv(x, filters, forward, groups)
+            else:
+                # All blocks read one padded copy, of which those with fewer taps skip the start.
+                cropped = pad(x, [(0, 0), *((w.before, w.after) for w in forward)])
+                cropped = pad(cropped, [(0, 0), *(((size - w.size) * w.dilation, 0) for w, size in zip(forward, taps))])
+                own = [replace(w, size=size, before=0, after=0) for w, size in zip(forward, taps)]
+                result = conv(cropped, filters, own, groups)
+        if bias is None or gaps:
+            return result
         # Before the interleaving, where it is the convolution's epilogue.
-        bias = reindex(reshape(bias, (groups, outputs)), channels, lambda *i: (i[0], i[-1]))
-        phases += reshape(bias, [bias.size])
+        return result + reshape(reindex(bias, channels, lambda *i: (i[0] * outputs + i[-1],)), [sym.product(channels)])
 
     def cell(n: Dim, *i: Dim) -> Shape:
-        at = [(position + skip, w.stride) for position, skip, w in zip(i, skips, windows)]
-        channel = (i[-1] // outputs, *(a % stride for a, stride in at), i[-1] % outputs)
-        return (n, *(a // stride for a, stride in at), sym.flatten(channel, channels))
+        phases, positions = zip(*(axis.locate(at) for axis, at in zip(axes, i)))
+        firsts, counts = zip(*(axis.run_of(phase) for axis, phase in zip(axes, phases)))
+        earlier = sum(
+            sym.product(counts[:number]) * first * math.prod(axis.count for axis in axes[number + 1 :])
+            for number, first in enumerate(firsts)
+        )
+        own = (i[-1] // outputs, *(phase - first for phase, first in zip(phases, firsts)), i[-1] % outputs)
+        return (n, *positions, earlier * groups * outputs + sym.flatten(own, (groups, *counts, outputs)))
 
+    lengths = [spread_length(w, n) for w, n in zip(windows, x.shape[1:])]
     # The copy fuses with what follows, and shows the choice of layouts that the channels are last.
-    return copy(reindex(phases, (x.shape[0], *lengths, groups * outputs), cell))
+    result = copy(reindex(concat([*map(block, blocks)], -1), (x.shape[0], *lengths, groups * outputs), cell))
+    if not gaps:
+        return result
+    misses = iota((*lengths, 1), lambda *i: sum((at + axis.window.before) % axis.gap for at, axis in zip(i, axes)))
+    result = where(equal(misses, 0), result, 0)
+    return result if bias is None else result + bias
 
 
-def _dilate(x: Value, axis: int, dilation: int) -> Value:
-    size = x.shape[axis]
-    spaced = pad(unsqueeze(x, [axis + 1]), [(0, 0)] * (axis + 1) + [(0, dilation - 1)])
-    merged = reshape(spaced, (*x.shape[:axis], size * dilation, *x.shape[axis + 1 :]))
-    return along(merged, axis, (size - 1) * dilation + 1, lambda i: i)
+def _by_products(x: Value, weights: Value, windows: Sequence[Window], groups: int) -> Value:
+    """The definition itself, which multiplies by no padding: each tap's products, summed where they overlap."""
+    (batch, *space, _), (channels, *window, outputs) = x.shape, weights.shape
+    rank, inputs, pixels = len(windows), channels // groups, sym.product(x.shape[:-1])
+    rows = move_axis(reshape(x, (pixels, groups, inputs)), 1, 0)
+    products = matmul(widen(rows), widen(reshape(weights, (groups, inputs, sym.product(window) * outputs))))
+    products = reshape(products, (groups, batch, *space, *window, outputs))
+    order = [1, 0, 2 * rank + 2, *range(rank + 2, 2 * rank + 2), *range(2, rank + 2)]
+    lengths = tuple(spread_length(w, n) for w, n in zip(windows, space))
+    result = overlap_add(transpose(products, order), windows, lengths)
+    return cast(move_axis(reshape(result, (batch, groups * outputs, *lengths)), 1, -1), x.dtype)
 
 
 def overlap_add(x: Value, windows: Sequence[Window], space: Shape) -> Value:

@@ -12,14 +12,13 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, F64, I64
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
-from graphkiln.ops.contractions import matmul
-from graphkiln.ops.core import array_of, require, scalar_of
+from graphkiln.ops.core import array_of, normalize_axis, require, scalar_of
 from graphkiln.ops.dynamic import Scope, is_measured
 from graphkiln.ops.elementwise import cast, ceil, clip, equal, floor, lift, maximum, minimum, where
-from graphkiln.ops.movement import take
+from graphkiln.ops.movement import gather, take
 from graphkiln.ops.reductions import reduce
 from graphkiln.ops.sampling import SUPPORT, Mode, blendable, blended, tap_weight
-from graphkiln.ops.views import along, full, iota, move_axis, reshape, unsqueeze
+from graphkiln.ops.views import along, full, iota, move_axis, reshape, transpose, unsqueeze, with_shape
 from graphkiln.symbolic import Dim
 
 Alignment: TypeAlias = Literal[
@@ -96,11 +95,28 @@ def resize(x: Value, stretches: Mapping[int, Stretch], how: Interpolation, scope
     return blended(result, x.dtype)
 
 
-def resize_gradient(dy: Value, axis: int, length: Dim, resize_rows: Callable[[Value], Value]) -> Value:
+def resize_gradient(dy: Value, axis: int, length: Dim, resize_rows: Callable[[Value], Value], scope: Scope) -> Value:
     """For an input of this length along one axis. `resize_rows` resizes the first axis of a matrix in the same way."""
-    # Resizing is linear, and its matrix is what it makes of the identity.
-    identity = cast(equal(iota((length, length), lambda i, j: i - j), 0), dy.dtype)
-    return move_axis(matmul(move_axis(dy, axis, -1), resize_rows(identity)), -1, axis)
+    axis = normalize_axis(axis, dy.rank)
+    if dy.rank > 3 and axis > 1 and sym.nominal(dy.shape[1]) >= _CHANNELS:
+        return move_axis(_spread_back(move_axis(dy, 1, -1), axis - 1, length, resize_rows, scope), -1, 1)
+    return _spread_back(dy, axis, length, resize_rows, scope)
+
+
+def _spread_back(dy: Value, axis: int, length: Dim, resize_rows: Callable[[Value], Value], scope: Scope) -> Value:
+    # Resizing is linear, and its matrix is what it makes of the identity. Only a band of that is not zero.
+    matrix = transpose(resize_rows(cast(equal(iota((length, length), lambda i, j: i - j), 0), dy.dtype)), (1, 0))
+    size = matrix.shape[1]
+    dy = with_shape(dy, (*dy.shape[:axis], size, *dy.shape[axis + 1 :]), f"{dy.type} is not the resized shape")
+    if 0 in (length, *dy.shape):
+        return full((*dy.shape[:axis], length, *dy.shape[axis + 1 :]), 0, dy.dtype)
+    idle, cells = equal(matrix, 0), iota([size])
+    first, end = reduce("min", where(idle, size, cells), [1]), reduce("max", where(idle, 0, cells + 1), [1])
+    (width,) = scope.measure(clip(reduce("max", end - first, [0, 1], keepdims=False), 0, size))
+    band = minimum(first, size - width) + iota([width])
+    weights = reshape(gather(matrix, band.shape, lambda i, _: (i, band)), (*band.shape, *[1] * (dy.rank - axis - 1)))
+    # A weight of zero must not make NaN of an infinite gradient.
+    return reduce("add", where(equal(weights, 0), 0, take(dy, band, axis) * weights), [axis + 1], keepdims=False)
 
 
 def _resize_axis(x: Value, axis: int, stretch: Stretch, how: Interpolation, scope: Scope) -> Value:

@@ -49,7 +49,8 @@ def convolve(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
         wide = wide if outputs == 1 else ops.copy(ops.along(wide, -1, shape[-1], lambda channel: channel // outputs))
         taps = ops.copy(ops.move_axis(ops.squeeze(ops.cast(weights, F32), [-1]), 0, -1))
         return ops.cast(ops.apply(Sliding("add", op.windows, "depthwise"), channels_last(wide), taps), x.dtype)
-    if tile := winograd.choose_tile(op.windows, groups, x, shape[-1], ops.is_constant(weights), target):
+    tile = winograd.choose_tile(op.windows, groups, x, shape[-1], ops.is_constant(weights), target)
+    if tile and winograd.can_transform(weights):
         if x.dtype is F32:
             return winograd.convolve(op, channels_last(x), weights, tile, target)
         # Its sums are four times the true ones until the end.

@@ -44,6 +44,11 @@ class Banding:
 class Tuned(Anchor):
     """An op with a kernel of its own."""
 
+    @property
+    def streamed(self) -> int | None:
+        """How many of its operands an ordinary run reads, if the last ones serve only rare cases."""
+        return None
+
     def flops(self, views: tuple[ops.View, ...]) -> Dim:
         raise NotImplementedError
 

@@ -32,12 +32,13 @@ def group_launches(
     """`pieces` has the arguments that are the whole of a concatenation, and the piece that is written into each."""
     assert group.nest is not None
     flops = group.nest.iterations * sum(term.kind in ("apply", "reduce") for term in group.nest.terms)
-    own = len(group.anchor.inputs) if group.anchor else 0
+    streamed = own = len(group.anchor.inputs) if group.anchor else 0
     if group.anchor and isinstance(op := group.anchor.op, Tuned):
         if schedule:
             raise OptionError(f"group {name!r} takes no schedule: its loops are those of the {op.label} kernel")
         views = tuple(ops.as_view(x)[1] for x in group.anchor.inputs)
         built, flops = kernels.tuned(op, views, group.nest), flops + op.flops(views)
+        streamed = op.streamed or own
     else:
         built = kernels.loops(group.nest, schedule)
     workspaces = built.parts[-1][1].operands[len(buffers) :]
@@ -48,9 +49,10 @@ def group_launches(
     nodes = tuple(dict.fromkeys(node.origin or node.op.label for node in group.nodes))
     kind = " ".join(dict.fromkeys(node.op.label for node in group.nodes))
     for kernel, nest in built.parts:
-        loaded = sorted({*range(own), *(term.detail for term in nest.terms if term.kind == "load")})
+        fused = {term.detail for term in nest.terms if term.kind == "load"}
+        loaded, usual = (sorted({*range(count), *fused}) for count in (own, streamed))
         failures = tuple(f"{_culprits(group, failure)}: {failure}" for failure in kernel.function.failures)
-        step = Step(name, kind, kernel.strategy, nodes, 0, _traffic(nest, loaded), failures)
+        step = Step(name, kind, kernel.strategy, nodes, 0, _traffic(nest, usual), failures)
         stored = dict.fromkeys(store.operand for store in nest.stores)
         outputs = tuple(_piece(n, *pieces[n]) if n in pieces else _operand(n, arguments[n]) for n in stored)
         step = replace(step, inputs=_operands(loaded, arguments), outputs=outputs)

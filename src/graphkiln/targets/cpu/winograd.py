@@ -1,10 +1,12 @@
 """3 x 3 convolution with fewer multiplications, by Winograd's minimal filtering.
 
 A square of `m + 2` inputs gives a square of `m` outputs. Both it and the filter are evaluated at `m + 2` points
-along each axis, where convolving is multiplying: one GEMM for each pair of points.
+along each axis, where convolving is multiplying: one GEMM for each pair of points. Results that come out infinite or
+NaN are computed again directly.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,8 +21,10 @@ from graphkiln.kernel import Reg, fma, select
 from graphkiln.ops.windows import slid
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Shape
+from graphkiln.targets.cpu import winograd_fallback as fallback
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.gemm import Gemm
+from graphkiln.targets.cpu.operands import is_direct
 from graphkiln.targets.cpu.outer import outer_products
 from graphkiln.targets.cpu.panels import pack_panels
 from graphkiln.targets.cpu.products import FLOATS, Product
@@ -37,6 +41,8 @@ _INTEGER_COSTS = {1: (1.0, 1), 2: (1.4, 2)}
 _FRACTION_BITS = 2
 # It must win by this much, to be worth its larger weights.
 _MARGIN = 0.8
+# Constant weights below this stay finite when they are transformed, and when they are restored.
+_LARGEST_WEIGHT = 1e30
 
 
 def choose_tile(
@@ -68,26 +74,35 @@ def choose_tile(
     return best if cost(best) < _MARGIN * cost(1) / (1 + halved) else None
 
 
+def can_transform(weights: Value) -> bool:
+    known = ops.array_of(weights)
+    return known is None or bool(known.min() > -_LARGEST_WEIGHT and known.max() < _LARGEST_WEIGHT)
+
+
 def convolve(op: ops.Conv, x: Value, weights: Value, m: int, target: Target) -> Value:
     """`x` must be strided, with contiguous channels. Integer ones are int16, and have an even number of those."""
     shape, points, outputs = op.infer(x, weights).shape, (m + 2) ** 2, weights.shape[0]
     product = FLOATS if x.dtype is F32 else Product(I16, I16, target.lowering("vnni"))
     panels, grid = _evaluate_filters(weights, m, product, target), _grid(shape, m)
-    tiles = ops.apply(_Spread(m, grid, tuple(w.before for w in op.windows)), x)
+    tiles = ops.apply(_Spread(m, grid, before := tuple(w.before for w in op.windows)), x)
     gemm = Gemm((tiles.shape[0], points * outputs), outputs, 1, True, "winograd_product", product, target.choice)
-    return ops.apply(_Collect(m, grid, shape), ops.apply(gemm, ops.move_axis(tiles, 1, 0), panels))
+    products = ops.apply(gemm, ops.move_axis(tiles, 1, 0), panels)
+    if x.dtype is not F32:
+        originals = []
+    elif (known := ops.array_of(weights)) is not None:
+        originals = [x, panels, fallback.pack_signs(known)]
+    else:
+        originals = [x, weights if is_direct(weights) else ops.copy(weights)]
+    return ops.apply(_Collect(m, grid, shape, before), products, *originals)
 
 
 def weight_gradient(windows: Sequence[ops.Window], x: Value, dy: Value, m: int, target: Target) -> Value:
     """[outputs, channels, 3, 3]: each step of `convolve` in reverse, but for the spreading of `x`."""
     grid, shape = _grid(dy.shape, m), (dy.shape[-1], x.shape[-1], 3, 3)
-    tiles = ops.apply(_Spread(m, grid, tuple(w.before for w in windows), again=True), x)
+    tiles = ops.apply(_Spread(m, grid, before := tuple(w.before for w in windows), again=True), x)
     shares = ops.apply(_Spread(m, grid, (0, 0), gradient=True), dy)
     products = outer_products(ops.move_axis(shares, 1, 0), ops.move_axis(tiles, 1, 0), target)
-    both_axes = ops.constant(np.kron(_filter_matrix(m), _filter_matrix(m)), F32)
-    return ops.reshape(
-        outer_products(ops.reshape(products, (len(_filter_matrix(m)) ** 2, -1)), both_axes, target), shape
-    )
+    return ops.reshape(ops.apply(_CollectFilters(m, before), products, x, dy), shape)
 
 
 def _grid(shape: Shape, m: int) -> Shape:
@@ -157,6 +172,11 @@ def _distribute(m: int, line: Sequence[Reg]) -> list[Reg]:
     return [*results, line[-1]]
 
 
+def _to_taps(m: int, line: Sequence[Reg]) -> list[Reg]:
+    """The transpose of evaluating a filter."""
+    return [_dot(factors, line) for factors in _filter_matrix(m).T]
+
+
 def _along_both(step: Callable[[int, Sequence[Reg]], list[Reg]], m: int, cells: list[list[Reg]]) -> list[list[Reg]]:
     return [step(m, row) for row in zip(*(step(m, column) for column in zip(*cells)))]
 
@@ -213,15 +233,23 @@ class _Spread(Tuned):
 
 @dataclass(frozen=True)
 class _Collect(Tuned):
-    """[tiles, points * channels] to the convolution's result."""
+    """[tiles, points * channels] to the convolution's result.
+
+    Floats have more operands, for the fallback: the input, and either the filters or their panels and signs.
+    """
 
     m: int
     grid: Shape
     shape: Shape
+    before: Shape
 
     @property
     def label(self) -> str:
         return "winograd_output"
+
+    @property
+    def streamed(self) -> int:
+        return 1
 
     def infer(self, *inputs: Value) -> Type:
         return Type(inputs[0].dtype, self.shape)
@@ -231,26 +259,85 @@ class _Collect(Tuned):
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
         shell, m, side = Shell(self.label, epilogue.operands, context), self.m, self.m + 2
-        k = shell.k
-        finish = Epilogue(shell, epilogue)
-        lanes = context.target.lanes
+        k, finish, lanes = shell.k, Epilogue(shell, epilogue), shell.lanes
         _, height, width, channels = self.shape
+        originals = list(zip(shell.operands, views))[1:]
+
+        def store(image: Dim, top: Dim, left: Dim, channel: Dim, value: Reg, live: Dim) -> None:
+            with k.when((k.value(top) < height) & (k.value(left) < width)):
+                pixel = k.index(sym.flatten([image, top, left], self.shape[:-1]), 0, sym.product(self.shape[:-1]) - 1)
+                finish(pixel, channel, value if value.dtype is F32 else value >> _FRACTION_BITS, live)
+
         for image, down, across in shell.items(self.grid, 8 * side * side * channels):
             tile = shell.operands[0] + views[0].at([sym.flatten([image, down, across], self.grid), 0])
+            top, left = down * m, across * m
             for channel, live in k.tiles(channels, lanes):
                 cells = [
                     [tile.load((i * side + j) * channels + channel, lanes, live) for j in range(side)]
                     for i in range(side)
                 ]
-                for y, row in enumerate(_along_both(_collect, m, cells)):
-                    for x, value in enumerate(row):
-                        top, left = down * m + y, across * m + x
-                        with k.when((k.value(top) < height) & (k.value(left) < width)):
-                            pixel = sym.flatten([image, top, left], self.shape[:-1])
-                            finish(
-                                k.index(pixel, 0, sym.product(self.shape[:-1]) - 1),
-                                channel,
-                                value if value.dtype is F32 else value >> _FRACTION_BITS,
-                                live,
-                            )
+                values = [value for row in _along_both(_collect, m, cells) for value in row]
+                # The test comes before any store, since the epilogue may write over its operands.
+                with k.when(~fallback.any_not_finite(values)) if originals else nullcontext():
+                    for pixel, value in enumerate(values):
+                        store(image, top + pixel // m, left + pixel % m, channel, value, live)
+                if not originals:
+                    continue
+                with k.otherwise():
+                    if len(originals) == 2:
+                        taps = fallback.given_taps(originals[1], channel, lanes, live)
+                    else:
+                        taps = fallback.restored_taps(
+                            originals[1], originals[2], _filter_matrix(m), channel, lanes, live
+                        )
+                    corner = image, top - self.before[0], left - self.before[1]
+                    sums = fallback.convolve_tile(originals[0], taps, corner, m, lanes)
+                    for at in k.range(m * m):
+                        store(image, top + at // m, left + at % m, channel, sums.load(at * lanes, lanes), live)
         return shell.finish(f"tiles of {m} x {m}")
+
+
+@dataclass(frozen=True)
+class _CollectFilters(Tuned):
+    """[points, outputs, channels] to the filters' gradient, [outputs, channels * 9]. The fallback reads x and dy."""
+
+    m: int
+    before: Shape
+
+    @property
+    def label(self) -> str:
+        return "winograd_filter_gradient"
+
+    @property
+    def streamed(self) -> int:
+        return 1
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(F32, (inputs[0].shape[1], 9 * inputs[0].shape[2]))
+
+    def flops(self, views: tuple[ops.View, ...]) -> Dim:
+        return 6 * sym.product(views[0].shape)
+
+    def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
+        shell, side, (_, outputs, channels) = Shell(self.label, epilogue.operands, context), self.m + 2, views[0].shape
+        k, finish, lanes = shell.k, Epilogue(shell, epilogue), shell.lanes
+        (products, view), x, dy = zip(shell.operands, views)
+        taps = k.local(F32, 9 * lanes)
+        for (output,) in shell.items([outputs], 4 * side * side * channels):
+            for channel, live in k.tiles(channels, lanes):
+                points = [products.load(view.at([point, output, channel]), lanes, live) for point in range(side * side)]
+                cells = [points[first : first + side] for first in range(0, side * side, side)]
+                values = [value for row in _along_both(_to_taps, self.m, cells) for value in row]
+                for number, value in enumerate(values):
+                    taps.store(number * lanes, value)
+                with k.when(fallback.any_not_finite(values)):
+                    for tap in k.range(9):
+                        offsets = tap // 3 - self.before[0], tap % 3 - self.before[1]
+                        taps.store(tap * lanes, fallback.correlate(x, dy, offsets, output, channel, lanes, live))
+                # Taps are the slow axis here, and the fast one of the result.
+                for column, count in k.tiles(9 * live, lanes):
+                    wanted = k.iota(lanes) + k.value(column).to(I32)
+                    finish(
+                        output, 9 * channel + column, taps.load(wanted % 9 * lanes + wanted // 9, lanes, count), count
+                    )
+        return shell.finish(f"tiles of {side} x {side}")

@@ -28,7 +28,7 @@ def _resize(x: Value, stretches: Sequence[Stretch], how: Interpolation, scope: o
 def _gradient(dy: Value, space: Shape, stretches: Sequence[Stretch], how: Interpolation, scope: ops.Scope) -> Value:
     dx = ops.widen(dy)
     for axis, (length, stretch) in enumerate(paired(space=space, sizes=stretches), -len(space)):
-        dx = resize_gradient(dx, axis, length, partial(resize, stretches={0: stretch}, how=how, scope=scope))
+        dx = resize_gradient(dx, axis, length, partial(resize, stretches={0: stretch}, how=how, scope=scope), scope)
     return ops.cast(dx, dy.dtype)
 
 

@@ -99,7 +99,7 @@ def _register(names: str, method: Interpolation) -> None:
                 dx = ops.reduce("add", copies, [axis + 1], keepdims=False)
             else:
                 resize_rows = partial(_resize, stretches={0: stretch}, how=how, scope=scope)
-                dx = resizing.resize_gradient(dx, axis, length, resize_rows)
+                dx = resizing.resize_gradient(dx, axis, length, resize_rows, scope)
         return ops.cast(dx, dy.dtype)
 
 
