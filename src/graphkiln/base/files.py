@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import BinaryIO
 
 from graphkiln.base.errors import FileError, OptionError
+from graphkiln.base.overwrites import note_write
 
 
 def local_path(path: object, what: str = "a path") -> str:
@@ -29,6 +30,7 @@ def replace_atomically(path: str | os.PathLike[str]) -> Iterator[str]:
     """Likewise, for a writer that takes a path. It may write into the file there, or replace it."""
     from pathlib import Path  # slow to import, and loading a model never writes
 
+    note_write(local_path(path))
     destination = Path(os.path.realpath(local_path(path)))  # write through a link, not over it
     partial = destination.parent / f".graphkiln-{os.urandom(8).hex()}.partial"
     try:

@@ -9,6 +9,7 @@ from io import BufferedReader
 
 from graphkiln.base.errors import FileError
 from graphkiln.base.files import local_path
+from graphkiln.base.overwrites import note_read
 
 # Enough of a file to tell its kind.
 HEAD_BYTES = 512
@@ -95,6 +96,7 @@ def open_to_read(path: str | os.PathLike[str], pipes: bool = False) -> BufferedR
     if not stat.S_ISREG(mode) and not (pipes and stat.S_ISFIFO(mode)):
         kind = "a pipe" if stat.S_ISFIFO(mode) else "a socket" if stat.S_ISSOCK(mode) else "a device"
         raise OSError(errno.EINVAL, f"it is {kind}, not a regular file")
+    note_read(path)
     file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
     os.set_blocking(file.fileno(), True)
     return file

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from graphkiln.base import limits
 from graphkiln.base.errors import KilnError
 from graphkiln.base.files import local_path
+from graphkiln.base.overwrites import guarding
 
 # A shell leaves the ~ of `--output=~/y.npz`, and some that of `--input x=~/x.npy`.
 _HOME = re.compile(r"(?:^|(?<==))~[\w.-]*(?=/)")
@@ -36,7 +37,7 @@ def _run(arguments: Sequence[str]) -> None:
     from graphkiln.cli.terminal import print_error
 
     try:
-        with limits.needing_memory("finish the command"):
+        with limits.needing_memory("finish the command"), guarding():
             app([_HOME.sub(lambda home: local_path(home[0]), x) for x in arguments], prog_name="graphkiln")
     except KilnError as error:
         print_error(str(error))

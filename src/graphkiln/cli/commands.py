@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.base.errors import OptionError
-from graphkiln.base.files import write_atomically
+from graphkiln.base.files import local_path, write_atomically
+from graphkiln.base.overwrites import announce
 from graphkiln.cli import reports
 from graphkiln.cli.check import check
 from graphkiln.cli.options import AnyModel, AsJson, Inputs, Threads, with_compile_options
@@ -20,7 +20,7 @@ from graphkiln.format.schedule import schedules_to_json
 from graphkiln.runtime.executor import Executor
 from graphkiln.tools.arrays import read_feed, write_arrays
 from graphkiln.tools.bench import benchmark
-from graphkiln.tools.dot import write_dot
+from graphkiln.tools.dot import dot_paths, write_dot
 from graphkiln.tools.models import Options, check_destination, compile_source, open_model
 from graphkiln.tools.pictures import add_pictures, is_picture
 from graphkiln.tools.summary import Tensor, list_temporaries, summarise
@@ -72,7 +72,9 @@ def compile(
     as_json: AsJson = False,
 ) -> None:
     """Compile a model to a .kiln file."""
-    check_destination(output, [source])
+    check_destination(output)
+    if weight_folder:
+        announce(local_path(weight_folder))
     began = time.perf_counter()
     with compile_progress() as progress:
         model = compile_source(source, options, progress)
@@ -99,7 +101,7 @@ def run(
     """Run a model once, on arrays or pictures from files."""
     files = parse_inputs(inputs or [])
     if output:
-        check_destination(output, [path, *(file for _, file in files)])
+        check_destination(output)
     pictures = [(name, file) for name, file in files if is_picture(file)]
     feed = read_feed(file for file in files if file not in pictures)
     with compile_progress() as progress:
@@ -134,7 +136,7 @@ def bench(
 ) -> None:
     """Measure latency, throughput and memory, on given or made-up inputs."""
     if trace:
-        check_destination(trace, [path, *(file for _, file in parse_inputs(inputs or []))])
+        check_destination(trace)
     feed = read_feed(parse_inputs(inputs)) if inputs else None
     with compile_progress() as progress:
         found = benchmark(
@@ -168,8 +170,10 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs, kernels, fusion groups and memory."""
-    if save_schedules and save_schedules.exists() and path.exists() and save_schedules.samefile(path):
-        raise OptionError(f"--save-schedules would overwrite the model {path}")
+    if save_schedules:
+        check_destination(save_schedules)
+    for drawing in dot_paths(dot) if dot else []:
+        announce(local_path(drawing))
     with compile_progress() as progress:
         model = open_model(path, options, progress)
     if save_schedules:

@@ -1,6 +1,5 @@
 """The `plan` command: the memory planner alone."""
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,9 +34,7 @@ def plan(
     if check and output:
         raise OptionError("--check only validates the offsets that the file has. Leave out -o, or --check.")
     for path in filter(None, (output, plot)):
-        check_destination(path, [source])
-    if output and plot and os.path.realpath(output) == os.path.realpath(plot):
-        raise OptionError(f"-o and --plot both name {plot}. Choose two files.")
+        check_destination(path)
     limit = _parse_capacity(capacity or [])
     found = (
         check_buffers(source, capacity=limit) if check else plan_buffers(source, capacity=limit, time_limit=time_limit)

@@ -27,7 +27,7 @@ def report(
     from graphkiln.tools.report import write_report  # no other command needs it
 
     files = parse_inputs(inputs or [])
-    check_destination(output, [path, *(file for _, file in files)])
+    check_destination(output)
     pictures = [(name, file) for name, file in files if is_picture(file)]
     feed = read_feed(file for file in files if file not in pictures) if files else None
     with compile_progress() as progress:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from graphkiln.base.errors import OptionError
+from graphkiln.base.files import local_path
+from graphkiln.base.overwrites import note_read
 from graphkiln.tools.arrays import read_array
 
 T = TypeVar("T")
@@ -61,6 +63,7 @@ def parse_inputs(items: Iterable[str]) -> list[tuple[str | None, Path]]:
     for item in items:
         name, path = _split_at_file(item)
         files.append((name, Path(path)) if name and not os.path.exists(item) else (None, Path(item)))
+        note_read(local_path(files[-1][1]))  # a picture is opened only once the model is compiled
     return files
 
 

@@ -57,7 +57,7 @@ def verify(
         if reproduce.suffix.lower() == ".npz":
             raise OptionError("--reproduce names the model to write, such as small.onnx. Its inputs go beside it.")
         for output in (reproduce, reproduce.with_suffix(".npz")):
-            check_destination(output, [path, *(file for _, file in files)])
+            check_destination(output)
     feed = read_feed(files) if files else None
     with compile_progress() as progress:
         verdict = verify_source(

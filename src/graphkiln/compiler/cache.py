@@ -17,6 +17,7 @@ from pathlib import Path
 
 from graphkiln.base.errors import KilnError, OptionError
 from graphkiln.base.files import cache_folder, local_path, write_atomically
+from graphkiln.base.overwrites import replaceable
 from graphkiln.compiler.keys import NoKeyError, key_of
 from graphkiln.compiler.options import Options
 from graphkiln.format.file import read_package
@@ -46,7 +47,8 @@ class Entry:
         with suppress(OSError, ValueError, KilnError, RecursionError):
             listed = json.loads(self._listing.read_bytes())
             path = self._path(listed if isinstance(listed, list) else [])
-            package = read_package(path)
+            with replaceable():
+                package = read_package(path)
             package.weights.fetch(range(len(package.weights)))  # so that damage shows now
             with suppress(OSError):
                 os.utime(self._listing)

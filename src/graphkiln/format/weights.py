@@ -18,6 +18,7 @@ import numpy as np
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError, OptionError
 from graphkiln.base.files import write_atomically
+from graphkiln.base.overwrites import note_read, replaceable
 from graphkiln.base.reading import HEAD_BYTES, identify, open_to_read
 from graphkiln.base.records import record
 
@@ -88,6 +89,8 @@ class FileWeights(WeightStore):
         self._arrays = dict(self._given)
         if folder is None and any(x.offset is None and x.key not in given for x in places):
             raise FileError(f"{name} has its large weights in a folder. Name it with weight_folder=.")
+        for place in (x for x in places if x.offset is None):  # they are opened on other threads, or never
+            note_read(os.path.join(folder or "", place.key))
 
     def keys(self) -> list[str]:
         return [place.key for place in self._places]
@@ -193,7 +196,7 @@ def next_offset(end: int, size: int) -> int:
 
 def store_weight(folder: str, key: str, weight: Array) -> None:
     """Write the weight, unless a sound copy is there already."""
-    with suppress(OSError, FileError):
+    with suppress(OSError, FileError), replaceable():
         if key_of(_open_weight(os.path.join(folder, key), weight.size).map()) == key:
             return
     with write_atomically(os.path.join(folder, key)) as file:

@@ -22,13 +22,15 @@ _MOST_LINES, _LONGEST_LINE = 8, 120
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
+def dot_paths(folder: Path) -> list[Path]:
+    return [folder / f"{name}.dot" for name in ("main", "init", "checkpoint", "broadcast")]
+
+
 def write_dot(model: Model, folder: Path) -> list[Path]:
     """Write a file for each graph, and give their paths."""
     make_folder(folder)
-    paths = []
-    for diagram in diagrams(model):
-        paths.append(folder / f"{diagram.name}.dot")
-        with write_atomically(paths[-1]) as file:
+    for path, diagram in zip(paths := dot_paths(folder), diagrams(model), strict=True):
+        with write_atomically(path) as file:
             file.write(to_dot(diagram).encode())
     return paths
 

@@ -1,11 +1,13 @@
 """Telling compiled models from source models, and opening either."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphkiln.base.errors import FileError, OptionError
+from graphkiln.base.files import local_path
+from graphkiln.base.overwrites import announce
 from graphkiln.format.file import MAGIC, read_package
 from graphkiln.runtime.model import Model
 
@@ -48,12 +50,9 @@ def open_model(path: Path, options: Options, progress: Progress | None = None) -
     return Model(read_package(path), str(path))
 
 
-def check_destination(path: Path, sources: Iterable[Path]) -> None:
-    """Refuse, before any long work, an output that has no folder or that would replace what is being read."""
-    for source in sources:
-        with suppress(OSError):
-            if path.samefile(source):
-                raise OptionError(f"the output {path} would overwrite {source}. Choose another name.")
+def check_destination(path: Path) -> None:
+    """Refuse, before any long work, an output that has no folder, or that is another of the command's files."""
+    announce(local_path(path))
     with suppress(OSError):  # whatever else is wrong, writing will report it
         if not path.parent.is_dir():
             raise FileError(f"cannot write {path}: there is no folder {path.parent}")

@@ -17,7 +17,7 @@ from graphkiln.frontends.onnx.functions import read_functions, read_opsets, refu
 from graphkiln.frontends.onnx.graphs import Context, import_graph
 from graphkiln.frontends.onnx.names import initializers
 from graphkiln.frontends.onnx.reader import check_whole, read_model
-from graphkiln.frontends.onnx.tensors import element_type, read_tensor
+from graphkiln.frontends.onnx.tensors import element_type, open_external_files, read_tensor
 from graphkiln.frontends.provenance import INPUT
 from graphkiln.frontends.signature import Declared, Signature, bind_inputs, with_advice
 from graphkiln.graph import Graph, Parameter, Value, label_new_nodes
@@ -60,6 +60,7 @@ def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
             outputs[name] = as_tensor(y)
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
     measures = tuple(context.scope.measures)
+    open_external_files(stored.values(), storage)
     graph = Graph(
         parameters,
         tuple(outputs.values()),

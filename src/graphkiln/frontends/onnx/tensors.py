@@ -1,6 +1,8 @@
 """From TensorProto to read-only arrays, none of which refers back to the model."""
 
 import math
+from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, helper
@@ -8,7 +10,7 @@ from onnx import SparseTensorProto, TensorProto, helper
 from graphkiln import ops
 from graphkiln.base import dtypes, limits
 from graphkiln.base.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, DType
-from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.base.errors import FileError, ModelError, UnsupportedError
 from graphkiln.frontends.dry import SMALL, unread
 from graphkiln.frontends.files import Storage, stored_shape
 from graphkiln.frontends.skimming import Skimmed
@@ -113,6 +115,15 @@ def _read_sparse(tensor: SparseTensorProto, storage: Storage) -> Array:
     except (IndexError, ValueError) as error:
         raise ModelError(f"the sparse tensor cannot be filled in: {error}") from None
     return dense
+
+
+def open_external_files(tensors: Iterable[TensorProto | SparseTensorProto], storage: Storage) -> None:
+    """Those of weights that this compilation does not use belong to the model too, so no output may replace them."""
+    for tensor in tensors:
+        for part in (tensor.values, tensor.indices) if isinstance(tensor, SparseTensorProto) else (tensor,):
+            for location in (entry.value for entry in part.external_data if entry.key == "location"):
+                with suppress(ModelError, FileError):
+                    storage.whole(location)
 
 
 def _external_bytes(tensor: TensorProto, needed: int, storage: Storage) -> memoryview:
