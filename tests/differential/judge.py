@@ -189,19 +189,14 @@ def _appeal(case, feed, ours, exact):
     return Verdict("front end", f"{blamed[0]} => {wrong}") if blamed else Verdict("mismatch", wrong)
 
 
-def _is_documented(case, refusal):
-    """docs/onnx.md says that no input may decide a rank, and that a symbol that is 0 does not broadcast with a 1."""
-    is_empty = any(not y.size for results in case.expected for y in results)
-    return "constants=" in refusal or (is_empty and "cannot broadcast" in refusal and "max(" in refusal)
-
-
 def judge(case, ways=COMPILED):
     exact, verdict, accepted = _exact_outputs(case.model.graph), Verdict("agreed"), list(case.expected)
     for way in ways:
         try:
             results = run_interpreted(case) if way == "interpreted" else run_compiled(case, way == "optimised")
         except gk.KilnError as error:
-            return Verdict("documented" if _is_documented(case, str(error)) else "refusal", f"{way}: {error}")
+            # docs/onnx.md says that no input may decide a rank.
+            return Verdict("documented" if "constants=" in str(error) else "refusal", f"{way}: {error}")
         except Exception as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             return Verdict("exception", f"{way}: {error!r} in {place.name}, {place.filename}:{place.lineno}")

@@ -82,7 +82,7 @@ def _divide(a, b, **_):
 
 def _power(a, b):
     if is_float(a.dtype):
-        return is_float(b.dtype) or np.abs(b.astype(F64)).max(initial=0) < 1 << 24
+        return is_float(b.dtype) or np.abs(b.astype(F64)).max(initial=0) < 1 << 53
     exponent = b.astype(F64)
     return np.all((exponent >= 0) & (exponent % 1 == 0) & (np.abs(a.astype(F64)) ** exponent < 1 << 24))
 
@@ -119,8 +119,6 @@ _RULES = {
     # The references start from the lowest finite number.
     "MaxPool": lambda x, **given: _pools(x, **given) and _has_no_minus_infinity(x),
     "GlobalMaxPool": _has_no_minus_infinity,
-    # docs/architecture.md makes this exception.
-    **dict.fromkeys(["Gelu", "GeGLU", "BiasGelu", "FastGelu"], _has_no_minus_infinity),
     "BitCast": lambda x, **_: not is_float(x.dtype) or not np.isnan(x.astype(F64)).any(),
     **dict.fromkeys(["ArgMax", "ArgMin"], lambda x, axis=0, **_: x.shape[axis]),
     "ReduceProd": _product,

@@ -155,7 +155,7 @@ def test_gelu_float32(lanes):
     x = x[np.isfinite(x)]
     error = abs(apply(maths.gelu, x, lanes=lanes) - x * (1 + erf(x / np.sqrt(WIDE(2)))) / 2)
     assert (error <= 2e-7 * np.maximum(1, abs(x))).all()
-    assert (error[x < -6] <= 9e-8).all()
+    assert (error[x < -6] <= 6e-9).all()
 
 
 @every_lane_count
@@ -179,8 +179,9 @@ def test_gelu_tanh(dtype, lanes):
 def test_gelu_limits(function, dtype):
     largest = np.finfo(dtype).max
     got = apply(function, np.array([0, largest, np.inf, np.nan, -largest, -np.inf], dtype))
-    np.testing.assert_array_equal(got[:4], [0, largest, np.inf, np.nan])
-    assert (abs(got[4:]) < 9e-8).all()
+    np.testing.assert_array_equal(got, [0, largest, np.inf, np.nan, 0, np.nan])
+    far = apply(function, np.array([-0.0, -40, -1e10, -largest], dtype))
+    assert not far.any() and np.signbit(far).all()
 
 
 @every_lane_count
@@ -246,7 +247,7 @@ def test_fmod_is_exact(dtype, lanes):
         (maths.sigmoid, 14),
         (maths.tanh, 16),
         (maths.erf, 18),
-        (maths.gelu, 14),
+        (maths.gelu, 16),
         (maths.gelu_tanh, 18),
     ],
 )

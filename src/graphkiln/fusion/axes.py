@@ -6,6 +6,7 @@ from itertools import pairwise
 from itertools import product as combinations
 
 from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F32, F64
 from graphkiln.fusion.access import find_split, halves
 from graphkiln.fusion.nest import Nest, Operand, Store, Term, Terms, prune, rebind
 from graphkiln.symbolic import Dim, Symbol
@@ -81,16 +82,26 @@ def _unroll_short_reduction(nest: Nest) -> Nest:
     terms, copies = Terms(), list[list[int]]()
     for term in nest.terms:
         if term.kind == "reduce":
-            total, *rest = copies[term.args[0]]
-            for part in rest:
-                total = terms.add(Term("apply", term.dtype, term.detail, args=(total, part)))
-            copies.append([total] * count)
+            parts = copies[term.args[0]]
+            copies.append([_written_out(terms, term, parts, nest.is_nonnegative(term.args[0]))] * count)
         else:
             dims = [tuple(sym.substitute(dim, step) for dim in term.dims) for step in steps]
             args = [tuple(copies[arg][n] for arg in term.args) for n in range(count)]
             copies.append([terms.add(replace(term, dims=d, args=a)) for d, a in zip(dims, args)])
     stores = tuple(replace(store, term=copies[store.term][0]) for store in nest.stores)
     return prune(Nest(nest.kept, frozenset(), nest.operands, tuple(terms.items), stores))
+
+
+def _written_out(terms: Terms, reduction: Term, parts: Sequence[int], is_nonnegative: bool) -> int:
+    """The term that combines these parts. A float32 result overflows only if the exact one does."""
+    dtype, combiner = reduction.dtype, reduction.detail
+    if dtype is F32 and len(parts) > 2 and combiner == "add" and not is_nonnegative:
+        return terms.add(Term("sum", F32, args=tuple(parts)))
+    wide = F64 if dtype is F32 and len(parts) > 2 and combiner == "mul" else dtype
+    total, *rest = (part if wide is dtype else terms.add(Term("cast", wide, args=(part,))) for part in parts)
+    for part in rest:
+        total = terms.add(Term("apply", wide, combiner, args=(total, part)))
+    return total if wide is dtype else terms.add(Term("cast", dtype, args=(total,)))
 
 
 def split_reduction(nest: Nest, length: int) -> tuple[Nest, Nest] | None:
@@ -112,22 +123,28 @@ def split_reduction(nest: Nest, length: int) -> tuple[Nest, Nest] | None:
     outer = (piece, *nest.kept)
     slot = sym.flatten([axis.expr for axis in outer], sizes := [sym.extent(axis) for axis in outer])
     partials = {number: len(nest.operands) + n for n, number in enumerate(reductions)}
-    operands = (*nest.operands, *(Operand(nest.terms[number].dtype, sym.product(sizes)) for number in reductions))
+    pieces = tuple(replace(term, dtype=F64) if _has_wide_total(term) else term for term in nest.terms)
+    operands = (*nest.operands, *(Operand(pieces[number].dtype, sym.product(sizes)) for number in reductions))
 
     stores = (*inside, *(Store(operand, slot, number) for number, operand in partials.items()))
     axes = (piece, *(within if axis == long else axis for axis in nest.axes))
     moved = {long: piece.expr * length + within.expr}
-    first = rebind(replace(nest, operands=operands, stores=stores), moved, axes, nest.reduced - {long} | {within})
+    first = replace(nest, operands=operands, terms=pieces, stores=stores)
+    first = rebind(first, moved, axes, nest.reduced - {long} | {within})
 
     terms, numbers = Terms(), list[int]()
     for number, term in enumerate(nest.terms):
         args = tuple(numbers[arg] for arg in term.args)
         if number in partials:
-            args = (terms.add(Term("load", term.dtype, partials[number], (slot,))),)
+            args = (terms.add(Term("load", pieces[number].dtype, partials[number], (slot,))),)
         numbers.append(terms.add(replace(term, args=args)))
     stores = tuple(replace(store, term=numbers[store.term]) for store in nest.stores if store not in inside)
     second = Nest((*nest.kept[:-1], piece, *nest.kept[-1:]), frozenset([piece]), operands, tuple(terms.items), stores)
     return first, prune(second)
+
+
+def _has_wide_total(term: Term) -> bool:
+    return term.kind == "reduce" and term.dtype is F32 and term.detail in ("add", "mul")
 
 
 def longest_reduced(nest: Nest) -> Symbol:

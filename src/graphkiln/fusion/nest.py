@@ -32,10 +32,11 @@ class Term:
     bitcast                                             its operand
     choose                            position, *ends   one for each piece: the first whose end is past the position
     reduce    a combiner                                what it combines, over all the reduced axes
+    sum                                                 a few float32s, to be added with no overflow on the way
     result    (the accumulator of the kernel whose epilogue this is)
     """
 
-    kind: Literal["number", "index", "load", "pick", "apply", "cast", "bitcast", "choose", "reduce", "result"]
+    kind: Literal["number", "index", "load", "pick", "apply", "cast", "bitcast", "choose", "reduce", "sum", "result"]
     dtype: DType
     detail: Any = None
     dims: Shape = ()
@@ -103,7 +104,19 @@ class Nest:
     def cost(self, terms: Iterable[int]) -> int:
         """Roughly the instructions that these terms take."""
         chosen = (self.terms[number] for number in terms)
-        return sum(ops.FUNCTIONS[t.detail].cost if t.kind == "apply" else t.kind != "number" for t in chosen)
+        return sum(_cost(term) for term in chosen)
+
+    def is_nonnegative(self, number: int) -> bool:
+        """Whether a term is plainly never negative. Part of a sum of such terms overflows only if the whole does."""
+        term = self.terms[number]
+        is_square = term.kind == "apply" and term.detail == "mul" and term.args[0] == term.args[1]
+        return is_square or (term.kind == "apply" and term.detail in ("abs", "exp", "exp_nonpositive"))
+
+
+def _cost(term: Term) -> int:
+    if term.kind == "apply":
+        return ops.FUNCTIONS[term.detail].cost
+    return len(term.args) - 1 if term.kind == "sum" else term.kind != "number"
 
 
 class Terms:

@@ -9,6 +9,7 @@ import numpy as np
 from graphkiln.base.dtypes import BOOL, F64
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
+from graphkiln.ops.core import scalar_of
 from graphkiln.ops.elementwise import (
     atan,
     cast,
@@ -62,6 +63,15 @@ def signbit(x: Value) -> Value:
 
 def copysign(size: Value, signed: Value) -> Value:
     return where(signbit(signed), -abs(size), abs(size))
+
+
+def whole_power(x: Value, exponent: Value) -> Value:
+    """A float to an integer power. The sign follows the integer, since a large one turns even as it becomes a float."""
+    real = cast(exponent, x.dtype)
+    if (known := scalar_of(exponent)) is not None and abs(known) <= 1 << 24:
+        return x**real
+    size = abs(x) ** real
+    return where(signbit(x) & equal(exponent & 1, 1), -size, size)
 
 
 def atan2(y: Value, x: Value) -> Value:

@@ -7,11 +7,11 @@ from typing import Literal
 import numpy as np
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL, F32, Array, DType, dtype_of
+from graphkiln.base.dtypes import BOOL, F32, I64, U64, Array, DType, dtype_of
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Op, Type, Value
 from graphkiln.ops.core import apply, normalize_axis
-from graphkiln.ops.elementwise import cast, lift
+from graphkiln.ops.elementwise import cast, lift, remainder
 from graphkiln.ops.views import full, squeeze
 
 # The elementwise function that a reduction repeats.
@@ -75,5 +75,20 @@ def widen(x: Value) -> Value:
 
 def mean(x: Value, axes: Iterable[int] | None = None, keepdims: bool = True) -> Value:
     axes, wide = _axes(axes, x.rank), widen(x)
-    count = lift(sym.product(x.shape[axis] for axis in axes), wide.dtype)
-    return cast(reduce("add", wide, axes, keepdims) / count, x.dtype)
+    count = sym.product(x.shape[axis] for axis in axes)
+    if x.dtype.is_integer:
+        return cast(_integer_mean(x, count, axes, keepdims), x.dtype)
+    return cast(reduce("add", wide, axes, keepdims) / lift(count, wide.dtype), x.dtype)
+
+
+def _integer_mean(x: Value, count: sym.Dim, axes: tuple[int, ...], keepdims: bool) -> Value:
+    """Exact, and rounded toward zero. No sum on the way leaves 64 bits."""
+    wide = cast(x, U64 if x.dtype.kind == "uint" else I64)
+    divisor = lift(count, wide.dtype)
+    if x.dtype.bits < 64:
+        return reduce("add", wide, axes, keepdims) / divisor
+    shares = wide / divisor
+    whole, rest = (reduce("add", part, axes, keepdims) for part in (shares, wide - shares * divisor))
+    whole, rest = whole + rest / divisor, remainder(rest, divisor)
+    # The mean is whole + rest / count, and the two may have opposite signs.
+    return whole - cast((whole > 0) & (rest < 0), wide.dtype) + cast((whole < 0) & (rest > 0), wide.dtype)

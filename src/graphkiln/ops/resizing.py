@@ -12,6 +12,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, F64, I64
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
+from graphkiln.ops.checks import demand
 from graphkiln.ops.core import array_of, normalize_axis, require, scalar_of
 from graphkiln.ops.dynamic import Scope, is_measured
 from graphkiln.ops.elementwise import cast, ceil, clip, equal, floor, lift, maximum, minimum, where
@@ -74,13 +75,18 @@ def stretch_by(length: Dim, scale: Value, scope: Scope) -> Stretch:
     return Stretch(size, scale)
 
 
+def demand_cells(scope: Scope, x: Value, axis: int, size: Dim) -> None:
+    """An empty axis has nothing to interpolate, so it must stay empty."""
+    possible = sym.one_of(sym.at_most(1, x.shape[axis]), sym.equal(size, 0))
+    demand(scope, possible, f"cannot resize the empty axis {axis} of {list(x.shape)}")
+
+
 def resize(x: Value, stretches: Mapping[int, Stretch], how: Interpolation, scope: Scope) -> Value:
     shape = [stretches[axis].size if axis in stretches else n for axis, n in enumerate(x.shape)]
     changed = [axis for axis, stretch in stretches.items() if stretch != Stretch(x.shape[axis])]
     for axis in changed:
         x = require(x, sym.at_most(0, shape[axis]), f"cannot resize to {shape}")
-        possible = sym.one_of(sym.at_most(1, x.shape[axis]), sym.equal(shape[axis], 0))
-        x = require(x, possible, f"cannot resize the empty axis {axis} of {list(x.shape)}")
+        demand_cells(scope, x, axis, shape[axis])
     if 0 in shape or not changed:
         return full(shape, 0, x.dtype) if changed else x
     if x.rank > 3 and min(changed) > 1 and x.rank - 1 in changed and sym.nominal(x.shape[1]) >= _CHANNELS:

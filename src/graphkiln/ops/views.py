@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import accumulate
 
 import numpy as np
@@ -266,19 +266,12 @@ def split(x: Value, axis: int, parts: Sequence[Dim]) -> list[Value]:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's rule. Where sizes cannot be told apart here, `broadcast_to` checks them at entry."""
-    rank, empty = max(map(len, shapes)), any(0 in shape for shape in shapes)
-    result = []
+    rank, result = max(map(len, shapes)), []
     for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
         candidates = _deciding([size for size in column if size != 1] or [1])
         if len(fixed := {size for size in candidates if isinstance(size, int)}) > 1:
             raise ModelError("cannot broadcast " + " with ".join(str(list(shape)) for shape in shapes))
-        size: Dim = fixed.pop() if fixed else candidates[0]
-        for other in [] if isinstance(size, int) else candidates:
-            # The larger is wrong for 0 against 1, which a check refuses. But an empty result keeps no checks.
-            size = sym.maximum(size, other) * (
-                sym.minimum(sym.minimum(size, other), 1) if empty and size != other else 1
-            )
-        result.append(size)
+        result.append(fixed.pop() if fixed else _broadcast_size(frozenset(candidates)))
     return tuple(result)
 
 
@@ -294,6 +287,42 @@ def _deciding(sizes: list[Dim]) -> list[Dim]:
 def _never_one(size: Dim, *margins: Dim) -> bool:
     """Whether `size` cannot be 1 while the margins are all zero or more."""
     return sym.never(size - 1, 1 - size, *margins)
+
+
+@lru_cache(maxsize=1 << 12)
+def _broadcast_size(sizes: frozenset[Dim]) -> Dim:
+    """The largest of some symbolic sizes, times a factor that is 0 if one of them is, since 0 and 1 broadcast to 0.
+
+    The formula depends only on the sizes that first met, so it does not grow as results are broadcast again.
+    """
+    if len(sizes) == 1:
+        return next(iter(sizes))
+    parts = sorted({part for size in sizes for part in _broadcast_parts(size)}, key=str)
+    largest = reduce(sym.maximum, parts)
+    return largest * reduce(sym.minimum, [part for part in parts if _may_empty(part, largest)], 1)
+
+
+def _may_empty(size: Dim, largest: Dim) -> bool:
+    """Unless `size` is surely not 0 while `largest` is 1."""
+    return not sym.nonnegative(size - sym.minimum(largest, 1)) and not _never_one(largest, size, -size)
+
+
+def _broadcast_parts(size: Dim) -> set[Dim]:
+    """The sizes of which `_broadcast_size` made this one, or else the size itself."""
+    if not isinstance(size, sym.Expr):
+        return {size}
+    for factor in (atom for atom in next(iter(size.terms)) if isinstance(atom, sym.Call) and atom.op == "min"):
+        if size % factor.expr == 0 and 1 in (flags := _operands(factor.expr, "min")):
+            parts = _operands(size // factor.expr, "max") | flags - {1}
+            if len(parts) > 1 and size not in parts and _broadcast_size(frozenset(parts)) == size:
+                return parts
+    return {size}
+
+
+def _operands(size: Dim, op: str) -> set[Dim]:
+    """Of a chain of minima or of maxima."""
+    calls = [call for call in sym.calls(size) if call.op == op and call.expr == size]
+    return _operands(calls[0].a, op) | _operands(calls[0].b, op) if calls else {size}
 
 
 def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:

@@ -86,10 +86,10 @@ def sigmoid(x: Reg) -> Reg:
 
 def gelu_tanh(x: Reg) -> Reg:
     """x/2 * (1 + tanh(sqrt(2/pi) * (x + 0.044715 * x**3))), within 2 ulp of x."""
-    # The cubic is about -(bias + 1) * ln(2) at these limits. Clamping x instead of it also takes -inf to -0.
-    x = maximum(x, -10.06 if x.dtype is F32 else -21.16)
+    # The cubic is about -(bias + 1) * ln(2) at these limits. The sigmoid is then exactly zero.
+    near = maximum(x, -10.06 if x.dtype is F32 else -21.16)
     slope = 2 * math.sqrt(2 / math.pi)
-    return x * _sigmoid(x * fma(x * x, slope * 0.044715, slope))
+    return x * _sigmoid(near * fma(near * near, slope * 0.044715, slope))
 
 
 def _sigmoid(x: Reg) -> Reg:

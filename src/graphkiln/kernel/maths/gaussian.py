@@ -9,7 +9,7 @@ import math
 from graphkiln.base.dtypes import F32, F64
 from graphkiln.kernel.maths.coefficients import ERF_NEAR_ZERO, ERFC_ROOT, NORMAL_TAIL_ROOT, SCALED_ERFC
 from graphkiln.kernel.maths.exponential import exp_of_sum
-from graphkiln.kernel.maths.floats import exact_product, join_sign, polynomial, split_sign
+from graphkiln.kernel.maths.floats import bits_of, exact_product, join_sign, polynomial, split_sign
 from graphkiln.kernel.values import Reg, fma, maximum, minimum, select
 
 
@@ -30,20 +30,21 @@ def erf(x: Reg) -> Reg:
 
 
 def gelu(x: Reg) -> Reg:
-    """x * Phi(x), computed as max(x, 0) - |x| * Phi(-|x|).
+    """x * Phi(x), which like the formula is -0 far below zero, and NaN at -inf.
 
-    float32 takes 14 instructions and is within 2e-7 * max(1, |x|). Its negative tail levels off at -8.4e-8 instead
-    of reaching zero. float64 is within 6 ulp.
+    float32 takes 16 instructions and is within 2e-7 * max(1, |x|). float64 is within 6 ulp.
     """
     if x.dtype is F64:
         a = minimum(abs(x), 40)
         factor = a * _scaled_erfc(a * math.sqrt(0.5)) * 0.5
-        return fma(-factor, exp_of_sum(*exact_product(a, a * -0.5)), maximum(x, 0))
-    a = minimum(abs(x), 6)
+        near = fma(-factor, exp_of_sum(*exact_product(a, a * -0.5)), maximum(x, 0))
+        return select(near == 0, x * 0, near)
+    a = abs(x)
     tail = polynomial(a, NORMAL_TAIL_ROOT[F32])
     for _ in range(3):
         tail = tail * tail
-    return fma(-a, tail, maximum(x, 0))
+    tail = select(a < 6, tail, 0)
+    return x * select(bits_of(x) < 0, tail, 1 - tail)
 
 
 def _scaled_erfc(a: Reg) -> Reg:

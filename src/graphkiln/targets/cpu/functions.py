@@ -1,10 +1,11 @@
 """The elementwise functions of `ops`, in the kernel language."""
 
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from graphkiln import kernel
-from graphkiln.base.dtypes import F16, F32
+from graphkiln.base.dtypes import F16, F32, F64, DType
 from graphkiln.kernel import Reg, maths, select
 
 
@@ -89,6 +90,15 @@ _FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "gelu": maths.gelu,
     "gelu_tanh": maths.gelu_tanh,
 }
+
+
+def without_overflow(add_up: Callable[[Sequence[Reg]], Reg], parts: Sequence[Reg], dtype: DType) -> Reg:
+    """A sum of a few float32s, as a `dtype`. In the rare case that it is not finite, it is redone in float64."""
+    k, quick = parts[0].k, add_up(parts)
+    total = k.variable(quick.to(dtype))
+    with k.when(k.fold(operator.or_, ~(abs(quick) < math.inf))):
+        total.value = select(abs(quick) < math.inf, total.value, add_up([x.to(F64) for x in parts]).to(dtype))
+    return total.value
 
 
 def compute(function: str, *operands: Reg) -> Reg:

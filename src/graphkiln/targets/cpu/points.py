@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from graphkiln.kernel.codecs import convert
 from graphkiln.ops.elementwise import DIVISION_BY_ZERO
 from graphkiln.ops.movement import OUT_OF_RANGE
 from graphkiln.symbolic import Dim, Symbol
-from graphkiln.targets.cpu.functions import compute
+from graphkiln.targets.cpu.functions import compute, without_overflow
 
 # Elements that lie within this many vectors are loaded together and shuffled. Further apart, they are gathered.
 _SHUFFLE_SPAN = 4
@@ -103,6 +104,8 @@ class Point:
                 index = select(args[0] < 0, args[0] + size, args[0])
                 self._require((index >= 0) & (index < size), OUT_OF_RANGE)
                 return index
+            case "sum":
+                return without_overflow(partial(reduce, Reg.__add__), args, term.dtype)
             case "apply":
                 if term.detail in ("div", "rem") and term.dtype.is_integer:
                     self._require(args[1] != 0, DIVISION_BY_ZERO)

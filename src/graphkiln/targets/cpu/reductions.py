@@ -16,7 +16,7 @@ from graphkiln.kernel import Pointer, Reg, select
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Symbol
 from graphkiln.targets.cpu import staging
-from graphkiln.targets.cpu.functions import compute
+from graphkiln.targets.cpu.functions import compute, without_overflow
 from graphkiln.targets.cpu.points import Point, along
 from graphkiln.targets.cpu.shell import Context, Shell, block, vectors
 from graphkiln.targets.cpu.target import Target
@@ -71,6 +71,20 @@ def _addend(term: Term, value: Reg) -> Reg:
     if term.detail == "mul":
         return value.to(_total_type(term))
     return value.to(F32) if term.dtype.is_float and term.dtype.bits < 32 else value
+
+
+def _combine(nest: Nest, term: Term, addends: Sequence[Reg], lanes: int) -> Reg:
+    """A few addends, combined as a tree into one of at most `lanes` lanes, in the type of the total."""
+
+    def tree(parts: Sequence[Reg]) -> Reg:
+        while len(parts) > 1:
+            parts = [compute(term.detail, a, b) for a, b in zip(parts[::2], parts[1::2])]
+        return parts[0].k.fold(partial(compute, term.detail), parts[0], lanes)
+
+    adds = term.detail == "add" and addends[0].dtype is F32 and len(addends) * addends[0].lanes > lanes
+    if adds and not nest.is_nonnegative(term.args[0]):
+        return without_overflow(tree, addends, F64)
+    return tree(addends).to(_total_type(term))
 
 
 def _reduced_loops(point: Point, axes: Sequence[Symbol]) -> Iterator[Point]:
@@ -164,8 +178,7 @@ def _row_pass(point: Point, one: _Pass, filled: dict[int, tuple[Pointer, Dim]], 
                 part = _addend(term, k.value(here.value(term.args[0]), lanes=width))
                 if count != width:
                     part = select(k.first_lanes(count, width), part, ops.identity(term.detail, term.dtype))
-                part = k.fold(partial(compute, term.detail), part, lanes)
-                totals[number].value = compute(term.detail, totals[number].value, part.to(_total_type(term)))
+                totals[number].value = compute(term.detail, totals[number].value, _combine(nest, term, [part], lanes))
             for number, place in filled.items():
                 here.store(*place, here.value(number))
             here.write(one.stores)
@@ -232,9 +245,8 @@ def _add_rows(rows: list[Point], one: _Pass, totals: dict[int, Pointer], slot: D
     for number in one.reductions:
         term = rows[0].nest.terms[number]
         parts = [_addend(term, row.value(term.args[0])) for row in rows]
-        while len(parts) > 1:
-            parts = [compute(term.detail, a, b) for a, b in zip(parts[::2], parts[1::2])]
-        total = compute(term.detail, rows[0].load(totals[number], slot), parts[0].to(totals[number].dtype))
+        part = _combine(rows[0].nest, term, parts, max(x.lanes for x in parts))
+        total = compute(term.detail, rows[0].load(totals[number], slot), part)
         rows[0].store(totals[number], slot, total)
     for row in rows:
         row.write(one.stores)

@@ -11,7 +11,7 @@ from graphkiln.base.dtypes import F8E4M3FNUZ, F8E5M2FNUZ, F8E8M0, F64, I64, DTyp
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops.arithmetic import sign
+from graphkiln.ops.arithmetic import sign, whole_power
 from graphkiln.ops.quantisation import saturating_cast
 
 RoundMode: TypeAlias = Literal["up", "down", "nearest"]
@@ -109,7 +109,9 @@ def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> V
 def power(x: Value, exponent: Value) -> Value:
     if x.dtype is exponent.dtype:
         return x**exponent
-    if x.dtype.is_integer and exponent.dtype.is_integer:
+    if x.dtype.is_float and exponent.dtype.is_integer:
+        return whole_power(x, exponent)
+    if exponent.dtype.is_integer:
         common = I64
     else:
         common = F64 if exponent.dtype is F64 else as_float(x).dtype

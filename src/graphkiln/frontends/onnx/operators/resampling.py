@@ -38,7 +38,10 @@ def _keeping_aspect(lengths: Shape, sizes: Shape, larger: bool, scope: ops.Scope
         first = a[0] * b[1] > b[0] * a[1] if larger else a[0] * b[1] < b[0] * a[1]
         return ops.where(first, a[0], b[0]), ops.where(first, a[1], b[1])
 
-    top, bottom = functools.reduce(choose, [(ops.lift(s, F64), ops.lift(n, F64)) for s, n in zip(sizes, lengths)])
+    # An empty axis that stays empty has a ratio of 1, as in ONNX Runtime.
+    empty = [1 - sym.minimum(n, 1) for n in lengths]
+    ratios = [(ops.lift(s + e, F64), ops.lift(n + e, F64)) for s, n, e in zip(sizes, lengths, empty)]
+    top, bottom = functools.reduce(choose, ratios)
     rounded = ops.cast(ops.cast(ops.sizes(lengths), F64) * top / bottom + 0.5, I64)
     return [Stretch(size, (top, bottom)) for size in scope.measure(rounded)]
 
@@ -72,6 +75,8 @@ def resize(
             raise ModelError(f"`sizes` must have {len(chosen)} elements, not {len(sizes)}")
         if scales is not None:
             x = ops.require(x, sym.equal(scales.size, 0), "it cannot have both `scales` and `sizes`")
+        for axis, size in zip(chosen, sizes):
+            resizing.demand_cells(scope, x, axis, size)
         stretches = [Stretch(size) for size in sizes]
         if keep_aspect_ratio_policy != "stretch":
             stretches = _keeping_aspect(lengths, sizes, keep_aspect_ratio_policy == "not_smaller", scope)

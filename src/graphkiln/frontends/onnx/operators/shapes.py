@@ -13,7 +13,7 @@ from graphkiln.frontends.onnx.registry import Floats, Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
 from graphkiln.ops import arranging
-from graphkiln.ops.dynamic import LARGEST, NotKnownError, is_measured
+from graphkiln.ops.dynamic import LARGEST, NotKnownError
 from graphkiln.symbolic import Dim, Expr, Shape
 
 
@@ -102,8 +102,26 @@ def reshape(x: Value, shape: Value, *, allowzero: int = 0, scope: ops.Scope) -> 
             ops.where(ops.equal(n, 0), old, n) if isinstance(n, Value) else old if n == 0 else n
             for n, old in zip(asked, olds)
         ]
+        asked = _with_copies(x, asked)
     known = [n for n in asked if not isinstance(n, Value)]
     return ops.reshape(x, known) if len(known) == len(asked) else _reshape_by_data(x, asked, scope)
+
+
+def _with_copies(x: Value, asked: Sequence[Dim | Value]) -> list[Dim | Value]:
+    """Let a size that came from another tensor's shape copy that of `x` in the runs where it is 0.
+
+    Where that would give elements to an empty tensor, the 0 stands, as exporters intend. So does a size that is made
+    of the symbols of `x`, whose formula must stay plain for the reshape to cost nothing.
+    """
+    own, copied = sym.symbols(*x.shape), list(asked)
+    for axis, (n, old) in enumerate(zip(asked, x.shape)):
+        if isinstance(n, Expr) and not n.free <= own and sym.nonnegative(n):
+            copied[axis] = n + old * (1 - sym.minimum(n, 1))
+    sizes = [n for n in copied if not isinstance(n, Value)]
+    if len(sizes) < len(asked) or -1 in sizes or sizes == list(asked):
+        return copied
+    overfull = sym.minimum(sym.product(sym.minimum(n, 1) for n in sizes), 1 - sym.minimum(x.size, 1))
+    return [new if new == n else new + (n - new) * overfull for n, new in zip(asked, sizes)]
 
 
 def _reshape_by_data(x: Value, asked: Sequence[Dim | Value], scope: ops.Scope) -> Value:
@@ -146,10 +164,7 @@ def transpose(x: Value, *, perm: Ints | None = None) -> Value:
 
 @onnx_op("Expand")
 def expand(x: Value, shape: Shape) -> Value:
-    result, problem = list(ops.broadcast_shapes(x.shape, shape)), f"cannot expand {list(x.shape)} to {list(shape)}"
-    for back, (have, asked) in enumerate(zip(reversed(x.shape), reversed(shape)), 1):
-        if have != asked and isinstance(have, Expr) and isinstance(asked, Expr) and is_measured(have, asked):
-            result[-back] *= sym.minimum(sym.minimum(have, asked), 1)  # 0 and 1 broadcast to the smaller
+    result, problem = ops.broadcast_shapes(x.shape, shape), f"cannot expand {list(x.shape)} to {list(shape)}"
     for asked, size in zip(reversed(shape), reversed(result)):
         x = ops.require(x, sym.one_of(sym.equal(asked, size), sym.equal(asked, 1)), problem)
     return ops.broadcast_to(x, result)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from graphkiln import ops
 from graphkiln.base.dtypes import BOOL, DType
-from graphkiln.frontends.torch.operators.operands import aten, common_type, pointwise, scaled, typed
+from graphkiln.frontends.torch.operators.operands import aten, common_type, pointwise, scaled, typed, working_type
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
 from graphkiln.ops import arithmetic, special
@@ -149,6 +149,15 @@ def power(x: Value, exponent: Value) -> Value:
     if n in (-0.5, -1, -2):
         return 1 / power(x, -exponent)
     return ops.sqrt(x) if n == 0.5 else x**exponent
+
+
+@aten("pow.Tensor_Scalar")
+def power_of_number(x: Value, exponent: Operand, *, result: DType) -> Value:
+    """An odd integer stays odd, however large it is."""
+    x = typed(x, working_type(result))
+    if result.is_float and isinstance(exponent, int) and abs(exponent) > 1 << 24:
+        return ops.cast(arithmetic.whole_power(x, ops.lift(exponent)), result)
+    return ops.cast(power(x, typed(exponent, x.dtype)), result)
 
 
 @pointwise("sign sgn prims.sign")
