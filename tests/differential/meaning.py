@@ -168,9 +168,9 @@ def without_rounding(graph, feed, opset):
     def unrounded_step(step, node, arrays, opset):
         op, given = node.op_type, [wide(x) for x in arrays]
         stored = [x if x is None else x.astype(declared.get(name, x.dtype)) for name, x in zip(node.input, arrays)]
-        if op in ("BitCast", "IsInf", "DequantizeLinear"):
+        if op in ("BitCast", "IsInf", "QuantizeLinear", "DequantizeLinear"):
             given = stored
-        elif op in ("CastLike", "QuantizeLinear"):
+        elif op == "CastLike":
             given[1:] = stored[1:]
         results = step(node, given, opset)
         if op in ("Cast", "CastLike") and results[0].dtype in (F16, BF16):

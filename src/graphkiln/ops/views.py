@@ -299,7 +299,7 @@ def _broadcast_size(sizes: frozenset[Dim]) -> Dim:
         return next(iter(sizes))
     parts = sorted({part for size in sizes for part in _broadcast_parts(size)}, key=str)
     largest = reduce(sym.maximum, parts)
-    return largest * reduce(sym.minimum, [part for part in parts if _may_empty(part, largest)], 1)
+    return largest * reduce(sym.minimum, [1, *(part for part in parts if _may_empty(part, largest))])
 
 
 def _may_empty(size: Dim, largest: Dim) -> bool:

@@ -27,5 +27,5 @@ def _is_cast(node: NodeProto) -> bool:
 def _widened_operand(node: NodeProto, makers: Mapping[str, NodeProto]) -> str | None:
     for maker in (makers[name] for name in reads(node) if name in makers and not _is_cast(node)):
         if _is_cast(maker) and any(x.name == "to" and x.i == TensorProto.FLOAT for x in maker.attribute):
-            return maker.input[0]
+            return str(maker.input[0])
     return None

@@ -61,7 +61,9 @@ def quantize_linear(
     if dtype not in _CODES:
         raise ModelError(f"it cannot quantise to {dtype}")
     real = _float_type(precision, {I32: F64, F8E8M0: F32}.get(scale.dtype, scale.dtype))
-    steps = ops.cast(x, real) / spread(ops.cast(scale, real), x, axis, block_size)
+    # The standard names the type of this division, so a 16-bit one rounds.
+    x, scale = (ops.convert(ops.rounded(operand), real) for operand in (x, scale))
+    steps = ops.rounded(x / spread(scale, x, axis, block_size))
     return quantise(steps, _zero_point(zero, dtype, x, axis, block_size), dtype, bool(saturate))
 
 
