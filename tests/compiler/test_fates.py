@@ -115,6 +115,12 @@ def test_mindir():
     assert all(x.fate == "given" and x.steps for x in sources(model).values() if x.operator == "weight")
 
 
+def test_a_loop_is_credited_to_its_call_and_not_to_the_nodes_near_it():
+    model = gk.compile(Path(__file__).parents[1] / "frontends/mindir/fixtures/while_loop/model.mindir")
+    working = [x for x in sources(model).values() if x.fate == "computed"]
+    assert {x.operator for x in working} == {"call", "Less", "Switch", "Add", "MatMul", "BiasAdd", "Tanh"}
+
+
 def test_the_builder():
     g = gk.Graph()
     x = g.input("x", "float32", (4, 8))

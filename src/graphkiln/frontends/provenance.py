@@ -49,8 +49,11 @@ class Provenance:
     ) -> None:
         """`tensors` has each result by its name. A sequence or a complex tensor is several values."""
         reads, results = list(reads), {tensor: list(values) for tensor, values in tensors.items()}
-        stored = {_stored(x) for values in results.values() for x in values}
-        computed = {x for x in stored if not isinstance(x.op, ops.Constant | ops.Sizes)}
+        made = {x for values in results.values() for x in values}
+        computed = {x for x in map(_stored, made) if not _is_known(x)}
+        if made and made.issubset(reads):
+            # It picks from its operands, as from a tuple, and so does not need the others.
+            reads = [x for x in reads if x in made or _is_known(_stored(x))]
         role: SourceRole = "work" if computed - {*map(_stored, reads)} else "view" if computed else "folded"
         self._add(name, operator, role, reads, results, mark)
 
@@ -91,6 +94,10 @@ class Provenance:
             Source(*key, roles.get(key, "dead"), frozenset(reads[key]), frozenset(parts[key])) for key in numbers
         )
         return replace(graph, sources=tuple(sources))
+
+
+def _is_known(x: Value) -> bool:
+    return isinstance(x.op, ops.Constant | ops.Sizes)
 
 
 def _stored(x: Value) -> Value:

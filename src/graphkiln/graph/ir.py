@@ -288,10 +288,17 @@ def walk(values: Iterable[Value], stop: Callable[[Node], bool] = lambda node: Fa
 
 
 def label_new_nodes(values: Iterable[Value], origin: str, nested: bool = False) -> None:
-    """Give an origin to the nodes behind `values` that have none yet, and with `nested` to those in their regions."""
+    """Give an origin to the nodes behind `values` that have none yet, and with `nested` to those in their regions.
+
+    A region's inputs are left for the branch or loop that it belongs to, which may have to copy them.
+    """
     for node in list(walk(values, stop=lambda node: node.origin is not None)):
+        if isinstance(node.op, Parameter) and node.op.name.startswith("%"):
+            continue
         node.origin = origin
         for region in node.op.regions if nested else ():
+            for x in region.inputs:
+                x.node.origin = origin
             label_new_nodes([*region.measures, *region.outputs], origin, nested)
 
 

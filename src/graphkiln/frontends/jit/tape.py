@@ -72,7 +72,7 @@ class Recording:
         for step in self.steps:
             mark, slots = provenance.mark(), list[Any]()
             results = _run(step.label, step.rule, step.arguments, values.__getitem__, sizes, provenance)
-            label_new_nodes(_each(results), step.label)
+            label_new_nodes(_each(results), step.label, nested=True)
             _map(slots.append, list(step.arguments.values()))
             operands = [values[x] for x in slots if isinstance(x, Slot)]
             provenance.add(step.label, step.operator, operands, {step.label: _each(results)}, mark)

@@ -34,11 +34,14 @@ class Place:
     stack: tuple[str, ...] = ()
     headers: frozenset[str] = frozenset()
     members: frozenset[str] = frozenset()
+    # The node that makes the call. The branches and loops that come of it are called after that.
+    caller: str = "main"
 
 
 def call(machine: Machine, function: Function, place: Place) -> Any:
+    label = _labeller(machine, place.caller)
     if isinstance(function, Choice):
-        return flow.branch(machine, function, partial(call, place=place))
+        return label(flow.branch(machine, function, partial(call, place=place)))
     name = function.function
     if place.headers and (name in place.headers or name not in place.members):
         return function
@@ -53,7 +56,23 @@ def call(machine: Machine, function: Function, place: Place) -> Any:
     if not (members := machine.program.cycle(name, place.headers)):
         return _run(machine, function, inner)
     inner = replace(inner, headers=place.headers | {name}, members=frozenset(members))
-    return call(machine, flow.loop(machine, function, partial(_run, place=inner)), place)
+    return call(machine, label(flow.loop(machine, function, partial(_run, place=inner))), place)
+
+
+def _labeller(machine: Machine, origin: str) -> Callable[[Any], Any]:
+    """A function that passes a result through, and gives this origin to the nodes that have been made since now."""
+    before, measured = machine.variables, len(machine.scope.measures)
+
+    def label(result: Any) -> Any:
+        changed = () if machine.variables is before else machine.variables.values()
+        label_new_nodes([*_tensors(result), *changed, *machine.scope.measures[measured:]], origin, nested=True)
+        return result
+
+    return label
+
+
+def _tensors(tree: Any) -> list[Value]:
+    return [x for x in leaves(tree).values() if isinstance(x, Value)]
 
 
 def _run(machine: Machine, function: Partial, place: Place) -> Any:
@@ -67,13 +86,12 @@ def _run(machine: Machine, function: Partial, place: Place) -> Any:
         return start if isinstance(x, Token) and x.variables is None else x
 
     def evaluate(node: Node, place: Place) -> Any:
-        before, measured, overwritten = machine.variables, len(machine.scope.measures), len(machine.overwritten)
-        mark = machine.provenance.mark()
+        label, mark, overwritten = _labeller(machine, node.origin), machine.provenance.mark(), len(machine.overwritten)
         with within(node.place):
             limits.count_node()
             inputs = [look_up(name) for name in node.inputs]
             if node.operator is None:
-                result = call(machine, _partial(machine, *inputs), place)
+                result = call(machine, _partial(machine, *inputs), replace(place, caller=node.origin))
                 if lost := set(machine.overwritten[overwritten:]):
                     values.update({name: Stale() for name, x in values.items() if isinstance(x, Value) and x in lost})
             elif node.operator in STRUCTURAL:
@@ -81,12 +99,9 @@ def _run(machine: Machine, function: Partial, place: Place) -> Any:
             else:
                 work = partial(translate, machine, node, inputs, partial(_assign, machine, body, values, node))
                 result = machine.attempt(node, machine.scope, work) if machine.attempt else work()
-        made = [x for x in leaves(result).values() if isinstance(x, Value)]
-        changed = () if machine.variables is before else machine.variables.values()
-        label_new_nodes([*made, *changed, *machine.scope.measures[measured:]], node.origin)
         operands = machine.tensors_in(tuple(inputs))
-        machine.provenance.add(node.origin, node.operator or "call", operands, {node.name: made}, mark)
-        return result
+        machine.provenance.add(node.origin, node.operator or "call", operands, {node.name: _tensors(result)}, mark)
+        return label(result)
 
     tail, later = body.tail
     for node in body.nodes.values():

@@ -81,12 +81,18 @@ def interpret(module: fx.GraphModule, arguments: Sequence[Any], context: Context
         values[node] = result
         operands = tensors_of([values[x] for x in node.all_input_nodes])
         kind = "get_attr" if node.op == "get_attr" else name_of(node)
-        context.provenance.add(origin, kind, operands, {node.name: tensors_of(result)}, mark)
+        context.provenance.add(origin, kind, operands, _by_name(node.name, result), mark)
         if context.observe and not context.path:
             tensors = {node.name: result} if isinstance(result, Value) else {}
             context.observe(SourceNode(node.name, name_of(node), tuple(x.name for x in node.all_input_nodes), tensors))
     outputs = fx.node.map_arg(module.graph.output_node().args[0], values.__getitem__)
     return list(outputs) if isinstance(outputs, list | tuple) else [outputs]
+
+
+def _by_name(name: str, result: Any) -> dict[str, list[Value]]:
+    if isinstance(result, list | tuple):
+        return {f"{name}[{number}]": tensors_of(x) for number, x in enumerate(result)}
+    return {name: tensors_of(result)}
 
 
 def _note_placeholder(node: fx.Node, tensors: Sequence[Value], provenance: Provenance) -> None:

@@ -21,10 +21,11 @@ class DetailsView {
     const { chosen, source } = state;
     // The button that had the focus is about to go.
     if (this.panel.contains(document.activeElement)) this.panel.focus({ preventScroll: true });
-    const parts = chosen ? this.about(chosen) : source ? [title(null, "No kernel"), aboutSource(source)] : this.overview();
-    fill(this.panel, parts).classList.toggle("open", Boolean(chosen ?? source));
+    const parts = chosen ? this.about(chosen) : source && [title(null, "No kernel"), aboutSource(source)];
+    fill(this.panel, parts ?? this.overview()).classList.toggle("open", Boolean(parts));
     this.panel.scrollTop = 0;
-    fill($("#announcement"), source && `${source.name}: ${FATES[source.fate][0]}. `, chosen && `Kernel ${nameOf(chosen)}`);
+    const fate = source && `${source.name}: ${FATES[source.fate][0]}. `;
+    fill($("#announcement"), fate, chosen && `Kernel ${nameOf(chosen)}`);
   }
 
   overview() {
@@ -60,7 +61,7 @@ class DetailsView {
       listing("Weights", kernel.weights, pair),
       listing("Writes", kernel.outputs, tensor),
       listing("Buffers", buffers, (buffer) => aboutBuffer(buffer, kernel)),
-      peaks.map((pool) => listing(`Alive at the peak${inPool(pool)}, ${bytes(pool.peak.amount)}`, pool.peak.alive, aliveLine)),
+      peaks.map((pool) => listing(`Alive at the peak${inPool(pool)}`, pool.peak.alive, aliveLine)),
       listing("Comes after", [...kernel.before], (other) => chip(other), "span"),
       listing("Comes before", [...kernel.after], (other) => chip(other), "span"),
       listing("Also uses", kernel.uses, line),
@@ -85,8 +86,9 @@ function title(badge, words) {
 function verdictOn({ bound, flops, bytes: moved, ofPeak, ofBandwidth }) {
   if (typeof flops !== "number" || typeof moved !== "number") return "What bounds it depends on sizes from data.";
   if (!flops && !moved) return "It does no arithmetic and moves no data.";
-  const work = flops && moved ? `${digits(flops / moved)} FLOP for each byte` : flops ? "only arithmetic" : "no arithmetic";
-  if (!bound) return `It does ${work}. Whether arithmetic or memory bounds it depends on this machine's limits, which were not measured.`;
+  const work = flops ? `${digits(flops / (moved || 1))} FLOP for each byte` : "no arithmetic";
+  const unknown = "Whether arithmetic or memory bounds it depends on this machine's limits, which were not measured.";
+  if (!bound) return `It does ${work}. ${unknown}`;
   return [
     element("b", `Bound by ${bound}:`),
     ` it does ${work}.`,
@@ -99,13 +101,14 @@ function figuresOf(kernel) {
   const measured = kernel.ms !== undefined;
   const time = measured ? `${duration(kernel.ms)} · ${percent(kernel.share)}` : "did not run";
   const repeated = kernel.launches > 1;
+  const speed = kernel.ofPeak === null ? "Rate" : `${percent(kernel.ofPeak)} of peak`;
   const traffic = kernel.ofBandwidth === null ? "Traffic" : `${percent(kernel.ofBandwidth)} of bandwidth`;
   const figures = [
     profile && [repeated ? `Time of ${whole(kernel.launches)} launches` : "Time", time],
     measured && ["A thread waits", duration(kernel.waitingMs)],
     [repeated ? "Arithmetic of each" : "Arithmetic", flops(kernel.flops)],
     [repeated ? "Each moves" : "Moves", bytes(kernel.bytes)],
-    measured && [kernel.ofPeak === null ? "Rate" : `${percent(kernel.ofPeak)} of peak`, `${rate(kernel.gflops)} GFLOP/s`],
+    measured && [speed, `${rate(kernel.gflops)} GFLOP/s`],
     measured && [traffic, `${rate(kernel.gigabytes)} GB/s`],
     data.streams > 1 && ["Stream", kernel.stream],
   ];
@@ -114,10 +117,10 @@ function figuresOf(kernel) {
 
 function aboutBuffer(buffer, kernel) {
   const written = kernel.writes.includes(buffer);
-  const place = buffer.offset === undefined ? "" : ` at ${whole(buffer.offset)}`;
+  const place = (buffer.offset === undefined ? "" : ` at ${whole(buffer.offset)}`) + inPool(buffer.pool);
   const life = buffer.spans.length ? `, kernels ${buffer.spans[0][0]} to ${buffer.spans.at(-1)[1] - 1}` : "";
   return [
     element("div.mono", swatch(written ? "chosen" : "read"), titleOf(buffer)),
-    element("div.soft", `${bytes(buffer.size)}${place}${inPool(buffer.pool)}${life}`, buffer.note && `; ${buffer.note}`),
+    element("div.soft", `${bytes(buffer.size)}${place}${life}`, buffer.note && `; ${buffer.note}`),
   ];
 }

@@ -79,7 +79,7 @@ class GraphView extends Surface {
 
   /** A graph has empty corners. If no vertex is in sight, go the shortest way to one, and sideways if that will do. */
   keepInSight() {
-    const way = (start, length, room) => clamp(start, Math.min(8, room - length - 8), Math.max(room - length - 8, 8)) - start;
+    const way = (at, size, room) => clamp(at, Math.min(8, room - size - 8), Math.max(room - size - 8, 8)) - at;
     let best = { dx: 0, dy: 0, cost: Infinity };
     for (const { x, y, width, height } of this.vertices) {
       const dx = way(this.left + (x - width / 2) * this.scale, width * this.scale, this.width);

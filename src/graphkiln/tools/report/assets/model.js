@@ -23,7 +23,8 @@ for (const source of sources) {
   source.kernels = source.steps.map((step) => kernels[step]).filter(Boolean);
   source.works = ["computed", "merged"].includes(source.fate);
   for (const kernel of source.kernels) (source.works ? kernel.sources : kernel.uses).push(source);
-  for (const [name, buffer] of source.works ? source.tensors : []) entry(tensorsHeld, buffer, () => new Set()).add(name);
+  if (!source.works) continue;
+  for (const [name, buffer] of source.tensors) entry(tensorsHeld, buffer, () => new Set()).add(name);
 }
 /** What a buffer holds, by the source's names if it has any. */
 const tensorIn = (buffer) => [...(tensorsHeld.get(buffer) ?? [buffer])].slice(0, 4).join(", ");
@@ -80,5 +81,6 @@ function describe(kernel) {
   const nodes = kernel.sources.slice(0, 5).map(({ operator, name }) => `${operator} ${shorten(name, 100)}`);
   const more = kernel.sources.length - nodes.length;
   const time = kernel.ms === undefined ? null : `${duration(kernel.ms)}, ${percent(kernel.share)} of all kernels`;
-  return [nameOf(kernel), time, kernel.bound && `bound by ${kernel.bound}`, ...nodes, more > 0 && `and ${count(more, "more node")}`];
+  const bound = kernel.bound && `bound by ${kernel.bound}`;
+  return [nameOf(kernel), time, bound, ...nodes, more > 0 && `and ${count(more, "more node")}`];
 }

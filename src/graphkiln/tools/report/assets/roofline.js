@@ -61,7 +61,9 @@ class RooflineView extends Surface {
     const start = Math.max(10 ** this.across[0], 10 ** this.up[0] / bandwidth);
     const slope = [start, this.peak / bandwidth].map((intensity) => [x(intensity), y(intensity * bandwidth)]);
     if (profile.bandwidth) stroke(pen, slope, "ink", 1.5);
-    for (const [, peak] of peaks) stroke(pen, [[Math.max(x(peak / bandwidth), left), y(peak)], [right, y(peak)]], "ink", 1.5);
+    for (const [, peak] of peaks) {
+      stroke(pen, [Math.max(x(peak / bandwidth), left), right].map((end) => [end, y(peak)]), "ink", 1.5);
+    }
 
     for (const dot of this.dots) {
       Object.assign(dot, { x: x(dot.intensity), y: y(dot.kernel.gflops) });

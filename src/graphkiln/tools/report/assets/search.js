@@ -16,10 +16,13 @@ function findMatches(words) {
   const numbered = kernels.filter((kernel) => `#${kernel.step}` === words);
   return [
     ...numbered.map((kernel) => ({ kernel })),
-    ...found.sort((a, b) => exact(b) - exact(a)).map((source) => ({ source, kernel: source.kernels[0] })),
+    ...found.sort((a, b) => exact(b) - exact(a)).map((source) => ({ source, kernel: busiest(source.kernels) })),
     ...others.map((kernel) => ({ kernel })),
   ];
 }
+
+/** Of a convolution's kernels, say, the one that does the products and not the one that pads. */
+const busiest = (some) => some.reduce((best, kernel) => (kernel.flops > best.flops ? kernel : best), some[0]);
 
 class SearchView {
   found = [];

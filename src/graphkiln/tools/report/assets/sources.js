@@ -6,7 +6,7 @@ const FATES = {
   merged: ["merged", "It was merged with other nodes, or with one that does the same. Its work is done by"],
   view: ["a view", "It is a view: it moves no data and needs no kernel, since its operand is read where it lies."],
   folded: ["folded", "It was folded: its result is known at compile time, or follows from the sizes of the inputs."],
-  removed: ["removed", "It was removed: it leaves its operand as it is, or the optimised graph has no use for its values."],
+  removed: ["removed", "It was removed: it changes nothing, or the optimised graph has no use for its values."],
   dead: ["dead", "It is dead: no output depends on it, so it was dropped."],
 };
 
@@ -32,7 +32,7 @@ function aboutSource(source) {
   return element(
     "section.found",
     element("div.pair", element("b.mono", source.name), element("span.soft", source.operator)),
-    source.tensors.map(place),
+    source.tensors.filter(([name, buffer]) => name !== source.name || (buffer && buffer !== name)).map(place),
     element("p", FATES[source.fate][1], !source.works && chips.length > 0 && " It serves"),
     element("div", chips),
   );

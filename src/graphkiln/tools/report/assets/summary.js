@@ -31,14 +31,15 @@ function notices() {
   const unmeasured = profile && (profile.bandwidth === null || profile.peaks.some(([, peak]) => peak === null));
   const stalled = () => most(profile.launches, ([, , end]) => end / 1e6) > 1.5 * sum(kernels, costOf);
   const isBusy = profile && (stalled() || profile.latency.p50_ms > 2 * profile.latency.min_ms);
+  const again = "Write the report again when it is quiet.";
   const sizes = data.sizes.slice(0, 8).map(([name, size]) => `${shorten(name, 40)} = ${whole(size)}`);
   return [
     data.madeUp && sizes.length > 0 &&
       `The figures are for ${sizes.join(", ")}. Choose others with --dim, --shape or --input.`,
     unmeasured
       ? "The machine was too busy for its limits to be measured, so shares of those are left out, and the times may " +
-        "be too long. Write the report again when it is quiet."
-      : isBusy && "The timings were unsteady, so the machine was probably busy. Write the report again when it is quiet.",
+        `be too long. ${again}`
+      : isBusy && `The timings were unsteady, so the machine was probably busy. ${again}`,
   ].filter(Boolean);
 }
 

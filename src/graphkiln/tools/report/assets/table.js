@@ -4,10 +4,11 @@ const ROW_HEIGHT = 26, ROWS_MADE = 40;
 const MOVES = { ArrowUp: -1, ArrowDown: 1, PageUp: -15, PageDown: 15, Home: -Infinity, End: Infinity };
 
 const numeric = (title, width, field, show) => ({ title, width, show, numeric: true, value: (x) => x[field] });
+const nodesOf = (kernel) => kernel.sources.slice(0, 8).map(({ name }) => name).join(", ");
 const COLUMNS = [
   numeric("#", 52, "step", String),
   { title: "Kind", width: 190, value: (kernel) => kernel.kind, show: (kind, kernel) => [swatch(kernel.family), kind] },
-  { title: "Source nodes", value: (kernel) => kernel.sources.slice(0, 8).map(({ name }) => name).join(", "), show: String },
+  { title: "Source nodes", value: nodesOf, show: String },
   data.streams > 1 && numeric("Stream", 72, "stream", String),
   profile && numeric("Time", 72, "ms", duration),
   profile && numeric("Share", 66, "share", percent),
@@ -90,8 +91,8 @@ class TableView {
 
   row(kernel, index) {
     const cells = COLUMNS.map((column) => {
-      const value = column.value(kernel);
-      return element(column.numeric ? "td.number" : "td", (value ?? null) === null ? "–" : column.show(value, kernel));
+      const value = column.value(kernel) ?? null;
+      return element(column.numeric ? "td.number" : "td", value === null ? "–" : column.show(value, kernel));
     });
     const row = button("tr.row", cells, () => choose(kernel, this));
     return Object.assign(row, { ariaCurrent: kernel === state.chosen, ariaRowIndex: index + 2 });
