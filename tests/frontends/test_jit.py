@@ -186,9 +186,9 @@ def test_captured_arrays_are_copied_as_they_are_met():
         weights[:] = 2
         return first + weights
 
-    f(X)
-    weights[:] = 9
     np.testing.assert_array_equal(f(X), X + 2)
+    weights[:] = 8
+    np.testing.assert_array_equal(f(X), X * 8 + 2)
 
 
 def test_compile_options_name_the_parameters():
@@ -206,7 +206,7 @@ def test_threads_share_a_function():
 
 
 def assign(x):
-    x[0] = 1
+    x[x > 0] = x[0]
 
 
 @pytest.mark.parametrize(

@@ -2,16 +2,20 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any, overload
 
 from graphkiln.base.calls import check_keywords, explain_calls
-from graphkiln.base.errors import InputError, ModelError, OptionError, suggest
+from graphkiln.base.errors import InputError, OptionError, suggest
 from graphkiln.compiler.entry import compile
-from graphkiln.frontends.jit import Graph, Traced, number_input
-from graphkiln.frontends.jit.trees import Outline, flatten, rebuild
+from graphkiln.frontends.jit import Traced
+from graphkiln.frontends.jit.arguments import storage_of
+from graphkiln.frontends.jit.calls import Call, Effects, trace
+from graphkiln.frontends.jit.captures import Captures
+from graphkiln.frontends.jit.lifting import Template, lift, template_of
+from graphkiln.frontends.jit.trees import Outline, flatten
 from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.model import Model
 
@@ -23,9 +27,14 @@ _SETTLED = ("source", "shapes", "dims", "gears", "constants")
 
 @dataclass(frozen=True)
 class _Compiled:
+    """`lifted` has the numbers of the template's operands that are further inputs of the model."""
+
     model: Model
     executor: Executor
-    result: Outline
+    effects: Effects
+    captures: Captures
+    template: Template
+    lifted: list[int]
 
 
 class Jitted:
@@ -60,69 +69,76 @@ class Jitted:
             if name not in parameters:
                 raise OptionError(f"static= names {name!r}, which is not a parameter. {suggest(name, parameters)}")
         # Threads that miss at once may each compile, and one result is kept: a hit never waits for a compilation.
-        self._find = functools.lru_cache(cache_size)(self._compile)
+        # A function that writes in place has a version for each way that its arguments lie in memory.
+        self._versions: Any = functools.lru_cache(cache_size)(lambda key: {})
+        self._cache_size = cache_size
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves: list[Any] = []
-        key = self._key(args, kwargs, leaves)
-        if Traced in map(type, leaves):  # called from another trace, which it joins
+        call, key = self._take(args, kwargs)
+        if Traced in map(type, call.leaves):  # called from another trace, which it joins
             return self._function(*args, **kwargs)
-        compiled = self._find(key)
-        results = iter(compiled.executor.run(leaves).values())
-        if compiled.result[0] == "array":
-            return next(results)
-        return rebuild(
-            compiled.result, lambda _, leaf: float(next(results)) if leaf[0] == "float" else next(results), ""
-        )
+        compiled, feed = self._find(call, key, may_lift=True), call.leaves
+        if compiled.lifted:
+            feed = [*feed, *(compiled.template.operands[n] for n in compiled.lifted)]
+        if (effects := compiled.effects).writes or effects.edits:
+            effects.check(call, compiled.captures.arrays)
+        return effects.apply(call, list(compiled.executor.run(feed).values()))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
     def model(self, /, *args: Any, **kwargs: Any) -> Model:
-        """The Model that a call with these arguments runs. Its inputs are named after the parameters."""
-        return self._find(self._key(args, kwargs, [])).model
+        """The Model for a call with these arguments. Its inputs are named after the parameters."""
+        return self._find(*self._take(args, kwargs), may_lift=False).model
 
     def cache_clear(self) -> None:
-        """Forget what has been compiled, as after a change to an array that the function captures."""
-        self._find.cache_clear()
+        """Forget what has been compiled."""
+        self._versions.cache_clear()
 
     def _name(self, position: int) -> str:
         extra = position - len(self._positional)
         return self._positional[position] if extra < 0 else f"{self._rest}.{extra}"
 
-    def _key(self, args: Sequence[Any], kwargs: dict[str, Any], leaves: list[Any]) -> _Key:
+    def _take(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Call, _Key]:
+        leaves: list[Any] = []
         if not kwargs and not self._static:
-            return tuple([flatten(x, leaves) for x in args]), ()
+            return Call(args, kwargs, leaves), (tuple([flatten(x, leaves) for x in args]), ())
         # Binding makes f(x, y=y) the same call as f(x, y).
         bound, static = self._bind(args, kwargs), self._static
-        return (
-            tuple([flatten(x, leaves, self._name(i).partition(".")[0] in static) for i, x in enumerate(bound.args)]),
-            tuple([(name, flatten(x, leaves, name in static)) for name, x in bound.kwargs.items()]),
+        args, kwargs = bound.args, bound.kwargs
+        return Call(args, kwargs, leaves), (
+            tuple([flatten(x, leaves, self._name(i).partition(".")[0] in static) for i, x in enumerate(args)]),
+            tuple([(name, flatten(x, leaves, name in static)) for name, x in kwargs.items()]),
         )
 
-    def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+    def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> inspect.BoundArguments:
         try:
             return self._signature.bind(*args, **kwargs)
         except TypeError as error:
             raise InputError(f"the arguments do not fit {self._signature}: {error}") from None
 
-    def _compile(self, key: _Key) -> _Compiled:
-        graph = Graph()
-
-        def declare(name: str, leaf: Outline) -> Traced:
-            return number_input(graph, name) if leaf[0] == "float" else graph.input(name, *leaf[1:])
-
-        args = [rebuild(outline, declare, self._name(position)) for position, outline in enumerate(key[0])]
-        kwargs = {name: rebuild(outline, declare, name) for name, outline in key[1]}
-        self._bind(args, kwargs)
-        leaves: list[Any] = []
-        result = flatten(self._function(*args, **kwargs), leaves)
-        if not leaves:
-            raise ModelError("the function returns no array. Return the results: it cannot change its arguments.")
-        values = iter(leaves)
-        rebuild(result, lambda name, _: graph.output(name, next(values)), "result")
-        model = compile(graph, **self._options)
-        return _Compiled(model, Executor(model, self._threads), result)
+    def _find(self, call: Call, key: _Key, may_lift: bool) -> _Compiled:
+        versions: dict[object, _Compiled] = self._versions(key)
+        old = versions.get(None) or versions.get(storage_of(call.leaves))
+        if old and (may_lift or not old.lifted) and not old.captures.changed():
+            return old
+        self._bind(call.args, call.kwargs)
+        named = [*((self._name(position), outline) for position, outline in enumerate(key[0])), *key[1]]
+        graph, effects, captures = trace(self._function, call, named)
+        versions.pop(None, None)
+        for surplus in list(versions)[: max(len(versions) + 1 - self._cache_size, 0)]:
+            versions.pop(surplus, None)
+        storage, template = storage_of(call.leaves) if graph._tape.has_updates else None, template_of(graph)
+        # After a change to what the function captures, the last model may still serve.
+        changed = template.differences(old.template) if old and may_lift else None
+        lifted = sorted(changed.union(old.lifted)) if old and changed is not None else []
+        if old and changed is not None and lifted == old.lifted:
+            model, executor = old.model, old.executor
+        else:
+            lift(graph, lifted)
+            executor = Executor(model := compile(graph, **self._options), self._threads)
+        versions[storage] = compiled = _Compiled(model, executor, effects, captures, template, lifted)
+        return compiled
 
 
 @overload

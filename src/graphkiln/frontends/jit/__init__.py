@@ -1,6 +1,6 @@
 """Graphs written in Python: arrays that record what NumPy is asked to do with them."""
 
 from graphkiln.frontends.jit.array import Traced
-from graphkiln.frontends.jit.builder import Graph, import_graph, number_input
+from graphkiln.frontends.jit.builder import Graph, import_graph
 
-__all__ = ["Graph", "Traced", "import_graph", "number_input"]
+__all__ = ["Graph", "Traced", "import_graph"]

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NoReturn
 
 import numpy as np
 
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.jit import indexing, reductions, shapes, ufuncs  # noqa: F401 (they fill RULES)
+from graphkiln.frontends.jit import assignment, indexing, reductions, shapes, ufuncs  # noqa: F401 (they fill RULES)
+from graphkiln.frontends.jit.memory import Place, new_place
 from graphkiln.frontends.jit.operands import RULES, Rule, weak_type
-from graphkiln.frontends.jit.tape import Handle, Slot, Tape, refuse_keywords
+from graphkiln.frontends.jit.sharing import places_of
+from graphkiln.frontends.jit.tape import Handle, Slot, Tape, map_leaves, refuse_keywords
 from graphkiln.symbolic import Dim, Shape
 
 _REDUCTIONS: dict[np.ufunc, Callable[..., Any]] = {
@@ -31,7 +34,27 @@ def record(
     tape: Tape, name: str, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any], weak: bool = False
 ) -> Any:
     slots = tape.record(name, rule, args, kwargs, weak)
-    return Traced(slots) if isinstance(slots, Slot) else type(slots)(map(Traced, slots))
+    given = map_leaves(lambda x: x._place if isinstance(x, Traced) else x, [args, list(kwargs.values())])
+    arrays = map(Traced, places_of(tape.scopes[-1].steps[-1], given[0], dict(zip(kwargs, given[1]))))
+    return next(arrays) if isinstance(slots, Slot) else type(slots)(arrays)
+
+
+def _update(target: Any, name: str, rule: Rule, *args: Any) -> Any:
+    """Write to an array what a rule makes of it."""
+    if not isinstance(target, Traced):
+        raise UnsupportedError(
+            "a NumPy array cannot take traced values, by out= or by a += x. Write a = a + x, make the array with "
+            "np.zeros_like of a traced one, or pass it in as an argument."
+        )
+    (tape := target._slot.tape).has_updates = True
+    if target._place.is_scalar:
+        raise ModelError(f"{target!r} is a scalar, which cannot be written to")
+    target._place.write(tape.record(name, rule, args, {}))
+    return target
+
+
+def _store(out: Any, result: Traced, where: Any = True) -> Any:
+    return result if out is None else _update(out, "out", assignment.write_result, out, result, where)
 
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Traced]:
@@ -52,9 +75,10 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Traced], Callable[..., Tr
     plain = _operator(ufunc)
 
     def in_place(self: Traced, other: Any) -> Any:
-        if not self.ndim:  # a scalar, which NumPy would not change in place either
+        if self._place.is_scalar:
+            self._slot.tape.has_updates = True  # An argument of rank 0 may be an array next time.
             return plain(self, other)
-        return record(self._slot.tape, ufunc.__name__, ufuncs.apply_in_place, (ufunc, self, other), {})
+        return _update(self, ufunc.__name__, ufuncs.apply_in_place, ufunc, self, other)
 
     return plain, _operator(ufunc, reflected=True), in_place
 
@@ -74,17 +98,26 @@ def _refusal(message: str) -> Callable[..., NoReturn]:
 
 
 class Traced(Handle):
-    """An array with a dtype and a shape, but no elements yet. It never changes."""
+    """An array with a dtype and a shape, but no elements yet."""
 
-    __slots__ = ()
+    __slots__ = ("_key", "_place")
+
+    def __init__(self, place: Place | Slot) -> None:
+        self._place = new_place(place) if isinstance(place, Slot) else place
+        # The index that made it, if one did.
+        self._key: Any = self._place
+
+    @property
+    def _slot(self) -> Slot:
+        return self._place.read()
 
     @property
     def shape(self) -> Shape:
-        return self._slot.value.shape
+        return self._place.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return self._slot.value.dtype.numpy
+        return self._place.held.value.dtype.numpy
 
     @property
     def ndim(self) -> int:
@@ -92,7 +125,7 @@ class Traced(Handle):
 
     @property
     def size(self) -> Dim:
-        return self._slot.value.size
+        return self._place.held.value.size
 
     @property
     def T(self) -> Traced:
@@ -103,7 +136,7 @@ class Traced(Handle):
         return self.swapaxes(-1, -2)
 
     def __repr__(self) -> str:
-        return f"<traced {self._slot.value.type}>"
+        return f"<traced {self._place.held.value.type}>"
 
     def __len__(self) -> int:
         if not self.shape or not isinstance(self.shape[0], int):
@@ -115,7 +148,20 @@ class Traced(Handle):
 
     def __getitem__(self, key: Any) -> Traced:
         result: Traced = record(self._slot.tape, "index", indexing.index, (self, key), {})
+        result._key = key
         return result
+
+    def __setitem__(self, key: Any, new: Any) -> None:
+        # Python ends x[key] += y by assigning the view, which has been written to already, to its own place.
+        link = new._place.link if isinstance(new, Traced) and new._key is key else None
+        if not (link and link.parent is self._place and self._place.writable):
+            _update(self, "assign", assignment.write_items, self, key, new)
+
+    def __copy__(self) -> Traced:
+        return _method(np.copy)(self) if self.ndim or not self._place.is_scalar else self
+
+    def __deepcopy__(self, memo: object) -> Traced:
+        return self.__copy__()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(np.ndarray, name):
@@ -128,9 +174,13 @@ class Traced(Handle):
             return self.__array_function__(_REDUCTIONS[ufunc], (), inputs, {"axis": 0} | kwargs)
         if method != "__call__" or name not in ufuncs.UFUNCS:
             raise _unsupported(name if method == "__call__" else f"{name}.{method}")
-        dtype = kwargs.pop("dtype", None)
+        dtype, out = kwargs.pop("dtype", None), kwargs.pop("out", None)
+        where = kwargs.pop("where", True) if out else True
         refuse_keywords(name, kwargs)
-        return record(self._slot.tape, name, ufuncs.apply_ufunc, (ufunc, inputs, dtype), {})
+        results = record(self._slot.tape, name, ufuncs.apply_ufunc, (ufunc, inputs, dtype), {})
+        if not out:
+            return results
+        return _store(out[0], results, where) if ufunc.nout == 1 else tuple(map(_store, out, results, repeat(where)))
 
     def __array_function__(self, function: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if function in (np.shape, np.ndim, np.size) and len(args) + len(kwargs) == 1:
@@ -139,9 +189,32 @@ class Traced(Handle):
             return np.result_type(*((0.0 if x._slot.weak else x.dtype) if isinstance(x, Traced) else x for x in args))
         if function is np.einsum:  # A rule has a fixed number of parameters.
             args = args[0], args[1:]
+        if function is np.copyto:
+            return _copy_to(*args, **kwargs)
         if function not in RULES:
             raise _unsupported(f"{function.__module__}.{function.__name__}")
-        return record(self._slot.tape, function.__name__, RULES[function], args, kwargs)
+        out, kwargs = kwargs.get("out"), {name: x for name, x in kwargs.items() if name != "out"}
+        result = record(self._slot.tape, function.__name__, RULES[function], args, kwargs)
+        may_skip = function is np.asarray or (function is np.astype and not kwargs.get("copy", True))
+        if (
+            may_skip
+            and args
+            and isinstance(x := args[0], Traced)
+            and x.dtype == result.dtype
+            and not x._place.is_scalar
+        ):
+            return x
+        return _store(out[0] if isinstance(out, tuple) else out, result)
+
+    def copy(self) -> Traced:
+        """Unlike np.copy, it lays the elements out by rows."""
+        return Traced(new_place(_method(np.copy)(self)._slot, is_array=not self._place.is_scalar))
+
+    def flatten(self) -> Traced:
+        return Traced(self.ravel()._slot)
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
 
     def reshape(self, *shape: Any, **kwargs: Any) -> Traced:
         return _method(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **kwargs)
@@ -149,8 +222,8 @@ class Traced(Handle):
     def transpose(self, *axes: Any) -> Traced:
         return _method(np.transpose)(self, axes[0] if len(axes) == 1 else axes or None)
 
-    astype, copy, clip, round = _method(np.astype), _method(np.copy), _method(np.clip), _method(np.round)
-    ravel, flatten, squeeze = _method(np.ravel), _method(np.ravel), _method(np.squeeze)
+    astype, clip, round = _method(np.astype), _method(np.clip), _method(np.round)
+    ravel, squeeze = _method(np.ravel), _method(np.squeeze)
     swapaxes, repeat, take, dot = _method(np.swapaxes), _method(np.repeat), _method(np.take), _method(np.dot)
     cumsum, cumprod, argsort = _method(np.cumsum), _method(np.cumprod), _method(np.argsort)
     sum, prod, mean, var, std = _method(np.sum), _method(np.prod), _method(np.mean), _method(np.var), _method(np.std)
@@ -191,7 +264,10 @@ class Traced(Handle):
         "has no elements yet, so it cannot become a NumPy array. Use it as it is, and join values with np.stack. "
         "To index a NumPy array by it, write np.asarray(table, like=indices)[indices]."
     )
-    __setitem__ = _refusal("cannot be assigned to. Make a new array with np.where(mask, new, x) or np.concatenate.")
+
+
+def _copy_to(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+    _update(dst, "copyto", assignment.write_result, dst, src, where, casting)
 
 
 def _unsupported(name: str) -> UnsupportedError:

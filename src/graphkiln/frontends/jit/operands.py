@@ -40,6 +40,15 @@ def implements(*functions: Callable[..., Any]) -> Callable[[R], R]:
     return register
 
 
+def changed_meaning(kind: type) -> str | None:
+    """What is wrong with a subclass of ndarray whose arithmetic is its own, as a masked array's and a matrix's is."""
+    methods = ("__array_ufunc__", "__array_function__", "__add__", "__mul__", "__pow__", "__matmul__", "sum")
+    if not issubclass(kind, np.ndarray) or all(getattr(kind, name) is getattr(np.ndarray, name) for name in methods):
+        return None
+    advice = "Pass its .filled() and its mask as two arrays." if hasattr(kind, "filled") else "Use np.asarray of it."
+    return f"a {kind.__name__} computes otherwise than a plain array, and a trace cannot follow that. {advice}"
+
+
 def element_type(dtype: Any) -> DType:
     try:
         return dtype_of(np.dtype(dtype))

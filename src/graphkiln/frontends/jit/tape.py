@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.jit.operands import Like, Rule, Weak, tensor
+from graphkiln.frontends.jit.operands import Like, Rule, Weak, changed_meaning, tensor
 from graphkiln.frontends.provenance import Provenance
 from graphkiln.graph import Node, Value, label_new_nodes
 from graphkiln.symbolic import Dim, Expr, Symbol
@@ -42,12 +43,13 @@ class Slot:
 
 
 class Handle:
-    """What user code holds in place of a slot."""
+    """What user code holds in place of a slot. A write in place gives it another."""
 
-    __slots__ = ("_slot",)
+    __slots__ = ()
 
-    def __init__(self, slot: Slot) -> None:
-        self._slot = slot
+    @property
+    def _slot(self) -> Slot:
+        raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,11 +72,10 @@ class Recording:
     def play(self, sizes: Sizes, provenance: Provenance, *inputs: Value) -> list[Value]:
         values = dict(zip(self.inputs, inputs, strict=True))
         for step in self.steps:
-            mark, slots = provenance.mark(), list[Any]()
+            mark = provenance.mark()
             results = _run(step.label, step.rule, step.arguments, values.__getitem__, sizes, provenance)
             label_new_nodes(_each(results), step.label, nested=True)
-            _map(slots.append, list(step.arguments.values()))
-            operands = [values[x] for x in slots if isinstance(x, Slot)]
+            operands = [values[x] for x in slots_in(step)]
             provenance.add(step.label, step.operator, operands, {step.label: _each(results)}, mark)
             values.update(zip(step.results, _each(results), strict=True))
         return [values[slot] for slot in self.outputs]
@@ -86,12 +87,16 @@ class Tape:
         self.scopes, self._labels = [Scope()], labels
         self._count = 0
         self._copies: dict[int, ops.Constant] = {}
+        # The NumPy arrays that constants were copied from, for as long as something else holds them.
+        self.sources = weakref.WeakValueDictionary[int, Array]()
+        # Whether the trace has come to an update in place, and so depends on how its arguments lie in memory.
+        self.has_updates = False
 
     def slot(self, value: Value, weak: bool = False) -> Slot:
         return Slot(self, self.scopes[-1], value, weak)
 
-    def read(self, handle: Handle) -> Slot:
-        slot = handle._slot
+    def read(self, handle: Handle | Slot) -> Slot:
+        slot = handle if isinstance(handle, Slot) else handle._slot
         if slot.tape is not self:
             raise ModelError("a value belongs to another graph, or to an earlier trace. Pass it in as an input.")
         if slot.scope not in self.scopes:
@@ -113,19 +118,19 @@ class Tape:
         label = f"{name}_{self._count}"
         with _within(label):
             arguments = {
-                key: _map(partial(self._freeze, key, _parameters(rule)[key].annotation in (Value, Like)), item)
+                key: map_leaves(partial(self._freeze, key, is_operand(rule, key)), item)
                 for key, item in _bind(name, rule, args, kwargs).items()
             }
         values = _run(label, rule, arguments, lambda slot: slot.value, {}, Provenance())
         if self._labels:
             label_new_nodes(_each(values), label)
-        results = _map(lambda x: self.slot(x, weak), values)
+        results = map_leaves(lambda x: self.slot(x, weak), values)
         self.scopes[-1].steps.append(Step(label, name, rule, arguments, tuple(_each(results))))
         self._count += 1
         return results
 
     def _freeze(self, parameter: str, is_operand: bool, x: Any) -> Any:
-        if isinstance(x, Handle):
+        if isinstance(x, Handle | Slot):
             if not is_operand:
                 raise UnsupportedError(
                     f"{parameter}= must be known while tracing. Give a Python value, not a traced one."
@@ -137,6 +142,10 @@ class Tape:
 
     def _copy(self, x: Array | np.generic) -> ops.Constant:
         """A weight that a loop uses many times is stored once, unless it has changed meanwhile."""
+        if problem := changed_meaning(type(x)):
+            raise UnsupportedError(problem)
+        if isinstance(owner := x.base if isinstance(x.base, np.ndarray) else x, np.ndarray):
+            self.sources[id(owner)] = owner
         array = np.array(x, dtype_of(x.dtype).numpy, order="C")
         old, bits = self._copies.get(id(x)), f"u{array.itemsize}"
         if not (old and old.array.dtype == array.dtype and np.array_equal(old.array.view(bits), array.view(bits))):
@@ -147,6 +156,10 @@ class Tape:
 @cache
 def _parameters(rule: Rule) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(rule).parameters
+
+
+def is_operand(rule: Rule, parameter: str) -> bool:
+    return _parameters(rule)[parameter].annotation in (Value, Like)
 
 
 def _bind(name: str, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -161,8 +174,8 @@ def _bind(name: str, rule: Rule, args: Sequence[Any], kwargs: Mapping[str, Any])
 def refuse_keywords(name: str, kwargs: Mapping[str, Any]) -> None:
     for key, item in kwargs.items():
         if item is not None:
-            advice = {"out": " Use the result: a = a + x, not a += x on a NumPy array.", "where": " Use np.where."}
-            raise UnsupportedError(f"{name} does not support {key}= on traced values.{advice.get(key, '')}")
+            advice = " Use np.where." if key == "where" else ""
+            raise UnsupportedError(f"{name} does not support {key}= on traced values.{advice}")
 
 
 def _run(
@@ -183,7 +196,7 @@ def _run(
         return sym.substitute(x, sizes) if isinstance(x, Expr) else x
 
     with _within(label):
-        given = _map(thaw, list(arguments.values()))
+        given = map_leaves(thaw, list(arguments.values()))
         parameters = _parameters(rule)
         return rule(**{k: tensor(x) if parameters[k].annotation is Value else x for k, x in zip(arguments, given)})
 
@@ -199,12 +212,24 @@ def _within(label: str) -> Iterator[None]:
         raise ModelError(f"node {label!r}: {error}") from error
 
 
-def _map(function: Callable[[Any], Any], x: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], x: Any) -> Any:
     if isinstance(x, list | tuple):
-        return (list if isinstance(x, list) else tuple)(_map(function, item) for item in x)
+        return (list if isinstance(x, list) else tuple)(map_leaves(function, item) for item in x)
     if isinstance(x, slice):
         return slice(*map(function, (x.start, x.stop, x.step)))
     return function(x)
+
+
+def leaves_of(x: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, x)
+    return found
+
+
+def slots_in(step: Step) -> list[Slot]:
+    """Those that it reads, in the order of its rule's parameters."""
+    given = [step.arguments[name] for name in _parameters(step.rule) if name in step.arguments]
+    return [x for x in leaves_of(given) if isinstance(x, Slot)]
 
 
 def _each(results: Any) -> Sequence[Any]:

@@ -3,7 +3,8 @@
 An outline is a tuple that starts with a tag. It holds all that a trace may depend on, so it is the key of the cache.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
@@ -11,9 +12,25 @@ import numpy as np
 
 from graphkiln.base.errors import InputError
 from graphkiln.frontends.jit.array import Traced
+from graphkiln.frontends.jit.operands import changed_meaning
+from graphkiln.runtime.foreign import is_lazy, is_tensor, tensor_elements
 
 Outline = tuple[Any, ...]
 _STATIC = (int, str, bytes, type(None), type(...), type, np.dtype, Enum)
+
+
+@dataclass(frozen=True)
+class Own:
+    """One of the caller's own objects, by its number among the `nodes_of` the arguments."""
+
+    number: int
+
+
+def nodes_of(tree: Any) -> Iterator[Any]:
+    """A tree, and then all that it holds."""
+    yield tree
+    for item in tree.values() if isinstance(tree, dict) else tree if isinstance(tree, tuple | list) else ():
+        yield from nodes_of(item)
 
 
 def flatten(tree: Any, leaves: list[Any], static: bool = False) -> Outline:
@@ -21,6 +38,8 @@ def flatten(tree: Any, leaves: list[Any], static: bool = False) -> Outline:
     kind = type(tree)
     if not static:
         if kind is np.ndarray or isinstance(tree, np.ndarray | np.generic):
+            if kind is not np.ndarray and (problem := changed_meaning(kind)):
+                raise InputError(problem)
             leaves.append(tree)
             return "array", tree.dtype, tree.shape
         if isinstance(tree, float):
@@ -33,13 +52,18 @@ def flatten(tree: Any, leaves: list[Any], static: bool = False) -> Outline:
     if kind is Traced:
         leaves.append(tree)
         return ("float",) if tree._slot.weak else ("array", tree.dtype, tree.shape)
+    if kind is Own:
+        return "own", tree.number
     # The type keeps 1, 1.0 and True apart.
     if isinstance(tree, _STATIC) or (static and kind.__hash__ is not None):
         return "static", kind, tree
     if static:
         raise InputError(f"a static argument must be hashable, and a {kind.__name__} is not")
     if hasattr(tree, "__array__"):
-        return flatten(np.asarray(tree), leaves)
+        array = (tensor_elements(tree) if is_tensor(tree) else np.asanyarray(tree)).view()
+        # Only a tensor is known to lend its own memory. A write to a copy would be lost.
+        array.flags.writeable &= is_tensor(tree) and not is_lazy(tree)
+        return flatten(array, leaves)
     raise InputError(
         f"a compiled function cannot take or return a {kind.__name__}. Use arrays, numbers, strings and None, "
         "in tuples, lists and dicts, or name the argument in static=."
