@@ -16,7 +16,7 @@ FUSION ?= $(HOME)/.cache/graphkiln-fusion
 
 COMPARE = .venv-bench/bin/python benchmarks/compare.py --threads $(THREADS) --precision $(PRECISION) --rounds $(ROUNDS)
 
-.PHONY: demo test bench models
+.PHONY: demo test test-lowest bench models
 
 demo: .venv-demo/installed
 	.venv-demo/bin/graphkiln demo
@@ -27,6 +27,14 @@ test: .venv-test/installed
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
 	.venv-test/bin/pytest -n auto
+
+# The tests that lean most on the dependencies: the commands, the readers of models, checkpoints and the narrow types.
+LOWEST_TESTS = $(addprefix tests/, cli/test_main.py cli/test_check.py cli/test_compile.py cli/test_run.py \
+	cli/test_demo.py frontends/test_onnx_importer.py frontends/mindir/test_reader.py \
+	runtime/test_checkpoints.py runtime/test_feed.py format/test_stored.py)
+
+test-lowest: .venv-lowest/installed
+	.venv-lowest/bin/pytest $(LOWEST_TESTS)
 
 bench: .venv-bench/installed
 ifneq ($(strip $(MODELS)),)
@@ -49,6 +57,12 @@ models: .venv-bench/installed
 
 .venv-test/installed: EXTRAS = [test]
 .venv-bench/installed: EXTRAS = [bench]
+
+.venv-lowest/installed: pyproject.toml scripts/lowest_versions.py
+	$(PYTHON) -m venv --clear $(@D)
+	$(PYTHON) scripts/lowest_versions.py > $(@D)/pins.txt
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --constraint $(@D)/pins.txt --editable . pytest
+	touch $@
 
 .venv-%/installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)

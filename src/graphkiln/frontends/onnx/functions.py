@@ -204,8 +204,10 @@ def _standard_function(node: NodeProto, opset: int) -> tuple[_Schema, int] | Non
     """An operator's schema and the opset of its body. A body brings its own imports, so a later one serves too."""
     try:
         schema = defs.get_schema(node.op_type, opset, canonical_domain(node.domain))
-    except (defs.SchemaError, TypeError):  # a name that is not UTF-8, or an opset beyond an int
+    except (defs.SchemaError, TypeError, UnicodeError):  # a name that is not UTF-8, or an opset beyond an int
         return None
+    if not schema.domain and opset > defs.onnx_opset_version():
+        return None  # The installed onnx cannot know whether the operator has changed since.
     versions = _body_versions(schema)
     return (schema, max((v for v in versions if v <= opset), default=versions[0])) if versions else None
 

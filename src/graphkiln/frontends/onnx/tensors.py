@@ -38,9 +38,9 @@ ELEMENT_TYPES: dict[int, DType] = {
     TensorProto.FLOAT4E2M1: dtypes.F4E2M1,
     TensorProto.INT4: dtypes.I4,
     TensorProto.UINT4: dtypes.U4,
-    TensorProto.INT2: dtypes.I2,
-    TensorProto.UINT2: dtypes.U2,
 }
+if hasattr(TensorProto, "INT2"):  # since onnx 1.21
+    ELEMENT_TYPES |= {TensorProto.INT2: dtypes.I2, TensorProto.UINT2: dtypes.U2}
 
 
 def element_type(code: int) -> DType:
