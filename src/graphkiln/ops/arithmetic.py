@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from graphkiln.base.dtypes import BOOL, F64
+from graphkiln.base.dtypes import BOOL, F32, F64, I32, I64
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
 from graphkiln.ops.core import scalar_of
 from graphkiln.ops.elementwise import (
     atan,
+    bitcast,
     cast,
     ceil,
     equal,
@@ -58,7 +59,10 @@ def sign(x: Value) -> Value:
 
 
 def signbit(x: Value) -> Value:
-    return (x < 0) | (1 / x < 0) if x.dtype.is_float else x < 0
+    """A zero has a sign, and so has a NaN."""
+    if not x.dtype.is_float:
+        return x < 0
+    return (bitcast(x, I64) if x.dtype is F64 else bitcast(cast(x, F32), I32)) < 0
 
 
 def copysign(size: Value, signed: Value) -> Value:

@@ -33,7 +33,8 @@ def log_gamma(x: Value) -> Value:
     series = _in_inverse_square(far, [b / (2 * n * (2 * n - 1)) for n, b in enumerate(_BERNOULLI, 1)]) * far
     y = (far - 0.5) * log(far) - far + math.log(math.tau) / 2 + series - log(steps)
     y = where(equal(z, 1) | equal(z, 2), 0, y)
-    return where(equal(z, math.inf), z, where(x > 0, y, log(math.pi / abs(sin(angle))) - y))
+    is_infinite = equal(z, math.inf) | ((x <= 0) & equal(angle, 0))
+    return where(is_infinite, math.inf, where(x > 0, y, log(math.pi / abs(sin(angle))) - y))
 
 
 def digamma(x: Value) -> Value:

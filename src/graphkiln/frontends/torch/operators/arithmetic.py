@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 
 from graphkiln import ops
-from graphkiln.base.dtypes import BOOL, DType
+from graphkiln.base.dtypes import BOOL, F64, I32, I64, DType
 from graphkiln.frontends.torch.operators.operands import aten, common_type, pointwise, scaled, typed, working_type
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
@@ -158,6 +158,23 @@ def power_of_number(x: Value, exponent: Operand, *, result: DType) -> Value:
     if result.is_float and isinstance(exponent, int) and abs(exponent) > 1 << 24:
         return ops.cast(arithmetic.whole_power(x, ops.lift(exponent)), result)
     return ops.cast(power(x, typed(exponent, x.dtype)), result)
+
+
+@aten("ldexp")
+def ldexp(x: Value, exponent: Value, *, result: DType) -> Value:
+    """The power of two alone may be out of range, so an integer exponent is applied in parts."""
+    dtype, by_parts = working_type(result), x.dtype.is_float and not exponent.dtype.is_float
+    x = typed(x, dtype)
+    if not by_parts:
+        return ops.cast(x * 2 ** typed(exponent, dtype), result)
+    bias, fraction, bits = (1023, 52, I64) if dtype is F64 else (127, 23, I32)
+    rest, parts = ops.cast(ops.cast(exponent, I32), bits), []
+    for _ in range(3):
+        parts.append(ops.clip(rest, 1 - bias, bias))
+        rest -= parts[-1]
+    for part in reversed(parts):  # The largest comes last, so that a subnormal result is rounded once.
+        x *= ops.bitcast(ops.shift_left(part + bias, fraction), dtype)
+    return ops.cast(x, result)
 
 
 @pointwise("sign sgn prims.sign")

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL, F32, F64, I64, U8, DType, dtype_of
+from graphkiln.base.dtypes import BOOL, F8E4M3FN, F8E8M0, F32, F64, I32, I64, U8, U32, U64, DType, dtype_of
 from graphkiln.frontends.adapters import A
 from graphkiln.frontends.torch.registry import aten_op
 from graphkiln.graph import Value
@@ -24,8 +24,26 @@ def aten(names: str) -> Callable[[A], A]:
 
 
 def typed(x: Operand, dtype: DType) -> Value:
-    """A number that the type cannot hold wraps around, as in torch."""
-    return ops.convert(ops.lift(x, F64 if isinstance(x, float) else None), dtype)
+    """Torch's conversion, which differs from `ops.cast` for a number that the type cannot hold."""
+    value = ops.lift(x, F64 if isinstance(x, float) else None)
+    if value.dtype is dtype:
+        return value
+    if value.dtype.is_float and dtype.is_integer:
+        return _truncated(ops.cast(value, working_type(value.dtype)), dtype)
+    if dtype in (F8E4M3FN, F8E8M0):
+        # The first saturates. The second has neither a sign nor a zero, and takes the nearest size.
+        value = ops.cast(value, F32)
+        value = (
+            ops.clip(value, -dtype.largest, dtype.largest) if dtype is F8E4M3FN else ops.maximum(abs(value), 2.0**-127)
+        )
+    return ops.convert(value, dtype)
+
+
+def _truncated(x: Value, dtype: DType) -> Value:
+    """As torch does on x86: to an int32 or int64, which is the lowest if the float does not fit, and on by wrapping."""
+    wide = I64 if dtype in (I64, U32, U64) or (dtype is U8 and x.dtype is F64) else I32
+    whole = ops.cast(ops.where(x < -float(wide.lowest), ops.cast(x, wide), wide.lowest), dtype)
+    return ops.where(x > 0, ops.cast(x, U64), whole) if dtype is U64 else whole
 
 
 def working_type(dtype: DType) -> DType:
