@@ -13,23 +13,23 @@ from graphkiln.base.errors import (
     RunTimeoutError,
     UnsupportedError,
 )
-from graphkiln.format.images import ImageInput
-from graphkiln.format.schedule import Schedule
-from graphkiln.runtime.allocators import Allocator, CachingAllocator
-from graphkiln.runtime.executor import Executor
-from graphkiln.runtime.frames import Frame
 from graphkiln.runtime.job import guard_launched_job
-from graphkiln.runtime.model import Model, TensorSpec, load
-from graphkiln.runtime.session import Session
-from graphkiln.runtime.streams import Event, Stream, StreamPool
 
 if TYPE_CHECKING:
     from graphkiln.compiler import compile
     from graphkiln.compiler.check import check
     from graphkiln.compiler.jit import jit
     from graphkiln.compiler.training import compile_training
+    from graphkiln.format.images import ImageInput
+    from graphkiln.format.schedule import Schedule
     from graphkiln.frontends.custom import call_kernel, register_op, unregister_op
     from graphkiln.frontends.jit import Graph
+    from graphkiln.runtime.allocators import Allocator, CachingAllocator
+    from graphkiln.runtime.executor import Executor
+    from graphkiln.runtime.frames import Frame
+    from graphkiln.runtime.model import Model, TensorSpec, load
+    from graphkiln.runtime.session import Session
+    from graphkiln.runtime.streams import Event, Stream, StreamPool
     from graphkiln.runtime.subscribers.detector import NanDetector
     from graphkiln.runtime.subscribers.dumper import TensorDumper
     from graphkiln.runtime.subscribers.events import Subscriber
@@ -75,8 +75,21 @@ __all__ = [
     "unregister_op",
 ]
 
-# These bring in the compiler or the subscribers, which a program that only runs models should not pay for.
+# A program that only runs models does not pay for the compiler, and the command handles Ctrl-C before NumPy loads.
 _ON_FIRST_USE = {
+    "ImageInput": "graphkiln.format.images",
+    "Schedule": "graphkiln.format.schedule",
+    "Allocator": "graphkiln.runtime.allocators",
+    "CachingAllocator": "graphkiln.runtime.allocators",
+    "Executor": "graphkiln.runtime.executor",
+    "Frame": "graphkiln.runtime.frames",
+    "Model": "graphkiln.runtime.model",
+    "TensorSpec": "graphkiln.runtime.model",
+    "load": "graphkiln.runtime.model",
+    "Session": "graphkiln.runtime.session",
+    "Event": "graphkiln.runtime.streams",
+    "Stream": "graphkiln.runtime.streams",
+    "StreamPool": "graphkiln.runtime.streams",
     "compile": "graphkiln.compiler",
     "check": "graphkiln.compiler.check",
     "compile_training": "graphkiln.compiler.training",

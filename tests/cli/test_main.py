@@ -25,3 +25,14 @@ def test_as_a_module_an_error_is_one_line_and_a_status(tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (1, "")
     assert done.stderr == "error: cannot read absent.kiln: No such file or directory\n"
+
+
+def test_an_interrupt_while_numpy_loads_prints_no_traceback():
+    program = """
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, found: event == "import" and found[0] == "numpy" and signal.raise_signal(signal.SIGINT))
+runpy.run_module("graphkiln", run_name="__main__")
+"""
+    done = subprocess.run([sys.executable, "-c", program, "--help"], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "")

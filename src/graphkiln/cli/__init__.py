@@ -5,7 +5,9 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from graphkiln.base import limits
 from graphkiln.base.errors import KilnError
@@ -31,10 +33,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
         raise SystemExit(1) from None
 
 
+@contextmanager
+def _exiting_on_interrupt() -> Iterator[None]:
+    """Around imports. NumPy's would turn a KeyboardInterrupt into an ImportError, and there is nothing to clean up."""
+    usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if ours := usual and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
 def _run(arguments: Sequence[str]) -> None:
-    # These take long enough to import that Ctrl-C may land in them.
-    from graphkiln.cli.commands import app
-    from graphkiln.cli.terminal import print_error
+    with _exiting_on_interrupt():
+        from graphkiln.cli.commands import app
+        from graphkiln.cli.terminal import print_error
 
     try:
         with limits.needing_memory("finish the command"), guarding():
