@@ -61,7 +61,7 @@ def counter() -> gk.Model:
     state, x = State(), parameter("x", F32, [4])
     (mean,) = ops.all_reduce([x * 2])
     state["total"] = state.declare("total", pattern(4)) + mean
-    state["optimizer.steps"] = state.declare("optimizer.steps", np.zeros((), np.int64)) + 1
+    state["optimizer.steps"] = state.declare("optimizer.steps", np.zeros((), np.int64), auxiliary=True) + 1
     return gk.compile(state.close(Graph((x,), (state["total"],), ("y",))), target=TARGETS)
 
 

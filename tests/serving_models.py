@@ -12,6 +12,7 @@ from oracle import graph_of, normal
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.graph import Declaration
 
 FOREVER, X = np.array(1 << 62), normal(64, 64)
 # No test should take this many seconds. It turns a hang into a failure.
@@ -44,7 +45,7 @@ def accumulating(factor=2, size=4):
         return after
 
     graph = graph_of(function, [zeros := np.zeros(size, np.int64)])
-    return gk.compile(replace(graph, effects=tuple(effects), variables={"total": zeros}))
+    return gk.compile(replace(graph, effects=tuple(effects), variables={"total": Declaration(zeros)}))
 
 
 def fill(value):

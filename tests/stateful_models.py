@@ -20,7 +20,7 @@ def regression(rows, parallel=False, **options):
 
     def step(x, index, y):
         w, b, table = (state.declare(name, first) for name, first in FIRST.items())
-        rate = state.declare("optimizer.lr", np.array(0.1, np.float32))
+        rate = state.declare("optimizer.lr", np.array(0.1, np.float32), auxiliary=True)
         error = ops.matmul(x, w) + b + ops.take(table, index, 0) - y
         loss = ops.mean(ops.reshape(error * error, (-1,)), [0])
         label_new_nodes([loss], "loss")
@@ -32,7 +32,7 @@ def regression(rows, parallel=False, **options):
         loss, *gradients = ops.all_reduce(gradients, bucket_bytes=parallel) if parallel else gradients
         for name, gradient in zip("bw", gradients):
             zeros = np.broadcast_to(np.float32(0), FIRST[name].shape)
-            velocity = state.declare(f"optimizer.momentum.{name}", zeros) * 0.9 + gradient
+            velocity = state.declare(f"optimizer.momentum.{name}", zeros, auxiliary=True) * 0.9 + gradient
             state[f"optimizer.momentum.{name}"], state[name] = velocity, state[name] - rate * velocity
         return loss
 

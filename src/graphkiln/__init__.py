@@ -13,6 +13,7 @@ from graphkiln.base.errors import (
     RunTimeoutError,
     UnsupportedError,
 )
+from graphkiln.base.forks import no_fork
 from graphkiln.runtime.job import guard_launched_job
 
 if TYPE_CHECKING:
@@ -110,7 +111,8 @@ _ON_FIRST_USE = {
 def __getattr__(name: str) -> Any:
     if name not in _ON_FIRST_USE:
         raise AttributeError(f"module 'graphkiln' has no attribute {name!r}")
-    return getattr(import_module(_ON_FIRST_USE[name]), name)
+    with no_fork():
+        return getattr(import_module(_ON_FIRST_USE[name]), name)
 
 
 def __dir__() -> list[str]:

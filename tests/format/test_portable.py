@@ -140,7 +140,7 @@ def test_a_weight_folder_that_is_a_file(split):
 
 def test_a_mapped_weight_holds_no_descriptor_and_goes_with_its_model(split):
     path, weight = split
-    model = gk.load(path)
+    model = gk.load(path, mmap=True)
     assert weight.name not in [os.path.basename(os.path.realpath(entry)) for entry in os.scandir("/proc/self/fd")]
     with open("/proc/self/maps") as maps:
         assert str(weight) in maps.read()

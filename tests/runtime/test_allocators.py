@@ -110,6 +110,19 @@ def test_the_caching_allocator_reuses_blocks_and_keeps_few():
     for block in blocks:
         cache.free(block)
     assert cache.cached_bytes == 6000
-    assert cache.allocate(900, 64) is blocks[1] and cache.allocate(10, 64) is not blocks[2]
+    assert cache.allocate(1900, 64) is blocks[1] and cache.allocate(10, 64) is not blocks[2]
     cache.clear()
     assert cache.cached_bytes == 0
+
+
+def test_a_kept_result_holds_about_its_own_size_and_a_dropped_one_goes():
+    g = gk.Graph()
+    g.output("y", -g.input("x", "float32", ("n",)))
+    allocator, x = gk.CachingAllocator(), np.ones(1_000_000, np.float32)
+    with gk.Executor(gk.compile(g), allocator=allocator) as executor:
+        executor.run([x])
+        kept = executor.run([x[:300_000]])
+        assert allocator.cached_bytes == x.nbytes and kept["y"].size == 300_000
+        for _ in range(200):
+            executor.run([x[:10]])
+        assert allocator.cached_bytes < 1000

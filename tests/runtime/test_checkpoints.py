@@ -1,3 +1,5 @@
+import os
+import signal
 import subprocess
 import sys
 
@@ -25,7 +27,7 @@ def test_resuming_gives_the_same_bits(path):
         assert [first.run(batch(n))["y0"] for n in (1, 2)] == [second.run(batch(n))["y0"] for n in (1, 2)]
         assert_same(second.variables, first.variables)
     with safe_open(path, "np") as file:
-        assert file.metadata()["graphkiln.checkpoint"] == "1"
+        assert file.metadata()["graphkiln.checkpoint"] == "2"
     assert list(path.parent.iterdir()) == [path]
 
 
@@ -87,8 +89,8 @@ def test_bad_files_change_nothing(path):
             path.write_bytes(contents)
             with pytest.raises(gk.FileError, match="not a safetensors file"):
                 executor.load_checkpoint(path)
-        save_file(before, path, {"graphkiln.checkpoint": "2"})
-        with pytest.raises(gk.FileError, match="version 2"):
+        save_file(before, path, {"graphkiln.checkpoint": "99"})
+        with pytest.raises(gk.FileError, match="version 99"):
             executor.load_checkpoint(path)
         assert_same(executor.variables, before)
 
@@ -119,3 +121,35 @@ def test_a_save_that_is_cut_off_leaves_the_previous_checkpoint(handler, path, tm
         assert done.returncode < 0
     else:
         assert f"cannot write {path}" in done.stdout and sorted(tmp_path.iterdir()) == [model, path]
+
+
+def test_no_flipped_bit_changes_a_variable(tmp_path):
+    with gk.Executor(regression(8)) as executor:
+        executor.run(batch(0))
+        executor.save_checkpoint(path := tmp_path / "state.safetensors")
+        sound, expected, refused = path.read_bytes(), dict(executor.variables), 0
+        for at in range(0, len(sound), 7):
+            path.write_bytes(sound[:at] + bytes([sound[at] ^ 1 << at % 8]) + sound[at + 1 :])
+            try:
+                executor.load_checkpoint(path, partial=at % 2 == 0)
+            except gk.FileError:
+                refused += 1
+            assert_same(executor.variables, expected)
+        assert refused > len(sound) // 8
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("nameless", [True, False])
+def test_killed_saves_leave_no_litter(tmp_path, monkeypatch, nameless):
+    if not nameless:
+        monkeypatch.setattr(os, "O_TMPFILE", 0)  # as on a file system that has no such files
+    with gk.Executor(regression(8)) as executor:
+        for _ in range(3):
+            if not (child := os.fork()):
+                os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)
+                executor.save_checkpoint(tmp_path / "state.safetensors")
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == signal.SIGKILL
+        assert len(os.listdir(tmp_path)) == (0 if nameless else 1)
+        executor.save_checkpoint(tmp_path / "state.safetensors")
+    assert os.listdir(tmp_path) == ["state.safetensors"]

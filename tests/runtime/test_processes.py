@@ -1,7 +1,13 @@
 """Forks, exits and thread counts, each in an interpreter of its own."""
 
+import subprocess
+import sys
+
+import numpy as np
 import pytest
 from serving_models import branching, counting, run_script
+
+import graphkiln as gk
 
 FORK = """
     def in_child(work):
@@ -69,3 +75,44 @@ def test_executors_share_workers(tmp_path):
     print(len(os.listdir("/proc/self/task")) - before)
     """
     assert run_script(branching(), tmp_path, script) == ["2"]
+
+
+@pytest.mark.parametrize("streams", [1, 2])
+def test_workers_take_on_the_callers_floating_point_mode(streams):
+    torch = pytest.importorskip("torch")
+    g = gk.Graph()
+    for name in "ab":
+        g.output(f"{name} scaled", g.input(name, "float32", (1 << 21,)) * np.float32(1e-10))
+    feed = [np.full(1 << 21, 1e-30, np.float32)] * 2
+    with gk.Executor(gk.compile(g, streams=streams), threads=3, stream_pool=gk.StreamPool(1)) as executor:
+        try:
+            for flush in (False, True, True, False):
+                torch.set_flush_denormal(flush)
+                assert all(((y.view(np.int32) == 0) == flush).all() for y in executor.run(feed).values())
+        finally:
+            torch.set_flush_denormal(False)
+
+
+def test_a_child_forked_during_a_compile_can_compile():
+    program = """if True:
+        import os, signal, threading, time, numpy as np, graphkiln as gk
+
+        def chain(length):
+            g = gk.Graph()
+            x = g.input("x", "float32", (8, 8))
+            for n in range(length):
+                x = np.tanh(x @ np.ones((8 + n, 9 + n), np.float32))
+            g.output("y", x)
+            return gk.compile(g)
+
+        (thread := threading.Thread(target=chain, args=(12,))).start()
+        children = []
+        while thread.is_alive() and len(children) < 5:
+            time.sleep(0.05 * 2 ** len(children))
+            if not (child := os.fork()):
+                signal.alarm(100)
+                os._exit(int(not chain(1).run([np.ones((8, 8), np.float32)])["y"].all()))
+            children.append(child)
+        assert children and not any(os.waitpid(child, 0)[1] for child in children)
+    """
+    assert subprocess.run([sys.executable, "-c", program], timeout=200).returncode == 0

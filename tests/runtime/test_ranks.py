@@ -17,6 +17,8 @@ from stateful_models import assert_same, batch, regression
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.base.dtypes import BF16, F32
+from graphkiln.ops.state import State
+from graphkiln.ops.training import keep_mask
 
 # Shared memory between the ranks, and the loopback for the launcher, whatever the machine's name resolves to.
 LOCAL = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "HYDRA_IFACE": "lo"}
@@ -207,3 +209,18 @@ def test_the_training_example(job, tmp_path):
     (accuracy,) = re.findall(r"held-out images: ([\d.]+)%", output)
     assert float(accuracy) >= 97 and "step 210/210" in output
     assert "optimizer.lr" in load_file(tmp_path / "digits.safetensors")
+
+
+def test_ranks_draw_masks_of_their_own(job, tmp_path):
+    state = State(seed=5)
+    gk.compile(state.close(graph_of(lambda x: keep_mask(x.shape, 0.5, state.draw()), [normal(64)]))).save(
+        tmp_path / "masks.kiln"
+    )
+    code, output = job("""
+from mpi4py import MPI
+with gk.Executor(gk.load("masks.kiln"), communicator=MPI.COMM_WORLD) as executor:
+    np.save(f"mask{rank}.npy", executor.run([np.zeros(64, np.float32)])["y0"])
+""")
+    assert code == 0, output
+    alone = gk.load(tmp_path / "masks.kiln").run([normal(64)])["y0"].tolist()
+    assert alone == np.load(tmp_path / "mask0.npy").tolist() != np.load(tmp_path / "mask1.npy").tolist()

@@ -9,6 +9,7 @@ from oracle import both_widths, check, graph_of, kinds, normal
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.base.dtypes import dtype_of
+from graphkiln.graph import Declaration
 from graphkiln.ops.elementwise import elementwise
 
 SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.5, 7.0, np.inf, -np.inf, np.nan], np.float32)
@@ -151,7 +152,9 @@ def test_variables_keep_the_order_of_their_effects():
         return after * 2, before
 
     graph = graph_of(function, [x := normal(9)])
-    executor = gk.Executor(gk.compile(replace(graph, effects=tuple(effects), variables={"total": np.ones_like(x)})))
+    executor = gk.Executor(
+        gk.compile(replace(graph, effects=tuple(effects), variables={"total": Declaration(np.ones_like(x))}))
+    )
     executor.run([x])
     doubled, before = executor.run([x]).values()
     np.testing.assert_array_equal(before, 1 + x)

@@ -2,12 +2,12 @@
 
 import importlib
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
 
 from graphkiln.base.errors import UnsupportedError
+from graphkiln.base.once import once
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -69,7 +69,7 @@ class DType:
         """The largest finite value of a coded float."""
         return float(_ml_dtypes().finfo(self.numpy).max)
 
-    @cached_property
+    @once
     def numpy(self) -> np.dtype[Any]:
         scalar: type | str = getattr(_ml_dtypes(), self.name) if self.is_coded else self.name
         return np.dtype(bool if self.kind == "token" else scalar)

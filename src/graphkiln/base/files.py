@@ -1,12 +1,17 @@
 """Writing a file so that a failure leaves the old one as it was."""
 
+import fcntl
+import itertools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import BinaryIO
 
 from graphkiln.base.errors import FileError, OptionError
 from graphkiln.base.overwrites import note_write
+
+_NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
 
 def local_path(path: object, what: str = "a path") -> str:
@@ -20,44 +25,77 @@ def local_path(path: object, what: str = "a path") -> str:
 
 @contextmanager
 def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path` only once it is whole and on disk."""
-    with replace_atomically(path) as partial, open(partial, "wb") as file:
-        yield file
+    """Yield a file that takes the place of `path` only once it is whole and on disk.
 
-
-@contextmanager
-def replace_atomically(path: str | os.PathLike[str]) -> Iterator[str]:
-    """Likewise, for a writer that takes a path. It may write into the file there, or replace it."""
-    from pathlib import Path  # slow to import, and loading a model never writes
-
+    Until then it has no name, so a kill leaves nothing. Where the file system cannot do that, it has a hidden one,
+    which the next write to this path reclaims.
+    """
     note_write(local_path(path))
-    destination = Path(os.path.realpath(local_path(path)))  # write through a link, not over it
-    partial = destination.parent / f".graphkiln-{os.urandom(8).hex()}.partial"
+    destination = os.path.realpath(local_path(path))  # write through a link, not over it
+    folder, name = os.path.split(destination)
+    stem = os.path.join(folder, f".graphkiln-{zlib.crc32(os.fsencode(name)):08x}")
     try:
-        if destination.exists() and not destination.is_file():
+        if os.path.exists(destination) and not os.path.isfile(destination):
             raise FileError(f"cannot write {path}: it exists and is not a regular file")
-        partial.touch(exist_ok=False)
-        mode = (destination if destination.exists() else partial).stat().st_mode & 0o777
-        partial.chmod(mode | 0o600)
-        yield str(partial)
-        _sync(partial)
-        partial.chmod(mode)
-        partial.replace(destination)
-        with suppress(OSError):  # not every file system can sync a folder
-            _sync(destination.parent)
+        with ExitStack() as stack:
+            partial = None
+            try:
+                descriptor = _locked(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), stack)
+            except OSError:
+                partial, descriptor = _claim(stem, lambda name: _locked(os.open(name, _NEW, 0o666), stack), stack)
+            if os.path.exists(destination):
+                os.fchmod(descriptor, os.stat(destination).st_mode & 0o777)
+            with open(descriptor, "wb", closefd=False) as file:
+                yield file
+            os.fsync(descriptor)
+            partial = partial or _claim(stem, lambda name: _link(descriptor, name), stack)[0]
+            os.replace(partial, destination)
+        with suppress(OSError), ExitStack() as stack:  # not every file system can sync a folder
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            os.fsync(descriptor)
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror or error}") from error
-    finally:
+
+
+def _locked(descriptor: int, stack: ExitStack) -> int:
+    """The lock tells other writers that this one is alive."""
+    stack.callback(os.close, descriptor)
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+    return descriptor
+
+
+def _link(descriptor: int, name: str) -> int:
+    # Python follows the link in /proc only if it is given a folder's descriptor, which an absolute path ignores.
+    os.link(f"/proc/self/fd/{descriptor}", name, src_dir_fd=descriptor, follow_symlinks=True)
+    return descriptor
+
+
+def _claim(stem: str, create: Callable[[str], int], stack: ExitStack) -> tuple[str, int]:
+    """The first hidden name that no living writer has, and the descriptor of the file that `create` put there."""
+    for number in itertools.count():
+        name = f"{stem}-{number}.partial"
+        with suppress(OSError), open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as other:
+            fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _remove(name, other.fileno())
+        with suppress(FileExistsError):
+            stack.callback(_remove, name, descriptor := create(name))
+            # Another writer may have taken it for abandoned before it was locked.
+            if _is_at(name, descriptor):
+                return name, descriptor
+    raise AssertionError
+
+
+def _is_at(name: str, descriptor: int) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(os.lstat(name), os.fstat(descriptor))
+    return False
+
+
+def _remove(name: str, descriptor: int) -> None:
+    if _is_at(name, descriptor):
         with suppress(OSError):
-            partial.unlink()
-
-
-def _sync(path: os.PathLike[str]) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+            os.unlink(name)
 
 
 def make_folder(path: str | os.PathLike[str], what: str = "folder") -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec
 
 from graphkiln.base.calls import check_keywords, explain_calls
+from graphkiln.base.forks import no_fork
 from graphkiln.compiler.cache import find_entry
 from graphkiln.compiler.options import Options
 from graphkiln.runtime.model import Model
@@ -41,7 +42,8 @@ def compile(source: Any, options: Options) -> Model:
     entry = find_entry(source, options)
     if entry and (model := entry.load()):
         return model
-    from graphkiln.compiler.pipeline import build_model  # here, since importing it takes longer than a hit does
+    with no_fork():
+        from graphkiln.compiler.pipeline import build_model  # here, since importing it takes longer than a hit does
 
     model, external_files = build_model(source, options)
     if entry:

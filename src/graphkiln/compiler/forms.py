@@ -39,7 +39,9 @@ class Form:
 def read_forms(source: object, options: Options) -> list[Form]:
     """The general form comes first, and the one with the most inputs last."""
     schedules = read_schedules(options.schedules or ())
-    signature = Signature(options.shapes or {}, options.dims or {}, options.constants or {})
+    signature = Signature(
+        options.shapes or {}, options.dims or {}, options.constants or {}, variables=options.variables
+    )
     general, *special = _read_all(source, signature, options.gears or ())
     images = choose_images(options.image_inputs or {}, general.graph, (options.strided, options.mapped))
 

@@ -23,6 +23,7 @@ class Options:
     strided: Sequence[str] = ()
     mapped: Sequence[str] = ()
     image_inputs: Any = None
+    variables: bool = False
     # Which kernels to make.
     precision: str = "f32"
     target: str | Sequence[str] = "native"

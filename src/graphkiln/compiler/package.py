@@ -13,9 +13,10 @@ from graphkiln.compiler.steps import describe_steps
 from graphkiln.format import abi
 from graphkiln.format.description import Default, Description, Image, Package, Port, Variable, Variant
 from graphkiln.format.weights import WeightStore
-from graphkiln.graph import Graph, Parameter
+from graphkiln.graph import Declaration, Graph, Parameter
 from graphkiln.plan import Plan, launches
 from graphkiln.plan.report import list_buffers, name_buffers, summarise_memory
+from graphkiln.plan.variables import when_written
 from graphkiln.runtime.model import Model
 from graphkiln.targets.cpu import Lowered, Target, Weights
 
@@ -35,17 +36,20 @@ def describe(forms: Sequence[Form], weights: Weights, options: Options) -> Descr
     inputs = tuple(replace(port, donated=port.name in donate, default=stored.get(port.name)) for port in inputs)
     outputs = tuple(Port(name, x.dtype, x.shape) for name, x in zip(graph.output_names, graph.outputs, strict=True))
     outputs = _pair(inputs, outputs, options.in_place or {})
-    variables = tuple(
-        Variable(
-            Port(name, dtype_of(x.dtype), x.shape), None if _is_zeros(x) else weights.add(x), graph.aliases.get(name)
-        )
-        for name, x in graph.variables.items()
-    )
+    variables = tuple(_variable(name, declared, weights) for name, declared in graph.variables.items())
     symbols = sorted(sym.symbols(*(size for port in inputs for size in port.shape)))
     for port in (port for port in inputs if port.layout == "strided"):
         span, origin, strides = abi.stride_symbols(port.name, len(port.shape))
         symbols += [span, origin, *strides]
-    return Description(inputs, outputs, variables, tuple(symbols), (), images=forms[0].images)
+    return Description(
+        inputs, outputs, variables, tuple(symbols), (), images=forms[0].images, frozen=forms[0].graph.frozen
+    )
+
+
+def _variable(name: str, x: Declaration, weights: Weights) -> Variable:
+    initial = None if x.same_as or _is_zeros(x.first) else weights.add(x.first)
+    port = Port(name, dtype_of(x.first.dtype), x.first.shape)
+    return Variable(port, initial, x.same_as, x.layout, x.auxiliary, x.random)
 
 
 def _is_zeros(array: Array) -> bool:
@@ -97,6 +101,7 @@ def describe_variant(form: Form, graph: Graph, lowered: Lowered, plan: Plan, tar
         weights=tuple(sorted({b.number for launch in placed for b in launch.arguments if b.home == "weight"})),
         collectives=tuple(n for n, launch in enumerate(placed) if launch.step.kind == "allreduce"),
         sources=describe_sources(graph.sources, steps, names),
+        writes=when_written(plan.program),
     )
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, OptionError, within
 from graphkiln.base.files import local_path
+from graphkiln.base.forks import no_fork
 from graphkiln.frontends import jit
 from graphkiln.frontends.findings import Survey
 from graphkiln.frontends.signature import Signature
@@ -22,6 +23,7 @@ def read_source(source: object, signature: Signature) -> Graph:
     if isinstance(source, Graph):
         return source
     if isinstance(source, jit.Graph):
+        _refuse_variables(signature)
         return jit.import_graph(source, signature)
     model: Any = local_path(source) if isinstance(source, str | os.PathLike) else source
     if (front_end := front_end_of(model)) == "mindir":
@@ -34,6 +36,7 @@ def read_source(source: object, signature: Signature) -> Graph:
         return torch.import_program(model, signature)
     from graphkiln.frontends import onnx
 
+    _refuse_variables(signature)
     return onnx.import_model(model, signature)
 
 
@@ -50,14 +53,21 @@ def survey_source(source: object, signature: Signature) -> Survey:
     return survey
 
 
+def _refuse_variables(signature: Signature) -> None:
+    if signature.variables:
+        raise OptionError("variables=True needs a source that names its parameters: a PyTorch program or a MindIR file")
+
+
 def _check_signature(signature: Signature) -> None:
     for option in ("shapes", "dims", "constants"):
         if not isinstance(value := getattr(signature, option), Mapping):
             raise OptionError(f"{option}= takes a mapping by name, not {type(value).__name__}")
 
 
+@no_fork()
 def front_end_of(source: object) -> str:
     if isinstance(source, str) and source.lower().endswith(".mindir"):
+        import_module("graphkiln.frontends.mindir.importer")
         return "mindir"
     if _is_pytorch(source):
         try:

@@ -8,6 +8,7 @@ from typing import Any
 
 from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.errors import OptionError
+from graphkiln.base.forks import no_fork
 from graphkiln.compiler.entry import compile
 from graphkiln.runtime.model import Model
 from graphkiln.runtime.native import libc
@@ -20,14 +21,14 @@ def compile_training(
     optimizer: Any,
     example: Any,
     *,
-    seed: int = 0,
+    seed: int | None = None,
     max_grad_norm: float | None = None,
     data_parallel: bool = False,
     **options: Any,
 ) -> Model:
     """Each run takes [input, target], makes one step, and gives the loss. docs/training.md describes the options."""
     check_keywords(compile_training, options, list(inspect.signature(compile).parameters)[1:])
-    if not isinstance(seed, Integral):
+    if not isinstance(seed, Integral | None):
         raise OptionError(f"seed= takes a whole number, not {seed!r}")
     if max_grad_norm is not None and not (isinstance(max_grad_norm, Real) and float(max_grad_norm) > 0):
         raise OptionError(f"max_grad_norm= takes a positive number, not {max_grad_norm!r}")
@@ -36,9 +37,11 @@ def compile_training(
             raise OptionError(f"compile_training takes its shapes from the example, so {name}= does not apply")
     if "torch" not in sys.modules:
         raise OptionError(f"compile_training takes a torch.nn.Module, not {type(module).__name__}")
-    from graphkiln.frontends.torch.training import import_step
+    with no_fork():
+        from graphkiln.frontends.torch.training import import_step
 
-    model = compile(import_step(module, loss, optimizer, example, int(seed), data_parallel, max_grad_norm), **options)
+    seed = None if seed is None else int(seed)
+    model = compile(import_step(module, loss, optimizer, example, seed, data_parallel, max_grad_norm), **options)
     # Training goes on in this process, which glibc would leave holding all that the compiler has freed.
     gc.collect()
     if hasattr(libc, "malloc_trim"):

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import cached_property
 from pathlib import Path
 from statistics import median
 
@@ -18,6 +17,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, I32, U8, Array
 from graphkiln.base.errors import FileError, OptionError
 from graphkiln.base.files import cache_folder, write_atomically
+from graphkiln.base.once import once
 from graphkiln.graph import Graph, Op, Value, parameter
 from graphkiln.ops.core import concrete
 from graphkiln.passes.matching import unbroadcast
@@ -79,7 +79,7 @@ class Tuner:
         executor.run(feed)
         return time.perf_counter_ns() - start
 
-    @cached_property
+    @once
     def _ballast(self) -> Array:
         return np.ones(_EVICTING_BYTES, np.uint8)
 

@@ -62,7 +62,19 @@ class Frame(IntEnum):
     NEXT_LOOK = 3 * LINE + 2  # when it will
     RAISED = 3 * LINE + 3  # three words: the exception from a signal's handler or the hook
     GUESTS = 3 * LINE + 6  # seats kept for the caller's own threads. If there are any, the caller has reset the frame.
+    GATE = 3 * LINE + 7  # a Gate
+    FLOAT_MODE = 3 * LINE + 8  # the caller's floating-point control register, which all who help take on
+    RANK = 3 * LINE + 9  # this process's number in a data-parallel job
     SLOTS = 4 * LINE
+
+
+class Gate(IntEnum):
+    """A run can be stopped only until it commits, and it writes no variable before that."""
+
+    OPEN = 0
+    HELD = 1  # some thread is deciding whether to stop the run
+    COMMITTED = 2
+    DONE = 3
 
 
 class Team(IntEnum):

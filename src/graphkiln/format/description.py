@@ -263,6 +263,8 @@ class Variant:
     collectives: tuple[int, ...] = ()
     # Only tools read these, so they too stay undecoded.
     sources: Sequence[SourceReport] = ()
+    # When it writes variables: after a commit, past which it neither fails nor stops, or at any time.
+    writes: Literal["never", "committed", "freely"] = "never"
 
 
 @record

@@ -18,3 +18,5 @@ def upgrade_index(index: Any, version: int) -> None:
         for variable in description["variables"]:
             auxiliary = bool(re.match(AUXILIARY_IN_VERSION_1, variable["port"]["name"]))
             variable |= {"auxiliary": auxiliary, "random": False, "layout": None}
+        for variant in description["variants"]:
+            variant["writes"] = "freely" if description["variables"] else "never"

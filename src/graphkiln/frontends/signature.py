@@ -56,6 +56,8 @@ class Signature:
     constants: Mapping[str, Any] = field(default_factory=dict)
     # Whether an input that has a default value is a parameter. Otherwise it is that constant.
     overridable: bool = False
+    # Whether all parameters and buffers are variables. Otherwise only those that a run changes are.
+    variables: bool = False
     # Shown each node once it is translated, by the front ends that go through them in order.
     observe: Observer | None = None
 

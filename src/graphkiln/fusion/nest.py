@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, Literal
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import DType
+from graphkiln.base.once import once
 from graphkiln.format.description import Layout
 from graphkiln.symbolic import Dim, Shape, Symbol
 
@@ -71,7 +71,7 @@ class Nest:
     # Where a schedule has asked for tiles to be cut.
     tile: Symbol | None = None
 
-    @cached_property
+    @once
     def depends(self) -> tuple[frozenset[Symbol], ...]:
         """For each term, the axes that it varies along."""
         axes, found = frozenset(self.axes), list[frozenset[Symbol]]()

@@ -1,6 +1,7 @@
 """The graph IR: typed SSA with symbolic shapes, regions and variables."""
 
 from graphkiln.graph.ir import (
+    Declaration,
     Graph,
     Node,
     Op,
@@ -18,6 +19,7 @@ from graphkiln.graph.printer import print_graph
 from graphkiln.graph.verifier import verify
 
 __all__ = [
+    "Declaration",
     "Graph",
     "Node",
     "Op",

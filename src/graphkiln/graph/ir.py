@@ -8,14 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
 from graphkiln.base.dtypes import Array, DType
 from graphkiln.base.errors import ModelError
-from graphkiln.format.description import Check, Layout
+from graphkiln.base.once import once
+from graphkiln.format.description import Check, Layout, Strides
 from graphkiln.symbolic import Dim, Expr, Shape
 
 _FIX = "Fix the symbols with shapes= or dims=."
@@ -238,10 +239,21 @@ class Source:
 
 
 @dataclass(frozen=True, eq=False)
+class Declaration:
+    """A variable, with its first value. The other fields are those of the file's `Variable`."""
+
+    first: Array
+    same_as: str | None = None
+    layout: Strides | None = None
+    auxiliary: bool = False
+    random: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class Graph:
     """A function from parameters to outputs.
 
-    `effects` are the last tokens of its side effects, `variables` the first value of each piece of state, and
+    `effects` are the last tokens of its side effects, `variables` its state, and
     `checks` what must hold of the sizes for the shapes to be right. `measures` define the symbols that come from
     data, in order. `defaults` are the values of the inputs that a feed may leave out.
     """
@@ -250,19 +262,22 @@ class Graph:
     outputs: tuple[Value, ...]
     output_names: tuple[str, ...] = ()
     effects: tuple[Value, ...] = ()
-    variables: Mapping[str, Array] = field(default_factory=dict)
+    variables: Mapping[str, Declaration] = field(default_factory=dict)
     checks: tuple[Check, ...] = ()
     measures: tuple[Value, ...] = ()
     defaults: Mapping[str, Array] = field(default_factory=dict)
-    # Variables that are only another name for an earlier one.
-    aliases: Mapping[str, str] = field(default_factory=dict)
+    # The source's names for the parameters and buffers that became constants.
+    frozen: tuple[str, ...] = ()
     # The external data files that its constants came from, as its source names them.
     files: tuple[str, ...] = ()
     sources: tuple[Source, ...] = ()
     # The symbols for which its source takes a size of 1, and it does not. Each gets a gear.
     needs_gears: tuple[str, ...] = ()
 
-    @cached_property
+    def first_values(self) -> dict[str, Array]:
+        return {name: x.first for name, x in self.variables.items() if not x.same_as}
+
+    @once
     def nodes(self) -> tuple[Node, ...]:
         """Every live node, each after its operands and after the measures of the symbols that it mentions."""
         return tuple(walk((*self.inputs, *self.measures, *self.outputs, *self.effects)))

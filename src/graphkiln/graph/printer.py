@@ -10,7 +10,7 @@ from graphkiln.graph.ir import Graph, Op, Parameter, Value
 
 def print_graph(graph: Graph) -> str:
     names: dict[Value, str] = {}
-    lines = [f"variable {name!r}: {array.dtype}{list(array.shape)}" for name, array in graph.variables.items()]
+    lines = [f"variable {name!r}: {x.first.dtype}{list(x.first.shape)}" for name, x in graph.variables.items()]
     lines += [f"check {check.condition.text}" for check in graph.checks]
     for node in graph.nodes:
         names |= {value: f"%{len(names) + i}" for i, value in enumerate(node.outputs)}

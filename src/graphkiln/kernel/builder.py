@@ -289,6 +289,16 @@ class Builder:
         """Tell the processor that this is a spin loop."""
         self.effect("pause")
 
+    def float_mode(self) -> Reg:
+        """This thread's floating-point control register, which is not negative."""
+        return self.emit("float_mode", ir.Type(I64), self.local(I32, 1).address)
+
+    def swap_float_mode(self, mode: Reg) -> Reg:
+        """Set that register, and give what it was."""
+        old = self.float_mode()
+        self.effect("set_float_mode", self.local(I32, 1).address, mode)
+        return old
+
     # Instructions
 
     def arithmetic(self, op: str, *operands: Operand) -> Reg:

@@ -6,6 +6,7 @@ from functools import cache
 
 import llvmlite.binding as llvm
 
+from graphkiln.base.forks import no_fork
 from graphkiln.format.description import Image
 from graphkiln.kernel import Function
 from graphkiln.llvm.linker import link
@@ -58,12 +59,14 @@ def build_image(entries: Sequence[Function], machine: Machine, labels: Mapping[F
     return link([own, *shared.values()], [entry.name for entry in entries])
 
 
+@no_fork()
 def listings(entries: Sequence[Function], machine: Machine, labels: Mapping[Function, str] | None = None) -> Listings:
     text = print_module(entries, machine.triple, machine.vector_bits, labels or {}).text
     module, target = _optimise(text, machine)
     return Listings(text, str(module), str(target.emit_assembly(module)))
 
 
+@no_fork()
 def _compile(
     entries: Sequence[Function], machine: Machine, labels: Mapping[Function, str]
 ) -> tuple[bytes, tuple[Function, ...]]:

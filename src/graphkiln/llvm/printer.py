@@ -189,6 +189,11 @@ class _FunctionPrinter:
                 text = self.intrinsic("void", "aarch64.hint", ("i32", "1"))  # yield
             case "pause":
                 text = self.intrinsic("void", "x86.sse2.pause")
+            case "set_float_mode" if self.triple.startswith("aarch64"):
+                text = self.intrinsic("void", "aarch64.set.fpcr", ("i64", self.operand(instruction.operands[1])))
+            case "set_float_mode":
+                self.lines.append(f"  store i32 {self.temporary(f'trunc {typed[1]} to i32')}, {typed[0]}")
+                text = self.intrinsic("void", "x86.sse.ldmxcsr", ("ptr", self.operand(instruction.operands[0])))
             case op:
                 raise AssertionError(op)
         self.lines.append(f"  {text}")
@@ -248,6 +253,11 @@ class _FunctionPrinter:
             case "compare_exchange":
                 pair = self.temporary(f"cmpxchg {', '.join(typed)} seq_cst seq_cst")
                 return f"extractvalue {{{pairs[1][0]}, i1}} {pair}, 1"
+            case "float_mode" if self.triple.startswith("aarch64"):
+                return self.intrinsic("i64", "aarch64.get.fpcr")
+            case "float_mode":
+                self.lines.append(f"  {self.intrinsic('void', 'x86.sse.stmxcsr', *pairs)}")
+                return f"zext i32 {self.temporary(f'load i32, {typed[0]}')} to i64"
             case "call":
                 return f"call i64 {pairs[0][1]}({', '.join(typed[1:])})"
         raise AssertionError(op)

@@ -23,7 +23,7 @@ from graphkiln.ops.core import (
 )
 from graphkiln.ops.cumulative import cumulate
 from graphkiln.ops.determinant import determinant
-from graphkiln.ops.dynamic import Entropy, Get, Measure, Put, Scope, get, put
+from graphkiln.ops.dynamic import Entropy, Get, Measure, Put, Rank, Scope, get, put
 from graphkiln.ops.einsum import einsum
 from graphkiln.ops.elementwise import (
     FUNCTIONS,
@@ -126,6 +126,7 @@ __all__ = [
     "Measure",
     "Pool",
     "Put",
+    "Rank",
     "Read",
     "Reduce",
     "Require",

@@ -5,12 +5,14 @@ leave the region in which its symbols were measured, so it travels through a cel
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
-from graphkiln.base.dtypes import F32, I64, TOKEN, DType
+from graphkiln.base.dtypes import F32, I64, TOKEN, Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Op, Type, Value
 from graphkiln.ops.core import apply, sizes, sizes_of
@@ -88,6 +90,19 @@ def cell_type(dtype: DType) -> DType:
 
 def cell_bytes(x: Value) -> Dim:
     return x.size * cell_type(x.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Rank(Op):
+    """This process's number in a data-parallel job, as an int64."""
+
+    foldable = False
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(I64, ())
+
+    def evaluate(self, sizes: Mapping[str, int], /, *arrays: Array) -> Array:
+        return np.zeros((), np.int64)
 
 
 def put(cell: int, position: Value | Dim, x: Value, after: Sequence[Value] = ()) -> Value:

@@ -30,7 +30,7 @@ def evaluate(graph: Graph, inputs: Sequence[Array], variables: dict[str, Array] 
     shapes = ((size, n) for x, array in zip(graph.inputs, inputs) for size, n in zip(x.shape, array.shape))
     sizes = {symbol.name: n for size, n in shapes for symbol in sym.symbols(size)}
     with np.errstate(all="ignore"):
-        results = _run(graph, inputs, _State(sizes, dict(graph.variables) if variables is None else variables))
+        results = _run(graph, inputs, _State(sizes, graph.first_values() if variables is None else variables))
         return list(map(as_stored, results, graph.outputs))
 
 

@@ -29,6 +29,8 @@ class Scatter(Routine):
     offset: Dim
     picks: tuple[Symbol, ...]
     combiner: Combiner | None
+    # Whether the indices are known to lie inside. A kernel that cannot fail need not come before a step's commit.
+    inside: bool = False
 
     @property
     def foldable(self) -> bool:  # type: ignore[override]
@@ -64,7 +66,8 @@ class Scatter(Routine):
             for pick, source in zip(self.picks, indices):
                 at = sym.flatten([0 if size == 1 else i for i, size in zip(index, source.shape)], source.shape)
                 chosen, limit = source.data[at], k.value(sym.extent(pick))
-                k.require((chosen >= -limit) & (chosen < limit), OUT_OF_RANGE)
+                if not self.inside:
+                    k.require((chosen >= -limit) & (chosen < limit), OUT_OF_RANGE)
                 values[pick] = k.index(select(chosen < 0, chosen + limit, chosen), 0, pick.high)
             to, row = result + sym.substitute(self.offset, values), updates.data + sym.flatten(index, self.shape)
             for start, count in k.tiles(width, lanes):
@@ -84,11 +87,16 @@ class Scatter(Routine):
 
 
 def scatter(
-    x: Value, updates: Value, index: Callable[..., Sequence[Dim | Value]], combiner: Combiner | None = None
+    x: Value,
+    updates: Value,
+    index: Callable[..., Sequence[Dim | Value]],
+    combiner: Combiner | None = None,
+    inside: bool = False,
 ) -> Value:
     """The reverse of `gather`: `x` with updates[i, j, ...] written, or combined with what is, at index(i, j, ...).
 
-    Entries of the index that are tensors are checked, and the others must lie inside `x`. A later update wins.
+    Entries of the index that are tensors are checked unless `inside`, and the others must lie inside `x`.
+    A later update wins.
     """
     if updates.dtype is not x.dtype:
         raise ModelError(f"cannot scatter {updates.dtype} into {x.dtype}")
@@ -103,7 +111,7 @@ def scatter(
         operands.append(broadcast_to(entry, [1 if n == 1 else m for n, m in zip(entry.shape, updates.shape)]))
     if x.dtype is BOOL and combiner in ("add", "mul"):
         combiner = "max" if combiner == "add" else "min"
-    op = Scatter(updates.shape, offset, picks, combiner)
+    op = Scatter(updates.shape, offset, picks, combiner, inside)
     if combiner is None:
         return apply(op, x, updates, *operands)
     return cast(apply(op, widen(x), widen(updates), *operands), x.dtype)

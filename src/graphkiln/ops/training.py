@@ -57,7 +57,7 @@ def attention_gradients(
     return cast(matmul(scores, keys), q.dtype), per_own_head(dk, k), per_own_head(dv, v)
 
 
-def keep_mask(shape: Shape, keep: Operand, key: Value, seed: int) -> Value:
+def keep_mask(shape: Shape, keep: Operand, key: Value, seed: int = 0) -> Value:
     """Bools, each true with the chance `keep`. They are a hash of their position, and so fuse with what reads them."""
     salts = cast(apply(Uniform(Type(F64, (2,)), seed), key) * 2.0**32, U32)
     bits = cast(iota(shape, lambda *i: sym.flatten(i, shape)), U32)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Literal
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import U8, Array, DType
+from graphkiln.base.once import once
 from graphkiln.format import abi
 from graphkiln.format.description import Step
 from graphkiln.kernel import Function
@@ -140,7 +140,7 @@ class Program:
             writes |= inner[1]
         return reads, writes
 
-    @cached_property
+    @once
     def _members(self) -> dict[Buffer, tuple[Buffer, ...]]:
         return {group.whole: group.members for group in self.groups}
 

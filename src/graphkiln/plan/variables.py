@@ -8,9 +8,12 @@ import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Literal
 
 from graphkiln.plan.ordering import dependencies
-from graphkiln.plan.program import Buffer, Launch, Program, renamed
+from graphkiln.plan.program import Buffer, Launch, Program, Switch, Task, launches, renamed
+
+_COMMITTED = "committed"
 
 
 class _Precedence:
@@ -22,6 +25,13 @@ class _Precedence:
         for later, earlier in enumerate(self.before):
             for number in earlier:
                 self.after[number].add(later)
+
+    def add(self, others: set[int]) -> int:
+        """The number of a further task, which waits for these."""
+        self.before.append(set())
+        self.after.append(set())
+        self.put_after(task := len(self.after) - 1, others)
+        return task
 
     def put_after(self, task: int, others: set[int]) -> bool:
         """Make a task wait for others, unless one of them waits for it."""
@@ -53,8 +63,10 @@ def _reach(starts: Iterable[int], edges: list[set[int]]) -> set[int]:
     return found
 
 
-def update_in_place(program: Program, can_fail: Callable[[Launch], bool]) -> Program:
-    """Writes also wait for whatever may fail on the way to the outputs, so that bad input changes no variable."""
+def update_in_place(
+    program: Program, can_fail: Callable[[Launch], bool], commit: Callable[[Buffer], Launch]
+) -> Program:
+    """The writes follow a `commit`, which follows all that may fail or never end. So a run writes all or none."""
     tasks = list(program.tasks)
     readers, writers = defaultdict[Buffer, set[int]](set), defaultdict[Buffer, set[int]](set)
     for number, (reads, writes) in enumerate(map(program.accesses, tasks)):
@@ -65,8 +77,8 @@ def update_in_place(program: Program, can_fail: Callable[[Launch], bool]) -> Pro
     if not variables:
         return program
     precedence, grouped = _Precedence(program), {b for group in program.groups for b in (group.whole, *group.members)}
-    needed = _reach((n for buffer, own in writers.items() if buffer.home == "output" for n in own), precedence.before)
-    guards = {n for n in needed if isinstance(task := tasks[n], Launch) and can_fail(task)}
+    guards = {n for n, task in enumerate(tasks) if not isinstance(task, Launch) or can_fail(task)}
+    gate = precedence.add(guards)
     homes, dropped, guarded = dict[Buffer, Buffer](), set[int](), set[int]()
 
     def only(numbers: set[int]) -> tuple[int, Launch] | None:
@@ -95,19 +107,44 @@ def update_in_place(program: Program, can_fail: Callable[[Launch], bool]) -> Pro
             # A copy out of another variable may yet be dropped itself.
             direct = not any(buffer.home == "variable" for buffer in maker[1].reads)
             harmless = old not in maker[1].reads or (new, old) in maker[1].in_place
-            if direct and harmless and precedence.put_after(maker[0], old_readers | guards):
+            if direct and harmless and precedence.put_after(maker[0], old_readers | {gate}):
                 homes[new], last = variable, maker[0]
                 dropped.add(write[0])
-        if precedence.put_after(last, guards):
+        if precedence.put_after(last, {gate}):
             guarded.add(last)
 
-    # Later stages find the order of tasks from what they use, so each guard writes something that the writes read.
-    passed = {n: Buffer("no failure", 0, "cell") for n in sorted(guards)}
-    for number in sorted(guards | guarded):
-        task = tasks[number]
-        assert isinstance(task, Launch)
-        if number in guards:
-            tasks[number] = replace(task, writes=(*task.writes, passed[number]))
-        else:
-            tasks[number] = replace(task, reads=(*task.reads, *passed.values()))
+    if guarded:
+        # A time-out should count for as long as it can: for a training step, until the loss is known.
+        outputs = {n for buffer, own in writers.items() if buffer.home == "output" for n in own} - guarded - dropped
+        guards |= {n for n in sorted(outputs) if precedence.put_after(gate, {n})}
+        # Later stages find the order of tasks from what they use, so each of these hands the next a cell.
+        passed, committed = {n: Buffer("passed", 0, "cell") for n in sorted(guards)}, Buffer(_COMMITTED, 0, "cell")
+        for number, cell in passed.items():
+            tasks[number] = _also_writing(tasks[number], cell)
+        for number in guarded:
+            task = tasks[number]
+            assert isinstance(task, Launch)
+            tasks[number] = replace(task, reads=(*task.reads, committed))
+        tasks.append(replace(commit(committed), reads=tuple(passed.values())))
+    else:
+        dropped.add(gate)
     return replace(program, tasks=tuple(renamed(tasks[n], homes) for n in precedence.order() if n not in dropped))
+
+
+def _also_writing(task: Task, cell: Buffer) -> Task:
+    if isinstance(task, Launch):
+        return replace(task, writes=(*task.writes, cell))
+    blocks = tuple(tuple(_also_writing(x, cell) for x in block[:1]) + block[1:] for block in task.blocks)
+    return replace(task, blocks=blocks) if isinstance(task, Switch) else replace(task, body=blocks[0])
+
+
+def when_written(program: Program) -> Literal["never", "committed", "freely"]:
+    """Of a program that `update_in_place` has given."""
+    writers = [x for x in launches(program.tasks) if any(buffer.home == "variable" for buffer in x.writes)]
+    if not writers:
+        return "never"
+    return (
+        "committed"
+        if all(any(b.name == _COMMITTED and b.home == "cell" for b in x.reads) for x in writers)
+        else "freely"
+    )

@@ -10,8 +10,10 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
 from graphkiln.runtime import native
 
-# A cached block serves a request down to this fraction of its size.
-_SLACK = 8
+# A cached block may be this much larger than a request. A result that the caller keeps holds all of its block.
+_SLACK = 1.5
+# A block that this many requests have had no use for goes back to the system.
+_PATIENCE = 64
 
 
 class Allocator(Protocol):
@@ -33,10 +35,11 @@ class CachingAllocator:
     def __init__(self, blocks: int = 16) -> None:
         if not isinstance(blocks, int) or blocks < 0:
             raise OptionError(f"a CachingAllocator keeps a whole number of blocks, not {blocks!r}")
-        self._most, self._cached = blocks, dict[int, Array]()
+        self._most, self._cached, self._requests = blocks, dict[int, tuple[Array, int]](), 0
 
     def allocate(self, size: int, alignment: int) -> Array:
-        blocks = sorted(self._cached.copy().values(), key=len)
+        self._age()
+        blocks = sorted((block for block, _ in self._cached.copy().values()), key=len)
         for block in blocks:
             fits = size <= block.size <= _SLACK * size and native.address_of(block) % alignment == 0
             if fits and self._cached.pop(id(block), None) is not None:
@@ -46,14 +49,21 @@ class CachingAllocator:
             self._cached.pop(id(blocks.pop(0)), None)
         return native.allocate(size, alignment)
 
+    def _age(self) -> None:
+        """Count a request."""
+        self._requests += 1
+        for key, (_, freed) in self._cached.copy().items():
+            if self._requests - freed > _PATIENCE + 2 * self._most:
+                self._cached.pop(key, None)
+
     def free(self, block: Array) -> None:
-        self._cached[id(block)] = block
+        self._cached[id(block)] = block, self._requests
         if len(self._cached) > self._most:
             self._cached.pop(next(iter(self._cached.copy()), 0), None)
 
     @property
     def cached_bytes(self) -> int:
-        return sum(block.size for block in self._cached.copy().values())
+        return sum(block.size for block, _ in self._cached.copy().values())
 
     def clear(self) -> None:
         """Give every cached block back to the system."""

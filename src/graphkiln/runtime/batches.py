@@ -37,6 +37,7 @@ class Batches:
         # By place. None marks the end of the data, and then `error` says whether it came too soon.
         self._held: dict[int, Batch | None] = {}
         self._key: object = None
+        self._stopped = False
         self.error: BaseException | None = None
 
     @property
@@ -44,8 +45,18 @@ class Batches:
         """How many batches have been trained on."""
         return int(self.words[Queue.HEAD])
 
-    def stop(self) -> None:
+    def pause(self) -> None:
+        """End the native call after its current step."""
         self.words[Queue.STOP] = 1
+
+    def resume(self) -> None:
+        self.words[Queue.STOP] = 0
+        if self._stopped:
+            self.pause()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.pause()
         libc.sem_post(self._filled)
         libc.sem_post(self._free)
 
@@ -67,13 +78,13 @@ class Batches:
         except BaseException as error:
             self.error = error
         # After a stop there may be no room, and a step may still be reading the batch in this place.
-        if not self.words[Queue.STOP]:
+        if not self._stopped:
             self._put(number, None)
 
     def _wait(self, semaphore: ctypes.c_void_p) -> bool:
-        while not self.words[Queue.STOP] and libc.sem_wait(semaphore):
+        while not self._stopped and libc.sem_wait(semaphore):
             pass  # A signal came.
-        return not self.words[Queue.STOP]
+        return not self._stopped
 
     def _put(self, number: int, batch: Batch | None) -> None:
         place = number % self._capacity

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from numbers import Real
 
 from graphkiln.base.errors import OptionError, RunTimeoutError
+from graphkiln.runtime.turn import Turn
 
 
 def timed_out() -> RunTimeoutError:
@@ -16,7 +17,7 @@ def timed_out() -> RunTimeoutError:
 
 
 @contextmanager
-def held_by(lock: threading.RLock, deadline: int) -> Iterator[None]:
+def held_by(lock: threading.RLock | Turn, deadline: int) -> Iterator[None]:
     """Hold a lock, unless the deadline comes first."""
     if not lock.acquire(timeout=max(deadline - time.monotonic_ns(), 0) / 1e9):
         raise timed_out()

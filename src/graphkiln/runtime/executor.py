@@ -18,6 +18,7 @@ from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
 from graphkiln.base.files import local_path
+from graphkiln.format.description import Package
 from graphkiln.format.file import FilePath
 from graphkiln.format.weights import WeightStore
 from graphkiln.runtime.allocators import Allocator
@@ -27,7 +28,8 @@ from graphkiln.runtime.results import Destinations, Results
 from graphkiln.runtime.runner import Loop, Runner
 from graphkiln.runtime.session import Session
 from graphkiln.runtime.streams import Stream, StreamPool
-from graphkiln.runtime.variables import accept_values, initialise
+from graphkiln.runtime.turn import Turn
+from graphkiln.runtime.variables import accept_values, first_values, with_first_values
 from graphkiln.runtime.workers import default_threads
 
 if TYPE_CHECKING:
@@ -74,9 +76,12 @@ class Executor:
         self._threads, self._description = int(threads), model.description
         self._stream, self._joins_stream = stream or Stream(), stream is not None
         self._session, self._owns_session = session or Session(), session is None
-        self._state = self._session._init(model._package)
-        variables = list(self._state.values())
-        self._runner = Runner(model, self._threads, variables, stream_pool, allocator, self._subscribers, self._ranks)
+        self._store = store = self._session._store
+        with store.turn:
+            self._state = state = store.join(model._package)
+        self._runner = Runner(
+            model, self._threads, store, state, stream_pool, allocator, self._subscribers, self._ranks
+        )
         self._runs, self._closing, self._closed = 0, False, False
         self._renew()
         _EXECUTORS.add(self)
@@ -85,7 +90,8 @@ class Executor:
 
     def _renew(self) -> None:
         """Forget other threads and what they had begun, as the child of a fork must."""
-        self._lock, self._busy = threading.RLock(), False
+        self._lock: threading.RLock | Turn = self._store.turn if self._state else threading.RLock()
+        self._busy = False
         self._in_flight: dict[Submission, Stream] = {}
         self._runner.renew()
 
@@ -119,24 +125,19 @@ class Executor:
     @property
     def variables(self) -> Mapping[str, Array]:
         """A copy of the current value of each of the model's variables, by name. Reading one copies just that one."""
-        with self._turn(), self._session._lock:
-            self._check_open()
-            snapshot = self._session._snapshot(self._state)
-            if self._busy:  # the run that has called back is about to go on
-                snapshot.detach()
-            return snapshot
+        with self._holding():
+            return self._store.snapshot(self._state)
 
     def reset(self) -> None:
         """Run init again: give every variable its first value."""
-        with self._changing() as state:
-            initialise(state, self._package)
+        with self._holding():
+            self._store.write(first_values(self._package.description.variables, self._package))
 
     @explain_calls
     def assign(self, values: Mapping[str, Any]) -> None:
         """Set some variables, or none if any value does not fit. Values are converted as a feed's are."""
-        with self._changing() as state:
-            for name, array in accept_values(values, state).items():
-                state[name][...] = array
+        with self._holding():
+            self._store.write(accept_values(values, self._state))
 
     @explain_calls
     def save_checkpoint(self, path: FilePath, *, weights_only: bool = False) -> None:
@@ -144,10 +145,9 @@ class Executor:
         from graphkiln.runtime.checkpoint import write_checkpoint
 
         path = local_path(path, "the path of a checkpoint")
-        with self._turn(), self._session._lock:
-            self._check_open()
+        with self._holding(), self._store.reading(self._state) as state:
             if self.rank == 0:
-                write_checkpoint(path, self._state, weights_only)
+                write_checkpoint(path, state, self._package.description.variables, weights_only)
 
     @explain_calls
     def load_checkpoint(self, path: FilePath, *, partial: bool = False) -> None:
@@ -155,22 +155,28 @@ class Executor:
         from graphkiln.runtime.checkpoint import read_checkpoint
 
         path = local_path(path, "the path of a checkpoint")
-        with self._changing() as state:
-            for name, array in read_checkpoint(path, state, partial).items():
-                state[name][...] = array
+        with self._holding():
+            self._store.write(read_checkpoint(path, self._package.description.variables, partial))
 
     def broadcast(self) -> None:
         """Copy rank 0's variables to the other ranks. Every rank must call it."""
-        with self._changing() as state:
+        with self._holding():
             if self._ranks:
-                self._ranks.broadcast(list(state.values()))
+                self._store.before_change()
+                owners = (v.port.name for v in self._package.description.variables if not v.same_as)
+                self._ranks.broadcast([self._state[name] for name in owners])
 
     @contextmanager
-    def _changing(self) -> Iterator[dict[str, Array]]:
-        with self._turn(), self._session._lock, limits.needing_memory("change the variables"):
+    def _holding(self) -> Iterator[None]:
+        with self._turn(), limits.needing_memory("read or change the variables"):
             self._check_open()
-            self._session._before_change()
-            yield self._state
+            yield
+
+    @contextmanager
+    def _as_trained(self) -> Iterator[Package]:
+        """The model with the variables' current values as its first ones."""
+        with self._holding(), self._store.reading(self._state) as state:
+            yield with_first_values(self._package, state)
 
     def run(self, feed: Feed, out: Out = None, timeout: float | None = None, **unknown: Never) -> Results:
         """Run once. The results belong to the caller: no later run changes them, unless it is given them as `out`."""
@@ -279,7 +285,7 @@ class Executor:
             self._lock.release()
         return not is_caller
 
-    def _turn(self) -> threading.RLock:
+    def _turn(self) -> threading.RLock | Turn:
         if self._is_guest():
             raise RunError("a subscriber that a worker calls cannot use the executor from inside its own run")
         return self._lock
@@ -287,7 +293,7 @@ class Executor:
     def _check_open(self) -> None:
         if self._closed:
             raise RunError(_CLOSED)
-        self._session._check_open()
+        self._store.check_open()
 
     def _run(
         self,
@@ -304,14 +310,8 @@ class Executor:
                 raise RunError("an executor cannot be run from inside its own run")
             try:
                 self._busy = True
-                if self._runner.variables:
-                    with held_by(self._session._lock, deadline) if deadline else self._session._lock:
-                        self._check_open()
-                        self._session._before_change()
-                        results = self._runner.run(inputs, overridden, given, deadline, future, loop)
-                else:
-                    self._check_open()
-                    results = self._runner.run(inputs, overridden, given, deadline, future)
+                self._check_open()
+                results = self._runner.run(inputs, overridden, given, deadline, future, loop)
                 self._runs += 1
                 return results
             except MemoryError as error:

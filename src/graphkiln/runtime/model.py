@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Never
 
@@ -12,6 +13,7 @@ from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError
 from graphkiln.base.files import local_path
+from graphkiln.base.once import once
 from graphkiln.base.records import record
 from graphkiln.format.description import Memory, Package, Port, Variant
 from graphkiln.format.file import FilePath, name_of, package_to_bytes, read_package, write_package
@@ -20,7 +22,6 @@ from graphkiln.runtime.executor import Executor
 from graphkiln.runtime.feed import Feed
 from graphkiln.runtime.frames import ImageSpec, image_spec, public_inputs
 from graphkiln.runtime.loaded import Loaded, choose_variants, load_variants
-from graphkiln.runtime.once import once
 
 
 @record
@@ -45,7 +46,7 @@ class ModelDescription:
 
 
 class Model:
-    """The result of `compile` or `load`. It never changes, so threads may share it."""
+    """The result of `compile` or `load`. Threads may share it."""
 
     def __init__(self, package: Package, origin: str = "this model") -> None:
         self._package, self._origin = package, origin
@@ -101,12 +102,19 @@ class Model:
     def save(self, path: FilePath, weight_folder: FilePath | None = None) -> None:
         """Write a .kiln file. If that fails, a file already at `path` stays as it was.
 
-        With a `weight_folder`, which models may share, each large weight is a file there.
+        Variables are stored as `run` has left them. With a `weight_folder`, which models may share, each large weight
+        is a file there.
         """
-        write_package(self._package, local_path(path), _folder(weight_folder))
+        with self._current() as package:
+            write_package(package, local_path(path), _folder(weight_folder))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _unpickle, (package_to_bytes(self._package), self._origin)
+        with self._current() as package:
+            return _unpickle, (package_to_bytes(package), self._origin)
+
+    def _current(self) -> AbstractContextManager[Package]:
+        has_run = self._package.description.variables and "_executor" in vars(self)
+        return self._executor._as_trained() if has_run else nullcontext(self._package)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(spec.name for spec in specs) for specs in (self.inputs, self.outputs))

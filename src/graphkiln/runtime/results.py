@@ -10,7 +10,7 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, RunError, UnsupportedError, suggest
 from graphkiln.format import abi
 from graphkiln.format.description import Description, Port
-from graphkiln.runtime.allocators import Allocator, lease
+from graphkiln.runtime.allocators import Allocator, CachingAllocator, lease
 from graphkiln.runtime.foreign import has_masked, is_lazy, is_tensor, note_write, tensor_elements
 from graphkiln.runtime.native import address_of
 
@@ -22,8 +22,13 @@ _SMALL_BYTES = 1 << 17
 
 
 class Outlet:
-    def __init__(self, description: Description, allocator: Allocator, is_default: bool) -> None:
-        self._ports, self._allocator, self._small = description.outputs, allocator, _SMALL_BYTES * is_default
+    def __init__(self, description: Description, allocator: Allocator, default: CachingAllocator) -> None:
+        self._ports, self._allocator, self._small = (
+            description.outputs,
+            allocator,
+            _SMALL_BYTES * (allocator is default),
+        )
+        self._default = default
         self._dtypes = [port.dtype.numpy for port in self._ports]
         self.names = [port.name for port in self._ports]
 
@@ -34,6 +39,8 @@ class Outlet:
         size = math.prod(shape) * dtype.itemsize
         try:
             if size < self._small:
+                if self._default._cached:
+                    self._default._age()
                 return np.empty(shape, dtype)
             return np.ndarray(shape, dtype, lease(self._allocator, size, abi.ALIGNMENT))
         except ValueError as error:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import RunError
 from graphkiln.format import abi
-from graphkiln.format.abi import Frame
+from graphkiln.format.abi import Frame, Gate
 from graphkiln.format.weights import WeightStore
 from graphkiln.runtime.allocators import Allocator, CachingAllocator
 from graphkiln.runtime.deadlines import timed_out
@@ -20,6 +21,7 @@ from graphkiln.runtime.geometry import Geometry, find_geometry
 from graphkiln.runtime.host import Host
 from graphkiln.runtime.native import address_of
 from graphkiln.runtime.results import Destinations, Outlet, Results
+from graphkiln.runtime.session import Store
 from graphkiln.runtime.streams import StreamPool
 from graphkiln.runtime.workers import pool
 from graphkiln.runtime.workspace import Workspace
@@ -43,7 +45,8 @@ class Runner:
         self,
         model: Model,
         threads: int,
-        variables: list[Array],
+        store: Store,
+        variables: Mapping[str, Array],
         stream_pool: StreamPool | None,
         allocator: Allocator | None,
         subscribers: Mapping[int, Subscriber],
@@ -51,17 +54,19 @@ class Runner:
     ) -> None:
         self._threads, self._stream_pool, self._subscribers = threads, stream_pool, subscribers
         # The frame has only the addresses of these, and the model may go first.
-        self._loaded, self._weights, self.variables = model._loaded, model._package.weights, variables
+        self._loaded, self._weights, self._variables = model._loaded, model._package.weights, variables
+        self._store = store
         self._description = description = model._package.description
         self._cache = CachingAllocator(2 * len(description.outputs) + 2)
         allocator = self._cache if allocator is None else allocator
         self.intake = Intake(description, self._weights)
-        self.outlet = Outlet(description, allocator, allocator is self._cache)
+        self.outlet = Outlet(description, allocator, self._cache)
         self.workspace = workspace = Workspace(description, self._loaded, threads, allocator)
         self._host = Host(workspace, ranks) if any(v.phases or v.cells for v in description.variants) else None
         self._geometries: dict[object, Geometry] = {}
-        for slot, state in enumerate(variables, workspace.slots.variables):
+        for slot, state in enumerate(variables.values(), workspace.slots.variables):
             workspace.frame[slot] = address_of(state)
+        workspace.frame[Frame.RANK] = ranks.rank if ranks else 0
 
     def renew(self) -> None:
         """Start from a clean frame, and note which thread sees to signals. A fork may change both."""
@@ -69,7 +74,7 @@ class Runner:
         self.workspace.reset()
 
     def release(self) -> None:
-        self._host, self.variables, self._geometries, self._weights = None, [], {}, WeightStore()
+        self._host, self._variables, self._geometries, self._weights = None, {}, {}, WeightStore()
         self.workspace.release()
         self._cache.clear()
 
@@ -103,12 +108,9 @@ class Runner:
         frame[_DEADLINE], frame[_SIGNALS] = deadline, threading.get_ident() == self._main_thread
         if self._subscribers:
             self._call_watched(geometry, inputs, results, given, deadline, future, loop and partial(loop, once=True))
-            status = 0
-        elif host or future or deadline or self._stream_pool or loop:
-            status = self._call_attended(geometry, partial(self._give_output, results, given), deadline, future, loop)
-        else:
-            status = geometry.loaded.main(workspace.address)
-        if status:
+        elif host or future or deadline or self._stream_pool or self._variables:
+            self._call_whole(geometry, partial(self._give_output, results, given), deadline, future, loop)
+        elif status := geometry.loaded.main(workspace.address):
             raise self._failure(status, geometry)
         return dict(zip(self.outlet.names, results))
 
@@ -125,15 +127,39 @@ class Runner:
         from graphkiln.runtime.subscribers.memory import RunMemory
         from graphkiln.runtime.subscribers.watch import watch
 
-        def run() -> None:
-            give = partial(self._give_output, results, given)
-            if status := self._call_attended(geometry, give, deadline, future, loop):
-                raise self._failure(status, geometry)
-
+        run = partial(self._call_whole, geometry, partial(self._give_output, results, given), deadline, future, loop)
         named = {port.name: array for port, array in zip(self._description.inputs, inputs)}
         weights = self._weights.fetch(geometry.loaded.variant.weights)
-        memory = RunMemory(named, results, self.workspace.arenas, (*self.variables, *weights))
+        memory = RunMemory(named, results, self.workspace.arenas, (*self._variables.values(), *weights))
         watch(run, list(self._subscribers.values()), self.workspace, self._host, memory)
+
+    def _call_whole(
+        self,
+        geometry: Geometry,
+        give: Callable[[int, tuple[int, ...]], None],
+        deadline: int,
+        future: Submission | None,
+        loop: Loop | None,
+    ) -> None:
+        """A call that changes all of its variables or none."""
+        frame, writes = self.workspace.frame, geometry.loaded.variant.writes
+        frame[Frame.GATE] = Gate.OPEN
+        if writes == "freely":
+            frame[_SIGNALS] = 0
+
+        def is_writing() -> bool:
+            return writes == "freely" or frame[Frame.GATE] == Gate.COMMITTED
+
+        # A subscriber can stop a run even after its commit.
+        may_tear = (
+            frame[Frame.HOOK]
+            if writes == "committed"
+            else writes == "freely" and (frame[Frame.HOOK] or deadline or future)
+        )
+        guard = self._store.running(self._variables, None if writes == "never" else is_writing, bool(may_tear))
+        with guard if self._variables else nullcontext():
+            if status := self._call_attended(geometry, give, deadline, future, loop):
+                raise self._failure(status, geometry)
 
     def _call_attended(
         self,
@@ -147,20 +173,23 @@ class Runner:
         workspace, loaded = self.workspace, geometry.loaded
         if deadline and time.monotonic_ns() >= deadline:
             return abi.TIMED_OUT
+        status = abi.STOPPED
         try:
             if begin := self._host and partial(self._host.begin, geometry.sizes, give):
                 begin()
-            if future and not future.begin_call(workspace.stop):
-                return abi.STOPPED
+            if future and not future.begin_call(partial(workspace.stop, loaded)):
+                return status
             if not self._stream_pool or not (guests := min(loaded.variant.streams, self._threads) - 1):
-                return loop(loaded, workspace.address, begin) if loop else loaded.main(workspace.address)
+                status = loop(loaded, workspace.address, begin) if loop else loaded.main(workspace.address)
+                return status
             workspace.reset(guests, keep_status=True)
             assist = partial(loaded.code.function("assist", 1), workspace.address)
-            with self._stream_pool._lend(guests, assist, workspace.stop):
-                return loop(loaded, workspace.address, begin, once=True) if loop else loaded.main(workspace.address)
+            with self._stream_pool._lend(guests, assist, workspace.abort):
+                status = loop(loaded, workspace.address, begin, once=True) if loop else loaded.main(workspace.address)
+                return status
         finally:
             if future:
-                future.end_call()
+                future.end_call(has_written=not status and loaded.variant.writes != "never")
             if self._host:
                 self._host.end()
             workspace.frame[Frame.STATUS] = workspace.frame[Frame.GUESTS] = 0

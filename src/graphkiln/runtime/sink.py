@@ -113,7 +113,8 @@ class _Sink:
                 batches.put_back()
                 break
             self._call = _, losses = first, np.empty((min(until - first, self._most), *self._shape), self._dtype)
-            with executor._lock:
+            batches.resume()
+            with executor._store.turn.until_asked(batches.pause):
                 runs = executor._runs
                 try:
                     executor._run(batch.inputs, batch.overridden, None, 0, None, self._loop)

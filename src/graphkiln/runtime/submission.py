@@ -20,27 +20,29 @@ class Submission(Future[Results]):
     def __init__(self) -> None:
         super().__init__()
         self._guard, self._started = threading.Condition(), False
-        self._stop: Callable[[], None] | None = None
-        # First, because a later callback may wait for the executor.
-        self.add_done_callback(Submission._halt)  # type: ignore[arg-type]
+        self._stop: Callable[[], bool] | None = None
+        self._wanted, self._too_late = True, False
 
     def running(self) -> bool:
         return self._started and not self.done()
 
-    def _halt(self) -> None:
+    def cancel(self) -> bool:
+        """It is too late once the run has begun to write its variables."""
         with self._guard:
-            if self._stop:
-                self._stop()
+            if self._wanted and (self._too_late or (self._stop and not self._stop())):
+                return False
+            self._wanted = False
+        return super().cancel()
 
-    def begin_call(self, stop: Callable[[], None]) -> bool:
+    def begin_call(self, stop: Callable[[], bool]) -> bool:
         """Say how to stop the native call that is about to start, and learn whether it is still wanted."""
         with self._guard:
             self._stop = stop
-            return not self.cancelled()
+            return self._wanted
 
-    def end_call(self) -> None:
+    def end_call(self, has_written: bool) -> None:
         with self._guard:
-            self._stop = None
+            self._stop, self._too_late = None, has_written
             self._guard.notify_all()
 
     def settle(self) -> None:
@@ -53,9 +55,9 @@ class Submission(Future[Results]):
         try:
             return self.result(None if timeout is None else min(float(timeout), threading.TIMEOUT_MAX))
         except TimeoutError:
-            if self.done() and not self.cancelled():
-                return self.result()
-            raise timed_out() from None
+            if self.cancel():
+                raise timed_out() from None
+            return self.result()
         finally:
             self.cancel()
             with self._guard:
@@ -67,7 +69,7 @@ class Submission(Future[Results]):
             try:
                 results = {} if self.cancelled() else run()
             except BaseException as error:
-                self.set_exception(error)
+                self.set_exception(error) if self._wanted else super().cancel()
             else:
                 self.set_result(results)
         if self.cancelled():

@@ -1,12 +1,14 @@
 """Setting and reading a model's variables between runs."""
 
+import math
 import operator
 import os
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from itertools import starmap
+from dataclasses import replace
+from itertools import count, starmap
 from typing import Any
 
 import numpy as np
@@ -14,8 +16,10 @@ import numpy as np
 from graphkiln.base import limits
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import InputError, suggest
-from graphkiln.format.description import Package, Port
+from graphkiln.format.description import Description, Package, Port, Variable
+from graphkiln.format.weights import WeightStore
 from graphkiln.runtime.feed import accept
+from graphkiln.runtime.geometry import shape_of
 
 
 class Snapshot(Mapping[str, Array]):
@@ -52,30 +56,47 @@ class Snapshot(Mapping[str, Array]):
             _ = self[name]
 
 
-def initialise(state: Mapping[str, Array], package: Package, zeroed: bool = False) -> None:
-    """Give the variables in `state` their first values. If they are `zeroed` already, fresh pages stay untouched."""
-    description = package.description
-    variables = [v for v in description.variables if v.port.name in state and not v.same_as]
+def first_values(variables: Iterable[Variable], package: Package, zeros: bool = True) -> dict[str, Array]:
+    """What init gives these. Without `zeros`, those that start so are left out."""
+    description, variables = package.description, [v for v in variables if not v.same_as]
     numbers = [v.initial for v in variables if v.initial is not None]
-    stored, values = dict(zip(numbers, package.weights.fetch(numbers))), list[tuple[Array, Array]]()
+    stored, values = dict(zip(numbers, package.weights.fetch(numbers))), {}
     for variable in variables:
-        block = state[variable.port.name].reshape(-1).view(np.uint8)
+        dtype, shape = variable.port.dtype.numpy, shape_of(variable.port.shape, {})
         if variable.random:
-            values.append((block, _random_bytes(block.size)))
+            values[variable.port.name] = _random_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
         elif variable.initial is not None:
-            values.append((block, stored[variable.initial]))
-        elif not zeroed:
-            values.append((block, np.zeros((), np.uint8)))
-    copy_all(values)
-    read = {n for variant in description.variants for n in variant.weights}
-    package.weights.release(set(numbers) - read - {port.default.weight for port in description.inputs if port.default})
+            values[variable.port.name] = stored[variable.initial].view(dtype).reshape(shape)
+        elif zeros:
+            values[variable.port.name] = np.zeros((), dtype)
+    package.weights.release(set(numbers) - _read_by_runs(description))
+    return values
 
 
-def _random_bytes(count: int) -> Array:
+def with_first_values(package: Package, values: Mapping[str, Array]) -> Package:
+    """The model whose init gives its variables these values. Code has the numbers of the other weights in it."""
+    description, kept = package.description, _read_by_runs(package.description)
+    arrays = dict(zip(kept, package.weights.fetch(list(kept))))
+    free, variables = (number for number in count() if number not in kept), []
+    for variable in description.variables:
+        block, initial = values[variable.port.name].reshape(-1).view(np.uint8) if not variable.same_as else None, None
+        if block is not None and block.any() and not variable.random:
+            arrays[initial := next(free)] = block
+        variables.append(replace(variable, initial=initial))
+    weights = WeightStore(arrays.get(n, np.empty(0, np.uint8)) for n in range(max(arrays, default=-1) + 1))
+    return Package(replace(description, variables=tuple(variables)), package.images, weights)
+
+
+def _read_by_runs(description: Description) -> set[int]:
+    defaults = {port.default.weight for port in description.inputs if port.default}
+    return defaults | {number for variant in description.variants for number in variant.weights}
+
+
+def _random_bytes(size: int) -> Array:
     """From PyTorch's generator in a program that has one, so that `torch.manual_seed` decides them."""
     if torch := sys.modules.get("torch"):
-        return np.array(torch.randint(256, (count,), device="cpu").tolist(), np.uint8)
-    return np.frombuffer(os.urandom(count), np.uint8)
+        return np.array(torch.randint(256, (size,), device="cpu").tolist(), np.uint8)
+    return np.frombuffer(os.urandom(size), np.uint8)
 
 
 def copy_all(pairs: Sequence[tuple[Array, Array]]) -> None:

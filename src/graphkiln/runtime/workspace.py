@@ -71,18 +71,25 @@ class Workspace:
             self._scratch, self._scratch_bytes = allocate(self.threads * size), size
             self.frame[Frame.SCRATCH], self.frame[Frame.SCRATCH_BYTES] = address_of(self._scratch), size
 
-    def stop(self) -> None:
-        """Make the run in progress end at its next step. Any thread may."""
+    def abort(self) -> None:
+        """Make the run in progress end at its next step, whatever it has written. Any thread may."""
         self.frame[Frame.STATUS] = abi.STOPPED
+
+    def stop(self, loaded: Loaded) -> bool:
+        """Likewise, unless it has committed. Say whether it will stop."""
+        if loaded.variant.writes == "committed":
+            return bool(loaded.code.function("stop", 1)(self.address))
+        self.abort()
+        return True
 
     def reset(self, guests: int = 0, keep_status: bool = False) -> None:
         """Make ready for a run that threads of the caller's may join before it starts, or clear up after a fork."""
         self._teams.fill(0)
         self.frame[Frame.SEATED], self.frame[Frame.GUESTS] = 0, guests
         # An early guest must not invite workers: `main` has yet to say what they call, and will invite them itself.
-        self.frame[Frame.RECRUITED] = 1
+        self.frame[Frame.RECRUITED], self.frame[Frame.FLOAT_MODE] = 1, -1
         if not keep_status:
-            self.frame[Frame.STATUS], self.geometry = 0, None
+            self.frame[Frame.STATUS], self.frame[Frame.GATE], self.geometry = 0, abi.Gate.OPEN, None
 
     def raise_signal(self) -> None:
         """Raise the exception, if any, that a signal's handler or a subscriber raised during the last run."""

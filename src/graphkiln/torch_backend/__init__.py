@@ -11,7 +11,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from graphkiln.base.errors import OptionError, suggest
-from graphkiln.frontends.torch.interpreter import decompositions
+from graphkiln.frontends.torch.decompositions import decompositions
 from graphkiln.torch_backend.calls import compile_call
 
 __all__ = ["backend"]

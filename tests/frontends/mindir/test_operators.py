@@ -22,7 +22,7 @@ def test_a_translation_means_what_mindspore_computed(folder, tmp_path):
     """Through the evaluator, since these would make many hundreds of kernels."""
     (path := tmp_path / "model.mindir").write_bytes(gzip.decompress((folder / "model.mindir.gz").read_bytes()))
     graph, case = import_model(path, Signature()), dict(np.load(folder / "case.npz"))
-    variables, results = dict(graph.variables), {}
+    variables, results = graph.first_values(), {}
     for step in [f"step{i}_" for i in range(len(case)) if f"step{i}_out0" in case] or [""]:
         feed = [case.pop(f"{step}in{i}") for i in range(len(graph.inputs))]
         results |= {f"{step}out{i}": y for i, y in enumerate(ops.evaluate(graph, feed, variables))}

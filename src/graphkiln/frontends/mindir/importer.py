@@ -7,8 +7,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import graphkiln.frontends.mindir.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
 from graphkiln.base import limits
@@ -16,7 +14,7 @@ from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.frontends.findings import Finding, refuse_operators
 from graphkiln.frontends.mindir.binding import may_draw, may_write
 from graphkiln.frontends.mindir.interpreter import Place, call, is_supported
-from graphkiln.frontends.mindir.literals import Recorded
+from graphkiln.frontends.mindir.literals import Recorded, read_literal
 from graphkiln.frontends.mindir.machine import Machine
 from graphkiln.frontends.mindir.reader import Program, read_program, short_name
 from graphkiln.frontends.mindir.trees import Partial, Token, leaves, map_leaves
@@ -47,7 +45,7 @@ def _import(program: Program, signature: Signature) -> Graph:
     # References pass through calls and tuples, so the sure way to find which are assigned to is to run the model.
     possible = possible_variables(program)
     graph, written = translate_program(program, signature, possible, possible)
-    needed = {*written, *(program.parameters if learns and written - {DRAWS} else ())}
+    needed = {*written, *(program.parameters if signature.variables or (learns and written - {DRAWS}) else ())}
     return graph if needed == possible else translate_program(program, signature, needed, written)[0]
 
 
@@ -87,8 +85,10 @@ def translate_program(
 
     `fields` are further ones of the Machine.
     """
-    state, first = State(), {**program.parameters, DRAWS: np.zeros((), np.int64)}
-    variables = {key: state.declare(key, array) for key, array in first.items() if key in keys}
+    state = State(0 if _is_seeded(program) else None)
+    variables = {key: state.declare(key, array) for key, array in program.parameters.items() if key in keys}
+    if DRAWS in keys:
+        variables[DRAWS] = state.stream() + state[DRAWS]
     machine = Machine(program, ops.Scope(), variables, writable, **fields)
     types = leaves(program.input_types)
     declared = {path: _declare(program, path, x) for path, x in types.items() if not isinstance(x, Token)}
@@ -118,12 +118,19 @@ def translate_program(
             f"the parameter {both[0]!r} is assigned to, so control flow cannot choose a reference to it"
         )
     for key in machine.written:
-        state[key] = machine.variables[key]
+        state[key] = machine.variables[key] - state.stream() if key == DRAWS else machine.variables[key]
     names = tuple(f"output{number}" for number in range(len(outputs)))
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
     measures, files = tuple(machine.scope.measures), tuple(program.storage.mapped)
-    graph = state.close(Graph(parameters, outputs, names, measures=measures, files=files))
+    frozen = tuple(key for key in program.parameters if key not in keys)
+    graph = state.close(Graph(parameters, outputs, names, measures=measures, files=files, frozen=frozen))
     return machine.provenance.attach(graph), machine.written
+
+
+def _is_seeded(program: Program) -> bool:
+    """MindSpore writes seeds of 0 for a dropout that nothing has seeded."""
+    seeds = (name for node in program.nodes if node.operator == "Dropout" for name in node.inputs[2:4])
+    return any(read_literal(program.constants[name], program.storage) for name in seeds if name in program.constants)
 
 
 def _declare(program: Program, path: tuple[Any, ...], recorded: Any) -> Declared:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import ModelError, UnsupportedError, within
+from graphkiln.base.once import once
 from graphkiln.base.reading import Kind
 from graphkiln.frontends.files import Storage, read_message, refuse_repeats
 from graphkiln.frontends.mindir.literals import port_type, read_tensor, read_type
@@ -47,11 +48,11 @@ class Body:
     nodes: Mapping[str, Node]
     output: str
 
-    @cached_property
+    @once
     def mentions(self) -> set[str]:
         return {self.output, *(name for node in self.nodes.values() for name in node.inputs)}
 
-    @cached_property
+    @once
     def tail(self) -> tuple[Node | None, set[str]]:
         """The call whose result is the graph's, if only ordering follows it, and the names that hang on that call."""
         call = self.nodes.get(self.output)

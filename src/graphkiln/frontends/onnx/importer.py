@@ -68,6 +68,7 @@ def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
         measures=measures,
         defaults=defaults,
         files=tuple(storage.mapped),
+        frozen=tuple(stored),
     )
     return context.provenance.attach(graph)
 

@@ -17,7 +17,7 @@ It returns an item, usually a Value, or a sequence of them, of which the node ma
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
@@ -26,6 +26,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, 
 
 from graphkiln.base.dtypes import Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError, last_resort
+from graphkiln.base.once import once
 from graphkiln.frontends.files import Storage
 from graphkiln.frontends.onnx.known import known_ints
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_tensor
@@ -77,7 +78,7 @@ class Operator:
     since: int
     until: int | None
 
-    @cached_property
+    @once
     def parameters(self) -> dict[str, inspect.Parameter]:
         return dict(inspect.signature(self.translation).parameters)
 

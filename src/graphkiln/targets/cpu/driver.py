@@ -10,6 +10,7 @@ from graphkiln.format.abi import Frame, Team
 from graphkiln.format.description import Description, Step
 from graphkiln.kernel import Builder, Function, Pointer, Reg
 from graphkiln.plan import Buffer, Launch, Plan, Switch, Task, launches
+from graphkiln.plan.variables import when_written
 from graphkiln.symbolic import Symbol
 from graphkiln.targets.cpu import threads
 from graphkiln.targets.cpu.imports import follow
@@ -37,6 +38,9 @@ def build_entries(
             threads.run_streams(k, frame, [(driver.advance(s), plan.streams.stream.count(s)) for s in streams])
         )
     threads.end_run(k, frame)
+    if when_written(plan.program) == "committed":
+        frame.compare_exchange(Frame.GATE, abi.Gate.COMMITTED, abi.Gate.DONE)
+        entries.append(threads.stop())
     status = frame.atomic_load(Frame.STATUS)
     # The caller's own threads may still be watching it.
     with k.when(frame[Frame.GUESTS] == 0):

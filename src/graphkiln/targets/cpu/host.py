@@ -14,6 +14,7 @@ from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Symbol
 from graphkiln.targets.cpu.imports import call_python, follow
 from graphkiln.targets.cpu.shell import Context, Shell
+from graphkiln.targets.cpu.threads import waiting
 
 _POSITION = Operand(I64, 1)
 
@@ -96,3 +97,18 @@ def entropy_kernel(number: int, seeded: bool, context: Context) -> Kernel:
     shell.operands[0][0] = cell[Cell.DRAWS] + (0 if seeded else shell.frame[Frame.SEED] + (number << 40))
     cell[Cell.DRAWS] += 1
     return shell.finish("a count of draws")
+
+
+def rank_kernel(context: Context) -> Kernel:
+    shell = Shell("rank", [_POSITION], context)
+    shell.operands[0][0] = shell.frame[Frame.RANK]
+    return shell.finish("this process's rank")
+
+
+def commit_kernel(context: Context) -> Kernel:
+    shell = Shell("commit", [], context)
+    with waiting(shell.k, follow(shell.frame[Frame.POOL])):
+        shell.k.break_if(shell.frame.compare_exchange(Frame.GATE, abi.Gate.OPEN, abi.Gate.COMMITTED))
+        # After a stop, another thread may take up the stream once more before it notices.
+        shell.k.break_if(shell.frame.atomic_load(Frame.STATUS) != 0)
+    return shell.finish("from here on the run finishes")

@@ -2,7 +2,7 @@
 
 from graphkiln.base.dtypes import I32, I64
 from graphkiln.format import abi
-from graphkiln.format.abi import Frame, Pool
+from graphkiln.format.abi import Frame, Gate, Pool
 from graphkiln.kernel import ADDRESS, Builder, Operand, Pointer, Reg
 
 _CLOCK_MONOTONIC = 1
@@ -25,21 +25,26 @@ def clock(pool: Pointer) -> Reg:
 
 
 def watch(k: Builder, frame: Pointer, seat: Reg) -> None:
-    """Stop the run if its time is up, or if a signal's handler, such as that of Ctrl-C, raises an exception."""
+    """Unless the run has committed, stop it if its time is up or if a signal's handler, as for Ctrl-C, raises."""
     pool = follow(frame[Frame.POOL])
     deadline = frame[Frame.DEADLINE]
     signals = (frame[Frame.SIGNALS] != 0) & (seat == 0)
     with k.when((deadline != 0) | signals):
         now, due = clock(pool), frame[Frame.NEXT_LOOK]
-        with k.when((deadline != 0) & (now >= deadline)):
-            frame.compare_exchange(Frame.STATUS, 0, abi.TIMED_OUT)
-        with k.when(signals & (now >= due) & (frame[Frame.RAISED] == 0)):
+        late, look = (deadline != 0) & (now >= deadline), signals & (now >= due) & (frame[Frame.RAISED] == 0)
+        with k.when(look):
             frame[Frame.NEXT_LOOK] = now + _SIGNAL_NANOSECONDS
-            with k.when(due != 0):
+        look &= due != 0
+        # No other stream can commit meanwhile, so a handler finds the variables whole.
+        with k.when(late | look), k.when(frame.compare_exchange(Frame.GATE, Gate.OPEN, Gate.HELD)):
+            with k.when(late):
+                frame.compare_exchange(Frame.STATUS, 0, abi.TIMED_OUT)
+            with k.when(look):
                 state = call_import(pool, "PyGILState_Ensure")
                 with k.when(call_import(pool, "PyErr_CheckSignals").to(I32) != 0):
                     _stop_for_exception(k, frame)
                 call_import(pool, "PyGILState_Release", state)
+            frame.atomic_store(Frame.GATE, Gate.OPEN)
 
 
 def _stop_for_exception(k: Builder, frame: Pointer) -> None:

@@ -77,7 +77,7 @@ def lower(
         program = write_over(program, inputs[source], results[number], outputs[number], copy)
     program = clear_together(program, lambda buffer: clear_launch(lowering.kernels, buffer))
     program, phases = lowering.phases.apply(program, [x.shape for x in graph.outputs])
-    program = update_in_place(program, _can_fail)
+    program = update_in_place(program, _can_fail, lowering.commit)
     scratch = lowering.phases.scratch_bytes(program, -1)
     return Lowered(
         program, (*checks, *lowering.phases.checks.get(-1, ())), scratch, context.measured, phases, len(lowering.cells)
@@ -85,7 +85,9 @@ def lower(
 
 
 def _can_fail(launch: Launch) -> bool:
-    return any(failure != OUT_OF_BOUNDS for failure in launch.kernel.function.failures)
+    """Those that write a cell may call the host, which can run out of memory or lose a rank."""
+    calls_host = any(buffer.home == "cell" for buffer in launch.writes)
+    return calls_host or any(failure != OUT_OF_BOUNDS for failure in launch.kernel.function.failures)
 
 
 def _holding(name: str, x: Value) -> Buffer:
@@ -106,8 +108,8 @@ class _Lowering:
         self.cells: dict[int, Buffer] = {}
         self.groups, self.phases = Groups(), Phases(kernels.context.measured)
         self.variables = {
-            name: Buffer(name, array.nbytes, "variable", n, dtype_of(array.dtype), array.shape)
-            for n, (name, array) in enumerate(graph.variables.items())
+            name: Buffer(name, x.first.nbytes, "variable", n, dtype_of(x.first.dtype), x.first.shape)
+            for n, (name, x) in enumerate(graph.variables.items())
         }
 
     def buffer(self, x: Value) -> Buffer:
@@ -172,6 +174,9 @@ class _Lowering:
     def copy(self, node: Node, source: Buffer, destination: Buffer) -> Launch:
         return self.plain(self.kernels.copy(source.size), "copy", node, [source], [destination])
 
+    def commit(self, cell: Buffer) -> Launch:
+        return plain_launch(host.commit_kernel(self.kernels.context), "commit", "commit", "commit", (), (cell,))
+
     def launch(self, group: Group, pieces: Mapping[Value, tuple[Join, int]]) -> Iterator[Launch]:
         nest, arguments, shares = group.nest, [self.buffer(x) for x in group.inputs], {}
         assert nest is not None
@@ -235,6 +240,8 @@ class _Lowering:
             case ops.Entropy(key, seeded):
                 kernel = host.entropy_kernel(self.cell(key).number, seeded, context)
                 yield self.plain(kernel, label, node, [], [*outputs, self.cell(key)])
+            case ops.Rank():
+                yield self.plain(host.rank_kernel(context), label, node, [], outputs)
             case ops.AllReduce():
                 kernel = host.all_reduce_kernel(node.outputs[0].dtype, node.outputs[0].size, context)
                 launch = self.plain(kernel, label, node, inputs[:1], [*outputs, self.cell(_COLLECTIVES)])

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64, U8, DType
+from graphkiln.base.once import once
 from graphkiln.format import abi
 from graphkiln.fusion.nest import Operand
 from graphkiln.kernel import ADDRESS, Builder, Pointer, Reg
@@ -31,7 +31,7 @@ class Context:
     # Whether a kernel is a link of a chain, and gets a range of rows in the place of a chunk.
     banded: bool = False
 
-    @cached_property
+    @once
     def numbers(self) -> dict[Symbol, int]:
         """The place of each symbol among its kind, inverted for a measured one."""
         return {s: n for n, s in enumerate(self.symbols)} | {s: ~n for n, s in enumerate(self.measured)}

@@ -1,7 +1,7 @@
 """The second entry of a model that has variables: a loop that takes its inputs from a queue."""
 
 from graphkiln.base.dtypes import I32, I64, U8
-from graphkiln.format.abi import Frame, Queue, Slots
+from graphkiln.format.abi import Frame, Gate, Queue, Slots
 from graphkiln.kernel import Builder, Function, Pointer, Reg
 from graphkiln.targets.cpu.imports import call_import, call_python, follow
 
@@ -22,6 +22,7 @@ def fit_entry(main: Function, slots: Slots) -> Function:
         head = queue[Queue.HEAD]
         for number in k.range(slots.outputs - slots.inputs):
             frame[slots.inputs + number] = _at_head(queue, slots)[1 + number]
+        frame[Frame.GATE] = Gate.OPEN
         with k.when((status := k.call(main, frame)) != 0):
             k.leave(status)
         loss, record = (follow(x).viewed(U8) for x in (frame[slots.outputs], queue[Queue.LOSSES]))

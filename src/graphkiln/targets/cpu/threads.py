@@ -11,7 +11,7 @@ from functools import cache
 
 from graphkiln.base.dtypes import I64, U8
 from graphkiln.format import abi
-from graphkiln.format.abi import LINE, Frame, Mailbox, Pool, Team
+from graphkiln.format.abi import LINE, Frame, Gate, Mailbox, Pool, Team
 from graphkiln.kernel import Builder, Function, Index, Pointer, Reg, select
 from graphkiln.targets.cpu.imports import call_import, call_python, clock, follow, watch
 
@@ -35,7 +35,7 @@ def _note_time(k: Builder, frame: Pointer, step: Reg, seat: Reg, ended: int) -> 
 
 
 @contextmanager
-def _waiting(k: Builder, pool: Pointer) -> Iterator[None]:
+def waiting(k: Builder, pool: Pointer) -> Iterator[None]:
     """Repeat the body until it breaks, ever more politely."""
     rounds = k.variable(0)
     with k.loop():
@@ -101,10 +101,12 @@ def assist() -> Function:
     k = Builder("assist")
     frame = k.pointer(I64)
     seat, team = frame.atomic_add(Frame.SEATED, 1) + 1, team_of(frame, 0)
+    own_mode = k.swap_float_mode(frame[Frame.FLOAT_MODE])
     with k.loop():
-        with _waiting(k, follow(frame[Frame.POOL])):
+        with waiting(k, follow(frame[Frame.POOL])):
             k.break_if(_has_chunks(team, seat))
             with k.when(frame.atomic_load(Frame.FINISHED) != 0):
+                k.swap_float_mode(own_mode)
                 k.leave()
         k.call(_work(), frame, team, seat)
         _fetch_upcoming(k, frame, team, seat, lambda: ~_has_chunks(team, seat))
@@ -135,6 +137,8 @@ def begin_run(k: Builder, frame: Pointer, helper: Function) -> None:
     frame[Frame.NEXT_LOOK] = frame[Frame.FINISHED] = 0
     with k.when(frame[Frame.GUESTS] == 0):
         frame[Frame.RECRUITED] = frame[Frame.SEATED] = 0
+    # Such as flushing denormals to zero, which would otherwise depend on the thread that a chunk falls to.
+    frame.atomic_store(Frame.FLOAT_MODE, k.float_mode())
     frame[Frame.ASSIST] = k.address_of(helper).bitcast(I64)
 
 
@@ -145,7 +149,7 @@ def _roam(streams: Sequence[tuple[Function, int]]) -> Function:
     """
     k = Builder("roam")
     frame, seat = k.pointer(I64), k.parameter(I64)
-    with k.loop(), _waiting(k, follow(frame[Frame.POOL])):
+    with k.loop(), waiting(k, follow(frame[Frame.POOL])):
         teams = [team_of(frame, number) for number in range(len(streams))]
         left, moved = k.variable(False), k.variable(False)
         for team, (advance, length) in zip(teams, streams):
@@ -174,7 +178,14 @@ def run_streams(k: Builder, frame: Pointer, streams: Sequence[tuple[Function, in
     """
     roam, helper = _roam(streams), Builder("assist")
     theirs = helper.pointer(I64)
+    # A guest may come before the run has begun.
+    with waiting(helper, follow(theirs[Frame.POOL])):
+        helper.break_if(theirs.atomic_load(Frame.FLOAT_MODE) >= 0)
+        with helper.when(theirs.atomic_load(Frame.STATUS) != 0):
+            helper.leave()
+    own_mode = helper.swap_float_mode(theirs[Frame.FLOAT_MODE])
     helper.call(roam, theirs, theirs.atomic_add(Frame.SEATED, 1) + 1)
+    helper.swap_float_mode(own_mode)
     begin_run(k, frame, entry := helper.finish())
     with k.when(frame[Frame.GUESTS] == 0):
         for number in range(len(streams)):
@@ -191,8 +202,23 @@ def end_run(k: Builder, frame: Pointer) -> None:
         frame.atomic_store(Frame.FINISHED, 1)
         for mailbox in _mailboxes(k, pool):
             mailbox.compare_exchange(Mailbox.STATE, me, abi.IDLE)
-            with _waiting(k, pool):
+            with waiting(k, pool):
                 k.break_if(mailbox.atomic_load(Mailbox.STATE) != me + 1)
+
+
+@cache
+def stop() -> Function:
+    """stop(frame): make the run end at its next step, and give 1. If it has committed, give 0."""
+    k = Builder("stop")
+    frame = k.pointer(I64)
+    with waiting(k, follow(frame[Frame.POOL])):
+        k.break_if(frame.compare_exchange(Frame.GATE, Gate.OPEN, Gate.HELD))
+        with k.when(frame.atomic_load(Frame.GATE) >= Gate.COMMITTED):
+            k.leave(0)
+    frame.compare_exchange(Frame.STATUS, 0, abi.STOPPED)
+    frame.atomic_store(Frame.GATE, Gate.OPEN)
+    k.leave(1)
+    return k.finish(shared=True)
 
 
 @cache
@@ -221,7 +247,7 @@ def launch() -> Function:
             _recruit(k, frame)
         k.call(_work(), frame, team, seat)
         _fetch_upcoming(k, frame, team, seat, lambda: team.atomic_load(Team.PENDING) != 0)
-        with _waiting(k, follow(frame[Frame.POOL])):
+        with waiting(k, follow(frame[Frame.POOL])):
             k.break_if(team.atomic_load(Team.PENDING) == 0)
     with k.when(hook != 0):
         call_python(k, frame, Frame.HOOK, step, 1, arguments)

@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from graphkiln import ops
 from graphkiln.base.dtypes import TOKEN, Array
+from graphkiln.base.once import once
 from graphkiln.compiler.sources import read_source
 from graphkiln.frontends.signature import FIXED_INPUT, Signature, SourceNode
 from graphkiln.graph import Graph, Node, Parameter, Value, label_new_nodes, parameter
@@ -22,7 +22,7 @@ class Anatomy:
     graph: Graph
     nodes: tuple[SourceNode, ...]
 
-    @cached_property
+    @once
     def values(self) -> dict[str, Value]:
         return {name: x for node in self.nodes for name, x in node.results.items()}
 

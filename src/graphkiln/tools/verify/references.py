@@ -10,6 +10,7 @@ from graphkiln import ops
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError, suggest
 from graphkiln.compiler.sources import front_end_of
+from graphkiln.ops.state import SEED
 from graphkiln.tools.peers import check_peer, evaluate_with_onnxruntime
 from graphkiln.tools.verify.anatomy import Anatomy, feed_for
 
@@ -80,10 +81,10 @@ def _evaluate(name: str, source: Path, anatomy: Anatomy, feed: Mapping[str, Arra
 
         return Reference(_TITLES[name], *evaluate_program(source, feed))
     if name == "numpy":
-        variables, every = dict(graph.variables), replace(graph, outputs=(*graph.outputs, *anatomy.values.values()))
+        variables, every = graph.first_values(), replace(graph, outputs=(*graph.outputs, *anatomy.values.values()))
         arrays = [np.asarray(x) for x in ops.evaluate(every, feed_for(graph, feed), variables)]
         results = dict(zip(graph.output_names, arrays))
-        results |= {f"variable {key}": np.asarray(x) for key, x in variables.items() if key not in graph.aliases}
+        results |= {f"variable {key}": np.asarray(x) for key, x in variables.items() if key != SEED}
         return Reference(_TITLES[name], results, dict(zip(anatomy.values, arrays[len(graph.outputs) :])))
     from graphkiln.frontends.onnx.reference import evaluate_model, with_every_output
 
