@@ -22,7 +22,7 @@ from graphkiln.frontends.signature import Observer, SourceNode
 from graphkiln.frontends.torch.complexes import Complex, constant_of, is_complex, tensors_of
 from graphkiln.frontends.torch.custom import call_registered
 from graphkiln.frontends.torch.operators.complex_numbers import find_complex_adapter
-from graphkiln.frontends.torch.registry import aten_op, complex_op, find_adapter
+from graphkiln.frontends.torch.registry import find_adapter
 from graphkiln.frontends.torch.scalars import as_tensor
 from graphkiln.frontends.torch.symbols import conform, expression_of
 from graphkiln.frontends.torch.tensors import part_type
@@ -39,7 +39,6 @@ class Context:
 
     scope: ops.Scope
     state: State
-    seed: int = 0
     path: str = ""
     # Gives the keys for random numbers where no variable counts them, as in a region.
     draw: Callable[[], Value] | None = None
@@ -49,9 +48,17 @@ class Context:
     attempt: Callable[[fx.Node, ops.Scope, Callable[[], Any]], Any] | None = None
     observe: Observer | None = None
     provenance: Provenance = field(default_factory=Provenance)
+    # The keys so far, by the tracer's label for a draw.
+    keys: dict[object, Value] = field(default_factory=dict)
 
     def new_key(self) -> Value:
         return (self.draw or self.state.draw)()
+
+    def key_for(self, node: fx.Node) -> Value:
+        """Nodes with one label get one key, as a dropout and its recomputation must."""
+        if (label := node.meta.get("draw")) is None:
+            return self.new_key()
+        return self.keys.get(label) or self.keys.setdefault(label, self.new_key())
 
 
 def draws_from(key: Value) -> Callable[[], Value]:
@@ -148,8 +155,7 @@ def _call(node: fx.Node, values: dict[fx.Node, Any], context: Context) -> Any:
     kwargs = {name: convert(x) for name, x in node.kwargs.items() if name not in _STORAGE_ARGUMENTS}
     special: dict[str, Callable[[], Any]] = {
         "scope": lambda: context.scope,
-        "draw": lambda: context.new_key,
-        "seed": lambda: context.seed,
+        "draw": lambda: functools.partial(context.key_for, node),
         "result": lambda: _dtypes(node.meta.get("val")),
         "context": lambda: context,
         "node": lambda: node,
@@ -217,16 +223,3 @@ def _missing(node: fx.Node) -> Finding:
 
 def missing_operators(module: fx.GraphModule) -> list[Finding]:
     return [_missing(node) for node in nodes_in(module) if find_call(node) is None]
-
-
-def decompositions() -> dict[Any, Callable[..., Any]]:
-    """PyTorch's own decompositions of the operators that have no adapter, so that those with one stay whole."""
-    wider = {
-        op: rule
-        for op, rule in torch._decomp.decomposition_table.items()
-        if isinstance(op, torch._ops.OpOverload) and op.namespace == "aten" and not op._schema.is_mutable
-        if torch.Tag.core not in op.tags
-    }
-    names = aten_op.names | complex_op.names
-    table = wider | torch.export.default_decompositions().materialize()
-    return {op: rule for op, rule in table.items() if not {str(op), str(op).rpartition(".")[0]} & names}

@@ -1,6 +1,6 @@
 """The updates of torch.optim's SGD, Adam and AdamW. Their state and learning rates become variables."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from graphkiln import ops
 from graphkiln.base.dtypes import F32, F64
 from graphkiln.base.errors import UnsupportedError
+from graphkiln.frontends.torch.storage import Values
 from graphkiln.frontends.torch.tensors import to_array
 from graphkiln.graph import Value, label_new_nodes
 from graphkiln.ops.core import concrete
@@ -18,9 +19,10 @@ from graphkiln.ops.state import State
 
 @dataclass(frozen=True)
 class _Update:
-    """One parameter's step. `saved` is what the optimiser holds for it, and `step` counts the steps before this."""
+    """One parameter's step. `saved` is what the optimiser holds for it, and `step` counts those since compiling."""
 
     name: str
+    like: Value
     state: State
     settings: Mapping[str, Any]
     saved: Mapping[str, Any]
@@ -29,11 +31,16 @@ class _Update:
 
     def advance(self, slot: str, change: Callable[[Value], Value]) -> Value:
         """Change one of the optimiser's tensors for this parameter, and give its new value."""
-        name, like, first = f"optimizer.{slot}.{self.name}", self.state[self.name], self.saved.get(slot)
+        name, like, first = f"optimizer.{slot}.{self.name}", self.like, self.saved.get(slot)
         zeros = np.broadcast_to(np.zeros((), like.dtype.numpy), concrete(like.shape, {}))
-        new = change(ops.widen(self.state.declare(name, zeros if first is None else to_array(first))))
+        new = change(ops.widen(self.state.declare(name, zeros if first is None else to_array(first), True)))
         self.state[name] = ops.cast(new, like.dtype)
         return new
+
+    def steps_before(self) -> Value:
+        """Those before compiling are a variable too, so that a checkpoint holds them."""
+        earlier = int(self.saved.get("step", self.saved.get("momentum_buffer") is not None))
+        return self.step + self.state.declare(f"optimizer.earlier_steps.{self.name}", np.array(earlier), auxiliary=True)
 
 
 def _sgd(update: _Update, x: Value, gradient: Value) -> Value:
@@ -41,8 +48,8 @@ def _sgd(update: _Update, x: Value, gradient: Value) -> Value:
     direction = gradient = gradient + decay * x if decay else gradient
     if momentum:
         share = ops.lift(1 - dampening, x.dtype)
-        if dampening and update.saved.get("momentum_buffer") is None:
-            share = ops.where(ops.equal(update.step, 0), 1, share)  # the first gradient is not dampened
+        if dampening:
+            share = ops.where(ops.equal(update.steps_before(), 0), 1, share)  # the first gradient is not dampened
         velocity = update.advance("momentum_buffer", lambda old: momentum * old + share * gradient)
         direction = gradient + momentum * velocity if update.settings["nesterov"] else velocity
     return x - ops.cast(update.rate, x.dtype) * direction
@@ -61,7 +68,7 @@ def _adam(update: _Update, x: Value, gradient: Value) -> Value:
         if update.settings["amsgrad"]
         else squares
     )
-    count = ops.cast(update.step, F64) + (float(update.saved.get("step", 0)) + 1)
+    count = ops.cast(update.steps_before() + 1, F64)
     size, correction = (
         ops.cast(y, x.dtype) for y in (update.rate / (1 - beta1**count), 1 / ops.sqrt(1 - beta2**count))
     )
@@ -80,27 +87,43 @@ def check_optimiser(optimizer: object) -> None:
     if type(optimizer) not in _RULES:
         known = ", ".join(f"torch.optim.{kind.__name__}" for kind in _RULES)
         raise UnsupportedError(f"the optimizer {type(optimizer).__name__} is not supported. Use one of {known}.")
+    if step := vars(optimizer).get("step"):
+        if not hasattr(step, "_wrapped_by_lr_sched"):
+            raise UnsupportedError(
+                "the optimizer's step method has been replaced, and a compiled step would not call it"
+            )
+        raise UnsupportedError(
+            "the optimizer has a learning-rate scheduler, which a compiled step would not follow. Compile before you "
+            "attach it, and pass on each new rate: executor.assign({'optimizer.lr': scheduler.get_last_lr()[0]})"
+        )
 
 
-def clip_by_norm(gradients: Mapping[str, Value], limit: float) -> dict[str, Value]:
+def clip_by_norm(gradients: Sequence[Value], limit: float) -> list[Value]:
     """As torch.nn.utils.clip_grad_norm_."""
-    squares = [ops.reshape(ops.reduce("add", (wide := ops.cast(g, F32)) * wide), [1]) for g in gradients.values()]
+    squares = [ops.reshape(ops.reduce("add", (wide := ops.cast(g, F32)) * wide), [1]) for g in gradients]
     factor = ops.minimum(limit / (ops.sqrt(ops.reduce("add", ops.concat(squares, 0), keepdims=False)) + 1e-6), 1)
-    return {name: gradient * ops.cast(factor, gradient.dtype) for name, gradient in gradients.items()}
+    return [gradient * ops.cast(factor, gradient.dtype) for gradient in gradients]
 
 
 def apply_gradients(
-    optimizer: torch.optim.Optimizer, names: Mapping[int, str], gradients: Mapping[str, Value], state: State
+    optimizer: torch.optim.Optimizer,
+    names: Mapping[torch.Tensor, str],
+    gradients: Mapping[torch.Tensor, Any],
+    values: Values,
+    state: State,
 ) -> None:
-    """`names` has the variable of each parameter, by its id. One that has no gradient stays as it is."""
-    step = state.declare("optimizer.step", np.zeros((), np.int64))
+    """A parameter that has no gradient stays as it is."""
+    step = state.declare("optimizer.step", np.zeros((), np.int64), auxiliary=True)
     state["optimizer.step"] = step + 1
     for number, group in enumerate(optimizer.param_groups):
-        rate = state.declare(f"optimizer.lr.{number}" if number else "optimizer.lr", np.array(float(group["lr"])))
-        for parameter in (p for p in group["params"] if names[id(p)] in gradients):
-            name = names[id(parameter)]
-            update = _Update(name, state, group, optimizer.state.get(parameter, {}), rate, step)
-            gradient = ops.widen(-gradients[name] if group["maximize"] else gradients[name])
-            new = _RULES[type(optimizer)](update, ops.widen(state[name]), gradient)
-            state[name] = ops.cast(new, state[name].dtype)
-            label_new_nodes([state[name]], f"update {name}")
+        name = f"optimizer.lr.{number}" if number else "optimizer.lr"
+        rate = state.declare(name, np.array(float(group["lr"])), auxiliary=True)
+        for parameter in (p for p in group["params"] if p in gradients):
+            old, gradient = values.get(parameter), gradients[parameter]
+            assert isinstance(old, Value)
+            update = _Update(names[parameter], old, state, group, optimizer.state.get(parameter, {}), rate, step)
+            new = _RULES[type(optimizer)](
+                update, ops.widen(old), ops.widen(-gradient if group["maximize"] else gradient)
+            )
+            label_new_nodes([new := ops.cast(new, old.dtype)], f"update {names[parameter]}")
+            values.set(parameter, new)

@@ -15,16 +15,18 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 from graphkiln import ops
 from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.frontends.signature import Signature
-from graphkiln.frontends.torch.complexes import Complex, constant_of, tensors_of
+from graphkiln.frontends.torch.complexes import Complex
+from graphkiln.frontends.torch.decompositions import decompositions
 from graphkiln.frontends.torch.inputs import bind_program
-from graphkiln.frontends.torch.interpreter import Context, decompositions, interpret, refuse_unsupported
+from graphkiln.frontends.torch.interpreter import Context, interpret, refuse_unsupported
 from graphkiln.frontends.torch.names import input_names, output_names
 from graphkiln.frontends.torch.reader import read_program, without_logged_tracebacks
 from graphkiln.frontends.torch.scalars import as_tensor
 from graphkiln.frontends.torch.small_sizes import demand_larger, specialised, with_gears
+from graphkiln.frontends.torch.storage import Owners, Values
 from graphkiln.frontends.torch.symbols import is_symbol
-from graphkiln.frontends.torch.tensors import check_tensor, to_array
-from graphkiln.graph import Graph, Value, label_new_nodes
+from graphkiln.frontends.torch.tensors import check_tensor
+from graphkiln.graph import Graph, Value
 from graphkiln.ops.state import State
 
 
@@ -53,11 +55,19 @@ def translate_program(
     scope, examples = ops.Scope(), example_inputs(source)
     bound = bind_program(source, examples, signature, scope)
     demand_larger(source, bound.sizes, scope)
-    context = Context(scope, State(), torch.initial_seed() % (1 << 31), sizes=bound.sizes, observe=signature.observe)
+    context = Context(scope, State(), sizes=bound.sizes, observe=signature.observe)
     context = replace(context, attempt=dry.attempt) if dry else context
     specs = program.graph_signature
     given = [spec.arg.name for spec in specs.input_specs if spec.kind is InputKind.USER_INPUT]
-    values, variables = _state(program, context.state, dry)
+    stored, changed = stored_tensors(program), _changed(program)
+    tensors = _declare(program, context.state, signature.variables, dry)
+    used = {node.name for node in program.graph.find_nodes(op="placeholder") if node.users}
+    targets = {spec.arg.name: str(spec.target) for spec in specs.input_specs if spec.kind is not InputKind.USER_INPUT}
+    tensors.refuse_overlaps(map(stored.__getitem__, changed), (stored[targets[n]] for n in used & targets.keys()))
+    values: dict[str, Any] = dict.fromkeys(targets)
+    for placeholder, name in targets.items():
+        with within(repr(name)):
+            values[placeholder] = tensors.get(stored[name], name) if placeholder in used else None
     values |= zip(given, bound.values, strict=True)
     results = interpret(program.graph_module, [values[spec.arg.name] for spec in specs.input_specs], context)
 
@@ -65,17 +75,18 @@ def translate_program(
     for spec, result in zip(specs.output_specs, results, strict=True):
         if spec.kind is OutputKind.USER_INPUT_MUTATION:
             updates[f"{list(examples)[given.index(str(spec.target))]}.updated"] = result
-        elif spec.target in variables:
-            name = variables[spec.target]
-            context.state[name] = ops.cast(result, context.state[name].dtype)
+        elif spec.target in changed:
+            tensors.set(stored[spec.target], result)
         elif spec.kind is OutputKind.USER_OUTPUT and (name := next(names)) and not isinstance(result, str | None):
             if isinstance(result, Complex):
                 raise UnsupportedError(f"the output {name!r} is complex. Return torch.view_as_real of it.")
             outputs[name] = as_tensor(result)
     outputs |= updates
-    if not outputs and not variables:
+    if not outputs and not changed:
         raise ModelError("the program has no outputs")
     graph = Graph(bound.parameters, tuple(outputs.values()), tuple(outputs), measures=tuple(scope.measures))
+    frozen = (name for node, name in targets.items() if node in used and name in program.state_dict)
+    graph = replace(graph, frozen=tuple(name for name in frozen if name not in context.state))
     return context.provenance.attach(context.state.close(graph))
 
 
@@ -122,26 +133,17 @@ def make_functional(program: ExportedProgram, signature: Signature) -> ExportedP
     return functional
 
 
-def _state(program: ExportedProgram, state: State, dry: DryTranslation | None) -> tuple[dict[str, Any], dict[str, str]]:
-    """The value of each placeholder for a stored tensor, and the variable of each such tensor that a run changes."""
-    specs, stored = program.graph_signature, stored_tensors(program)
+def _changed(program: ExportedProgram) -> list[str]:
     mutations = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
-    targets = {spec.arg.name: str(spec.target) for spec in specs.input_specs if spec.kind is not InputKind.USER_INPUT}
-    # Tied tensors have several names and one memory.
-    memory = {name: (x.data_ptr(), x.dtype, x.shape, x.stride()) for name, x in stored.items()}
-    changed = [str(spec.target) for spec in specs.output_specs if spec.kind in mutations]
-    used = {targets.get(node.name) for node in program.graph.find_nodes(op="placeholder") if node.users}
-    found: dict[Any, Value | Complex] = {}
-    owners: dict[Any, str] = {}
-    for name in stored:
-        with within(repr(name)):
-            if memory[name] in found:
-                continue
-            if any(memory[name] == memory[other] for other in changed):
-                first = to_array(stored[name])
-                found[memory[name]], owners[memory[name]] = state.declare(name, first if dry else first.copy()), name
-            elif name in used:
-                found[memory[name]] = dry.weight(name, stored[name]) if dry else constant_of(stored[name])
-                label_new_nodes(tensors_of(found[memory[name]]), name)
-    values = {placeholder: found.get(memory.get(name)) for placeholder, name in targets.items()}
-    return values, {name: owners[memory[name]] for name in changed}
+    return [str(spec.target) for spec in program.graph_signature.output_specs if spec.kind in mutations]
+
+
+def _declare(program: ExportedProgram, state: State, everything: bool, dry: DryTranslation | None) -> Values:
+    """The stored tensors that a run changes are variables, and with `everything` all those of the state dict."""
+    stored = {**program.state_dict, **program.constants}
+    owners = Owners(stored.values())
+    variable = {owners.of(stored[name]) for name in (*_changed(program), *(program.state_dict if everything else ()))}
+    values = Values(owners, state, dry.weight) if dry else Values(owners, state)
+    public = program.state_dict.keys() - set(program.graph_signature.non_persistent_buffers)
+    values.declare({name: x for name, x in stored.items() if owners.of(x) in variable}, public, copy=not dry)
+    return values

@@ -9,7 +9,6 @@ None. These keyword-only parameters are filled in if it declares them:
 
 - `scope`: the `ops.Scope` in which to measure sizes.
 - `draw`: a function that gives a new key for random numbers.
-- `seed`: the seed that goes with those keys.
 - `result`: the `DType`, or tuple of them, that torch gives the node's result. It settles type promotion.
 - `node`, `context`: the FX node and the interpreter's `Context`, for operators on numbers and on graphs.
 

@@ -23,8 +23,10 @@ def embedding_backward(dy: Value, indices: Value, count: Dim, padding: int, by_f
     rows = ops.reshape(dy, (indices.size, dy.shape[-1]))
     if by_frequency:
         rows /= ops.cast(ops.take(index_add(ops.full([count], 0, I64), 0, indices, ops.lift(1)), indices, 0), dy.dtype)
-    rows = rows if padding < 0 else ops.where(ops.equal(indices, padding), 0, rows)
-    return index_add(ops.full((count, dy.shape[-1]), 0, dy.dtype), 0, indices, rows)
+    # The forward pass has checked the indices. Like PyTorch, this ignores any that lie outside.
+    inside = (indices >= 0) & (indices < count)
+    rows, at = ops.where(inside & ~ops.equal(indices, padding), rows, 0), ops.where(inside, indices, 0)
+    return ops.scatter(ops.full((count, dy.shape[-1]), 0, dy.dtype), rows, lambda _, j: (at, j), "add", inside=True)
 
 
 def _bags(indices: Value, offsets: Value, count: Dim, padding: int) -> tuple[Value, Value]:

@@ -106,7 +106,6 @@ def attend(
     scale: float | None = None,
     enable_gqa: bool = False,
     draw: Draw,
-    seed: int,
 ) -> Value:
     batch = ops.broadcast_shapes(*(x.shape[:-3] for x in (q, k, v)))
     outer = (*batch, q.shape[-3]) if enable_gqa else ops.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
@@ -116,7 +115,7 @@ def attend(
     stages = attention.attend(queries, keys, values, masks, scale)
     y = stages.output
     if dropout_p:
-        weights, _ = dropout(stages.weights, dropout_p, True, draw=draw, seed=seed)
+        weights, _ = dropout(stages.weights, dropout_p, True, draw=draw)
         y = ops.matmul(weights, attention.share_heads(ops.cast(values, y.dtype), y.shape[1]))
     y = y if mask is None else ops.where(attention.sees_a_key(masks), y, 0)
     return ops.reshape(ops.cast(y, q.dtype), outer + y.shape[2:])
@@ -133,10 +132,9 @@ def flash_attend(
     attn_mask: Value | None = None,
     scale: float | None = None,
     draw: Draw,
-    seed: int,
     result: DTypes,
 ) -> Results:
-    y = attend(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True, draw=draw, seed=seed)
+    y = attend(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True, draw=draw)
     scores = attention.attend(q, k, v, _masks(q, k, attn_mask, is_causal), scale).masked
     totals = ops.squeeze(log_sum_exp(scores, [3]), [3])
     return converted([y, ops.where(ops.equal(totals, -math.inf), 0, totals)], result)

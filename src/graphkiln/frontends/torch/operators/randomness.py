@@ -22,75 +22,75 @@ def _refuse(generator: object) -> None:
         raise UnsupportedError("a torch.Generator cannot be compiled. Leave it out, and the model's seed is used.")
 
 
-def _uniform(shape: Shape, dtype: DType, draw: Draw, seed: int, generator: object) -> Value:
+def _uniform(shape: Shape, dtype: DType, draw: Draw, generator: object) -> Value:
     """Numbers in [0, 1), in float64 for that `dtype` and otherwise in float32."""
     _refuse(generator)
-    return ops.apply(randomness.Uniform(Type(F64 if dtype is F64 else F32, shape), seed), draw())
+    return ops.apply(randomness.Uniform(Type(F64 if dtype is F64 else F32, shape), 0), draw())
 
 
 @aten("rand rand_like")
-def rand(like: Value | Shape, *, result: DType, draw: Draw, seed: int, generator: object = None, **_: Any) -> Value:
-    numbers = _uniform(shape_of(like), result, draw, seed, generator)
+def rand(like: Value | Shape, *, result: DType, draw: Draw, generator: object = None, **_: Any) -> Value:
+    numbers = _uniform(shape_of(like), result, draw, generator)
     # No finer than either 16-bit type, so that none rounds up to 1.
     return numbers if numbers.dtype is result else ops.cast(ops.floor(numbers * 256) / 256, result)
 
 
 @aten("uniform")
-def uniform(x: Value, low: float = 0, high: float = 1, *, draw: Draw, seed: int, generator: object = None) -> Value:
-    return ops.cast(low + _uniform(x.shape, x.dtype, draw, seed, generator) * (high - low), x.dtype)
+def uniform(x: Value, low: float = 0, high: float = 1, *, draw: Draw, generator: object = None) -> Value:
+    return ops.cast(low + _uniform(x.shape, x.dtype, draw, generator) * (high - low), x.dtype)
 
 
 @aten("randn randn_like")
-def randn(like: Value | Shape, *, result: DType, draw: Draw, seed: int, generator: object = None, **_: Any) -> Value:
-    return ops.cast(randomness.box_muller(_uniform((2, *shape_of(like)), result, draw, seed, generator)), result)
+def randn(like: Value | Shape, *, result: DType, draw: Draw, generator: object = None, **_: Any) -> Value:
+    return ops.cast(randomness.box_muller(_uniform((2, *shape_of(like)), result, draw, generator)), result)
 
 
 @aten("normal")
 def normal(
-    mean: Operand, deviation: Operand = 1, shape: Shape = (), *, result: DType, draw: Draw, seed: int, **options: Any
+    mean: Operand, deviation: Operand = 1, shape: Shape = (), *, result: DType, draw: Draw, **options: Any
 ) -> Value:
     mean, deviation = (typed(x, working_type(result)) for x in (mean, deviation))
     shape = ops.broadcast_shapes(mean.shape, deviation.shape, tuple(shape))
-    return ops.cast(mean + deviation * randn(shape, result=mean.dtype, draw=draw, seed=seed, **options), result)
+    return ops.cast(mean + deviation * randn(shape, result=mean.dtype, draw=draw, **options), result)
 
 
 @aten("normal_functional")
-def normal_like(x: Value, mean: float = 0, deviation: float = 1, *, draw: Draw, seed: int, **options: Any) -> Value:
-    return normal(mean, deviation, x.shape, result=x.dtype, draw=draw, seed=seed, **options)
+def normal_like(x: Value, mean: float = 0, deviation: float = 1, *, draw: Draw, **options: Any) -> Value:
+    return normal(mean, deviation, x.shape, result=x.dtype, draw=draw, **options)
 
 
 @aten("randint_like")
-def randint_like(like: Value | Shape, *limits: Operand, result: DType, draw: Draw, seed: int, **options: Any) -> Value:
+def randint_like(like: Value | Shape, *limits: Operand, result: DType, draw: Draw, **options: Any) -> Value:
     low, high = (typed(n, I64) for n in (0, *limits)[-2:])
-    steps = _uniform(shape_of(like), F64, draw, seed, options.get("generator")) * ops.cast(high - low, F64)
+    steps = _uniform(shape_of(like), F64, draw, options.get("generator")) * ops.cast(high - low, F64)
     return ops.cast(low + ops.cast(steps, I64), result)
 
 
 @aten("randint")
-def randint(*arguments: Any, result: DType, draw: Draw, seed: int, **options: Any) -> Value:
-    return randint_like(arguments[-1], *arguments[:-1], result=result, draw=draw, seed=seed, **options)
+def randint(*arguments: Any, result: DType, draw: Draw, **options: Any) -> Value:
+    return randint_like(arguments[-1], *arguments[:-1], result=result, draw=draw, **options)
 
 
 @aten("randperm")
-def randperm(count: Dim, *, result: DType, draw: Draw, seed: int, generator: object = None, **_: Any) -> Value:
-    return ops.cast(ops.sort(_uniform((count,), F64, draw, seed, generator), 0)[1], result)
+def randperm(count: Dim, *, result: DType, draw: Draw, generator: object = None, **_: Any) -> Value:
+    return ops.cast(ops.sort(_uniform((count,), F64, draw, generator), 0)[1], result)
 
 
 @aten("multinomial")
 def multinomial(
-    weights: Value, count: Dim, replacement: bool = False, *, draw: Draw, seed: int, generator: object = None
+    weights: Value, count: Dim, replacement: bool = False, *, draw: Draw, generator: object = None
 ) -> Value:
     """Each category runs an exponential race at the speed of its weight."""
     wide = ops.unsqueeze(ops.widen(weights), [-2]) if replacement else ops.widen(weights)
     shape = (*weights.shape[:-1], count, weights.shape[-1]) if replacement else weights.shape
-    times = ops.where(wide > 0, -ops.log1p(-_uniform(shape, wide.dtype, draw, seed, generator)) / wide, math.inf)
+    times = ops.where(wide > 0, -ops.log1p(-_uniform(shape, wide.dtype, draw, generator)) / wide, math.inf)
     return ops.squeeze(ops.sort(times, -1, count=1)[1], [-1]) if replacement else ops.sort(times, -1, count=count)[1]
 
 
 @aten("bernoulli")
-def bernoulli(x: Value, chance: Operand | None = None, *, draw: Draw, seed: int, generator: object = None) -> Value:
+def bernoulli(x: Value, chance: Operand | None = None, *, draw: Draw, generator: object = None) -> Value:
     _refuse(generator)
-    return ops.cast(training.keep_mask(x.shape, x if chance is None else chance, draw(), seed), x.dtype)
+    return ops.cast(training.keep_mask(x.shape, x if chance is None else chance, draw()), x.dtype)
 
 
 @aten("rrelu_with_noise_functional")
@@ -103,19 +103,18 @@ def random_relu(
     generator: object = None,
     *,
     draw: Draw,
-    seed: int,
 ) -> tuple[Value, Value]:
     if not train:
         return ops.where(x > 0, x, x * ((low + high) / 2)), noise
-    slope = uniform(x, low, high, draw=draw, seed=seed, generator=generator)
+    slope = uniform(x, low, high, draw=draw, generator=generator)
     return ops.where(x > 0, x, x * slope), ops.where(x > 0, 1, slope)
 
 
 @aten("native_dropout")
-def dropout(x: Value, chance: float, train: bool | None, *, draw: Draw, seed: int) -> tuple[Value, Value]:
+def dropout(x: Value, chance: float, train: bool | None, *, draw: Draw) -> tuple[Value, Value]:
     if train is False or chance == 0:
         return x, ops.broadcast_to(ops.lift(True), x.shape)
-    kept = training.keep_mask(x.shape, 1 - chance, draw(), seed)
+    kept = training.keep_mask(x.shape, 1 - chance, draw())
     return dropout_backward(x, kept, 0 if chance == 1 else 1 / (1 - chance)), kept
 
 

@@ -48,7 +48,6 @@ def _register(name: str, cell: Cell, order: Ints) -> None:
         *,
         scope: ops.Scope,
         draw: Draw,
-        seed: int,
     ) -> list[Value]:
         states = [initial] if isinstance(initial, Value) else initial
         directions = 2 if bidirectional else 1
@@ -56,7 +55,7 @@ def _register(name: str, cell: Cell, order: Ints) -> None:
         y, lasts = ops.move_axis(ops.widen(x), int(batch_first), 0), []
         for layer in range(depth):
             if layer:
-                y, _ = dropout(y, chance, train, draw=draw, seed=seed)
+                y, _ = dropout(y, chance, train, draw=draw)
             outputs = []
             for number in range(layer * directions, (layer + 1) * directions):
                 own = [ops.widen(p) for p in parameters[number * each : (number + 1) * each]]
