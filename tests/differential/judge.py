@@ -170,6 +170,11 @@ def _appeal(case, feed, ours, exact):
         values = evaluate(graph, feed, case.opset, carry(step))
         return [values[y.name].astype(like.dtype) for y, like in zip(graph.output, case.expected[0])]
 
+    try:
+        outputs(first_opinion)
+    except UndefinedError as error:
+        # The case was generated with rounding after each node, so only what float32 keeps can have led here.
+        return Verdict("ill-conditioned", str(error))
     runs, rng = [outputs(arbitrated)], np.random.default_rng(0)
     if not any(problems := list(map(difference, ours, runs[0], exact))):
         return Verdict("disputed", " ".join(sorted({f"{op}:{side}" for op, side in sides.values()})))

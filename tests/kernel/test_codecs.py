@@ -43,7 +43,7 @@ def boundaries(dtype):
 @every_coded_type
 def test_every_value_decodes(dtype):
     others = F32, F64, F16, I8, I64, BOOL, BF16, F8E4M3FN, I4
-    for got, want in both_ways(lambda x: [ops.cast(x, to) for to in others], every_value(dtype)):
+    for got, want in both_ways(lambda x: [ops.convert(x, to) for to in others], every_value(dtype)):
         # A NaN's payload is not promised.
         number = ~np.isnan(want.astype(np.float32))
         assert_same_bits(got[number], want[number])
@@ -55,7 +55,7 @@ def test_every_boundary_encodes(dtype):
     points = boundaries(dtype)
     integers = np.concatenate([np.arange(-600, 600), [2**24 + 2**16 + 1, 2**62, -(2**63)]])
     arrays = points, points.astype(np.float32), every_value(F16), integers, every_value(U8), np.array([False, True])
-    for got, want in both_ways(lambda *xs: [ops.cast(x, dtype) for x in xs], *arrays):
+    for got, want in both_ways(lambda *xs: [ops.convert(x, dtype) for x in xs], *arrays):
         assert_same_bits(got, want)
 
 
@@ -92,7 +92,7 @@ def test_layers_in_bfloat16(tmp_path):
 
 @pytest.mark.parametrize(("dtype", "too_large"), [(I4, 8), (F8E4M3FN, 1000.0)], ids=repr)
 def test_python_numbers_are_fed_only_within_range(dtype, too_large):
-    model = gk.compile(graph_of(lambda x: ops.cast(x, F32), [np.zeros(2, dtype.numpy)]))
+    model = gk.compile(graph_of(lambda x: ops.convert(x, F32), [np.zeros(2, dtype.numpy)]))
     assert model.run([[-3, 7]])["y0"].tolist() == [-3, 7]
     with pytest.raises(gk.InputError, match="outside the range"):
         model.run([[0, too_large]])

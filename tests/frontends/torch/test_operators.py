@@ -25,7 +25,7 @@ torch.stack([a % -0.7, a.fmod(0.7), a // 0.3, a.div(b, rounding_mode="trunc"), a
 torch.stack([i % -3, i.fmod(3), i // -2, i.div(2, rounding_mode="trunc"), i**2, ~i, i << 2, i >> 1, i & 5])
 i / 2, i * 0.5, i.sqrt(), i > 0.5, i.byte() + 300, i.byte() < i.char(), i.int() + i[0, 0], a + a.double()[0, 0]
 m + m.flip(0), m * m.flip(1), m + 1, m.sum(), torch.where(m, i, 0.5), a.masked_fill(m, -inf)
-a.half() * 1e5 * 1e-5, a.bfloat16() + b.half(), a.bfloat16().sigmoid(), a.double().exp()
+a.half() * 1e5, a.half() * 1e-5, a.bfloat16() + b.half(), a.bfloat16().sigmoid(), a.double().exp()
 torch.stack([F.elu(a), F.selu(a), F.softplus(a, 2, 1), F.hardswish(a), F.mish(a), F.gelu(a, approximate="tanh")])
 """
 SHAPES = """
