@@ -16,7 +16,7 @@ _ACCUMULATING = set(
 # Formulas that are equal for finite operands, such as a weight of 0 and no term, differ for others.
 _FINITE = set(
     """Resize Upsample GridSample RoiAlign DeformConv AffineGrid Det DFT STFT RNN GRU LSTM Attention LinearAttention
-    FlexAttention DynamicQuantizeLinear NonMaxSuppression Range ConvTranspose NegativeLogLikelihoodLoss
+    FlexAttention DynamicQuantizeLinear NonMaxSuppression Range NegativeLogLikelihoodLoss
     SoftmaxCrossEntropyLoss Adam Adagrad Momentum CausalConvWithState GroupedMatMul OneHot MaxRoiPool Einsum""".split()
 )
 # References work these out in floats, so only small integers have one result.
