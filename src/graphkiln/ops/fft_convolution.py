@@ -44,8 +44,9 @@ class EvenConvolution(Routine):
         k, (x, h), (y,) = workshop.k, inputs, outputs
         (signals, n, _), dtype = x.shape, x.data.dtype
         lanes = workshop.lanes * 32 // dtype.bits
+        room = 4 * n + 2 * lanes
         twiddles, response, work = (
-            _Planes(*(workshop.tile(dtype, 4 * n + 2 * lanes) for _ in range(2)), lanes) for _ in range(3)
+            _Planes(workshop.tile(dtype, room), workshop.tile(dtype, room), lanes) for _ in range(3)
         )
         blocks = sym.minimum(sym.ceildiv(signals, _SIGNALS_IN_A_BLOCK), _MOST_BLOCKS)
         for (block,) in workshop.items([blocks], 64 * _SIGNALS_IN_A_BLOCK * n):
@@ -63,7 +64,7 @@ class EvenConvolution(Routine):
             for at in k.range(0, m, lanes):
                 real, imaginary = _narrow_stages(k, response[at], inverse=False)
                 response[at] = real * scale, imaginary * scale
-            for signal in k.range(*(k.index(number * signals // blocks) for number in (block, block + 1))):
+            for signal in k.range(k.index(block * signals // blocks), k.index((block + 1) * signals // blocks)):
                 _read(k, work, x.data + 2 * n * signal, n, m)
                 _wide_stages(k, work, twiddles, m, inverse=False)
                 for at in k.range(0, m, lanes):
