@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.autograd.graph import _engine_run_backward
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _pytree as pytree
@@ -74,6 +76,14 @@ class Step:
             raise UnsupportedError("a hook of the optimizer changes the arguments of its step")
 
     def trace(self, owners: Owners) -> list[TracedPart]:
+        try:
+            return self._trace_parts(owners)
+        except GuardOnDataDependentSymNode:
+            # Libraries read tensors to take short cuts, such as dropping a mask, unless a compiler is at work.
+            with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+                return self._trace_parts(owners)
+
+    def _trace_parts(self, owners: Owners) -> list[TracedPart]:
         traced: list[TracedPart] = []
         for part in self.parts:
             trained = traced[-1].trained if traced else []
