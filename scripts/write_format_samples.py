@@ -19,8 +19,8 @@ from graphkiln import ops
 from graphkiln.base.dtypes import F32
 from graphkiln.format import abi, file, images, schedule
 from graphkiln.graph import Graph, parameter
-from graphkiln.ops.state import State
-from graphkiln.runtime import checkpoint
+from graphkiln.ops.control.variables import State
+from graphkiln.runtime.training import checkpoint
 
 STORED = Path(__file__).parents[1] / "tests" / "format" / "stored"
 TARGETS = ["x86-64-v3", "aarch64"]

@@ -10,7 +10,7 @@ from graphkiln.format import abi
 from graphkiln.format.abi import Frame, Mailbox, Pool
 from graphkiln.kernel import Builder
 from graphkiln.llvm import BASELINES, build_image
-from graphkiln.runtime.geometry import shape_of, stack
+from graphkiln.runtime.core.shape_plan import shape_of, stack
 
 BASE, PAGE, STACK = 0x400000, 4096, 1 << 20
 WRITE, EXIT_GROUP, CLOCK_GETTIME, SCHED_YIELD, CLONE = 64, 94, 113, 124, 220

@@ -10,7 +10,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import dtype_of
 from graphkiln.graph import Graph, parameter
-from graphkiln.runtime.native import processor_flags
+from graphkiln.runtime.platform.native import processor_flags
 from graphkiln.targets.cpu.target import TARGETS
 
 NARROW, WIDE = TARGETS["x86-64-v3"], TARGETS["x86-64-v4"]

@@ -7,8 +7,8 @@ from onnx import helper, numpy_helper
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx import import_model
-from graphkiln.frontends.signature import Signature
 from graphkiln.graph import verify
 
 

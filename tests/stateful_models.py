@@ -8,7 +8,7 @@ from oracle import graph_of, normal
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.graph import label_new_nodes
-from graphkiln.ops.state import State
+from graphkiln.ops.control.variables import State
 
 FIRST = {"w": normal(6, 20), "b": normal(20), "table": normal(5, 20)}
 

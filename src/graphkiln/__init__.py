@@ -14,7 +14,7 @@ from graphkiln.base.errors import (
     UnsupportedError,
 )
 from graphkiln.base.forks import no_fork
-from graphkiln.runtime.job import guard_launched_job
+from graphkiln.runtime.training.job import guard_launched_job
 
 if TYPE_CHECKING:
     from graphkiln.compiler import compile
@@ -23,14 +23,14 @@ if TYPE_CHECKING:
     from graphkiln.compiler.training import compile_training
     from graphkiln.format.images import ImageInput
     from graphkiln.format.schedule import Schedule
-    from graphkiln.frontends.custom import call_kernel, register_op, unregister_op
+    from graphkiln.frontends.common.custom import call_kernel, register_op, unregister_op
     from graphkiln.frontends.jit import Graph
-    from graphkiln.runtime.allocators import Allocator, CachingAllocator
-    from graphkiln.runtime.executor import Executor
-    from graphkiln.runtime.frames import Frame
-    from graphkiln.runtime.model import Model, TensorSpec, load
-    from graphkiln.runtime.session import Session
-    from graphkiln.runtime.streams import Event, Stream, StreamPool
+    from graphkiln.runtime.core.allocators import Allocator, CachingAllocator
+    from graphkiln.runtime.core.executor import Executor
+    from graphkiln.runtime.core.frames import Frame
+    from graphkiln.runtime.core.model import Model, TensorSpec, load
+    from graphkiln.runtime.core.session import Session
+    from graphkiln.runtime.core.streams import Event, Stream, StreamPool
     from graphkiln.runtime.subscribers.detector import NanDetector
     from graphkiln.runtime.subscribers.dumper import TensorDumper
     from graphkiln.runtime.subscribers.events import Subscriber
@@ -80,25 +80,25 @@ __all__ = [
 _ON_FIRST_USE = {
     "ImageInput": "graphkiln.format.images",
     "Schedule": "graphkiln.format.schedule",
-    "Allocator": "graphkiln.runtime.allocators",
-    "CachingAllocator": "graphkiln.runtime.allocators",
-    "Executor": "graphkiln.runtime.executor",
-    "Frame": "graphkiln.runtime.frames",
-    "Model": "graphkiln.runtime.model",
-    "TensorSpec": "graphkiln.runtime.model",
-    "load": "graphkiln.runtime.model",
-    "Session": "graphkiln.runtime.session",
-    "Event": "graphkiln.runtime.streams",
-    "Stream": "graphkiln.runtime.streams",
-    "StreamPool": "graphkiln.runtime.streams",
+    "Allocator": "graphkiln.runtime.core.allocators",
+    "CachingAllocator": "graphkiln.runtime.core.allocators",
+    "Executor": "graphkiln.runtime.core.executor",
+    "Frame": "graphkiln.runtime.core.frames",
+    "Model": "graphkiln.runtime.core.model",
+    "TensorSpec": "graphkiln.runtime.core.model",
+    "load": "graphkiln.runtime.core.model",
+    "Session": "graphkiln.runtime.core.session",
+    "Event": "graphkiln.runtime.core.streams",
+    "Stream": "graphkiln.runtime.core.streams",
+    "StreamPool": "graphkiln.runtime.core.streams",
     "compile": "graphkiln.compiler",
     "check": "graphkiln.compiler.check",
     "compile_training": "graphkiln.compiler.training",
     "jit": "graphkiln.compiler.jit",
     "Graph": "graphkiln.frontends.jit",
-    "call_kernel": "graphkiln.frontends.custom",
-    "register_op": "graphkiln.frontends.custom",
-    "unregister_op": "graphkiln.frontends.custom",
+    "call_kernel": "graphkiln.frontends.common.custom",
+    "register_op": "graphkiln.frontends.common.custom",
+    "unregister_op": "graphkiln.frontends.common.custom",
     "plan_buffers": "graphkiln.tools.buffers",
     "NanDetector": "graphkiln.runtime.subscribers.detector",
     "TensorDumper": "graphkiln.runtime.subscribers.dumper",

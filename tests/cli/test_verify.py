@@ -16,7 +16,8 @@ import graphkiln as gk
 from graphkiln import passes
 from graphkiln.frontends.onnx.registry import OPERATORS, Operator
 from graphkiln.graph import Value
-from graphkiln.targets.cpu import functions, launches
+from graphkiln.lowering import launches
+from graphkiln.targets.cpu.loops import functions
 
 LAYERS = """
 layers (float[batch, 8] x) => (float[batch, 2, 8] y, float[batch, 16] early) {
@@ -108,7 +109,7 @@ def test_a_fault_that_only_fusion_shows(verify, monkeypatch):
             group = replace(group, nest=replace(group.nest, terms=terms))
         return usual(kernels, group, *rest)
 
-    monkeypatch.setattr(import_module("graphkiln.targets.cpu.lower"), "group_launches", wrong)
+    monkeypatch.setattr(import_module("graphkiln.lowering.program"), "group_launches", wrong)
     fault = verify("layers.onnx --against onnxruntime --reproduce small.onnx")["fault"]
     assert (fault["node"], fault["stage"], fault["shown_by"]) == ("skip", "fusion", ["squash", "skip"])
     assert verify("small.onnx --input small.npz")["fault"]["stage"] == "fusion"

@@ -21,10 +21,10 @@ import graphkiln as gk
 from graphkiln import symbolic as sym
 from graphkiln.compiler.sources import read_source
 from graphkiln.format.file import VERSION, check_weights
-from graphkiln.frontends.aipp import read_aipp
-from graphkiln.frontends.signature import Signature
-from graphkiln.ops.elementwise import Elementwise
-from graphkiln.ops.views import View, offsets_of
+from graphkiln.frontends.common.aipp import read_aipp
+from graphkiln.frontends.common.signature import Signature
+from graphkiln.ops.primitives.elementwise import Elementwise
+from graphkiln.ops.primitives.views import View, offsets_of
 from graphkiln.tools.arrays import read_feed
 
 STORED = Path(__file__).parents[1] / "format" / "stored"

@@ -18,8 +18,8 @@ from differential.undefined import UndefinedError
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx import import_model
-from graphkiln.frontends.signature import Signature
 
 _EXACT = set(
     """Identity Transpose Reshape Flatten Squeeze Unsqueeze Expand Tile Concat Split Slice Pad CenterCropPad Gather

@@ -14,10 +14,10 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.compiler.pipeline import graph_passes
 from graphkiln.format.weights import WeightStore
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx import import_model
-from graphkiln.frontends.signature import Signature
 from graphkiln.graph import verify
-from graphkiln.runtime import workspace
+from graphkiln.runtime.core import workspace
 
 _COMPILE_OPTIONS = ("streams", "priority", "borrow_outputs", "dims", *INPUT_OPTIONS)
 _UNOPTIMISED = {"fuse": False, "reuse_memory": False, "checked": True}

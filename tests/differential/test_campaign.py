@@ -15,7 +15,7 @@ from differential.cases import generate, seeds_for_all_recipes
 from differential.guards import Guards
 from differential.judge import PASSES
 
-from graphkiln.targets.cpu import functions
+from graphkiln.targets.cpu.loops import functions
 
 TESTS = Path(__file__).parent.parent
 # They have no one result to compare. test_onnx_randomness.py tests their distributions.

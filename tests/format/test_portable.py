@@ -13,7 +13,7 @@ import pytest
 from small_models import compiled, dense, dense_reference, floats, packages_imported_by, parse
 
 import graphkiln as gk
-from graphkiln.runtime import native
+from graphkiln.runtime.platform import native
 from graphkiln.targets.cpu.target import TARGETS
 
 on_x86 = pytest.mark.skipif(native.ARCHITECTURE != "x86_64", reason="chooses among x86-64 levels")

@@ -17,7 +17,7 @@ from small_models import floats, parse
 
 import graphkiln as gk
 from graphkiln.format import abi, file, images, schedule
-from graphkiln.runtime import checkpoint
+from graphkiln.runtime.training import checkpoint
 
 STORED = Path(__file__).parent / "stored"
 

@@ -11,7 +11,7 @@ from small_models import dense, floats, parse
 
 import graphkiln as gk
 from graphkiln.compiler.sources import read_source
-from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.common.signature import Signature
 
 
 def imports(source):

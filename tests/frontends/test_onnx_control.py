@@ -6,8 +6,8 @@ import pytest
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx import import_model
-from graphkiln.frontends.signature import Signature
 
 X = np.arange(6, dtype=np.float32).reshape(3, 2)
 F = '<domain: "my", opset_import: ["": 18, "my": 1]>'

@@ -8,8 +8,8 @@ import pytest
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx import import_model
-from graphkiln.frontends.signature import Signature
 
 BIG = 2**63 - 1
 

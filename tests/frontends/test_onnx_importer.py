@@ -14,8 +14,8 @@ from onnx import TensorProto, helper, numpy_helper
 from graphkiln import ops
 from graphkiln.base.errors import FileError, KilnError, ModelError, UnsupportedError
 from graphkiln.format.file import MAGIC
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx import import_model, is_model_proto
-from graphkiln.frontends.signature import Signature
 
 WEIGHTS = np.arange(4, dtype=np.float32)
 

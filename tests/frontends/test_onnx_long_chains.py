@@ -10,8 +10,8 @@ from single_node import close, compiled, evaluated, noise
 
 import graphkiln as gk
 from graphkiln import symbolic as sym
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx import import_model
-from graphkiln.frontends.signature import Signature
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnxruntime = pytest.importorskip("onnxruntime")

@@ -11,8 +11,8 @@ from oracle import assert_close, normal
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx import import_model
-from graphkiln.frontends.signature import Signature
 from graphkiln.graph import walk
 
 

@@ -8,8 +8,8 @@ from single_node import Fed, close, compiled, evaluated, model_of, noise
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx import import_model
-from graphkiln.frontends.signature import Signature
 from graphkiln.passes.attention import match_attention
 
 

@@ -19,7 +19,7 @@ from oracle import graph_of, normal
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.cli import main
-from graphkiln.ops.state import State
+from graphkiln.ops.control.variables import State
 
 MIB = 1 << 20
 X, W = normal(64, 256), normal(256, 256)

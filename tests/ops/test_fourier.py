@@ -8,7 +8,7 @@ from oracle import NARROW, WIDE, graph_of, normal, steps
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.ops import fourier
+from graphkiln.ops.math import fourier
 
 PARTS = np.array([1, 1j])
 

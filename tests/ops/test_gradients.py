@@ -5,8 +5,9 @@ import pytest
 from oracle import both_widths, check, graph_of, normal
 
 from graphkiln import ops
-from graphkiln.ops import Window, gradients, norms, training
-from graphkiln.ops.attention import attend, band
+from graphkiln.ops import Window
+from graphkiln.ops.nn import convolution_gradients, gradients, norms
+from graphkiln.ops.nn.attention import attend, band
 
 
 def run(function, *arrays):
@@ -50,8 +51,8 @@ def test_convolution(case, target):
         return ops.conv(x, w, windows, groups)
 
     backwards = (
-        lambda dy, x, w: gradients.conv_input_gradient(dy, w, windows, groups, x.shape[1:-1]),
-        lambda dy, x, w: gradients.conv_weight_gradient(x, dy, windows, groups),
+        lambda dy, x, w: convolution_gradients.conv_input_gradient(dy, w, windows, groups, x.shape[1:-1]),
+        lambda dy, x, w: convolution_gradients.conv_weight_gradient(x, dy, windows, groups),
     )
     for number, backward in enumerate(backwards):
         check_gradient(forward, backward, arrays, number, target=target)
@@ -61,16 +62,20 @@ def test_convolution(case, target):
 def test_pooling(window):
     x, windows = normal(2, 9, 7, 43), [window] * 2
     check_gradient(
-        lambda x: ops.pool("max", x, windows), lambda dy, x: gradients.max_pool_gradient(x, dy, windows), [x]
+        lambda x: ops.pool("max", x, windows),
+        lambda dy, x: convolution_gradients.max_pool_gradient(x, dy, windows),
+        [x],
     )
     check_gradient(
-        lambda x: ops.pool("add", x, windows), lambda dy, x: gradients.sum_pool_gradient(dy, windows, (9, 7)), [x]
+        lambda x: ops.pool("add", x, windows),
+        lambda dy, x: convolution_gradients.sum_pool_gradient(dy, windows, (9, 7)),
+        [x],
     )
 
 
 def test_a_tie_goes_to_the_first_maximum():
     x, dy = np.zeros((1, 4, 1), np.float32), np.float32([[[1], [2]]])
-    model = check(lambda x, dy: gradients.max_pool_gradient(x, dy, [Window(2, 2)]), x, dy)
+    model = check(lambda x, dy: convolution_gradients.max_pool_gradient(x, dy, [Window(2, 2)]), x, dy)
     assert model.run([x, dy])["y0"].ravel().tolist() == [1, 0, 2, 0]
 
 
@@ -101,10 +106,10 @@ def test_a_small_variance_survives_a_large_mean():
 @pytest.mark.parametrize(
     ("forward", "backward"),
     [
-        (ops.softmax, lambda dy, x: training.softmax_gradient(dy, ops.softmax(x), -1)),
-        (ops.log_softmax, lambda dy, x: training.log_softmax_gradient(dy, ops.log_softmax(x), -1)),
-        (ops.gelu, training.gelu_gradient),
-        (ops.gelu_tanh, lambda dy, x: training.gelu_gradient(dy, x, tanh=True)),
+        (ops.softmax, lambda dy, x: gradients.softmax_gradient(dy, ops.softmax(x), -1)),
+        (ops.log_softmax, lambda dy, x: gradients.log_softmax_gradient(dy, ops.log_softmax(x), -1)),
+        (ops.gelu, gradients.gelu_gradient),
+        (ops.gelu_tanh, lambda dy, x: gradients.gelu_gradient(dy, x, tanh=True)),
     ],
 )
 def test_activations(forward, backward):
@@ -118,14 +123,14 @@ def test_attention(number):
 
     check_gradient(
         lambda q, k, v: attend(q, k, v, masks()).output,
-        lambda dy, q, k, v: training.attention_gradients(dy, q, k, v, masks())[number],
+        lambda dy, q, k, v: gradients.attention_gradients(dy, q, k, v, masks())[number],
         [normal(2, 4, 13, 8), normal(2, 2, 13, 8, seed=1), normal(2, 2, 13, 8, seed=2)],
         number,
     )
 
 
 def test_keep_masks_have_the_chance_asked_for_and_are_independent():
-    model = check(lambda key: [training.keep_mask((200, 500), keep, key, 3) for keep in (0.75, 0.0, 1.0)], np.array(0))
+    model = check(lambda key: [gradients.keep_mask((200, 500), keep, key, 3) for keep in (0.75, 0.0, 1.0)], np.array(0))
     (first, never, always), (second, *_) = (model.run([key]).values() for key in (0, 1))
     assert always.all() and not never.any()
     assert first.mean() == pytest.approx(0.75, abs=0.005)

@@ -11,18 +11,18 @@ from oracle import assert_close, check, graph_of, kinds, normal, steps
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.compiler.forms import Form
 from graphkiln.compiler.options import Options as CompileOptions
 from graphkiln.compiler.package import describe, describe_variant
+from graphkiln.compiler.specialisations import Form
 from graphkiln.format.description import Package
 from graphkiln.llvm import build_image
+from graphkiln.lowering.launches import clear_launch, plain_launch
 from graphkiln.plan import Buffer, Options, Program, make_plan
 from graphkiln.plan.contiguous import clear_together
 from graphkiln.plan.program import Traits
 from graphkiln.targets import cpu
+from graphkiln.targets.cpu.kernel_frame import Context
 from graphkiln.targets.cpu.kernels import Kernels
-from graphkiln.targets.cpu.launches import clear_launch, plain_launch
-from graphkiln.targets.cpu.shell import Context
 
 
 def dense(x, width, seed=0):

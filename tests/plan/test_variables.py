@@ -6,7 +6,7 @@ from oracle import assert_close, graph_of, normal
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.ops.state import State
+from graphkiln.ops.control.variables import State
 
 
 def compare(step, firsts, feeds, **options):

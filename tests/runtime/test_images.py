@@ -14,7 +14,7 @@ import graphkiln as gk
 from graphkiln import ImageInput, ops
 from graphkiln.cli.commands import app
 from graphkiln.compiler.images import choose_images, take_frames
-from graphkiln.runtime.feed import Intake
+from graphkiln.runtime.core.feed import Intake
 
 BT601 = np.array([[298, 0, 409], [298, -100, -208], [298, 516, 0]])
 NORMAL = {"mean": (120, 110.5, 100), "scale": (0.02, 0.03, 0.04)}

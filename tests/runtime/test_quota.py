@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from graphkiln.runtime.workers import default_threads
+from graphkiln.runtime.core.workers import default_threads
 
 V2 = "30 20 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n"
 V1 = "31 20 0:27 {} /sys/fs/cgroup/cpu\\040time rw - cgroup cgroup rw,cpu,cpuacct\n"

@@ -15,8 +15,8 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.base.dtypes import F32, I64
 from graphkiln.graph import Graph, parameter
-from graphkiln.ops.state import State
-from graphkiln.runtime.native import Code
+from graphkiln.ops.control.variables import State
+from graphkiln.runtime.platform.native import Code
 from graphkiln.symbolic import Symbol
 
 
@@ -222,7 +222,7 @@ def test_ctrl_c_while_waiting_for_data(fixed, monkeypatch):
         _thread.interrupt_main()
         release.wait()
 
-    monkeypatch.setattr("graphkiln.runtime.sink._GRACE_SECONDS", 0)
+    monkeypatch.setattr("graphkiln.runtime.training.fit._GRACE_SECONDS", 0)
     release, executor = threading.Event(), gk.Executor(fixed)
     with pytest.raises(KeyboardInterrupt):
         executor.fit(source(), iterations_per_loop=2)

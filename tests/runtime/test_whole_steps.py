@@ -16,7 +16,7 @@ from stateful_models import assert_same, batch, regression
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.ops.state import State
+from graphkiln.ops.control.variables import State
 
 X = normal(3000, 256)
 NAMES = [f"count{n}" for n in range(12)]

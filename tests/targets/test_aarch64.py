@@ -12,7 +12,7 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.base.dtypes import F16, F32, I32
 from graphkiln.ops import Window
-from graphkiln.ops.elementwise import elementwise
+from graphkiln.ops.primitives.elementwise import elementwise
 
 pytestmark = pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-aarch64, from qemu-user")
 SAME = [Window(3, 1, 1, 1, 1)] * 2

@@ -8,7 +8,7 @@ from oracle import assert_close, both_widths, check, kinds, normal, steps
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.ops.attention import attend, band, merge_heads, split_heads
+from graphkiln.ops.nn.attention import attend, band, merge_heads, split_heads
 
 LOWEST = np.finfo(np.float32).min
 

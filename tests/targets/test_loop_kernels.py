@@ -10,7 +10,7 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.base.dtypes import dtype_of
 from graphkiln.graph import Declaration
-from graphkiln.ops.elementwise import elementwise
+from graphkiln.ops.primitives.elementwise import elementwise
 
 SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, 0.5, 2.5, -3.5, 7.0, np.inf, -np.inf, np.nan], np.float32)
 

@@ -14,9 +14,9 @@ from graphkiln.kernel import Builder
 from graphkiln.kernel.dots import dot
 from graphkiln.llvm import listings
 from graphkiln.ops import Window
-from graphkiln.ops.attention import attend, band
-from graphkiln.ops.quantisation import dequantise, integer_conv, integer_matmul, quantise
-from graphkiln.runtime.native import can_run
+from graphkiln.ops.nn.attention import attend, band
+from graphkiln.ops.nn.quantisation import dequantise, integer_conv, integer_matmul, quantise
+from graphkiln.runtime.platform.native import can_run
 from graphkiln.targets.cpu.target import TARGETS
 
 # Without its flag, an extension's kernels get the plain form of its instruction.

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.ops import gradients, overlaps
+from graphkiln.ops.nn import convolution_gradients, transposed_convolution
 from graphkiln.targets.cpu.target import Choice
 
 SAME = [ops.Window(3, 1, 1, 1, 1)] * 2
@@ -73,8 +73,8 @@ def test_winograd_gradients(target, tile):
 
     def function(x, dy, weights):
         return [
-            gradients.conv_weight_gradient(x, dy, SAME),
-            gradients.conv_input_gradient(dy, weights, SAME, 1, (7, 9)),
+            convolution_gradients.conv_weight_gradient(x, dy, SAME),
+            convolution_gradients.conv_input_gradient(dy, weights, SAME, 1, (7, 9)),
         ]
 
     graph = graph_of(function, [xs[:2], dys[:2], weights])
@@ -106,7 +106,7 @@ def test_transposed_convolution(space, sizes, strides, dilations, pads, groups):
 
     def function(x, given):
         choices = ops.constant(weights), ops.constant(infinite), given
-        return [overlaps.conv_transpose(x, w, windows, groups, ops.constant(bias)) for w in choices]
+        return [transposed_convolution.conv_transpose(x, w, windows, groups, ops.constant(bias)) for w in choices]
 
     def direct(weights):
         operands = channels_first(x), channels_first(weights), torch.tensor(bias).double()

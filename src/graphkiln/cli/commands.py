@@ -17,7 +17,7 @@ from graphkiln.cli.syntax import parse_inputs
 from graphkiln.cli.terminal import compile_progress, print_json, print_line
 from graphkiln.cli.verify import verify
 from graphkiln.format.schedule import schedules_to_json
-from graphkiln.runtime.executor import Executor
+from graphkiln.runtime.core.executor import Executor
 from graphkiln.tools.arrays import read_feed, write_arrays
 from graphkiln.tools.bench import benchmark
 from graphkiln.tools.dot import dot_paths, write_dot

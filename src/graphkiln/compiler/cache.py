@@ -21,8 +21,8 @@ from graphkiln.base.overwrites import replaceable
 from graphkiln.compiler.keys import NoKeyError, key_of
 from graphkiln.compiler.options import Options
 from graphkiln.format.file import read_package
-from graphkiln.frontends.files import Storage
-from graphkiln.runtime.model import Model
+from graphkiln.frontends.common.files import Storage
+from graphkiln.runtime.core.model import Model
 
 _DEFAULT_BYTES = 4 << 30
 # What a killed process was writing is deleted after this long.

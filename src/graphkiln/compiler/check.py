@@ -7,8 +7,8 @@ from typing import Any
 from graphkiln.base.calls import explain_calls
 from graphkiln.compiler.options import Options
 from graphkiln.compiler.sources import survey_source
-from graphkiln.frontends.findings import Problem, gather
-from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.common.findings import Problem, gather
+from graphkiln.frontends.common.signature import Signature
 
 
 @dataclass(frozen=True)

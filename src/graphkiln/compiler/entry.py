@@ -9,7 +9,7 @@ from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.forks import no_fork
 from graphkiln.compiler.cache import find_entry
 from graphkiln.compiler.options import Options
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.core.model import Model
 
 P = ParamSpec("P")
 

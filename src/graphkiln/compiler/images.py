@@ -13,7 +13,7 @@ from graphkiln.format import images
 from graphkiln.format.description import ImagePort, Port
 from graphkiln.format.images import MAX_SIDE, ImageInput
 from graphkiln.graph import Graph, Parameter, Type, Value, label_new_nodes, parameter
-from graphkiln.ops.images import Preprocess
+from graphkiln.ops.vision.preprocessing import Preprocess
 from graphkiln.passes import rewrite
 
 
@@ -63,7 +63,7 @@ def _inputs(graph: Graph) -> dict[str, Value]:
 
 
 def _read_aipp(path: str | os.PathLike[str]) -> dict[int, ImageInput]:
-    from graphkiln.frontends.aipp import read_aipp  # it brings in protobuf
+    from graphkiln.frontends.common.aipp import read_aipp  # it brings in protobuf
 
     return read_aipp(path)
 

@@ -16,8 +16,8 @@ from graphkiln.frontends.jit.calls import Call, Effects, trace
 from graphkiln.frontends.jit.captures import Captures
 from graphkiln.frontends.jit.lifting import Template, lift, template_of
 from graphkiln.frontends.jit.trees import Outline, flatten
-from graphkiln.runtime.executor import Executor
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.core.executor import Executor
+from graphkiln.runtime.core.model import Model
 
 # The outlines of the positional arguments, and the keyword arguments as (name, outline).
 _Key = tuple[tuple[Outline, ...], tuple[tuple[str, Outline], ...]]

@@ -14,8 +14,8 @@ import numpy as np
 
 from graphkiln.base.reading import open_to_read
 from graphkiln.compiler.options import Options
-from graphkiln.frontends.adapters import OVERRIDES
-from graphkiln.runtime.native import processor_identity
+from graphkiln.frontends.common.adapters import OVERRIDES
+from graphkiln.runtime.platform.native import processor_identity
 
 _WITHOUT_EFFECT = ("cache", "dump_ir", "progress")
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx", "torch")

@@ -7,8 +7,8 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.compiler.fates import describe_sources
-from graphkiln.compiler.forms import Form
 from graphkiln.compiler.options import Options
+from graphkiln.compiler.specialisations import Form
 from graphkiln.compiler.steps import describe_steps
 from graphkiln.format import abi
 from graphkiln.format.description import Default, Description, Image, Package, Port, Variable, Variant
@@ -17,7 +17,7 @@ from graphkiln.graph import Declaration, Graph, Parameter
 from graphkiln.plan import Plan, launches
 from graphkiln.plan.report import list_buffers, name_buffers, summarise_memory
 from graphkiln.plan.variables import when_written
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.core.model import Model
 from graphkiln.targets.cpu import Lowered, Target, Weights
 
 

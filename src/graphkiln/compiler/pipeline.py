@@ -7,15 +7,15 @@ from graphkiln import passes
 from graphkiln.base import limits
 from graphkiln.compiler import stages
 from graphkiln.compiler.dump import Dump, open_dump
-from graphkiln.compiler.forms import Form, read_forms
 from graphkiln.compiler.options import Options
 from graphkiln.compiler.package import assemble, describe, describe_variant
+from graphkiln.compiler.specialisations import Form, read_forms
 from graphkiln.compiler.tuning import Tuner
 from graphkiln.format.description import Description, Image, Variant
 from graphkiln.graph import Graph, verify
 from graphkiln.llvm import build_image
 from graphkiln.plan import make_plan
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.core.model import Model
 from graphkiln.targets import cpu
 
 
@@ -63,7 +63,7 @@ def graph_passes(target: cpu.Target, tuner: Tuner | None = None) -> list[tuple[s
         ("widen_halves", passes.widen_halves),
         ("simplify", passes.simplify),
         ("recognise", passes.recognise),
-        ("multiply_codes", passes.multiply_codes),
+        ("fuse_quantised_products", passes.fuse_quantised_products),
         ("decompose", passes.decompose),
         ("propagate_layouts", passes.propagate_layouts),
         ("simplify", passes.simplify),
@@ -71,7 +71,7 @@ def graph_passes(target: cpu.Target, tuner: Tuner | None = None) -> list[tuple[s
         ("join_projections", passes.join_projections),
         ("select_kernels", lambda graph: cpu.select_kernels(graph, target, tuner)),
         ("simplify", passes.simplify),
-        ("settle_views", passes.settle_views),
+        ("materialise_views", passes.materialise_views),
     ]
 
 

@@ -12,8 +12,8 @@ from graphkiln.base.errors import ModelError, OptionError, within
 from graphkiln.base.files import local_path
 from graphkiln.base.forks import no_fork
 from graphkiln.frontends import jit
-from graphkiln.frontends.findings import Survey
-from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.common.findings import Survey
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.graph import Graph
 
 

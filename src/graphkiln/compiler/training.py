@@ -10,8 +10,8 @@ from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.errors import OptionError
 from graphkiln.base.forks import no_fork
 from graphkiln.compiler.entry import compile
-from graphkiln.runtime.model import Model
-from graphkiln.runtime.native import libc
+from graphkiln.runtime.core.model import Model
+from graphkiln.runtime.platform.native import libc
 
 
 @explain_calls

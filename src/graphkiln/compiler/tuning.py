@@ -19,11 +19,11 @@ from graphkiln.base.errors import FileError, OptionError
 from graphkiln.base.files import cache_folder, write_atomically
 from graphkiln.base.once import once
 from graphkiln.graph import Graph, Op, Value, parameter
-from graphkiln.ops.core import concrete
+from graphkiln.ops.primitives.core import concrete
 from graphkiln.passes.matching import unbroadcast
-from graphkiln.runtime.executor import Executor
-from graphkiln.runtime.model import Model
-from graphkiln.runtime.native import can_run, processor_identity
+from graphkiln.runtime.core.executor import Executor
+from graphkiln.runtime.core.model import Model
+from graphkiln.runtime.platform.native import can_run, processor_identity
 from graphkiln.targets.cpu.target import BY_RULE, Choice, Target
 
 _FEWEST_FLOPS = 1 << 21

@@ -5,7 +5,7 @@ from graphkiln import symbolic as sym
 from graphkiln.fusion.access import covered_axes, reads_mapped
 from graphkiln.fusion.draft import Draft
 from graphkiln.graph import Node
-from graphkiln.ops.views import MAX_DIVISIONS
+from graphkiln.ops.primitives.views import MAX_DIVISIONS
 from graphkiln.symbolic import Dim
 
 # Beyond this a loop body spills its registers, and takes long to compile.

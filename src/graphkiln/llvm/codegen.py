@@ -11,7 +11,7 @@ from graphkiln.format.description import Image
 from graphkiln.kernel import Function
 from graphkiln.llvm.linker import link
 from graphkiln.llvm.printer import print_module
-from graphkiln.runtime.native import require_room
+from graphkiln.runtime.platform.native import require_room
 
 # LLVM aborts when it runs out of memory. This is about three times what it takes for a module's text.
 _ROOM, _ROOM_PER_CHARACTER = 32 << 20, 60

@@ -9,10 +9,10 @@ from onnx import IR_VERSION, ModelProto, NodeProto, ValueInfoProto, defs, helper
 
 from graphkiln import compiler
 from graphkiln.base.errors import InputError, KilnError, ModelError, OptionError
-from graphkiln.frontends.files import Storage
+from graphkiln.frontends.common.files import Storage
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx.importer import open_model
 from graphkiln.frontends.onnx.registry import NEWEST_OPSET, canonical_domain
-from graphkiln.frontends.signature import Signature
 from graphkiln.onnx_backend.prepared import PreparedModel
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -11,14 +11,15 @@ from onnx import TensorProto, TypeProto, numpy_helper
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, UnsupportedError
 from graphkiln.format.description import Port
+from graphkiln.frontends.common.signature import Declared
 from graphkiln.frontends.onnx.importer import declare
-from graphkiln.frontends.signature import Declared
 from graphkiln.graph import Value
-from graphkiln.ops import Scope, lists
-from graphkiln.ops.dynamic import cell_type
-from graphkiln.ops.forms import Form
-from graphkiln.ops.items import Item, Listed, Maybe, Table, tensors_in
-from graphkiln.runtime.feed import convert_numbers
+from graphkiln.ops import Scope
+from graphkiln.ops.control import lists
+from graphkiln.ops.control.items import Item, Listed, Maybe, Table, tensors_in
+from graphkiln.ops.control.measured_sizes import cell_type
+from graphkiln.ops.control.region_values import Form
+from graphkiln.runtime.core.feed import convert_numbers
 
 # An input or output as the caller sees it.
 Argument: TypeAlias = Array | list[Array] | None

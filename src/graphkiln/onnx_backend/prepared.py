@@ -12,15 +12,15 @@ from onnx.backend.base import BackendRep, namedtupledict
 from graphkiln import compiler
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, UnsupportedError, suggest
-from graphkiln.frontends.files import Storage
+from graphkiln.frontends.common.files import Storage
+from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs
 from graphkiln.frontends.onnx.importer import declare, import_outputs, open_model, optional_inputs
 from graphkiln.frontends.onnx.names import initializers
-from graphkiln.frontends.signature import Declared, Signature, bind_inputs
 from graphkiln.graph import Graph, Parameter, Value, label_new_nodes
 from graphkiln.onnx_backend import flat
-from graphkiln.ops.forms import Form, form_of
-from graphkiln.ops.items import Item
-from graphkiln.runtime.model import Model
+from graphkiln.ops.control.items import Item
+from graphkiln.ops.control.region_values import Form, form_of
+from graphkiln.runtime.core.model import Model
 
 # The most variants kept. A feed whose deciding input never repeats must not fill the memory.
 _VARIANT_LIMIT = 64

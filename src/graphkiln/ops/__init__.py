@@ -1,10 +1,28 @@
 """The primitives and composites, and the functions that build graphs from them."""
 
-from graphkiln.ops.collectives import AllReduce, all_reduce
-from graphkiln.ops.composites import Composite, LayerNorm, Softmax, batch_norm, layer_norm, log_softmax, softmax
-from graphkiln.ops.contractions import Attention, MatMul, matmul
-from graphkiln.ops.control import Branch, Loop, Read, Start, Write, branch, loop
-from graphkiln.ops.core import (
+from graphkiln.ops.control.collectives import AllReduce, all_reduce
+from graphkiln.ops.control.flow import choose, repeat, scan
+from graphkiln.ops.control.items import Closure
+from graphkiln.ops.control.measured_sizes import Entropy, Get, Measure, Put, Rank, Scope, get, put
+from graphkiln.ops.control.primitives import Branch, Loop, Read, Start, Write, branch, loop
+from graphkiln.ops.evaluator import evaluate
+from graphkiln.ops.math.determinant import determinant
+from graphkiln.ops.math.einsum import einsum
+from graphkiln.ops.math.randomness import normal, uniform
+from graphkiln.ops.math.selection import nonzero
+from graphkiln.ops.math.trigonometry import acos, acosh, asin, asinh, atanh, cosh, sinh, tan
+from graphkiln.ops.nn.convolution import Conv, Pool, Window, conv, pool
+from graphkiln.ops.primitives.composites import (
+    Composite,
+    LayerNorm,
+    Softmax,
+    batch_norm,
+    layer_norm,
+    log_softmax,
+    softmax,
+)
+from graphkiln.ops.primitives.contractions import Attention, MatMul, matmul
+from graphkiln.ops.primitives.core import (
     Constant,
     Require,
     Sizes,
@@ -21,11 +39,8 @@ from graphkiln.ops.core import (
     sizes_of,
     source_of,
 )
-from graphkiln.ops.cumulative import cumulate
-from graphkiln.ops.determinant import determinant
-from graphkiln.ops.dynamic import Entropy, Get, Measure, Put, Rank, Scope, get, put
-from graphkiln.ops.einsum import einsum
-from graphkiln.ops.elementwise import (
+from graphkiln.ops.primitives.cumulative import cumulate
+from graphkiln.ops.primitives.elementwise import (
     FUNCTIONS,
     Bitcast,
     Cast,
@@ -65,19 +80,12 @@ from graphkiln.ops.elementwise import (
     tanh,
     where,
 )
-from graphkiln.ops.evaluator import evaluate
-from graphkiln.ops.flow import choose, repeat, scan
-from graphkiln.ops.items import Closure
-from graphkiln.ops.movement import Concat, Gather, concat, gather, pad, partial_sizes_of, take
-from graphkiln.ops.randomness import normal, uniform
-from graphkiln.ops.reductions import Reduce, identity, mean, reduce, widen
-from graphkiln.ops.routines import Routine
-from graphkiln.ops.scattering import scatter
-from graphkiln.ops.selection import nonzero
-from graphkiln.ops.sorting import sort
-from graphkiln.ops.suppression import Suppress
-from graphkiln.ops.trigonometry import acos, acosh, asin, asinh, atanh, cosh, sinh, tan
-from graphkiln.ops.views import (
+from graphkiln.ops.primitives.movement import Concat, Gather, concat, gather, pad, partial_sizes_of, take
+from graphkiln.ops.primitives.reductions import Reduce, identity, mean, reduce, widen
+from graphkiln.ops.primitives.routines import Routine
+from graphkiln.ops.primitives.scattering import scatter
+from graphkiln.ops.primitives.sorting import sort
+from graphkiln.ops.primitives.views import (
     Iota,
     View,
     along,
@@ -101,7 +109,7 @@ from graphkiln.ops.views import (
     view,
     with_shape,
 )
-from graphkiln.ops.windows import Conv, Pool, Window, conv, pool
+from graphkiln.ops.vision.nms import Suppress
 
 __all__ = [
     "FUNCTIONS",

@@ -11,9 +11,9 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import RunError
 from graphkiln.graph import Graph, Node, Parameter, Value
-from graphkiln.ops.control import Branch, Loop, Read, Start, Write
-from graphkiln.ops.core import Constant, as_stored, concrete, evaluate_unrounded
-from graphkiln.ops.dynamic import Entropy, Get, Measure, Put
+from graphkiln.ops.control.measured_sizes import Entropy, Get, Measure, Put
+from graphkiln.ops.control.primitives import Branch, Loop, Read, Start, Write
+from graphkiln.ops.primitives.core import Constant, as_stored, concrete, evaluate_unrounded
 
 _TOKEN = np.zeros((), bool)
 

@@ -4,23 +4,23 @@ from graphkiln.passes.folding import fold_scales
 from graphkiln.passes.halves import widen_halves
 from graphkiln.passes.inputs import set_input_layouts
 from graphkiln.passes.layout import propagate_layouts
+from graphkiln.passes.materialise import materialise_views
 from graphkiln.passes.projections import join_projections
-from graphkiln.passes.quantised import multiply_codes
+from graphkiln.passes.quantised import fuse_quantised_products
 from graphkiln.passes.recognise import decompose, recognise
 from graphkiln.passes.rewrite import rewrite
-from graphkiln.passes.settle import settle_views
 from graphkiln.passes.simplify import simplify
 
 __all__ = [
     "decompose",
     "fold_scales",
+    "fuse_quantised_products",
     "join_projections",
-    "multiply_codes",
+    "materialise_views",
     "propagate_layouts",
     "recognise",
     "rewrite",
     "set_input_layouts",
-    "settle_views",
     "simplify",
     "widen_halves",
 ]

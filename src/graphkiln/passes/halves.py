@@ -7,8 +7,8 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, DType
 from graphkiln.graph import Graph, Node, Parameter, Value, label_new_nodes, parameter
-from graphkiln.ops.core import Rearrangement, SeesStorage
-from graphkiln.ops.gradients import WeightGradient
+from graphkiln.ops.nn.convolution_gradients import WeightGradient
+from graphkiln.ops.primitives.core import Rearrangement, SeesStorage
 from graphkiln.passes.matching import rebroadcast, unbroadcast
 from graphkiln.passes.rewrite import rewrite
 

@@ -4,7 +4,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, I32
 from graphkiln.graph import Graph, Node, Value
-from graphkiln.ops.quantisation import Dequantise, centred
+from graphkiln.ops.nn.quantisation import Dequantise, centred
 from graphkiln.passes.matching import unbroadcast
 from graphkiln.passes.rewrite import rewrite
 
@@ -12,7 +12,7 @@ from graphkiln.passes.rewrite import rewrite
 _DEEPEST = (1 << 31) // (255 * 255)
 
 
-def multiply_codes(graph: Graph) -> Graph:
+def fuse_quantised_products(graph: Graph) -> Graph:
     """Where both operands are dequantised by scales that are constant along the depth, scale the result instead."""
 
     def rule(node: Node, old: Node) -> Value | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from graphkiln import ops
 from graphkiln.graph import Graph, Node, Op, Parameter, Value, label_new_nodes
-from graphkiln.ops.movement import gather_at
+from graphkiln.ops.primitives.movement import gather_at
 
 # Given a node whose operands are rewritten already, and the node that it was, give its replacement or None.
 Rule = Callable[[Node, Node], Value | Sequence[Value] | None]

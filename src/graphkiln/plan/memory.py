@@ -14,9 +14,9 @@ from graphkiln.format.description import Placement, Pool
 from graphkiln.plan import packing
 from graphkiln.plan.aliases import Storage, find_storage
 from graphkiln.plan.conflicts import find_conflicts, users_of
-from graphkiln.plan.lending import lend
 from graphkiln.plan.lifetimes import Lifetimes, find_lifetimes
 from graphkiln.plan.options import Options
+from graphkiln.plan.output_reuse import lend
 from graphkiln.plan.packing import Block, Piece, Problem
 from graphkiln.plan.program import (
     KEPT_POOL,

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphkiln.base.errors import OptionError
-from graphkiln.runtime.executor import Executor
-from graphkiln.runtime.feed import Feed
-from graphkiln.runtime.frames import Frame
+from graphkiln.runtime.core.executor import Executor
+from graphkiln.runtime.core.feed import Feed
+from graphkiln.runtime.core.frames import Frame
 from graphkiln.runtime.subscribers.profiler import KernelTime, Profiler
 from graphkiln.tools.accuracy import relative_error
 from graphkiln.tools.models import Options, Progress

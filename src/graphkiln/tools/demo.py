@@ -12,8 +12,8 @@ from graphkiln import ops
 from graphkiln.base.dtypes import F32
 from graphkiln.base.errors import RunError
 from graphkiln.graph import Graph, Value, label_new_nodes, parameter
-from graphkiln.runtime.executor import Executor
-from graphkiln.runtime.model import load
+from graphkiln.runtime.core.executor import Executor
+from graphkiln.runtime.core.model import load
 from graphkiln.tools.accuracy import relative_error
 from graphkiln.tools.models import Progress, compile_source
 from graphkiln.tools.samples import sample_feed

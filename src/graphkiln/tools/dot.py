@@ -5,7 +5,7 @@ from pathlib import Path
 
 from graphkiln.base.files import make_folder, write_atomically
 from graphkiln.base.text import visible
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.core.model import Model
 from graphkiln.tools.graphs import Diagram, Vertex, diagrams
 
 _STYLES = {

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from graphkiln.format.description import Block, Description, Operand, Port, Step
-from graphkiln.runtime.geometry import shape_of
-from graphkiln.runtime.model import Model
-from graphkiln.runtime.ranks import broadcast_groups
+from graphkiln.runtime.core.model import Model
+from graphkiln.runtime.core.shape_plan import shape_of
+from graphkiln.runtime.training.ranks import broadcast_groups
 
 Role = Literal["input", "output", "variable", "weight", "kernel", "host", "control"]
 

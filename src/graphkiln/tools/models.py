@@ -9,7 +9,7 @@ from graphkiln.base.errors import FileError, OptionError
 from graphkiln.base.files import local_path
 from graphkiln.base.overwrites import announce
 from graphkiln.format.file import MAGIC, read_package
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.core.model import Model
 
 if TYPE_CHECKING:
     from graphkiln.graph import Graph

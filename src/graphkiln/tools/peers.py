@@ -11,7 +11,7 @@ import numpy as np
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError, suggest
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.core.model import Model
 from graphkiln.tools.models import is_compiled
 
 PEERS = ("onnxruntime",)

@@ -11,8 +11,8 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError, InputError, OptionError
 from graphkiln.base.reading import Kind, read_file
 from graphkiln.format.images import STANDARDS, ImageInput, is_planar
-from graphkiln.runtime.feed import Feed
-from graphkiln.runtime.frames import Frame, ImageSpec
+from graphkiln.runtime.core.feed import Feed
+from graphkiln.runtime.core.frames import Frame, ImageSpec
 
 _SUFFIXES = frozenset({".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm"})
 

@@ -13,11 +13,11 @@ from graphkiln.compiler import compile
 from graphkiln.format.description import Step
 from graphkiln.graph import Graph, Type, Value, parameter
 from graphkiln.kernel import fma
-from graphkiln.ops.routines import Tensor, Workshop
-from graphkiln.runtime.executor import Executor
+from graphkiln.ops.primitives.routines import Tensor, Workshop
+from graphkiln.runtime.core.executor import Executor
 from graphkiln.runtime.subscribers.profiler import KernelTime
-from graphkiln.targets.cpu.microkernel import Run, multiply, tile_rows
-from graphkiln.targets.cpu.products import FLOATS, Product
+from graphkiln.targets.cpu.gemm.microkernel import Run, multiply, tile_rows
+from graphkiln.targets.cpu.gemm.products import FLOATS, Product
 from graphkiln.targets.cpu.target import Target, find_target
 from graphkiln.tools.bottleneck import Bound, bound_by
 

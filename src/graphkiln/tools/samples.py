@@ -11,9 +11,9 @@ from graphkiln.base.dtypes import U8
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.format.description import ImagePort, Port
 from graphkiln.format.images import fixed_size, frame_shape
-from graphkiln.runtime.feed import Feed, accept, arrange, name_shapes
-from graphkiln.runtime.frames import Frame, public_inputs
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.core.feed import Feed, accept, arrange, name_shapes
+from graphkiln.runtime.core.frames import Frame, public_inputs
+from graphkiln.runtime.core.model import Model
 from graphkiln.tools.models import Options, Progress, is_compiled, open_model
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]

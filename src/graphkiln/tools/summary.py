@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from graphkiln.format.description import Memory, Port, Refusal, Step
 from graphkiln.format.schedule import Schedule
-from graphkiln.runtime.frames import public_inputs
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.core.frames import public_inputs
+from graphkiln.runtime.core.model import Model
 from graphkiln.symbolic import Dim
 
 

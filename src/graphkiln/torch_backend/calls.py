@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from graphkiln.compiler import compile
 from graphkiln.frontends.torch.tensors import to_array, to_tensor
 from graphkiln.frontends.torch.traced import KEY, Crossing, import_traced
-from graphkiln.runtime.executor import Executor
+from graphkiln.runtime.core.executor import Executor
 from graphkiln.torch_backend.freezing import Call, freezing
 from graphkiln.torch_backend.views import split_views
 

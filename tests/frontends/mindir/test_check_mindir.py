@@ -8,7 +8,7 @@ from frontends.mindir.models import FIXTURES, build, save
 
 import graphkiln as gk
 from graphkiln.compiler.sources import read_source
-from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.common.signature import Signature
 
 
 @pytest.mark.parametrize("name", ["lenet", "while_loop", "assign_in_branch", "train_mlp_momentum", "recursion"])

@@ -9,9 +9,9 @@ from oracle import graph_of, normal
 
 import graphkiln as gk
 from graphkiln import ops
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.mindir.importer import import_model
 from graphkiln.frontends.mindir.registry import Ref, mindir_op
-from graphkiln.frontends.signature import Signature
 
 FIXTURES = Path(__file__).parent / "fixtures"
 PACKED = sorted(FIXTURES.with_name("packed").iterdir())

@@ -11,7 +11,7 @@ from frontends.mindir.models import FIXTURES, build, load, save
 
 import graphkiln as gk
 from graphkiln.compiler.sources import read_source
-from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.common.signature import Signature
 
 X = np.array([1, 2, 3], np.float32)
 INPUTS = {"x": ("float32", [3])}

@@ -12,10 +12,10 @@ from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.jit.indexing import index
 from graphkiln.frontends.jit.operands import Like, tensor, weak_type
 from graphkiln.graph import Node, Value, parameter
-from graphkiln.ops.control import Body
-from graphkiln.ops.movement import Gather
-from graphkiln.ops.scattering import Scatter
-from graphkiln.ops.views import View
+from graphkiln.ops.control.primitives import Body
+from graphkiln.ops.primitives.movement import Gather
+from graphkiln.ops.primitives.scattering import Scatter
+from graphkiln.ops.primitives.views import View
 
 
 def _fitted(new: Like, like: Value) -> Value:

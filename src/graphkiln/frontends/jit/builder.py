@@ -10,13 +10,13 @@ from graphkiln import symbolic as sym
 from graphkiln.base import limits
 from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import ModelError
+from graphkiln.frontends.common.provenance import INPUT, Provenance
+from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs
 from graphkiln.frontends.jit import layers
 from graphkiln.frontends.jit.array import Traced, record
 from graphkiln.frontends.jit.operands import Rule, element_type
 from graphkiln.frontends.jit.shapes import as_array
 from graphkiln.frontends.jit.tape import Recording, Slot, Tape
-from graphkiln.frontends.provenance import INPUT, Provenance
-from graphkiln.frontends.signature import Declared, Signature, bind_inputs
 from graphkiln.symbolic import Dim
 
 # One number for all spatial axes, or one for each. An entry of a padding may also be (before, after).

@@ -23,8 +23,8 @@ import numpy as np
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import UnsupportedError
-from graphkiln.runtime.foreign import is_tensor, tensor_elements
-from graphkiln.runtime.native import address_of, libc
+from graphkiln.runtime.core.foreign import is_tensor, tensor_elements
+from graphkiln.runtime.platform.native import address_of, libc
 
 _LIBRARIES = {*sys.stdlib_module_names, "graphkiln", "numpy", "scipy", "ml_dtypes", "torch"}
 _ATOMS = (int, float, complex, str, bytes, np.generic, np.dtype, np.ufunc, type(None))

@@ -11,7 +11,7 @@ from graphkiln.base.dtypes import BOOL, I64
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.jit.operands import Like, Weak, flat_if_none, implements, size_of, tensor
 from graphkiln.graph import Value
-from graphkiln.ops.indexing import by_arrays
+from graphkiln.ops.math.indexing import by_arrays
 from graphkiln.symbolic import Dim
 
 

@@ -9,7 +9,7 @@ from graphkiln.base.dtypes import BOOL
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.jit.operands import Like, axes_of, promote, size_of, tensor
 from graphkiln.graph import Value
-from graphkiln.ops.control import Body
+from graphkiln.ops.control.primitives import Body
 
 
 def erf(x: Value) -> Value:

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.frontends.common.provenance import Provenance
 from graphkiln.frontends.jit.assignment import read_view, write_shared, write_view
 from graphkiln.frontends.jit.tape import Recording, Scope, Slot, Step, slots_in
-from graphkiln.frontends.provenance import Provenance
 from graphkiln.graph import Node, Parameter, Value, parameter
-from graphkiln.ops.movement import Gather
-from graphkiln.ops.views import View, index_of
+from graphkiln.ops.primitives.movement import Gather
+from graphkiln.ops.primitives.views import View, index_of
 from graphkiln.symbolic import Shape
 
 

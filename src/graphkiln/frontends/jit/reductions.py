@@ -9,8 +9,8 @@ from graphkiln.base.dtypes import BOOL, F64, I64, U64
 from graphkiln.base.errors import UnsupportedError
 from graphkiln.frontends.jit.operands import Rule, axes_of, element_type, flat_if_none, implements
 from graphkiln.graph import Value
-from graphkiln.ops.extremes import nonempty, position_of
-from graphkiln.ops.statistics import variance, vector_norm
+from graphkiln.ops.math.extremes import nonempty, position_of
+from graphkiln.ops.math.statistics import variance, vector_norm
 
 Extreme = Literal["max", "min"]
 

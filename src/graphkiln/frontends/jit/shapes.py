@@ -22,7 +22,7 @@ from graphkiln.frontends.jit.operands import (
     tensor,
 )
 from graphkiln.graph import Value
-from graphkiln.ops import arranging
+from graphkiln.ops.math import arranging
 
 
 @implements(np.asarray, np.array, np.copy)

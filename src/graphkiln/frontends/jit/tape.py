@@ -16,8 +16,8 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.frontends.common.provenance import Provenance
 from graphkiln.frontends.jit.operands import Like, Rule, Weak, changed_meaning, tensor
-from graphkiln.frontends.provenance import Provenance
 from graphkiln.graph import Node, Value, label_new_nodes
 from graphkiln.symbolic import Dim, Expr, Symbol
 

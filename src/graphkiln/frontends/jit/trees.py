@@ -13,7 +13,7 @@ import numpy as np
 from graphkiln.base.errors import InputError
 from graphkiln.frontends.jit.array import Traced
 from graphkiln.frontends.jit.operands import changed_meaning
-from graphkiln.runtime.foreign import is_lazy, is_tensor, tensor_elements
+from graphkiln.runtime.core.foreign import is_lazy, is_tensor, tensor_elements
 
 Outline = tuple[Any, ...]
 _STATIC = (int, str, bytes, type(None), type(...), type, np.dtype, Enum)

@@ -13,8 +13,8 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.jit.operands import Like, element_type, implements, promote, tensor, weak_type
 from graphkiln.frontends.jit.products import matmul
 from graphkiln.graph import Value
-from graphkiln.ops import arithmetic
-from graphkiln.ops.arithmetic import floor_divmod, logarithm
+from graphkiln.ops.math import arithmetic
+from graphkiln.ops.math.arithmetic import floor_divmod, logarithm
 
 
 def _power(x: Value, exponent: Value) -> Value:

@@ -10,15 +10,15 @@ from typing import Any, Union, get_args, get_origin
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError, UnsupportedError, last_resort, within
-from graphkiln.frontends.adapters import Adapter, Mode
-from graphkiln.frontends.custom import UserAdapter
+from graphkiln.frontends.common.adapters import Adapter, Mode
+from graphkiln.frontends.common.custom import UserAdapter
 from graphkiln.frontends.mindir.literals import Recorded, read_literal
 from graphkiln.frontends.mindir.machine import Machine, describe
 from graphkiln.frontends.mindir.reader import Node
 from graphkiln.frontends.mindir.registry import Ints, Ref, Shape, Values, mindir_op
 from graphkiln.frontends.mindir.trees import Token, map_leaves
 from graphkiln.graph import Value
-from graphkiln.ops.dynamic import NotKnownError
+from graphkiln.ops.control.measured_sizes import NotKnownError
 from graphkiln.symbolic import Dim
 
 _MODES: tuple[Mode, ...] = ("inference", "training")

@@ -26,11 +26,11 @@ from graphkiln.frontends.mindir.trees import (
     with_leaves,
 )
 from graphkiln.graph import Value
-from graphkiln.ops.dynamic import is_measured
-from graphkiln.ops.flow import join_arms, trace_arms
-from graphkiln.ops.forms import stand_in
-from graphkiln.ops.items import Closure, Pattern
-from graphkiln.ops.state import DRAWS
+from graphkiln.ops.control.flow import join_arms, trace_arms
+from graphkiln.ops.control.items import Closure, Pattern
+from graphkiln.ops.control.measured_sizes import is_measured
+from graphkiln.ops.control.region_values import stand_in
+from graphkiln.ops.control.variables import DRAWS
 
 Run: TypeAlias = Callable[[Machine, Partial], Any]
 

@@ -11,18 +11,18 @@ import graphkiln.frontends.mindir.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
 from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, UnsupportedError, within
-from graphkiln.frontends.findings import Finding, refuse_operators
+from graphkiln.frontends.common.findings import Finding, refuse_operators
+from graphkiln.frontends.common.provenance import INPUT, WEIGHT
+from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs, with_advice
 from graphkiln.frontends.mindir.binding import may_draw, may_write
 from graphkiln.frontends.mindir.interpreter import Place, call, is_supported
 from graphkiln.frontends.mindir.literals import Recorded, read_literal
 from graphkiln.frontends.mindir.machine import Machine
 from graphkiln.frontends.mindir.reader import Program, read_program, short_name
 from graphkiln.frontends.mindir.trees import Partial, Token, leaves, map_leaves
-from graphkiln.frontends.provenance import INPUT, WEIGHT
-from graphkiln.frontends.signature import Declared, Signature, bind_inputs, with_advice
 from graphkiln.graph import Graph, Parameter, label_new_nodes
-from graphkiln.ops.dynamic import NotKnownError
-from graphkiln.ops.state import DRAWS, State
+from graphkiln.ops.control.measured_sizes import NotKnownError
+from graphkiln.ops.control.variables import DRAWS, State
 
 # Gradients and optimisers. A model that has one shows all its parameters as variables, even those that it only reads.
 _LEARNS = re.compile(r"Grad(V\d|Ext)?$|Backprop|^(Sparse)?Apply(?!Rotary)|Adam|^SGD$")

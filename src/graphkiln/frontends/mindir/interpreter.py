@@ -17,7 +17,7 @@ from graphkiln.frontends.mindir.reader import Body, Node
 from graphkiln.frontends.mindir.registry import mindir_op
 from graphkiln.frontends.mindir.trees import Choice, Function, Partial, Range, Slot, Stale, Token, bind, leaves, select
 from graphkiln.graph import Value, label_new_nodes
-from graphkiln.ops.checks import checked
+from graphkiln.ops.primitives.checks import checked
 
 # These only report on a run. A compiled model does not.
 _SILENT = ("Print", "TensorDump", "ScalarSummary", "TensorSummary", "ImageSummary", "HistogramSummary")

@@ -9,7 +9,7 @@ import numpy as np
 from graphkiln import ops
 from graphkiln.base.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.files import Storage, stored_shape
+from graphkiln.frontends.common.files import Storage, stored_shape
 from graphkiln.frontends.mindir.messages import Message
 from graphkiln.frontends.mindir.trees import Token
 

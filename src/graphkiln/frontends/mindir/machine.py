@@ -8,12 +8,12 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import DType
 from graphkiln.base.errors import ModelError, UnsupportedError, within
+from graphkiln.frontends.common.provenance import WEIGHT, Provenance
 from graphkiln.frontends.mindir.literals import read_literal
 from graphkiln.frontends.mindir.reader import Node, Program
 from graphkiln.frontends.mindir.trees import Partial, Range, Slot, Stale, leaves
-from graphkiln.frontends.provenance import WEIGHT, Provenance
 from graphkiln.graph import Value, label_new_nodes
-from graphkiln.ops.state import DRAWS
+from graphkiln.ops.control.variables import DRAWS
 
 
 @dataclass

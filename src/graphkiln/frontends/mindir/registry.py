@@ -28,7 +28,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from graphkiln import ops
-from graphkiln.frontends.adapters import OVERRIDES, Registry
+from graphkiln.frontends.common.adapters import OVERRIDES, Registry
 from graphkiln.graph import Value
 from graphkiln.symbolic import Dim
 

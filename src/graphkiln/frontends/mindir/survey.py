@@ -12,16 +12,16 @@ from graphkiln import ops
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import UnsupportedError
 from graphkiln.base.reading import Kind
-from graphkiln.frontends.dry import SMALL, DryRun, NoStandInError, unread
-from graphkiln.frontends.findings import Survey, finding_of
+from graphkiln.frontends.common.findings import Survey, finding_of
+from graphkiln.frontends.common.read_without_weights import Layout, skim
+from graphkiln.frontends.common.signature import Signature
+from graphkiln.frontends.common.support_check import SMALL, DryRun, NoStandInError, unread
 from graphkiln.frontends.mindir.importer import missing_operators, possible_variables, translate_program
 from graphkiln.frontends.mindir.interpreter import is_supported
 from graphkiln.frontends.mindir.literals import Recorded, element_type, read_tensor
 from graphkiln.frontends.mindir.messages import Message, Model
 from graphkiln.frontends.mindir.reader import Node, Program, assemble, parse_model, short_name
 from graphkiln.frontends.mindir.trees import Slot, leaves, map_leaves
-from graphkiln.frontends.signature import Signature
-from graphkiln.frontends.skimming import Layout, skim
 
 
 def _external(location: str, offset: int, length: int) -> bytes:

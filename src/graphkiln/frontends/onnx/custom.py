@@ -6,12 +6,12 @@ from typing import Any
 from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto, helper
 
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.adapters import OVERRIDES, Adapter
-from graphkiln.frontends.custom import onnx_name
-from graphkiln.frontends.files import Storage
+from graphkiln.frontends.common.adapters import OVERRIDES, Adapter
+from graphkiln.frontends.common.custom import onnx_name
+from graphkiln.frontends.common.files import Storage
 from graphkiln.frontends.onnx.tensors import read_tensor
 from graphkiln.graph import Value
-from graphkiln.ops.items import Item
+from graphkiln.ops.control.items import Item
 
 
 def find_registered(node: NodeProto) -> Adapter | None:

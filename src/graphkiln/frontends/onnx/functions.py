@@ -9,8 +9,8 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.files import Storage
-from graphkiln.frontends.findings import Finding, refuse_operators
+from graphkiln.frontends.common.files import Storage
+from graphkiln.frontends.common.findings import Finding, refuse_operators
 from graphkiln.frontends.onnx.custom import find_registered
 from graphkiln.frontends.onnx.names import describe, free_names, label, needed_nodes, subgraphs
 from graphkiln.frontends.onnx.registry import (
@@ -23,7 +23,7 @@ from graphkiln.frontends.onnx.registry import (
 )
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES
 from graphkiln.graph import Value
-from graphkiln.ops.items import Item
+from graphkiln.ops.control.items import Item
 
 # A defs.OpSchema, whose type stubs leave out function bodies.
 _Schema: TypeAlias = Any

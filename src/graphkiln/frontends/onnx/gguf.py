@@ -8,7 +8,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F4E2M1, F8E4M3FN, F16, F32, I8, I32, U4, U8, U16, U32, DType
 from graphkiln.graph import Value
-from graphkiln.ops.packing import bit_fields
+from graphkiln.ops.math.bit_packing import bit_fields
 
 # The values of the 4-bit codes of the non-linear formats.
 _LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)

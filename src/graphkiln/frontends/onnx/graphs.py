@@ -9,18 +9,18 @@ from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, Tenso
 from graphkiln import ops
 from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, within
-from graphkiln.frontends.files import Storage
+from graphkiln.frontends.common.files import Storage
+from graphkiln.frontends.common.provenance import WEIGHT, Provenance
+from graphkiln.frontends.common.signature import Observer, SourceNode
 from graphkiln.frontends.onnx.casts import closing_casts
 from graphkiln.frontends.onnx.custom import call_registered, find_registered
 from graphkiln.frontends.onnx.functions import Functions, expand
 from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes
 from graphkiln.frontends.onnx.registry import Subgraph, canonical_domain, translate
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_stand_in, read_tensor
-from graphkiln.frontends.provenance import WEIGHT, Provenance
-from graphkiln.frontends.signature import Observer, SourceNode
 from graphkiln.graph import Value, label_new_nodes
-from graphkiln.ops.dynamic import LARGEST
-from graphkiln.ops.items import Item, Pattern, tensors_in
+from graphkiln.ops.control.items import Item, Pattern, tensors_in
+from graphkiln.ops.control.measured_sizes import LARGEST
 
 
 @dataclass(frozen=True)

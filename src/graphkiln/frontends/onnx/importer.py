@@ -12,17 +12,17 @@ import graphkiln.frontends.onnx.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import ModelError, UnsupportedError, within
-from graphkiln.frontends.files import Storage, refuse_repeats
+from graphkiln.frontends.common.files import Storage, refuse_repeats
+from graphkiln.frontends.common.provenance import INPUT
+from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs, with_advice
 from graphkiln.frontends.onnx.functions import read_functions, read_opsets, refuse_excess, refuse_unsupported
 from graphkiln.frontends.onnx.graphs import Context, import_graph
 from graphkiln.frontends.onnx.names import initializers
 from graphkiln.frontends.onnx.reader import check_whole, read_model
 from graphkiln.frontends.onnx.tensors import element_type, open_external_files, read_tensor
-from graphkiln.frontends.provenance import INPUT
-from graphkiln.frontends.signature import Declared, Signature, bind_inputs, with_advice
 from graphkiln.graph import Graph, Parameter, Value, label_new_nodes
-from graphkiln.ops.dynamic import NotKnownError
-from graphkiln.ops.items import Item, tensors_in
+from graphkiln.ops.control.items import Item, tensors_in
+from graphkiln.ops.control.measured_sizes import NotKnownError
 
 _ONLY_TENSORS = "is not supported here: a compiled model takes and gives tensors. graphkiln.onnx_backend can run it."
 

@@ -8,7 +8,7 @@ from graphkiln.base import limits
 from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
-from graphkiln.ops.dynamic import NotKnownError
+from graphkiln.ops.control.measured_sizes import NotKnownError
 from graphkiln.symbolic import Dim, Shape
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.files import refuse_repeats
+from graphkiln.frontends.common.files import refuse_repeats
 
 
 def label(node: NodeProto, index: int) -> str:

@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.base.reading import Kind
-from graphkiln.frontends.files import read_message
+from graphkiln.frontends.common.files import read_message
 
 NEWEST_IR_VERSION = 14
 _CUT = "it is cut short, damaged, or not an ONNX model"

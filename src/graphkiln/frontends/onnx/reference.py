@@ -9,7 +9,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto,
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import RunError
-from graphkiln.frontends.files import Storage
+from graphkiln.frontends.common.files import Storage
 from graphkiln.frontends.onnx.names import label, needed_nodes, reads, sort_nodes, subgraphs
 from graphkiln.frontends.onnx.reader import read_model
 from graphkiln.frontends.onnx.tensors import read_tensor

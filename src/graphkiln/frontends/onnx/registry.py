@@ -27,12 +27,12 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, 
 from graphkiln.base.dtypes import Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError, last_resort
 from graphkiln.base.once import once
-from graphkiln.frontends.files import Storage
+from graphkiln.frontends.common.files import Storage
 from graphkiln.frontends.onnx.known import known_ints
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_tensor
 from graphkiln.graph import Value
 from graphkiln.ops import Scope
-from graphkiln.ops.items import Closure, Item, List, Pattern
+from graphkiln.ops.control.items import Closure, Item, List, Pattern
 from graphkiln.symbolic import Shape
 
 # The newest version of the standard that the translations have been checked against.

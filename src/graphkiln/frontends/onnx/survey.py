@@ -10,8 +10,10 @@ from onnx import AttributeProto, GraphProto, ModelProto, SparseTensorProto, Tens
 
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.base.reading import Kind
-from graphkiln.frontends.dry import sure_error, unread
-from graphkiln.frontends.findings import Finding, Survey, finding_of
+from graphkiln.frontends.common.findings import Finding, Survey, finding_of
+from graphkiln.frontends.common.read_without_weights import Layout, Skimmed, skim
+from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs
+from graphkiln.frontends.common.support_check import sure_error, unread
 from graphkiln.frontends.onnx import importer
 from graphkiln.frontends.onnx.functions import (
     Site,
@@ -24,11 +26,9 @@ from graphkiln.frontends.onnx.names import initializers, label, reads, sort_node
 from graphkiln.frontends.onnx.reader import parse_model
 from graphkiln.frontends.onnx.registry import NEWEST_OPSET
 from graphkiln.frontends.onnx.tensors import element_type, read_stand_in
-from graphkiln.frontends.signature import Declared, Signature, bind_inputs
-from graphkiln.frontends.skimming import Layout, Skimmed, skim
 from graphkiln.graph import Value
-from graphkiln.ops.items import Item
-from graphkiln.runtime.feed import name_shapes
+from graphkiln.ops.control.items import Item
+from graphkiln.runtime.core.feed import name_shapes
 
 # The standard's names for an attribute that is the number of an element type.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")

@@ -9,7 +9,7 @@ import torch
 from graphkiln import ops
 from graphkiln.frontends.torch.tensors import to_array
 from graphkiln.graph import Value
-from graphkiln.ops.arranging import select
+from graphkiln.ops.math.arranging import select
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.custom import UserAdapter
+from graphkiln.frontends.common.custom import UserAdapter
 from graphkiln.frontends.torch.tensors import element_type
 from graphkiln.graph import Value
 

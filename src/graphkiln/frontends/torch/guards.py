@@ -13,7 +13,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.frontends.torch.scalars import both, either, on_sizes
 from graphkiln.frontends.torch.symbols import to_dim
-from graphkiln.ops.checks import demand
+from graphkiln.ops.primitives.checks import demand
 from graphkiln.symbolic import Condition, Dim
 
 _OPERATORS = {"Mult": "mul", "NotEq": "ne", "LtE": "le", "GtE": "ge", "USub": "neg"}

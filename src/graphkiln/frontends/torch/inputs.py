@@ -12,12 +12,12 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import OptionError, UnsupportedError, within
-from graphkiln.frontends.signature import Declared, Signature, bind_inputs
+from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs
 from graphkiln.frontends.torch.guards import demand_guards
 from graphkiln.frontends.torch.symbols import bounds_in, conform, expression_of, is_symbol, to_dim
 from graphkiln.frontends.torch.tensors import check_tensor, element_type
 from graphkiln.graph import Parameter, Value, label_new_nodes
-from graphkiln.ops.checks import demand
+from graphkiln.ops.primitives.checks import demand
 from graphkiln.symbolic import Dim
 
 # An input's name, and one of its axes.

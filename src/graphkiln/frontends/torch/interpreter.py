@@ -14,11 +14,11 @@ from torch import fx
 from graphkiln import ops
 from graphkiln.base.dtypes import BOOL
 from graphkiln.base.errors import ModelError, last_resort, within
-from graphkiln.frontends.adapters import Adapter, Mode
-from graphkiln.frontends.custom import UserAdapter
-from graphkiln.frontends.findings import Finding, refuse_operators
-from graphkiln.frontends.provenance import INPUT, WEIGHT, Provenance
-from graphkiln.frontends.signature import Observer, SourceNode
+from graphkiln.frontends.common.adapters import Adapter, Mode
+from graphkiln.frontends.common.custom import UserAdapter
+from graphkiln.frontends.common.findings import Finding, refuse_operators
+from graphkiln.frontends.common.provenance import INPUT, WEIGHT, Provenance
+from graphkiln.frontends.common.signature import Observer, SourceNode
 from graphkiln.frontends.torch.complexes import Complex, constant_of, is_complex, tensors_of
 from graphkiln.frontends.torch.custom import call_registered
 from graphkiln.frontends.torch.operators.complex_numbers import find_complex_adapter
@@ -27,7 +27,7 @@ from graphkiln.frontends.torch.scalars import as_tensor
 from graphkiln.frontends.torch.symbols import conform, expression_of
 from graphkiln.frontends.torch.tensors import part_type
 from graphkiln.graph import Parameter, Value, label_new_nodes
-from graphkiln.ops.state import State
+from graphkiln.ops.control.variables import State
 from graphkiln.symbolic import Condition, Dim
 
 _STORAGE_ARGUMENTS = {"device", "layout", "pin_memory", "memory_format", "non_blocking"}

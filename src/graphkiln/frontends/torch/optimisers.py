@@ -13,8 +13,8 @@ from graphkiln.base.errors import UnsupportedError
 from graphkiln.frontends.torch.storage import Values
 from graphkiln.frontends.torch.tensors import to_array
 from graphkiln.graph import Value, label_new_nodes
-from graphkiln.ops.core import concrete
-from graphkiln.ops.state import State
+from graphkiln.ops.control.variables import State
+from graphkiln.ops.primitives.core import concrete
 
 
 @dataclass(frozen=True)

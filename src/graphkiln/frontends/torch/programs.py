@@ -14,7 +14,7 @@ from torch.export.graph_signature import ConstantArgument, InputKind, OutputKind
 
 from graphkiln import ops
 from graphkiln.base.errors import ModelError, UnsupportedError, within
-from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.torch.complexes import Complex
 from graphkiln.frontends.torch.decompositions import decompositions
 from graphkiln.frontends.torch.inputs import bind_program
@@ -27,7 +27,7 @@ from graphkiln.frontends.torch.storage import Owners, Values
 from graphkiln.frontends.torch.symbols import is_symbol
 from graphkiln.frontends.torch.tensors import check_tensor
 from graphkiln.graph import Graph, Value
-from graphkiln.ops.state import State
+from graphkiln.ops.control.variables import State
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import RunError
-from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.torch.names import output_names
 from graphkiln.frontends.torch.programs import example_inputs, make_functional, stored_tensors
 from graphkiln.frontends.torch.reader import read_program

@@ -15,7 +15,7 @@ None. These keyword-only parameters are filled in if it declares them:
 A node is in the mode "training" if its `training` or `train` argument is true.
 """
 
-from graphkiln.frontends.adapters import OVERRIDES, Adapter, Mode, Registry
+from graphkiln.frontends.common.adapters import OVERRIDES, Adapter, Mode, Registry
 
 aten_op = Registry(overrides=OVERRIDES["torch"])
 # For the nodes that take or give a complex tensor, which is a `Complex`. Their `result` is the type of its parts.

@@ -20,8 +20,8 @@ from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.torch.registry import aten_op
 from graphkiln.frontends.torch.symbols import bounds_of, is_integer
 from graphkiln.graph import Value
-from graphkiln.ops.arithmetic import round_to, trunc
-from graphkiln.ops.checks import demand, insist
+from graphkiln.ops.math.arithmetic import round_to, trunc
+from graphkiln.ops.primitives.checks import demand, insist
 from graphkiln.symbolic import Condition, Dim
 
 Scalar: TypeAlias = Value | Condition | Dim | float

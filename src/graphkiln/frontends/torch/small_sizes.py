@@ -19,12 +19,12 @@ from torch.export import ExportedProgram
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import KilnError
-from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.torch.inputs import bind_program
 from graphkiln.frontends.torch.symbols import TRACED_LARGER, expression_of, to_dim
 from graphkiln.graph import Graph, label_new_nodes
-from graphkiln.ops.checks import demand
-from graphkiln.ops.core import Require
+from graphkiln.ops.primitives.checks import demand
+from graphkiln.ops.primitives.core import Require
 from graphkiln.symbolic import Condition, Dim
 
 # These give their operand itself if its strides allow, as they more often do beside an axis of size 1.

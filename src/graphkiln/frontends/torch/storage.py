@@ -12,8 +12,8 @@ from graphkiln.frontends.torch.complexes import Complex, constant_of, tensors_of
 from graphkiln.frontends.torch.operators.views import write_view
 from graphkiln.frontends.torch.tensors import check_tensor, to_array
 from graphkiln.graph import Value, label_new_nodes
-from graphkiln.ops.arranging import flat
-from graphkiln.ops.state import State
+from graphkiln.ops.control.variables import State
+from graphkiln.ops.math.arranging import flat
 
 
 class Owners:

@@ -11,9 +11,9 @@ from torch import fx
 
 from graphkiln import ops
 from graphkiln.base.errors import UnsupportedError
-from graphkiln.frontends.dry import SMALL, DryRun, NoStandInError, unread
-from graphkiln.frontends.findings import Survey, finding_of
-from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.common.findings import Survey, finding_of
+from graphkiln.frontends.common.signature import Signature
+from graphkiln.frontends.common.support_check import SMALL, DryRun, NoStandInError, unread
 from graphkiln.frontends.torch.complexes import Complex, constant_of
 from graphkiln.frontends.torch.interpreter import find_call, missing_operators, name_of, nodes_in
 from graphkiln.frontends.torch.programs import (

@@ -11,7 +11,7 @@ import torch
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.graph import Value
-from graphkiln.ops.checks import demand
+from graphkiln.ops.primitives.checks import demand
 from graphkiln.symbolic import Dim
 
 TRACED_LARGER = "PyTorch traced this for sizes of 2 and more. Give a smaller one with shapes=, dims= or gears="

@@ -6,7 +6,7 @@ import torch
 
 from graphkiln.base.dtypes import Array, DType, dtype_of
 from graphkiln.base.errors import UnsupportedError
-from graphkiln.runtime.foreign import tensor_elements
+from graphkiln.runtime.core.foreign import tensor_elements
 
 
 def element_type(dtype: torch.dtype) -> DType:

@@ -21,7 +21,7 @@ from graphkiln.frontends.torch.scalars import as_number, as_tensor
 from graphkiln.frontends.torch.symbols import bounds_of, conform, expression_of, is_integer, is_symbol, to_dim
 from graphkiln.frontends.torch.tensors import check_tensor, part_type
 from graphkiln.graph import Graph, Value, label_new_nodes, parameter, walk
-from graphkiln.ops.state import State
+from graphkiln.ops.control.variables import State
 from graphkiln.symbolic import Dim
 
 # The input from which a graph draws its random numbers.

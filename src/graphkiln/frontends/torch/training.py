@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from graphkiln import ops
 from graphkiln.base.errors import KilnError, ModelError, OptionError, UnsupportedError, within
-from graphkiln.frontends.signature import Declared, Signature, bind_inputs
+from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs
 from graphkiln.frontends.torch.eager_check import check_step
 from graphkiln.frontends.torch.interpreter import Context, interpret, refuse_unsupported
 from graphkiln.frontends.torch.optimisers import apply_gradients, check_optimiser, clip_by_norm
@@ -20,8 +20,8 @@ from graphkiln.frontends.torch.storage import Owners, Values
 from graphkiln.frontends.torch.tensors import check_tensor, element_type, to_array, to_tensor
 from graphkiln.frontends.torch.tracer import Trace
 from graphkiln.graph import Graph, Parameter, label_new_nodes
-from graphkiln.ops.collectives import all_reduce
-from graphkiln.ops.state import State
+from graphkiln.ops.control.collectives import all_reduce
+from graphkiln.ops.control.variables import State
 
 
 def import_step(

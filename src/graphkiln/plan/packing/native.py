@@ -7,7 +7,7 @@ import numpy as np
 from graphkiln.base.dtypes import Array
 from graphkiln.kernel import Builder, Function, Index, Pointer, Reg
 from graphkiln.llvm import BASELINES, build_image
-from graphkiln.runtime.native import ARCHITECTURE, Code, address_of
+from graphkiln.runtime.platform.native import ARCHITECTURE, Code, address_of
 
 
 def load(function: Function) -> Callable[..., int]:

@@ -11,8 +11,8 @@ import numpy as np
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.format.description import Operand, Step
-from graphkiln.runtime.geometry import shape_of
-from graphkiln.runtime.native import address_of
+from graphkiln.runtime.core.shape_plan import shape_of
+from graphkiln.runtime.platform.native import address_of
 from graphkiln.runtime.subscribers.events import Tensor, Tensors
 
 

@@ -6,11 +6,11 @@ from functools import partial
 from threading import get_ident
 
 from graphkiln.format.abi import Frame
-from graphkiln.runtime.host import Host
-from graphkiln.runtime.native import address_of, allocate_words
+from graphkiln.runtime.core.host import Host
+from graphkiln.runtime.core.workspace import Workspace
+from graphkiln.runtime.platform.native import address_of, allocate_words
 from graphkiln.runtime.subscribers.events import KernelEvent, ModelEvent, Span, Subscriber
 from graphkiln.runtime.subscribers.memory import RunMemory, read_only
-from graphkiln.runtime.workspace import Workspace
 
 
 def watch(

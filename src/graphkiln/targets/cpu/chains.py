@@ -19,7 +19,7 @@ from graphkiln.kernel import Pointer, Reg, maximum
 from graphkiln.plan import Buffer, Kernel, Launch
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.epilogue import Banding, Tuned
-from graphkiln.targets.cpu.shell import Context, Shell
+from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame
 from graphkiln.targets.cpu.target import Target
 
 # Each chunk computes again the rows that it shares with the one before. It has this many lines for each of those.
@@ -147,7 +147,7 @@ def _kernel(
     failures: Sequence[str],
     context: Context,
 ) -> Kernel:
-    shell = Shell("chain", [nest.Operand(U8, buffer.size) for buffer in arguments], context)
+    shell = KernelFrame("chain", [nest.Operand(U8, buffer.size) for buffer in arguments], context)
     k, lines, sizes = shell.k, chain.links[-1].banding.rows // chain.line, [link.row_bytes for link in chain.links]
     for text in failures:  # so that they have the step's numbers
         k.require(k.value(True), text)

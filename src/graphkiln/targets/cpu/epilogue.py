@@ -9,8 +9,8 @@ from graphkiln.fusion import Anchor, Nest
 from graphkiln.kernel import Reg
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
-from graphkiln.targets.cpu.points import Point, along
-from graphkiln.targets.cpu.shell import Context, Shell
+from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame
+from graphkiln.targets.cpu.loops.terms import Point, along
 
 _ONE_LINE = ops.Window(1)
 
@@ -63,7 +63,7 @@ class Tuned(Anchor):
 
 @dataclass(frozen=True)
 class Epilogue:
-    shell: Shell
+    shell: KernelFrame
     nest: Nest
 
     def __call__(self, row: Dim, column: Dim, result: Reg, count: Dim) -> None:

@@ -12,14 +12,14 @@ from graphkiln.fusion.axes import longest_reduced, normalise, split_reduction
 from graphkiln.fusion.nest import Nest, Operand, Store, Term
 from graphkiln.fusion.schedules import apply_schedule, axis_name, listing, tileable
 from graphkiln.graph import Type
-from graphkiln.ops.routines import Tensor
+from graphkiln.ops.primitives.routines import Tensor
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.epilogue import Tuned
-from graphkiln.targets.cpu.maps import default_tile, map_kernel
-from graphkiln.targets.cpu.reductions import column_block, reduce_kernel
-from graphkiln.targets.cpu.shell import Context, Shell
-from graphkiln.targets.cpu.staging import copy_the_rest
+from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame
+from graphkiln.targets.cpu.loops.elementwise import default_tile, map_kernel
+from graphkiln.targets.cpu.loops.reductions import column_block, reduce_kernel
+from graphkiln.targets.cpu.loops.staging import copy_the_rest
 
 # A reduction is split when it makes fewer items than this, into pieces of about this many elements.
 _FEW_ITEMS, _PIECE = 16, 1 << 16
@@ -50,7 +50,7 @@ class Kernels:
 
     def _routine(self, op: ops.Routine, inputs: tuple[Type, ...], outputs: tuple[Type, ...]) -> Kernel:
         types = (*inputs, *outputs)
-        shell = Shell(op.label, [Operand(x.dtype, sym.product(x.shape)) for x in types], self.context)
+        shell = KernelFrame(op.label, [Operand(x.dtype, sym.product(x.shape)) for x in types], self.context)
         tensors = [Tensor(pointer, x.shape) for pointer, x in zip(shell.operands, types)]
         op.emit(shell, tensors[: len(inputs)], tensors[len(inputs) :])
         return unless_empty(shell.finish("a routine of its own"), (sym.product(x.shape) for x in outputs))

@@ -7,14 +7,17 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BF16, F32, I32, U16, U32
 from graphkiln.graph import Graph, Node, Op, Value, label_new_nodes
-from graphkiln.ops.gradients import WeightGradient
+from graphkiln.ops.nn.convolution_gradients import WeightGradient
 from graphkiln.passes import rewrite
 from graphkiln.passes.layout import memory_order
 from graphkiln.passes.matching import unbroadcast
-from graphkiln.targets.cpu import convolution
-from graphkiln.targets.cpu.attention import TiledAttention
-from graphkiln.targets.cpu.gemm import Gemm
-from graphkiln.targets.cpu.masks import OUT_OF_SIGHT, key_ranges, mask_formula
+from graphkiln.targets.cpu.attention.kernel import TiledAttention
+from graphkiln.targets.cpu.attention.masks import OUT_OF_SIGHT, key_ranges, mask_formula
+from graphkiln.targets.cpu.conv import select as convolution
+from graphkiln.targets.cpu.gemm.kernel import Gemm
+from graphkiln.targets.cpu.gemm.paired_steps import pack_weights
+from graphkiln.targets.cpu.gemm.products import FLOATS, Product, choose_factors, in_whole_steps, recast
+from graphkiln.targets.cpu.gemm.weight_gradient import outer_products
 from graphkiln.targets.cpu.operands import (
     is_direct,
     is_lying,
@@ -23,9 +26,6 @@ from graphkiln.targets.cpu.operands import (
     one_of_each,
     with_contiguous_rows,
 )
-from graphkiln.targets.cpu.outer import outer_products
-from graphkiln.targets.cpu.outliers import pack_weights
-from graphkiln.targets.cpu.products import FLOATS, Product, choose_factors, in_whole_steps, recast
 from graphkiln.targets.cpu.target import Choice, Target
 
 _Heavy = ops.MatMul | ops.Conv | ops.Pool | ops.Attention | WeightGradient

@@ -10,7 +10,7 @@ from typing import cast
 from graphkiln.base.errors import OptionError, UnsupportedError, suggest
 from graphkiln.kernel.dots import Lowering
 from graphkiln.llvm import BASELINES, Machine
-from graphkiln.runtime.native import can_run
+from graphkiln.runtime.platform.native import can_run
 
 _PRECISIONS = ("f32", "bf16")
 _TRIPLE = "x86_64-unknown-linux-gnu"

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from graphkiln.runtime.feed import Feed, Intake, measure
-from graphkiln.runtime.geometry import variant_for
+from graphkiln.runtime.core.feed import Feed, Intake, measure
+from graphkiln.runtime.core.shape_plan import variant_for
 from graphkiln.tools.models import Options, Progress
 from graphkiln.tools.pictures import add_pictures
 from graphkiln.tools.report.contents import gather

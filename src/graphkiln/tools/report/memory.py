@@ -8,7 +8,7 @@ import numpy as np
 
 from graphkiln import symbolic as sym
 from graphkiln.format.description import BufferReport, Variant
-from graphkiln.runtime.geometry import stack
+from graphkiln.runtime.core.shape_plan import stack
 
 
 class _Box(NamedTuple):

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from graphkiln.base.errors import FileError, InputError, OptionError, RunError
 from graphkiln.format.description import Variant
-from graphkiln.runtime.executor import Executor
-from graphkiln.runtime.feed import Feed
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.core.executor import Executor
+from graphkiln.runtime.core.feed import Feed
+from graphkiln.runtime.core.model import Model
 from graphkiln.runtime.subscribers.events import KernelEvent
 from graphkiln.runtime.subscribers.profiler import KernelTime, Profiler
 from graphkiln.tools.samples import sample_feed

@@ -10,7 +10,7 @@ from graphkiln import ops
 from graphkiln.base.dtypes import TOKEN, Array
 from graphkiln.base.once import once
 from graphkiln.compiler.sources import read_source
-from graphkiln.frontends.signature import FIXED_INPUT, Signature, SourceNode
+from graphkiln.frontends.common.signature import FIXED_INPUT, Signature, SourceNode
 from graphkiln.graph import Graph, Node, Parameter, Value, label_new_nodes, parameter
 from graphkiln.passes import rewrite
 

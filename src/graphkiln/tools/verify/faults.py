@@ -9,8 +9,8 @@ from graphkiln.base.errors import RunError
 from graphkiln.base.files import write_atomically
 from graphkiln.compiler.sources import front_end_of
 from graphkiln.graph import Graph, Parameter, Value, print_graph
-from graphkiln.ops.dynamic import Entropy
-from graphkiln.ops.state import DRAWS
+from graphkiln.ops.control.measured_sizes import Entropy
+from graphkiln.ops.control.variables import DRAWS
 from graphkiln.tools.accuracy import worst_element
 from graphkiln.tools.arrays import write_arrays
 from graphkiln.tools.verify.anatomy import is_fixed

@@ -10,7 +10,7 @@ from graphkiln import ops
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError, suggest
 from graphkiln.compiler.sources import front_end_of
-from graphkiln.ops.state import SEED
+from graphkiln.ops.control.variables import SEED
 from graphkiln.tools.peers import check_peer, evaluate_with_onnxruntime
 from graphkiln.tools.verify.anatomy import Anatomy, feed_for
 

@@ -13,7 +13,7 @@ from graphkiln.base.errors import RunError
 from graphkiln.compiler import compile
 from graphkiln.compiler.pipeline import graph_passes
 from graphkiln.graph import Graph
-from graphkiln.runtime.executor import Executor
+from graphkiln.runtime.core.executor import Executor
 from graphkiln.targets.cpu import find_targets
 from graphkiln.tools.accuracy import agrees
 from graphkiln.tools.verify.anatomy import Anatomy, feed_for

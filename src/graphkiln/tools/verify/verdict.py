@@ -11,11 +11,11 @@ import numpy as np
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, KilnError, OptionError, RunError
-from graphkiln.frontends.signature import Signature
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.graph import Graph, Parameter
-from graphkiln.runtime.executor import Executor
-from graphkiln.runtime.feed import Feed
-from graphkiln.runtime.model import Model
+from graphkiln.runtime.core.executor import Executor
+from graphkiln.runtime.core.feed import Feed
+from graphkiln.runtime.core.model import Model
 from graphkiln.tools.accuracy import agrees, relative_error
 from graphkiln.tools.models import Options, Progress, compile_source
 from graphkiln.tools.samples import named_arrays, varied_feeds

@@ -8,8 +8,8 @@ from graphkiln.frontends.mindir.operators.arithmetic import register_binary, reg
 from graphkiln.frontends.mindir.operators.codes import TypeCode, decode, dtype_or, length_of, per_channel
 from graphkiln.frontends.mindir.registry import Ints, Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops import training
-from graphkiln.ops.arithmetic import softplus
+from graphkiln.ops.math.arithmetic import softplus
+from graphkiln.ops.nn import gradients
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _FAST_GELU = 1.702
@@ -67,7 +67,7 @@ for _names, _gradient in _GRADIENTS.items():
 
 @mindir_op("GeLUGrad")
 def gelu_tanh_gradient(dy: Value, x: Value, y: Any) -> Value:
-    return training.gelu_gradient(dy, x, tanh=True)
+    return gradients.gelu_gradient(dy, x, tanh=True)
 
 
 def _is_tanh(code: int) -> bool:
@@ -81,7 +81,7 @@ def gelu(x: Value, approximate: int = 0) -> Value:
 
 @mindir_op("GeluGradExt")
 def gelu_gradient(dy: Value, x: Value, approximate: int = 0) -> Value:
-    return training.gelu_gradient(dy, x, _is_tanh(approximate))
+    return gradients.gelu_gradient(dy, x, _is_tanh(approximate))
 
 
 @mindir_op("Elu", "EluExt")
@@ -196,7 +196,7 @@ def softmax(x: Value, axes: Ints) -> Value:
 
 @mindir_op("SoftmaxBackward")
 def softmax_gradient(dy: Value, y: Value, axis: int) -> Value:
-    return training.softmax_gradient(dy, y, axis)
+    return gradients.softmax_gradient(dy, y, axis)
 
 
 @mindir_op("LogSoftmax", "LogSoftmaxExt")
@@ -208,4 +208,4 @@ def log_softmax(x: Value, axis: int | None, dtype: TypeCode = None) -> Value:
 
 @mindir_op("LogSoftmaxGrad")
 def log_softmax_gradient(y: Value, dy: Value, axis: int) -> Value:
-    return training.log_softmax_gradient(dy, y, axis)
+    return gradients.log_softmax_gradient(dy, y, axis)

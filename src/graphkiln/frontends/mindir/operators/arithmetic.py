@@ -10,8 +10,8 @@ from graphkiln.base.dtypes import BOOL, F32, F64
 from graphkiln.frontends.mindir.operators.codes import TypeCode, decode, dtype_or, promote, real
 from graphkiln.frontends.mindir.registry import Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops import arithmetic, special
-from graphkiln.ops.arithmetic import floor_divmod, fmod, is_inf, logaddexp, logarithm, sign, trunc
+from graphkiln.ops.math import arithmetic, special
+from graphkiln.ops.math.arithmetic import floor_divmod, fmod, is_inf, logaddexp, logarithm, sign, trunc
 
 
 def _add(a: Value, b: Value) -> Value:

@@ -8,7 +8,7 @@ from graphkiln import ops
 from graphkiln.base.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, DType
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Value
-from graphkiln.ops.losses import Reduction
+from graphkiln.ops.nn.losses import Reduction
 from graphkiln.symbolic import Dim, Shape
 
 # Primitives with attributes spell an option, and those with arguments give its number.

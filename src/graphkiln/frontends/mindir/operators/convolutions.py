@@ -10,9 +10,10 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.mindir.operators.codes import Code, channel_axis, decode, other_axes, per_channel
 from graphkiln.frontends.mindir.registry import Ints, Shape, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops import Window, gradients
-from graphkiln.ops.overlaps import spread_length
-from graphkiln.ops.pooling import overhang
+from graphkiln.ops import Window
+from graphkiln.ops.nn import convolution_gradients
+from graphkiln.ops.nn.pooling import overhang
+from graphkiln.ops.nn.transposed_convolution import spread_length
 
 # The windows over some space, given the size of the kernel.
 Sliding: TypeAlias = Callable[[Shape, Shape], list[Window]]
@@ -67,13 +68,13 @@ def _conv(x: Value, weights: Value, over: Sliding, groups: int, axis: int = 1) -
 def _input_gradient(dy: Value, weights: Value, shape: Shape, over: Sliding, groups: int, axis: int = 1) -> Value:
     windows = over(space := space_of(shape, axis), space_of(weights.shape, axis))
     dy, weights = (ops.move_axis(t, axis, -1) for t in (dy, weights))
-    return ops.move_axis(gradients.conv_input_gradient(dy, weights, windows, groups, space), -1, axis)
+    return ops.move_axis(convolution_gradients.conv_input_gradient(dy, weights, windows, groups, space), -1, axis)
 
 
 def _weight_gradient(dy: Value, x: Value, shape: Shape, over: Sliding, groups: int, axis: int = 1) -> Value:
     windows = over(space_of(x.shape, axis), space_of(shape, axis))
     x, dy = (ops.move_axis(t, axis, -1) for t in (x, dy))
-    return ops.move_axis(gradients.conv_weight_gradient(x, dy, windows, groups), -1, axis)
+    return ops.move_axis(convolution_gradients.conv_weight_gradient(x, dy, windows, groups), -1, axis)
 
 
 def _register(name: str, function: Callable[..., Value], swapped: bool = False) -> None:

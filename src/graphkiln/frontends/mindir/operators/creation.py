@@ -10,7 +10,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.mindir.operators.codes import TypeCode, dtype_or, length_of, promote
 from graphkiln.frontends.mindir.registry import Shape, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops.arranging import diagonal_numbers
+from graphkiln.ops.math.arranging import diagonal_numbers
 from graphkiln.symbolic import Dim
 
 

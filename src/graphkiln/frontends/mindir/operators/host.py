@@ -15,7 +15,7 @@ from graphkiln.frontends.mindir.operators.creation import scalar
 from graphkiln.frontends.mindir.registry import Items, Shape, mindir_op
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops.dynamic import NotKnownError
+from graphkiln.ops.control.measured_sizes import NotKnownError
 
 # For each scalar operator: its tensor form, and its form for sizes if it has one.
 _SCALAR: dict[str, tuple[str, Callable[[Any, Any], Any] | None]] = {

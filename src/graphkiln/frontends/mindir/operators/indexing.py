@@ -9,9 +9,9 @@ from graphkiln.frontends.mindir.operators.codes import Code, decode, length_of, 
 from graphkiln.frontends.mindir.operators.creation import fill_like, scalar
 from graphkiln.frontends.mindir.registry import Ref, Shape, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops import selection
-from graphkiln.ops.indexing import by_coordinates, by_elements
-from graphkiln.ops.reductions import Combiner
+from graphkiln.ops.math import selection
+from graphkiln.ops.math.indexing import by_coordinates, by_elements
+from graphkiln.ops.primitives.reductions import Combiner
 
 _COMBINERS: dict[Code, Combiner | None] = {0: None, 1: "add", 2: "mul", "none": None, "add": "add"}
 

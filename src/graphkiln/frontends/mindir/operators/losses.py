@@ -8,8 +8,8 @@ from graphkiln.frontends.mindir.operators.arithmetic import xlogy
 from graphkiln.frontends.mindir.operators.codes import Code, length_of, per_channel, reduction_of
 from graphkiln.frontends.mindir.registry import Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops.arithmetic import sign, softplus
-from graphkiln.ops.losses import nll_gradient, nll_loss, nll_weight
+from graphkiln.ops.math.arithmetic import sign, softplus
+from graphkiln.ops.nn.losses import nll_gradient, nll_loss, nll_weight
 
 # What MindSpore adds to a probability before it takes the logarithm.
 _TINY = 1e-12

@@ -7,8 +7,8 @@ from graphkiln import symbolic as sym
 from graphkiln.frontends.mindir.operators.codes import Code, channel_axis, other_axes, per_channel, positive
 from graphkiln.frontends.mindir.registry import Ints, Ref, Shape, Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops import norms
-from graphkiln.ops.norms import grouped, inverse_deviation
+from graphkiln.ops.nn import norms
+from graphkiln.ops.nn.norms import grouped, inverse_deviation
 
 
 def _for_gain(gradients: Values, gain: Value) -> Values:

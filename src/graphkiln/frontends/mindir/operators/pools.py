@@ -11,8 +11,9 @@ from graphkiln.frontends.mindir.operators.codes import Code, channel_axis
 from graphkiln.frontends.mindir.operators.convolutions import both_sides, sliding, space_of, spatial
 from graphkiln.frontends.mindir.registry import Ints, Shape, Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops import Window, gradients
-from graphkiln.ops.pooling import cell_counts, offsets_of_maxima, round_up
+from graphkiln.ops import Window
+from graphkiln.ops.nn import convolution_gradients
+from graphkiln.ops.nn.pooling import cell_counts, offsets_of_maxima, round_up
 
 # The ways in which the type of the indices says int32: as an attribute, and last as an argument.
 _INT32 = (3, "int32", I32, 34)
@@ -53,7 +54,9 @@ def _register_max(name: str, gradient: bool) -> None:
         space = space_of(x.shape, axis := channel_axis(format))
         windows = _rounded(_windows(space, kernel_size, strides, pad_mode, pad_list), space, ceil_mode)
         if gradient:
-            return _channels_last(axis, lambda x, dy: gradients.max_pool_gradient(x, dy, windows), x, others[-1])
+            return _channels_last(
+                axis, lambda x, dy: convolution_gradients.max_pool_gradient(x, dy, windows), x, others[-1]
+            )
         return _channels_last(axis, lambda x: ops.pool("max", x, windows), x)
 
 
@@ -86,7 +89,7 @@ def max_pool_gradient(
 ) -> Value:
     """Finding the maxima again is cheaper than keeping their indices."""
     windows = _argmax_windows(x, kernel, strides or kernel, pads, dilation, ceil_mode)
-    return _channels_last(1, lambda x, dy: gradients.max_pool_gradient(x, dy, windows), x, dy)
+    return _channels_last(1, lambda x, dy: convolution_gradients.max_pool_gradient(x, dy, windows), x, dy)
 
 
 def _register_argmax(name: str, function: Callable[..., Any]) -> None:
@@ -130,7 +133,7 @@ def _average(
 
     def pool(x: Value) -> Value:
         if gradient_for:
-            return gradients.sum_pool_gradient(x / counts, windows, space)
+            return convolution_gradients.sum_pool_gradient(x / counts, windows, space)
         return ops.pool("add", x, windows) / counts
 
     return ops.cast(_channels_last(axis, pool, wide), x.dtype)

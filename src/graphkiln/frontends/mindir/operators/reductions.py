@@ -9,9 +9,9 @@ from graphkiln.base.dtypes import BOOL, I32, I64
 from graphkiln.frontends.mindir.operators.codes import TypeCode, dtype_or, real
 from graphkiln.frontends.mindir.registry import Ints, Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops import statistics
-from graphkiln.ops.arranging import flat
-from graphkiln.ops.extremes import log_sum_exp, nonempty, position_of
+from graphkiln.ops.math import statistics
+from graphkiln.ops.math.arranging import flat
+from graphkiln.ops.math.extremes import log_sum_exp, nonempty, position_of
 from graphkiln.symbolic import Dim
 
 

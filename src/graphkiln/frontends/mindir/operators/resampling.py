@@ -10,9 +10,9 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.mindir.operators.codes import Code, decode, paired
 from graphkiln.frontends.mindir.registry import Items, Shape, Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops import adaptive
-from graphkiln.ops.resizing import Alignment, Interpolation, Stretch, resize, resize_gradient, stretch_by
-from graphkiln.ops.sampling import Mode
+from graphkiln.ops.nn import adaptive_pooling
+from graphkiln.ops.vision.grid_sampling import Mode
+from graphkiln.ops.vision.resizing import Alignment, Interpolation, Stretch, resize, resize_gradient, stretch_by
 from graphkiln.symbolic import Dim
 
 _FLOOR = Interpolation("nearest", "asymmetric", "floor")
@@ -119,7 +119,7 @@ def _counts(x: Value, size: Sequence[Dim | None]) -> Shape:
 
 @mindir_op("AdaptiveAvgPool1D", "AdaptiveAvgPool2DExt", "AdaptiveAvgPool3DExt")
 def adaptive_average(x: Value, size: Shape) -> Value:
-    return adaptive.average_pool(x, _counts(x, size))
+    return adaptive_pooling.average_pool(x, _counts(x, size))
 
 
 @mindir_op("AdaptiveAvgPool2D", "AdaptiveAvgPool3D")
@@ -132,7 +132,7 @@ def adaptive_average_by_attribute(x: Value, *, output_size: Items) -> Value:
 def _register_adaptive_gradient(rank: int) -> None:
     @mindir_op(f"AdaptiveAvgPool{rank}DGrad")
     def gradient(dy: Value, shape: Shape) -> Value:
-        return adaptive.average_pool_gradient(dy, shape[-rank:])
+        return adaptive_pooling.average_pool_gradient(dy, shape[-rank:])
 
     @mindir_op(f"AdaptiveAvgPool{rank}DGradExt")
     def gradient_like(dy: Value, x: Value) -> Value:
@@ -145,9 +145,9 @@ _register_adaptive_gradient(3)
 
 @mindir_op("AdaptiveMaxPool1D", "AdaptiveMaxPool2D")
 def adaptive_max(x: Value, size: Shape) -> Values:
-    return adaptive.max_pool(x, _counts(x, size))
+    return adaptive_pooling.max_pool(x, _counts(x, size))
 
 
 @mindir_op("AdaptiveMaxPool2DGrad")
 def adaptive_max_gradient(dy: Value, x: Value, offsets: Value) -> Value:
-    return adaptive.max_pool_gradient(dy, offsets, x.shape[-2:])
+    return adaptive_pooling.max_pool_gradient(dy, offsets, x.shape[-2:])

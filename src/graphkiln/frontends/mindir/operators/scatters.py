@@ -3,8 +3,8 @@
 from graphkiln import ops
 from graphkiln.frontends.mindir.registry import Ref, Shape, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops.indexing import by_coordinates
-from graphkiln.ops.reductions import Combiner
+from graphkiln.ops.math.indexing import by_coordinates
+from graphkiln.ops.primitives.reductions import Combiner
 
 _COMBINERS: dict[str, Combiner | None] = {"Update": None, "Add": "add", "Mul": "mul", "Max": "max", "Min": "min"}
 

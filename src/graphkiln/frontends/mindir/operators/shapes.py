@@ -10,7 +10,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.mindir.operators.codes import decode, length_of, paired, positive, promote, single
 from graphkiln.frontends.mindir.registry import Ints, Shape, Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops import arranging
+from graphkiln.ops.math import arranging
 from graphkiln.symbolic import Dim
 
 

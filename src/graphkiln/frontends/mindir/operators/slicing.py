@@ -10,7 +10,7 @@ from graphkiln.frontends.mindir.operators.codes import decode, length_of, paired
 from graphkiln.frontends.mindir.operators.creation import scalar
 from graphkiln.frontends.mindir.registry import Ints, Items, Shape, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops import arranging
+from graphkiln.ops.math import arranging
 from graphkiln.symbolic import Dim
 
 Widths: TypeAlias = list[tuple[Dim, Dim]]

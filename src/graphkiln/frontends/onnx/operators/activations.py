@@ -8,7 +8,7 @@ from graphkiln.frontends.onnx.operators.arithmetic import as_float
 from graphkiln.frontends.onnx.operators.shapes import flatten
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops import arithmetic
+from graphkiln.ops.math import arithmetic
 
 
 @onnx_op("Relu")

@@ -11,8 +11,8 @@ from graphkiln.base.dtypes import F8E4M3FNUZ, F8E5M2FNUZ, F8E8M0, F64, I64, DTyp
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops.arithmetic import sign, whole_power
-from graphkiln.ops.quantisation import saturating_cast
+from graphkiln.ops.math.arithmetic import sign, whole_power
+from graphkiln.ops.nn.quantisation import saturating_cast
 
 RoundMode: TypeAlias = Literal["up", "down", "nearest"]
 

@@ -10,7 +10,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops.attention import attend, band, merge_heads, rotate, sees_a_key, split_heads
+from graphkiln.ops.nn.attention import attend, band, merge_heads, rotate, sees_a_key, split_heads
 from graphkiln.symbolic import Dim
 
 

@@ -8,7 +8,7 @@ from graphkiln.base.dtypes import BOOL
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import Ints, Subgraph, onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.items import Closure, Item
+from graphkiln.ops.control.items import Closure, Item
 
 
 @onnx_op("If")

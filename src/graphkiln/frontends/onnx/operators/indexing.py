@@ -10,9 +10,9 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.known import entries, measure_entries
 from graphkiln.frontends.onnx.registry import Ints, Offsets, onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.arranging import diagonal_numbers
-from graphkiln.ops.dynamic import NotKnownError
-from graphkiln.ops.indexing import by_elements
+from graphkiln.ops.control.measured_sizes import NotKnownError
+from graphkiln.ops.math.arranging import diagonal_numbers
+from graphkiln.ops.math.indexing import by_elements
 from graphkiln.symbolic import Dim, Shape
 
 PadMode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]

@@ -3,7 +3,7 @@
 from graphkiln import ops
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.losses import Reduction, nll_loss
+from graphkiln.ops.nn.losses import Reduction, nll_loss
 
 
 @onnx_op("NegativeLogLikelihoodLoss")

@@ -15,8 +15,8 @@ from graphkiln.frontends.onnx.operators.microsoft_layers import DOMAIN, plus, re
 from graphkiln.frontends.onnx.operators.norms import rms_norm
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.attention import attend, band, merge_heads, rotate, split_heads
-from graphkiln.ops.movement import within
+from graphkiln.ops.nn.attention import attend, band, merge_heads, rotate, split_heads
+from graphkiln.ops.primitives.movement import within
 from graphkiln.symbolic import Dim, Shape
 
 

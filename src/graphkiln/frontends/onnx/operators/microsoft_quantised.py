@@ -13,9 +13,9 @@ from graphkiln.frontends.onnx.operators.quantised import dynamic_quantize_linear
 from graphkiln.frontends.onnx.operators.windows import AutoPad, global_average_pool, sliding_windows
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.packing import unpack
-from graphkiln.ops.pooling import cell_counts, round_up
-from graphkiln.ops.quantisation import dequantise, quantise
+from graphkiln.ops.math.bit_packing import unpack
+from graphkiln.ops.nn.pooling import cell_counts, round_up
+from graphkiln.ops.nn.quantisation import dequantise, quantise
 
 
 def _check_codes(x: Value, zero: Value | None) -> None:

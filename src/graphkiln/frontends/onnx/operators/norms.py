@@ -9,7 +9,7 @@ from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops.norms import grouped
+from graphkiln.ops.nn.norms import grouped
 
 
 def per_channel(vector: Value, x: Value) -> Value:

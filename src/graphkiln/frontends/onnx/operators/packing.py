@@ -10,7 +10,7 @@ from graphkiln.frontends.onnx.gguf import FORMATS
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops import packing
+from graphkiln.ops.math import bit_packing
 from graphkiln.symbolic import Shape
 
 
@@ -33,7 +33,7 @@ def pack(
     output_type: Literal[2, 12] = 2,
     radix: int | None = None,
 ) -> Value:
-    words = packing.pack(ops.move_axis(x, axis, -1), *_digits(bits, radix, group_size), element_type(output_type))
+    words = bit_packing.pack(ops.move_axis(x, axis, -1), *_digits(bits, radix, group_size), element_type(output_type))
     return ops.move_axis(words, -1, axis)
 
 
@@ -49,7 +49,7 @@ def unpack(
 ) -> Value:
     if len(count) != 1:
         raise ModelError(f"count must be one number, not {len(count)}")
-    codes = packing.unpack(ops.move_axis(x, axis, -1), *_digits(bits, radix, group_size), count[0])
+    codes = bit_packing.unpack(ops.move_axis(x, axis, -1), *_digits(bits, radix, group_size), count[0])
     return ops.move_axis(codes, -1, axis)
 
 

@@ -10,7 +10,7 @@ from graphkiln.frontends.onnx.operators.windows import AutoPad, conv_windows
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops.quantisation import dequantise, integer_conv, integer_matmul, quantise
+from graphkiln.ops.nn.quantisation import dequantise, integer_conv, integer_matmul, quantise
 
 _CODES = {I8, U8, I16, U16, I32, *(dtype for dtype in CODED if dtype.bits <= 8)} - {F8E8M0}
 

@@ -10,7 +10,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.operators.arithmetic import as_float
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.extremes import log_sum_exp, nonempty, position_of
+from graphkiln.ops.math.extremes import log_sum_exp, nonempty, position_of
 
 # A reduction that keeps its axes, and may give a wider type than it takes.
 Reduction: TypeAlias = Callable[[Value, Sequence[int]], Value]

@@ -10,9 +10,9 @@ from graphkiln.base.dtypes import F32, F64, I64
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import Floats, Ints, onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops import boxes, resizing, sampling
-from graphkiln.ops.resizing import Alignment, Interpolation, Rounding, Stretch
-from graphkiln.ops.sampling import Mode, Padding
+from graphkiln.ops.vision import grid_sampling, resizing, roi_pooling
+from graphkiln.ops.vision.grid_sampling import Mode, Padding
+from graphkiln.ops.vision.resizing import Alignment, Interpolation, Rounding, Stretch
 from graphkiln.symbolic import Shape
 
 _MODES: dict[str, Mode] = {
@@ -132,14 +132,14 @@ def grid_sample(
     mode: Literal["nearest", "linear", "bilinear", "cubic", "bicubic"] = "linear",
     padding_mode: Padding = "zeros",
 ) -> Value:
-    return sampling.grid_sample(x, grid, _MODES[mode], padding_mode, bool(align_corners))
+    return grid_sampling.grid_sample(x, grid, _MODES[mode], padding_mode, bool(align_corners))
 
 
 @onnx_op("AffineGrid")
 def affine_grid(theta: Value, size: Shape, *, align_corners: int = 0) -> Value:
     if len(size) < 3:
         raise ModelError(f"{list(size)} is not the shape of a batch of images")
-    grid = sampling.affine_grid(theta, size[2:], bool(align_corners))
+    grid = grid_sampling.affine_grid(theta, size[2:], bool(align_corners))
     return ops.require(grid, sym.equal(size[0], grid.shape[0]), f"{list(theta.shape)} is not {size[0]} matrices")
 
 
@@ -159,10 +159,10 @@ def roi_align(
     scope: ops.Scope,
 ) -> Value:
     bins, half_pixel = (output_height, output_width), opset >= 16 and coordinate_transformation_mode == "half_pixel"
-    return boxes.roi_align(x, rois, batch_indices, bins, spatial_scale, sampling_ratio, mode, half_pixel, scope)
+    return roi_pooling.roi_align(x, rois, batch_indices, bins, spatial_scale, sampling_ratio, mode, half_pixel, scope)
 
 
 @onnx_op("MaxRoiPool")
 def max_roi_pool(x: Value, rois: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0, scope: ops.Scope) -> Value:
     images, corners = ops.split(rois, 1, [1, 4])
-    return boxes.roi_pool(x, corners, ops.cast(images, I64), pooled_shape, spatial_scale, scope)
+    return roi_pooling.roi_pool(x, corners, ops.cast(images, I64), pooled_shape, spatial_scale, scope)

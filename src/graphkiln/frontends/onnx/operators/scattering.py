@@ -9,7 +9,7 @@ from graphkiln.base.dtypes import BOOL, F64, I64, U64
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.indexing import Index, by_coordinates, by_elements
+from graphkiln.ops.math.indexing import Index, by_coordinates, by_elements
 from graphkiln.symbolic import Shape
 
 Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]

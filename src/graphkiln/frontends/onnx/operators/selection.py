@@ -8,7 +8,7 @@ from graphkiln.base.dtypes import F32
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops import selection
+from graphkiln.ops.math import selection
 from graphkiln.symbolic import Shape
 
 

@@ -11,9 +11,9 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import Subgraph, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops import lists
-from graphkiln.ops.checks import insist
-from graphkiln.ops.items import Closure, Item, List, Maybe
+from graphkiln.ops.control import lists
+from graphkiln.ops.control.items import Closure, Item, List, Maybe
+from graphkiln.ops.primitives.checks import insist
 
 
 @onnx_op("Identity")

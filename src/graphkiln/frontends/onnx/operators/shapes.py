@@ -12,8 +12,8 @@ from graphkiln.frontends.onnx.known import entries, measure_entries, require_fla
 from graphkiln.frontends.onnx.registry import Floats, Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops import arranging
-from graphkiln.ops.dynamic import LARGEST, NotKnownError
+from graphkiln.ops.control.measured_sizes import LARGEST, NotKnownError
+from graphkiln.ops.math import arranging
 from graphkiln.symbolic import Dim, Expr, Shape
 
 

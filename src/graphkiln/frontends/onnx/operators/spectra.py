@@ -7,7 +7,7 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops import fourier
+from graphkiln.ops.math import fourier
 from graphkiln.symbolic import Dim, Shape
 
 

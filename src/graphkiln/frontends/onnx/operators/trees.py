@@ -13,8 +13,8 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.operators.classical import ML
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.items import Item
-from graphkiln.ops.special import erf_inverse
+from graphkiln.ops.control.items import Item
+from graphkiln.ops.math.special import erf_inverse
 
 _LESS, _EQUAL, _GREATER, _MISSING = range(4)
 # For each mode of a node, whether its test holds in each of those cases. To be a member of a set counts as equal.

@@ -10,8 +10,10 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.operators.norms import per_channel
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops import Window, overlaps, sampling
-from graphkiln.ops.pooling import cell_counts, offsets_of_maxima, overhang, round_up
+from graphkiln.ops import Window
+from graphkiln.ops.nn import transposed_convolution
+from graphkiln.ops.nn.pooling import cell_counts, offsets_of_maxima, overhang, round_up
+from graphkiln.ops.vision import grid_sampling
 from graphkiln.symbolic import Shape
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
@@ -106,11 +108,13 @@ def conv_transpose(
     if not wanted and auto_pad.startswith("SAME"):
         wanted = tuple(n * w.stride for n, w in zip(space, windows))
     for axis, length in enumerate(wanted):
-        total = overlaps.spread_length(windows[axis], space[axis]) + extras[axis] - length
+        total = transposed_convolution.spread_length(windows[axis], space[axis]) + extras[axis] - length
         before = sym.maximum((total if auto_pad == "SAME_UPPER" else total + 1) // 2, 0)
         windows[axis] = replace(windows[axis], before=before, after=total - before)
     windows = [replace(w, after=w.after - extra) for w, extra in zip(windows, extras)]
-    result = overlaps.conv_transpose(ops.move_axis(x, 1, -1), ops.move_axis(weights, 1, -1), windows, group, bias)
+    result = transposed_convolution.conv_transpose(
+        ops.move_axis(x, 1, -1), ops.move_axis(weights, 1, -1), windows, group, bias
+    )
     return ops.move_axis(result, -1, 1)
 
 
@@ -131,7 +135,7 @@ def deform_conv(
 ) -> Value:
     weights = _with_kernel(weights, kernel_shape)
     windows = sliding_windows(x, weights.shape[2:], strides, dilations, pads, "NOTSET")
-    result = sampling.deform_conv(x, weights, offsets, mask, windows, group, offset_group)
+    result = grid_sampling.deform_conv(x, weights, offsets, mask, windows, group, offset_group)
     return result if bias is None else result + per_channel(bias, result)
 
 
@@ -149,7 +153,7 @@ def col2im(
         x = ops.require(x, sym.at_most(1, size), problem)
     x = ops.require(x, sym.equal(x.shape[2], sym.product(positions)), problem)
     blocks = ops.reshape(x, (x.shape[0], x.shape[1] // sym.product(block_shape), *block_shape, *positions))
-    return overlaps.overlap_add(blocks, windows, image_shape)
+    return transposed_convolution.overlap_add(blocks, windows, image_shape)
 
 
 @onnx_op("MaxPool")
@@ -182,7 +186,7 @@ def max_unpool(
     x: Value, indices: Value, output_shape: Shape = (), *, kernel_shape: Ints, pads: Ints = (), strides: Ints = ()
 ) -> Value:
     windows = sliding_windows(x, kernel_shape, strides, (), pads, "NOTSET")
-    shape = output_shape or (*x.shape[:2], *map(overlaps.spread_length, windows, x.shape[2:]))
+    shape = output_shape or (*x.shape[:2], *map(transposed_convolution.spread_length, windows, x.shape[2:]))
     problem = f"cannot unpool {list(x.shape)} at {list(indices.shape)} into {list(shape)}"
     if len(shape) != x.rank:
         raise ModelError(problem)

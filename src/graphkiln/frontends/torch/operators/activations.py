@@ -7,7 +7,8 @@ from graphkiln.base.dtypes import DType
 from graphkiln.frontends.torch.operators.operands import at_least_vector, aten, pointwise, scaled
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops import arithmetic, training
+from graphkiln.ops.math import arithmetic
+from graphkiln.ops.nn import gradients
 
 
 @pointwise("relu")
@@ -88,7 +89,7 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
 
 @pointwise("gelu_backward")
 def gelu_backward(dy: Value, x: Value, *, approximate: str = "none") -> Value:
-    return training.gelu_gradient(dy, x, approximate == "tanh")
+    return gradients.gelu_gradient(dy, x, approximate == "tanh")
 
 
 @aten("_softmax")
@@ -111,11 +112,11 @@ def safe_softmax(x: Value, dim: int, dtype: DType | None = None, *, result: DTyp
 
 @aten("_softmax_backward_data")
 def softmax_backward(dy: Value, y: Value, dim: int, dtype: DType) -> Value:
-    dx = training.softmax_gradient(at_least_vector(dy), at_least_vector(y), dim)
+    dx = gradients.softmax_gradient(at_least_vector(dy), at_least_vector(y), dim)
     return ops.reshape(ops.cast(dx, dtype), y.shape)
 
 
 @aten("_log_softmax_backward_data")
 def log_softmax_backward(dy: Value, y: Value, dim: int, dtype: DType) -> Value:
-    dx = training.log_softmax_gradient(at_least_vector(dy), at_least_vector(y), dim)
+    dx = gradients.log_softmax_gradient(at_least_vector(dy), at_least_vector(y), dim)
     return ops.reshape(ops.cast(dx, dtype), y.shape)

@@ -9,7 +9,7 @@ from graphkiln.base.dtypes import BOOL, F64, I32, I64, DType
 from graphkiln.frontends.torch.operators.operands import aten, common_type, pointwise, scaled, typed, working_type
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops import arithmetic, special
+from graphkiln.ops.math import arithmetic, special
 
 # These mean the same in ATen and, where it has them, in prims.
 _POINTWISE: dict[str, Callable[..., Value]] = {

@@ -9,14 +9,14 @@ from typing import Any
 from graphkiln import ops
 from graphkiln.base.dtypes import DType
 from graphkiln.base.errors import UnsupportedError
-from graphkiln.frontends.adapters import A, Adapter
+from graphkiln.frontends.common.adapters import A, Adapter
 from graphkiln.frontends.torch.complexes import Complex, from_pairs, to_pairs
 from graphkiln.frontends.torch.operators.operands import typed
 from graphkiln.frontends.torch.operators.products import einsum, linear, matmul
 from graphkiln.frontends.torch.operators.reductions import vector_norm
 from graphkiln.frontends.torch.registry import aten_op, complex_op
 from graphkiln.graph import Value
-from graphkiln.ops.arithmetic import atan2, hypot
+from graphkiln.ops.math.arithmetic import atan2, hypot
 from graphkiln.symbolic import Shape
 
 # The operators that treat both parts alike, by the positions of the arguments that hold elements.

@@ -6,7 +6,8 @@ from dataclasses import replace
 from graphkiln import ops
 from graphkiln.frontends.torch.operators.operands import Ints, Results, aten, per_axis, per_channel
 from graphkiln.graph import Value
-from graphkiln.ops import Window, gradients, overlaps
+from graphkiln.ops import Window
+from graphkiln.ops.nn import convolution_gradients, transposed_convolution
 from graphkiln.symbolic import Shape
 
 
@@ -31,7 +32,7 @@ def convolution(
     x, weights = ops.move_axis(x, 1, -1), ops.move_axis(weights, 1, -1)
     if transposed:
         windows = [replace(w, after=w.after - n) for w, n in zip(windows, per_axis(output_padding, len(windows)))]
-        return ops.move_axis(overlaps.conv_transpose(x, weights, windows, groups, bias), -1, 1)
+        return ops.move_axis(transposed_convolution.conv_transpose(x, weights, windows, groups, bias), -1, 1)
     y = ops.move_axis(ops.conv(x, weights, windows, groups), -1, 1)
     return y if bias is None else y + per_channel(bias, y)
 
@@ -58,12 +59,12 @@ def convolution_backward(
         if wanted[0]:
             dx = ops.pad(ops.conv(dy, weights, windows, groups), [(0, -n) for n in spare])
         if wanted[1]:
-            dw = gradients.conv_weight_gradient(dy, ops.pad(x, [(0, n) for n in spare]), windows, groups)
+            dw = convolution_gradients.conv_weight_gradient(dy, ops.pad(x, [(0, n) for n in spare]), windows, groups)
     else:
         if wanted[0]:
-            dx = gradients.conv_input_gradient(dy, weights, windows, groups, x.shape[1:-1])
+            dx = convolution_gradients.conv_input_gradient(dy, weights, windows, groups, x.shape[1:-1])
         if wanted[1]:
-            dw = gradients.conv_weight_gradient(x, dy, windows, groups)
+            dw = convolution_gradients.conv_weight_gradient(x, dy, windows, groups)
     db = ops.cast(ops.reduce("add", ops.widen(dy), range(dy.rank - 1), False), dy.dtype) if wanted[2] else None
     return [*(None if d is None else ops.move_axis(d, -1, 1) for d in (dx, dw)), db]
 
@@ -86,4 +87,4 @@ def col2im(x: Value, space: Shape, kernel: Ints, dilation: Ints, padding: Ints, 
     down, across = windows = windows_of(tuple(per_axis(kernel, 2)), stride, padding, dilation)
     channels, positions = x.shape[-2] // (down.size * across.size), (w.positions(n) for w, n in zip(windows, space))
     blocks = ops.reshape(x, (*x.shape[:-2], channels, down.size, across.size, *positions))
-    return overlaps.overlap_add(blocks, windows, tuple(space))
+    return transposed_convolution.overlap_add(blocks, windows, tuple(space))

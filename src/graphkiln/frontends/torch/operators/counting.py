@@ -11,8 +11,8 @@ from graphkiln.frontends.torch.operators.operands import (
 )
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops import selection
-from graphkiln.ops.arranging import flat
+from graphkiln.ops.math import selection
+from graphkiln.ops.math.arranging import flat
 from graphkiln.symbolic import Dim
 
 

@@ -16,9 +16,9 @@ from graphkiln.frontends.torch.operators.operands import (
 )
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops import selection
-from graphkiln.ops.arranging import flat, put_at
-from graphkiln.ops.indexing import Index, by_arrays, by_elements
+from graphkiln.ops.math import selection
+from graphkiln.ops.math.arranging import flat, put_at
+from graphkiln.ops.math.indexing import Index, by_arrays, by_elements
 from graphkiln.symbolic import Shape
 
 _COMBINERS: dict[str, Literal["add", "mul", "max", "min"]] = {

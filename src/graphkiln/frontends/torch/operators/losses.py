@@ -3,7 +3,7 @@
 from graphkiln import ops
 from graphkiln.frontends.torch.operators.operands import aten
 from graphkiln.graph import Value
-from graphkiln.ops import losses
+from graphkiln.ops.nn import losses
 
 # By torch's numbers.
 _REDUCTIONS: tuple[losses.Reduction, ...] = ("none", "mean", "sum")

@@ -6,9 +6,9 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.frontends.torch.operators.operands import DTypes, Results, aten, converted, per_channel
 from graphkiln.graph import Value
-from graphkiln.ops import norms
-from graphkiln.ops.arranging import flat
-from graphkiln.ops.norms import affine, grouped, inverse_deviation
+from graphkiln.ops.math.arranging import flat
+from graphkiln.ops.nn import norms
+from graphkiln.ops.nn.norms import affine, grouped, inverse_deviation
 from graphkiln.symbolic import Dim, Shape
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F8E4M3FN, F8E8M0, F32, F64, I32, I64, U8, U32, U64, DType, dtype_of
-from graphkiln.frontends.adapters import A
+from graphkiln.frontends.common.adapters import A
 from graphkiln.frontends.torch.registry import aten_op
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand

@@ -7,11 +7,12 @@ from typing import Any
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import DType
-from graphkiln.frontends.adapters import A
+from graphkiln.frontends.common.adapters import A
 from graphkiln.frontends.torch.operators.convolution import windows_of
 from graphkiln.frontends.torch.operators.operands import Ints, aten, per_axis, typed
 from graphkiln.graph import Value
-from graphkiln.ops import Window, adaptive, gradients, pooling
+from graphkiln.ops import Window
+from graphkiln.ops.nn import adaptive_pooling, convolution_gradients, pooling
 from graphkiln.symbolic import Shape
 
 
@@ -58,7 +59,7 @@ def max_pool(rank: int, x: Value, *settings: Any) -> tuple[Value, Value]:
 def max_pool_backward(rank: int, dy: Value, x: Value, *settings: Any) -> Value:
     # The last setting is the indices. Finding the maxima again is cheaper than keeping those.
     windows = _windows(x.shape[-rank:], *settings[:-1])
-    return _from_last(gradients.max_pool_gradient(_to_last(x, rank), _to_last(dy, rank), windows), x)
+    return _from_last(convolution_gradients.max_pool_gradient(_to_last(x, rank), _to_last(dy, rank), windows), x)
 
 
 def _averaging(
@@ -89,25 +90,25 @@ def average_pool(rank: int, x: Value, *settings: Any) -> Value:
 def average_pool_backward(rank: int, dy: Value, x: Value, *settings: Any) -> Value:
     wide = _to_last(ops.widen(dy), rank)
     windows, counts = _averaging(x.shape[-rank:], wide.dtype, *settings)
-    return _from_last(gradients.sum_pool_gradient(wide / counts, windows, x.shape[-rank:]), x)
+    return _from_last(convolution_gradients.sum_pool_gradient(wide / counts, windows, x.shape[-rank:]), x)
 
 
 @_pool("_adaptive_avg_pool{}")
 def adaptive_average_pool(rank: int, x: Value, counts: Shape) -> Value:
-    return adaptive.average_pool(x, tuple(counts))
+    return adaptive_pooling.average_pool(x, tuple(counts))
 
 
 @_pool("_adaptive_avg_pool{}_backward")
 def adaptive_average_pool_backward(rank: int, dy: Value, x: Value) -> Value:
     # The bins that hold a cell are that cell's bin in the pool that goes the other way.
-    return adaptive.average_pool_gradient(dy, x.shape[-rank:])
+    return adaptive_pooling.average_pool_gradient(dy, x.shape[-rank:])
 
 
 @_pool("adaptive_max_pool{}")
 def adaptive_max_pool(rank: int, x: Value, counts: Shape) -> Sequence[Value]:
-    return adaptive.max_pool(x, tuple(counts))
+    return adaptive_pooling.max_pool(x, tuple(counts))
 
 
 @_pool("adaptive_max_pool{}_backward")
 def adaptive_max_pool_backward(rank: int, dy: Value, x: Value, offsets: Value) -> Value:
-    return adaptive.max_pool_gradient(dy, offsets, x.shape[-rank:])
+    return adaptive_pooling.max_pool_gradient(dy, offsets, x.shape[-rank:])

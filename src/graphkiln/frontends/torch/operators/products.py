@@ -12,9 +12,9 @@ from graphkiln.frontends.torch.operators.randomness import Draw, dropout
 from graphkiln.frontends.torch.operators.reductions import vector_norm
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops import attention, training
-from graphkiln.ops.arranging import flat
-from graphkiln.ops.extremes import log_sum_exp
+from graphkiln.ops.math.arranging import flat
+from graphkiln.ops.math.extremes import log_sum_exp
+from graphkiln.ops.nn import attention, gradients
 from graphkiln.symbolic import Shape
 
 
@@ -159,4 +159,4 @@ def flash_attend_backward(
         # A query that sees no key has no gradient. It is shown all of them, or its weights would be NaN.
         sees = attention.sees_a_key(masks)
         dy, masks = ops.where(sees, dy, 0), [ops.where(sees, mask, mask.dtype is BOOL) for mask in masks]
-    return training.attention_gradients(dy, q, k, v, masks, scale)
+    return gradients.attention_gradients(dy, q, k, v, masks, scale)

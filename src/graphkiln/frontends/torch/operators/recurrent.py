@@ -8,7 +8,7 @@ from graphkiln.frontends.torch.operators.operands import Ints, aten
 from graphkiln.frontends.torch.operators.products import linear
 from graphkiln.frontends.torch.operators.randomness import Draw, dropout
 from graphkiln.graph import Value
-from graphkiln.ops.recurrent import Cell, gru_cell, lstm_cell, recur, rnn_cell
+from graphkiln.ops.nn.recurrent import Cell, gru_cell, lstm_cell, recur, rnn_cell
 
 _GRU = gru_cell(ops.sigmoid, ops.tanh, linear_before_reset=True)
 

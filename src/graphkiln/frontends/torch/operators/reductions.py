@@ -8,9 +8,9 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, DType
 from graphkiln.frontends.torch.operators.operands import Axes, at_least_vector, aten, axes_in, working_type
 from graphkiln.graph import Value
-from graphkiln.ops import statistics
-from graphkiln.ops.arranging import flat
-from graphkiln.ops.extremes import attains, log_sum_exp, nonempty, position_of
+from graphkiln.ops.math import statistics
+from graphkiln.ops.math.arranging import flat
+from graphkiln.ops.math.extremes import attains, log_sum_exp, nonempty, position_of
 from graphkiln.symbolic import Dim
 
 

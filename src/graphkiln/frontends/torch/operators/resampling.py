@@ -11,13 +11,13 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, F64, I64
 from graphkiln.frontends.torch.operators.operands import aten, typed
 from graphkiln.graph import Value
-from graphkiln.ops import resizing, sampling
-from graphkiln.ops.resizing import Interpolation, Stretch
+from graphkiln.ops.vision import grid_sampling, resizing
+from graphkiln.ops.vision.resizing import Interpolation, Stretch
 from graphkiln.symbolic import Dim, Shape
 
 # By torch's numbers.
-_MODES: tuple[sampling.Mode, ...] = ("linear", "nearest", "cubic")
-_PADDINGS: tuple[sampling.Padding, ...] = ("zeros", "border", "reflection")
+_MODES: tuple[grid_sampling.Mode, ...] = ("linear", "nearest", "cubic")
+_PADDINGS: tuple[grid_sampling.Padding, ...] = ("zeros", "border", "reflection")
 
 _RESIZES = {
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d": Interpolation("nearest", "asymmetric", "floor"),
@@ -109,16 +109,16 @@ for _names, _method in _RESIZES.items():
 
 @aten("grid_sampler_2d grid_sampler_3d")
 def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
-    return sampling.grid_sample(x, grid, _MODES[mode], _PADDINGS[padding], align_corners)
+    return grid_sampling.grid_sample(x, grid, _MODES[mode], _PADDINGS[padding], align_corners)
 
 
 @aten("grid_sampler_2d_backward grid_sampler_3d_backward")
 def grid_sample_backward(
     dy: Value, x: Value, grid: Value, mode: int, padding: int, align_corners: bool, wanted: Sequence[bool]
 ) -> tuple[Value, Value]:
-    return sampling.grid_sample_gradients(dy, x, grid, _MODES[mode], _PADDINGS[padding], align_corners)
+    return grid_sampling.grid_sample_gradients(dy, x, grid, _MODES[mode], _PADDINGS[padding], align_corners)
 
 
 @aten("affine_grid_generator")
 def affine_grid(theta: Value, shape: Shape, align_corners: bool) -> Value:
-    return sampling.affine_grid(theta, tuple(shape[2:]), align_corners)
+    return grid_sampling.affine_grid(theta, tuple(shape[2:]), align_corners)

@@ -9,7 +9,7 @@ from graphkiln.frontends.torch.complexes import Complex, from_pairs, to_pairs
 from graphkiln.frontends.torch.operators.operands import Ints, aten
 from graphkiln.frontends.torch.registry import complex_op
 from graphkiln.graph import Value
-from graphkiln.ops import fourier
+from graphkiln.ops.math import fourier
 from graphkiln.symbolic import Dim, Shape
 
 # Torch's numbers for the ways to normalise. The third is not to.

@@ -8,7 +8,7 @@ from graphkiln.base.errors import UnsupportedError
 from graphkiln.frontends.torch.operators.operands import aten
 from graphkiln.frontends.torch.operators.views import write_view
 from graphkiln.graph import Value
-from graphkiln.ops.arranging import flat
+from graphkiln.ops.math.arranging import flat
 from graphkiln.symbolic import Dim, Shape
 
 _ADVICE = "Call contiguous() or clone() on it first."

@@ -10,8 +10,9 @@ from graphkiln.frontends.torch.operators.operands import Axes, Ints, at_least_ve
 from graphkiln.frontends.torch.symbols import TRACED_LARGER
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops import arranging, overlaps
-from graphkiln.ops.arranging import flat
+from graphkiln.ops.math import arranging
+from graphkiln.ops.math.arranging import flat
+from graphkiln.ops.nn import transposed_convolution
 from graphkiln.symbolic import Condition, Dim, Shape
 
 
@@ -158,7 +159,9 @@ def unfold(x: Value, dim: int, size: int, step: int) -> Value:
 def unfold_backward(dy: Value, shape: Shape, dim: int, size: int, step: int) -> Value:
     axis = ops.normalize_axis(dim, len(shape))
     return ops.move_axis(
-        overlaps.overlap_add(ops.move_axis(dy, axis, -1), [ops.Window(size, step)], (shape[axis],)), -1, axis
+        transposed_convolution.overlap_add(ops.move_axis(dy, axis, -1), [ops.Window(size, step)], (shape[axis],)),
+        -1,
+        axis,
     )
 
 

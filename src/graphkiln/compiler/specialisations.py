@@ -1,0 +1,98 @@
+"""The forms of one source that get a variant each: the general one, one for each gear, and one with no defaults."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from numbers import Integral
+from typing import Any
+
+from graphkiln import symbolic as sym
+from graphkiln.base.errors import ModelError, OptionError, UnsupportedError, suggest
+from graphkiln.compiler.images import choose_images, take_frames
+from graphkiln.compiler.options import Options
+from graphkiln.compiler.sources import read_source
+from graphkiln.format.description import Gear, ImagePort
+from graphkiln.format.schedule import Schedule, read_schedules
+from graphkiln.frontends.common.signature import Signature
+from graphkiln.graph import Graph
+from graphkiln.passes import set_input_layouts
+
+_Sizes = tuple[tuple[str, int], ...]
+# Enough for every combination of three symbols.
+_MOST_ADDED_GEARS = 7
+
+
+@dataclass(frozen=True)
+class Form:
+    graph: Graph
+    gears: tuple[Gear, ...] = ()
+    overridable: bool = False
+    images: tuple[ImagePort, ...] = ()
+    schedules: Mapping[str, Schedule] = field(default_factory=dict)
+
+    @property
+    def suffix(self) -> str:
+        """What tells it from the general form."""
+        return "".join(f"-{gear.symbol}={gear.size}" for gear in self.gears) + "-overridable" * self.overridable
+
+
+def read_forms(source: object, options: Options) -> list[Form]:
+    """The general form comes first, and the one with the most inputs last."""
+    schedules = read_schedules(options.schedules or ())
+    signature = Signature(
+        options.shapes or {}, options.dims or {}, options.constants or {}, variables=options.variables
+    )
+    general, *special = _read_all(source, signature, options.gears or ())
+    images = choose_images(options.image_inputs or {}, general.graph, (options.strided, options.mapped))
+
+    def with_inputs(form: Form) -> Form:
+        graph = set_input_layouts(form.graph, options.strided or (), options.mapped or ())
+        return replace(form, graph=take_frames(graph, images), images=images)
+
+    # Schedules name the general form's groups and axes, which the others need not have.
+    return [with_inputs(form) for form in (replace(general, schedules=schedules), *special)]
+
+
+def _read_all(source: object, signature: Signature, gears: Any) -> list[Form]:
+    general = read_source(source, signature)
+    forms = [Form(general)]
+
+    def read_gear(sizes: _Sizes) -> Form:
+        special = read_source(source, replace(signature, dims={**signature.dims, **dict(sizes)}))
+        return Form(special, tuple(Gear(*pair) for pair in sizes))
+
+    for sizes in (tried := _gears(gears, general)):
+        try:
+            forms.append(read_gear(sizes))
+        except ModelError as error:
+            raise OptionError(f"the gear {dict(sizes)} does not suit the model: {error}") from None
+    most = len(tried) + _MOST_ADDED_GEARS
+    for form in forms:  # It grows meanwhile, since a gear for one symbol may need another for the next.
+        for name in form.graph.needs_gears:
+            sizes = tuple(sorted([*((gear.symbol, gear.size) for gear in form.gears), (name, 1)]))
+            if sizes not in tried and len(tried) < most:
+                tried.append(sizes)
+                # If the source cannot take that size either, the form's own check refuses the run.
+                with suppress(ModelError, OptionError):
+                    forms.append(read_gear(sizes))
+    # Weights that a feed may override cannot be packed ahead, so the usual run has them as constants. If one decides
+    # a rank, it stays a constant for good, and a feed that names it is refused.
+    with suppress(UnsupportedError):
+        if general.defaults:
+            forms.append(Form(read_source(source, replace(signature, overridable=True)), overridable=True))
+    return forms
+
+
+def _gears(gears: Any, general: Graph) -> list[_Sizes]:
+    if not isinstance(gears, list | tuple) or not all(gear and isinstance(gear, Mapping) for gear in gears):
+        raise OptionError(f'gears= takes a list such as [{{"seq": 32}}, {{"seq": 128}}], not {gears!r}')
+    free = {symbol.name: symbol.expr for symbol in sorted(sym.symbols(*(n for x in general.inputs for n in x.shape)))}
+    for name, size in (pair for gear in gears for pair in gear.items()):
+        if name not in free:
+            raise OptionError(f"gears= names {name!r}, which is not a free symbol. {suggest(name, free)}")
+        low, high = sym.bounds(free[name])
+        if not isinstance(size, Integral) or isinstance(size, bool) or not low <= int(size) <= high:
+            raise OptionError(
+                f"a gear gives {name} the size {size!r}, which is not a whole number from {low} to {high}"
+            )
+    return list(dict.fromkeys(tuple(sorted((name, int(size)) for name, size in gear.items())) for gear in gears))

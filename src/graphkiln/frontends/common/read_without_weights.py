@@ -1,0 +1,110 @@
+"""Reading a protobuf model without its weights.
+
+The file is mapped, and each large tensor is rewritten as external data that lies in the file itself. So the usual
+readers work, and check its length, but its pages are touched only if something looks at its elements.
+"""
+
+import mmap
+import os
+from collections.abc import Callable, Iterator, Mapping, Set
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from graphkiln.base.errors import FileError
+from graphkiln.base.reading import HEAD_BYTES, Kind, impostor
+from graphkiln.frontends.common.files import Storage, read_message
+from graphkiln.frontends.common.support_check import SMALL
+
+# The location that stands for the model's own file.
+_ITSELF = "(the model)"
+_VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a format keeps tensors. `messages` gives the fields that lead to one, from "Model" down to "Tensor"."""
+
+    messages: Mapping[str, Mapping[int, str]]
+    # The fields of a tensor that hold its elements as plain bytes.
+    data: Set[int]
+    # The encoded fields that say where a tensor's bytes are: (location, offset, length).
+    external: Callable[[str, int, int], bytes]
+
+
+@dataclass(frozen=True)
+class Skimmed(Storage):
+    """External data that may be absent. It then reads as zeros, and `missing` has the reason for each file."""
+
+    missing: dict[object, str] = field(default_factory=dict)
+
+    def read(self, location: object, offset: int, length: int) -> memoryview:
+        try:
+            return super().read(location, offset, length)
+        except FileError as error:
+            self.missing.setdefault(location, str(error))
+            with suppress(OSError, OverflowError):
+                return memoryview(mmap.mmap(-1, length + 1, mmap.MAP_PRIVATE, mmap.PROT_READ))[:length]
+            raise
+
+
+def skim(path: Path, kind: Kind, layout: Layout) -> tuple[bytes, Skimmed]:
+    """The bytes of a model with no large tensor in them, and the storage that has those tensors."""
+    # Whatever is wrong with a file, the usual reader and parser have the words for it.
+    with suppress(OSError, ValueError, IndexError, RecursionError):
+        if path.is_file() and SMALL < os.path.getsize(path) < 1 << 31:
+            with path.open("rb") as file:
+                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            pages.madvise(mmap.MADV_RANDOM)
+            data = memoryview(pages)
+            if not impostor(pages[:HEAD_BYTES], kind):
+                return _slim(data, 0, len(data), "Model", layout), Skimmed(path, mapped={_ITSELF: data})
+    return read_message(path, kind), Skimmed(path)
+
+
+def _slim(data: memoryview, start: int, end: int, message: str, layout: Layout) -> bytes:
+    parts: list[bytes | memoryview] = []
+    for number, payload, stop in _large_fields(data, start, end):
+        head = payload - len(_varint(stop - payload)) - len(tag := _varint(number << 3 | _DELIMITED))
+        if data[head : head + len(tag)] != tag:  # a length that is padded out
+            continue
+        if message == "Tensor" and number in layout.data:
+            parts += data[start:head], layout.external(_ITSELF, payload, stop - payload)
+        elif inner := layout.messages.get(message, {}).get(number):
+            slim = _slim(data, payload, stop, inner, layout)
+            parts += data[start:head], tag, _varint(len(slim)), slim
+        else:
+            continue
+        start = stop
+    return b"".join([*parts, data[start:end]])
+
+
+def _large_fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int]]:
+    """The number of each large field of a message, and where its contents start and end."""
+    while at < end:
+        tag, at = _read_varint(data, at)
+        if tag < 8 or (kind := tag & 7) not in (_VARINT, _DELIMITED, *_FIXED_BYTES):
+            raise ValueError("no field starts here")
+        if kind in _FIXED_BYTES:
+            at += _FIXED_BYTES[kind]
+            continue
+        value, at = _read_varint(data, at)
+        if kind == _DELIMITED:
+            if SMALL < value <= end - at:
+                yield tag >> 3, at, at + value
+            at += value
+    if at > end:
+        raise ValueError("the last field is cut")
+
+
+def _read_varint(data: memoryview, at: int) -> tuple[int, int]:
+    value = 0
+    for count in range(10):
+        value |= ((byte := data[at + count]) & 127) << 7 * count
+        if byte < 128:
+            return value, at + count + 1
+    raise ValueError("a number has no end")
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _varint(value >> 7)

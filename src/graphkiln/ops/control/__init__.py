@@ -1,0 +1,1 @@
+"""Branches, loops, variables, and sizes that depend on data."""

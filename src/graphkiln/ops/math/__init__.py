@@ -1,0 +1,1 @@
+"""Array functions beyond the primitives, as NumPy has them."""

@@ -1,0 +1,75 @@
+"""Rearrangements that several front ends have names for, spelt with views, joins and scatters."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from graphkiln import symbolic as sym
+from graphkiln.graph import Value
+from graphkiln.ops.primitives.core import normalize_axis, require
+from graphkiln.ops.primitives.movement import concat
+from graphkiln.ops.primitives.scattering import scatter
+from graphkiln.ops.primitives.views import broadcast_to, iota, narrow, reshape, split, squeeze, transpose, unsqueeze
+from graphkiln.symbolic import Dim, Shape
+
+
+def flat(x: Value) -> Value:
+    return reshape(x, [x.size])
+
+
+def swap_axes(x: Value, first: int, second: int) -> Value:
+    order, first, second = list(range(x.rank)), normalize_axis(first, x.rank), normalize_axis(second, x.rank)
+    order[first], order[second] = second, first
+    return transpose(x, order)
+
+
+def flip(x: Value, axes: Iterable[int]) -> Value:
+    for axis in axes:
+        size = x.shape[normalize_axis(axis, x.rank)]
+        x = narrow(x, axis, size - 1, size, -1)
+    return x
+
+
+def tile(x: Value, counts: Sequence[Dim]) -> Value:
+    """NumPy's `tile`: whichever of the shape and the counts is shorter gets ones in front."""
+    x = unsqueeze(x, range(len(counts) - x.rank))
+    counts = [*[1] * (x.rank - len(counts)), *counts]
+    # Each axis is broadcast along a new one before it. Those of size 1 are left out, to keep the rank low.
+    sizes = [(have, want) for count, size in zip(counts, x.shape) for have, want in ((1, count), (size, size))]
+    spread = reshape(x, [have for have, want in sizes if want != 1])
+    copies = broadcast_to(spread, [want for _, want in sizes if want != 1])
+    return reshape(copies, [count * size for count, size in zip(counts, x.shape)])
+
+
+def roll(x: Value, shift: Dim, axis: int) -> Value:
+    size = x.shape[normalize_axis(axis, x.rank)]
+    moved = shift % sym.maximum(size, 1)
+    return concat(split(x, axis, [size - moved, moved])[::-1], axis)
+
+
+def check_position(x: Value, axis: int, index: Dim) -> tuple[Value, Dim]:
+    """`x`, provided that it has the index, and that index counted from the front."""
+    size = x.shape[normalize_axis(axis, x.rank)]
+    problem = f"index {index} is out of range for axis {axis} of {list(x.shape)}"
+    x = require(require(x, sym.at_most(-size, index), problem), sym.at_most(index + 1, size), problem)
+    return x, index + size * sym.minimum(sym.maximum(-index, 0), 1)
+
+
+def select(x: Value, axis: int, index: Dim) -> Value:
+    """Python's indexing by one integer."""
+    x, at = check_position(x, axis, index)
+    return squeeze(narrow(x, axis, at, 1), [axis])
+
+
+def diagonal_numbers(rows: Dim, columns: Dim) -> Value:
+    """The diagonal that each cell of a matrix lies on: 0 for the main one, and more above it."""
+    return iota((rows, columns), lambda row, column: column - row)
+
+
+def sources_of(shape: Shape, move: Callable[[Value], Value]) -> Value:
+    """For a function that only moves elements: the offset, in an operand of this shape, of each element it gives."""
+    return move(iota(shape, lambda *i: sym.flatten(i, shape)))
+
+
+def put_at(x: Value, offsets: Value, updates: Value, accumulate: bool = False) -> Value:
+    """`x` with the updates written, or added, at row-major offsets."""
+    updates = broadcast_to(updates, offsets.shape)
+    return reshape(scatter(flat(x), updates, lambda *_: [offsets], "add" if accumulate else None), x.shape)

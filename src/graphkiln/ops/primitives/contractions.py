@@ -1,0 +1,85 @@
+"""Matrix multiplication and attention."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import BOOL, Array, dtype_of
+from graphkiln.base.errors import ModelError
+from graphkiln.graph import Op, Type, Value
+from graphkiln.ops.primitives.core import apply, require
+from graphkiln.ops.primitives.views import broadcast_shapes, broadcast_to, full, reindex, squeeze, unsqueeze
+
+
+def precise(x: Array) -> Array:
+    return x.astype(np.float64) if dtype_of(x.dtype).is_float else x
+
+
+@dataclass(frozen=True)
+class MatMul(Op):
+    """[*batch, m, k] times [*batch, k, n]."""
+
+    def infer(self, *inputs: Value) -> Type:
+        a, b = inputs
+        assert a.shape[:-2] == b.shape[:-2] and a.shape[-1] == b.shape[-2]
+        return Type(a.dtype, (*a.shape[:-1], b.shape[-1]))
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        a, b = arrays
+        return np.asarray(precise(a) @ precise(b)).astype(a.dtype)
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """softmax(scale * q k') v, for q [*batch, s, d], k [*batch, t, d] and v [*batch, t, e].
+
+    Further operands are masks [*batch, s, t], applied to the scores in turn. A float mask is added. Where a bool
+    mask is false, the score is replaced by that mask's entry in `fills`. With `zero_nan`, a row of weights that
+    is NaN, as a wholly masked one is, counts as zeros. With a `cap`, the scores are cap * tanh(scale * q k').
+    With `sinks`, a last operand [*batch, 1, 1] is the score of one more key, whose value is zero.
+    """
+
+    scale: float
+    fills: tuple[float | None, ...] = ()
+    zero_nan: bool = False
+    cap: float | None = None
+    sinks: bool = False
+
+    def infer(self, *inputs: Value) -> Type:
+        q, _, v, *_ = inputs
+        return Type(q.dtype, (*q.shape[:-1], v.shape[-1]))
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        q, k, v, *masks = arrays
+        sinks = [np.broadcast_to(masks.pop(), (*q.shape[:-1], 1))] if self.sinks else []
+        scores = self.scale * precise(q) @ precise(k).swapaxes(-1, -2)
+        # Scores round to the operands' type, in which a large mask swallows them.
+        scores = (scores if self.cap is None else self.cap * np.tanh(scores)).astype(q.dtype)
+        for mask, fill in zip(masks, self.fills, strict=True):
+            scores = scores + mask if fill is None else np.where(mask, scores, fill)
+        scores = precise(np.concatenate([scores, *sinks], -1))
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        weights = (weights / weights.sum(-1, keepdims=True))[..., : k.shape[-2]]
+        return np.asarray((np.nan_to_num(weights) if self.zero_nan else weights) @ precise(v)).astype(q.dtype)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    """NumPy's `matmul`."""
+    problem = f"cannot multiply {a.type} by {b.type}"
+    if not a.rank or not b.rank or a.dtype is not b.dtype or a.dtype is BOOL:
+        raise ModelError(problem)
+    if b.rank == 1:
+        return squeeze(matmul(a, unsqueeze(b, [1])), [-1])
+    if a.rank == 1:
+        return squeeze(matmul(unsqueeze(a, [0]), b), [-2])
+    (m, k), (rows, n) = a.shape[-2:], b.shape[-2:]
+    if k != rows:
+        k = rows if isinstance(rows, int) else k
+        a = reindex(require(a, sym.equal(a.shape[-1], rows), problem), (*a.shape[:-1], k), lambda *i: i)
+        b = reindex(require(b, sym.equal(k, rows), problem), (*b.shape[:-2], k, n), lambda *i: i)
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if 0 in (*batch, m, k, n):
+        return full((*batch, m, n), 0, a.dtype)
+    return apply(MatMul(), broadcast_to(a, (*batch, m, k)), broadcast_to(b, (*batch, k, n)))

@@ -1,0 +1,50 @@
+"""The variants of a model that suit this processor, ready to call."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from graphkiln.base.dtypes import Array
+from graphkiln.base.errors import FileError
+from graphkiln.base.records import record
+from graphkiln.format.description import Package, Variant
+from graphkiln.runtime.platform import native
+
+
+@record
+class Loaded:
+    variant: Variant
+    code: native.Code
+    main: Callable[[int], int]
+    weight_table: Array
+
+
+def choose_variants(variants: Sequence[Variant]) -> list[int]:
+    """The numbers of those for the most demanding target that this machine can run, or else for the first target."""
+    usable = [variant for variant in variants if native.can_run(variant.architecture, variant.features)]
+    target = max(usable, key=lambda variant: len(variant.features), default=variants[0]).target
+    return [number for number, variant in enumerate(variants) if variant.target == target]
+
+
+def _refuse(variants: Sequence[Variant], origin: str) -> FileError:
+    problem = f"is {native.ARCHITECTURE}"
+    if kin := [variant.features for variant in variants if variant.architecture == native.ARCHITECTURE]:
+        problem = "lacks " + ", ".join(flag for flag in min(kin, key=len) if flag not in native.processor_flags())
+    return FileError(
+        f"{origin} was compiled for {', '.join(dict.fromkeys(variant.target for variant in variants))}, and this "
+        f"processor {problem}. Compile it again on this machine, or for a target that this processor supports."
+    )
+
+
+def load_variants(package: Package, origin: str) -> tuple[Loaded, ...]:
+    """Map the chosen variants, the most specialised first."""
+    variants = package.description.variants
+    chosen = choose_variants(variants)
+    if not native.can_run(variants[chosen[0]].architecture, variants[chosen[0]].features):
+        raise _refuse(variants, origin)
+    needed = sorted({weight for number in chosen for weight in variants[number].weights})
+    table = np.zeros(len(package.weights), np.int64)
+    table[needed] = [native.address_of(weight) for weight in package.weights.fetch(needed)]
+    codes = [(variants[number], native.Code(package.images[number])) for number in chosen]
+    codes.sort(key=lambda pair: (-len(pair[0].gears), pair[0].overridable))
+    return tuple(Loaded(variant, code, code.function("main", 1), table) for variant, code in codes)

@@ -1,0 +1,1 @@
+"""All that the runtime asks of the operating system."""

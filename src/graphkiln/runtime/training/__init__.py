@@ -1,0 +1,1 @@
+"""The data sink, checkpoints and MPI ranks."""

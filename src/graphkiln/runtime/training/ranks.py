@@ -1,0 +1,225 @@
+"""The processes of a data-parallel job, and what they do together through MPI.
+
+Before each exchange every rank announces what it is about to do, and one that leaves or fails announces that in its
+place. So ranks that fall out of step all learn of it at once and raise an error, where MPI alone would wait for ever.
+"""
+
+import atexit
+import os
+import signal
+import sys
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+
+from graphkiln.base.dtypes import Array
+from graphkiln.base.errors import OptionError, RunError
+from graphkiln.format import abi
+from graphkiln.format.description import Description, Variant
+from graphkiln.runtime.platform.quota import cpu_quota
+from graphkiln.runtime.training.job import end_job, end_job_on_exceptions, launched_ranks
+
+_PATIENCE_VARIABLE, _PATIENCE_SECONDS = "GRAPHKILN_RANK_TIMEOUT", 1800.0
+# A waiting rank spins for this long, and then naps.
+_SPIN_SECONDS, _NAP_SECONDS = 0.05, 0.0005
+
+
+class _Act(IntEnum):
+    SUM = 0
+    BROADCAST = 1
+    LEAVE = 2
+    FAIL = 3
+
+
+_DOING = {
+    _Act.SUM: "is summing {} values in a step",
+    _Act.BROADCAST: "is broadcasting its variables",
+    _Act.LEAVE: "has closed its executor or is exiting",
+    _Act.FAIL: "has failed in a step",
+}
+
+
+class Ranks:
+    """One executor's own copy of a communicator, so that its messages never meet the program's."""
+
+    def __init__(self, communicator: Any) -> None:
+        from mpi4py import MPI
+
+        self._mpi, self._patience, self._pid = MPI, _patience(), os.getpid()
+        self.rank: int = communicator.Get_rank()
+        self.size: int = communicator.Get_size()
+        self._over: str | None = None
+        self._said, self._heard = np.zeros(3, np.int64), np.zeros((self.size, 3), np.int64)
+        end_job_on_exceptions()
+        self._communicator, request = communicator.Idup()
+        self._wait(request, "make their executors")
+        self._farewell: Any = None
+        for earlier in [ranks for ranks in _JOINED if ranks._farewell is not None and ranks._farewell.Test()]:
+            earlier._communicator.Free()
+            _JOINED.remove(earlier)
+        _JOINED.append(self)
+        self.cores = self._share_of_cores()
+
+    def compare(self, facts: Sequence[str]) -> None:
+        """Raise an error on every rank unless all have the same facts about their models."""
+        every = self._communicator.allgather(list(facts))
+        for rank, theirs in enumerate(every):
+            if theirs != every[0]:
+                ours, other = next((a, b) for a, b in zip([*every[0], "no more"], [*theirs, "no more"]) if a != b)
+                self.leave()
+                raise OptionError(f"the ranks' models differ: rank 0 has {ours} where rank {rank} has {other}")
+
+    def _share_of_cores(self) -> int:
+        """This rank's part of the machine. Ranks that the launcher has bound to other cores take none of it."""
+        machine, cores = os.uname().nodename, os.sched_getaffinity(0)
+        local = [theirs for name, theirs in self._communicator.allgather((machine, cores)) if name == machine]
+        return max(int(min(len(cores) / sum(bool(cores & theirs) for theirs in local), cpu_quota() / len(local))), 1)
+
+    def sum(self, source: Array, destination: Array) -> None:
+        """They are the same array, or do not overlap."""
+        self._agree(_Act.SUM, source.size, ord(source.dtype.char))
+        self._communicator.Allreduce(self._mpi.IN_PLACE if source is destination else source, destination)
+
+    def broadcast(self, arrays: Sequence[Array]) -> None:
+        """Overwrite these contiguous arrays with rank 0's."""
+        self._agree(_Act.BROADCAST)
+        blocks = [array.reshape(-1).view(np.uint8) for array in arrays]
+        for members in ([blocks[n] for n in group] for group in broadcast_groups([block.size for block in blocks])):
+            whole = np.concatenate(members) if len(members) > 1 else members[0]
+            self._communicator.Bcast(whole, 0)
+            start = 0
+            for member in members if len(members) > 1 else ():
+                member[:], start = whole[start : start + member.size], start + member.size
+
+    def leave(self, failed: bool = False) -> None:
+        """Tell the others, without waiting for them, that this rank takes no further part."""
+        if self._over is None and os.getpid() == self._pid and not self._mpi.Is_finalized():
+            self._over = f"rank {self.rank} {_DOING[_Act.FAIL if failed else _Act.LEAVE]}"
+            self._farewell = self._announce(_Act.FAIL if failed else _Act.LEAVE)
+
+    def _announce(self, act: _Act, elements: int = 0, dtype: int = 0) -> Any:
+        self._said[:] = act, elements, dtype
+        return self._communicator.Iallgather(self._said, self._heard)
+
+    def _agree(self, act: _Act, elements: int = 0, dtype: int = 0) -> None:
+        if self._over is None:
+            # If the wait is cut short, the announcement stands, and nothing else may follow it.
+            self._over = f"rank {self.rank} gave up waiting for the others"
+            self._wait(request := self._announce(act, elements, dtype), "reach the same point")
+            if (self._heard == self._said).all():
+                self._over = None
+                return
+            other = int((self._heard != self._said).any(axis=1).argmax())
+            doing = (f"rank {n} {_DOING[self._heard[n, 0]].format(self._heard[n, 1])}" for n in (other, self.rank))
+            self._over, self._farewell = ", while ".join(doing), request
+        raise RunError(
+            f"the ranks are out of step: {self._over}. All must run the same number of steps, so give each as many "
+            "batches. This executor cannot go on."
+        )
+
+    def _wait(self, request: Any, goal: str) -> None:
+        """In Python, so that signals are seen to."""
+        began = time.monotonic()
+        while not request.Test():
+            if (waited := time.monotonic() - began) > self._patience:
+                raise RunError(
+                    f"rank {self.rank} has waited {self._patience:g} s for the other ranks to {goal}. "
+                    f"If they need longer, set {_PATIENCE_VARIABLE} to more seconds."
+                )
+            time.sleep(_NAP_SECONDS) if waited > _SPIN_SECONDS else os.sched_yield()
+
+
+def join(owner: object, communicator: Any, description: Description, variant: Variant) -> Ranks | None:
+    """The ranks that run a model together, until `owner` goes. None if this process is alone."""
+    if (communicator := _choose(communicator)) is None or communicator.Get_size() == 1:
+        return None
+    ranks = Ranks(communicator)
+    weakref.finalize(owner, ranks.leave)
+    ports, sums = (v.port for v in description.variables), (variant.steps[n].outputs[0] for n in variant.collectives)
+    ranks.compare(
+        [
+            *(f"the variable {port.name!r} ({port.dtype}{list(port.shape)})" for port in ports),
+            *(f"a sum of {x.dtype}{list(x.shape)}" for x in sums),
+        ]
+    )
+    return ranks
+
+
+def _choose(communicator: Any) -> Any:
+    """By default the whole job's. Starting MPI is slow, so a process that no launcher started does without."""
+    launched = launched_ranks()
+    if communicator is None and launched < 2 and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
+        return None
+    try:
+        with _alarm():
+            from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        raise OptionError(
+            f"to run on several ranks, this model needs MPI, which cannot be loaded ({error}). "
+            "Install it with `pip install mpi4py mpich`."
+        ) from None
+    if not MPI.Is_initialized() or MPI.Is_finalized():
+        raise OptionError("MPI is not running: it has yet to be initialised, or has been finalised")
+    if communicator is None:
+        communicator = MPI.COMM_WORLD
+        if launched > 1 and communicator.Get_size() == 1:
+            raise OptionError(
+                f"{launched} processes were started, but MPI sees one. Use the mpiexec of the MPI that mpi4py loads."
+            )
+    if not isinstance(communicator, MPI.Intracomm) or communicator == MPI.COMM_NULL:
+        raise OptionError(f"communicator= takes an mpi4py communicator that this process is in, not {communicator!r}")
+    return communicator
+
+
+@contextmanager
+def _alarm() -> Iterator[None]:
+    """MPI's start waits for every rank, even one that has exited, and only a signal can end that wait."""
+    is_free = signal.getsignal(signal.SIGALRM) == signal.SIG_DFL and not signal.getitimer(signal.ITIMER_REAL)[0]
+    if is_free:
+        signal.setitimer(signal.ITIMER_REAL, min(_patience(), 1e8))
+    try:
+        yield
+    finally:
+        if is_free:
+            signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def broadcast_groups(sizes: Sequence[int]) -> list[list[int]]:
+    """The numbers of the variables that each call of a broadcast carries."""
+    groups, filled = list[list[int]](), 0
+    for number, size in enumerate(sizes):
+        if not groups or filled + size > abi.BUCKET_BYTES:
+            groups.append([])
+            filled = 0
+        groups[-1].append(number)
+        filled += size
+    return groups
+
+
+def _patience() -> float:
+    text = os.environ.get(_PATIENCE_VARIABLE, _PATIENCE_SECONDS)
+    with suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise OptionError(f"{_PATIENCE_VARIABLE} must be a positive number of seconds, not {text!r}")
+
+
+def _leave_all() -> None:
+    """At exit. Every farewell goes out before any is waited for."""
+    own = [ranks for ranks in _JOINED if ranks._pid == os.getpid() and not ranks._mpi.Is_finalized()]
+    for ranks in own:
+        ranks.leave()
+    for ranks in own:
+        if ranks._farewell is None:
+            end_job("gave up waiting for the others")
+        ranks._farewell.Wait()
+
+
+# MPI uses their buffers until every rank has heard their farewells.
+_JOINED: list[Ranks] = []
+atexit.register(_leave_all)

@@ -1,0 +1,342 @@
+"""Attention in tiles, with a running softmax, so that the scores are never stored whole.
+
+Everything is transposed so that lanes are queries. Keys and values are then broadcast from where they lie, with
+no packing, and the softmax needs no step across lanes.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F32, I64, U32
+from graphkiln.fusion import Nest
+from graphkiln.graph import Type, Value
+from graphkiln.kernel import Builder, Pointer, Reg, Variable, fma, maths, maximum, minimum, select
+from graphkiln.plan import Kernel
+from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu.attention.masks import BoundMasks, MaskFormula
+from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
+from graphkiln.targets.cpu.gemm.microkernel import Run, multiply, row_tiles, tile_rows
+from graphkiln.targets.cpu.gemm.products import FLOATS, Product
+from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame, block
+from graphkiln.targets.cpu.operands import matrix_strides
+
+# A panel of scores for this many keys, with the keys and values themselves, about fills L1.
+_KEYS = 96
+# The queries that share one trip through the keys and values.
+_QUERIES = 128
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """The last two axes of a view, at one index of the others."""
+
+    origin: Pointer
+    down: Dim
+    across: Dim
+
+    def at(self, row: Dim, column: Dim) -> Pointer:
+        return self.origin + (row * self.down + column * self.across)
+
+    def rows(self, first: Dim, count: int, column: Dim = 0) -> list[Pointer]:
+        start = self.at(first, column)
+        return [start + n * self.down for n in range(count)]
+
+
+def _matrix(pointer: Pointer, view: ops.View, index: Sequence[Dim]) -> _Matrix:
+    strides = matrix_strides(view)
+    assert strides is not None
+    return _Matrix(pointer + view.at([*index, 0, 0]), *strides)
+
+
+@dataclass(frozen=True)
+class _Panel:
+    """The state of one vector-wide group of queries: a row of each tile holds one value for each query."""
+
+    first: Dim
+    count: Dim
+    queries: Pointer
+    outputs: Pointer
+    peak: Pointer
+    total: Pointer
+
+
+@dataclass(frozen=True)
+class TiledAttention(Tuned):
+    """Queries must be contiguous along their last axis. Masks come as [*batch, t, s], contiguous or constant along s.
+
+    With `heads_inside` the result is [*batch, s, heads, e], as the projection after it wants. If `bounded`, a last
+    operand [*batch, s, 1] says after how many keys the masks leave each query nothing more to see. For a `product`
+    of pairs, keys are contiguous too, and values come as words [*batch, t / 2, e] that hold two keys'.
+
+    With a `formula`, its operands stand in the place of the masks, and the last operand is its `key_ranges`.
+    """
+
+    attention: ops.Attention
+    heads_inside: bool
+    bounded: bool = False
+    product: Product = FLOATS
+    formula: MaskFormula | None = None
+
+    @property
+    def label(self) -> str:
+        return "attention"
+
+    def infer(self, *inputs: Value) -> Type:
+        (*batch, s), e = inputs[0].shape[:-1], inputs[2].shape[-1]
+        return Type(F32, (*batch[:-1], s, batch[-1], e) if self.heads_inside else (*batch, s, e))
+
+    def flops(self, views: tuple[ops.View, ...]) -> Dim:
+        features = views[0].shape[-1] + views[2].shape[-1]
+        return 2 * sym.product(views[0].shape[:-1]) * views[1].shape[-2] * features
+
+    def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
+        target, (*batch, s, features), t = context.target, views[0].shape, views[1].shape[-2]
+        # The depth of the first product, in steps, and the features of the values.
+        lanes, d, e = target.lanes, features // self.product.pack, views[2].shape[-1]
+        width = lanes * min(target.registers // 8, -(-max(sym.nominal(s), 1) // lanes))
+        panels, heads = sym.ceildiv(s, width), max(sym.nominal(sym.product(batch)), 1)
+        group = max(min(_QUERIES // width, sym.nominal(panels) * heads // (4 * target.cores)), 1)
+        groups = sym.ceildiv(panels, group)
+
+        shell = KernelFrame("attention", epilogue.operands, context)
+        k, finish = shell.k, Epilogue(shell, epilogue)
+        deep, wide = (sym.ceildiv(n, lanes) * lanes for n in (d, e))
+        state, scores = shell.tile(F32, group * (deep + wide + 2) * width), shell.tile(F32, _KEYS * width)
+        tiles = _Tiles(k, width, lanes, tile_rows(width // lanes, target), scores, self.product, self.attention)
+        # For each panel: the keys that any of its queries sees, and those that the masks leave clear for all.
+        ranges = k.local(I64, 4 * group)
+        own_masks = slice(3, len(views) - self.attention.sinks - self.bounded)
+        computed = self.formula and self.formula.bind(k, shell.operands[own_masks], views[own_masks])
+        for *index, number in shell.items([*batch, groups], 2 * group * width * t * (d + e)):
+
+            def matrix(n: int, index: Sequence[Dim] = index) -> _Matrix:
+                return _matrix(shell.operands[n], views[n], index)
+
+            q, keys, values = map(matrix, range(3))
+            stored = [] if computed else [(matrix(n), fill) for n, fill in enumerate(self.attention.fills, 3)]
+            sink = matrix(own_masks.stop).origin[0] if self.attention.sinks else None
+            bounds = matrix(len(views) - 1) if self.bounded else None
+            first, last = (k.index(n * panels // groups) for n in (number, number + 1))
+
+            def panel_at(n: Dim, first: Dim = first) -> _Panel:
+                own = state + (n - first) * (deep + wide + 2) * width
+                count = width if s % width == 0 else k.index(sym.minimum(s - n * width, width), 1, width)
+                return _Panel(n * width, count, own, *(own + at * width for at in (deep, deep + wide, deep + wide + 1)))
+
+            for n in k.range(first, last):
+                tiles.start(panel_at(n), q, d, wide, sink)
+                if bounds:
+                    _join_ranges(k, bounds, panel_at(n), ranges + 4 * (n - first), t, bool(computed))
+            for key, whole in _key_blocks(k, t, even=not self.bounded and self.product == FLOATS):
+                for n in k.range(first, last):
+                    panel, count, own = panel_at(n), whole, ranges + 4 * (n - first)
+                    if bounds:
+                        count = k.index(select(own[0] < key + whole, minimum(own[1] - key, whole), 0), None, _KEYS)
+                    with k.when(k.value(count) > 0):
+                        count = k.index(count, 1, _KEYS)
+                        late = partial(_compute_masks, computed, index, panel, (own[2], own[3])) if computed else None
+                        peaks = tiles.score(panel, keys, key, count, d, stored, late)
+                        tiles.gather(panel, values, key, count, e, tiles.weigh(panel, peaks, count))
+            for n in k.range(first, last):
+                for query, column, vector, live in tiles.results(panel_at(n), t, e, self.attention.zero_nan):
+                    at = [*index[:-1], query, *index[-1:]] if self.heads_inside else [*index, query]
+                    sizes = [*batch[:-1], s, *batch[-1:]] if self.heads_inside else [*batch, s]
+                    finish(sym.flatten(at, sizes), column, vector, live)
+        return shell.finish(f"tiles of {group * width} queries x {_KEYS} keys")
+
+
+def _join_ranges(k: Builder, bounds: _Matrix, panel: _Panel, joined: Pointer, t: Dim, computed: bool) -> None:
+    """The union of the ranges that a panel's queries see, and the intersection of those that are clear for them."""
+    for place, widest in enumerate((t if computed else 0, 0, 0, t)):
+        joined[place] = widest
+    rules = [(0, minimum), (1, maximum), (2, maximum), (3, minimum)] if computed else [(1, maximum)]
+    for query in k.range(panel.count):
+        for column, (place, join) in enumerate(rules):
+            joined[place] = join(joined[place], bounds.at(panel.first + query, column)[0].to(I64))
+
+
+def _compute_masks(
+    masks: BoundMasks,
+    index: Sequence[Dim],
+    panel: _Panel,
+    clear: tuple[Reg, Reg],
+    key: Dim,
+    scores: Pointer,
+    width: int,
+) -> None:
+    """Mask a key's scores in place, unless the key is in the range that is clear."""
+    with masks.origin.k.when((clear[0] > key) | (clear[1] <= key)):
+        scores.store(0, masks.apply(scores.load(0, width), [*index, panel.first, key], panel.count)[0])
+
+
+def _key_blocks(k: Builder, t: Dim, even: bool) -> Iterator[tuple[Dim, Dim]]:
+    if isinstance(t, int) and even:
+        # Even blocks, so that the last is not a sliver.
+        yield from row_tiles(k, 0, t, _KEYS)
+    else:
+        for number in k.range(sym.ceildiv(t, _KEYS)):
+            yield block(k, number, _KEYS, t)
+
+
+def _higher(score: Reg, peak: Reg) -> Reg:
+    """This passes over NaN, which reaches the total through its own weight."""
+    return select(score > peak, score, peak)
+
+
+def _paired(low: Reg, high: Reg) -> Reg:
+    """The bits of two weights, each rounded to bfloat16, in one float."""
+    first, second = (weight.bitcast(U32) + 0x8000 for weight in (low, high))
+    return (first >> 16 | second & 0xFFFF0000).bitcast(F32)
+
+
+@dataclass(frozen=True)
+class _Tiles:
+    k: Builder
+    width: int
+    lanes: int
+    most: int
+    scores: Pointer
+    product: Product
+    attention: ops.Attention
+
+    @property
+    def scale(self) -> float:
+        return self.attention.scale
+
+    @property
+    def columns(self) -> range:
+        return range(0, self.width, self.lanes)
+
+    def multiply(self, sums: list[list[Variable]], rows: list[Pointer], run: Run, panel: Pointer) -> None:
+        product = self.product
+        multiply(sums, rows, [run], panel.viewed(product.right.storage), self.width * product.pack, None, product)
+
+    def start(self, panel: _Panel, q: _Matrix, d: Dim, e: Dim, sink: Reg | None) -> None:
+        """Transpose the queries, with the last one repeated to fill the panel, and clear the sums.
+
+        Floats are scaled here. Pairs move as the bits of one float, and their scores are scaled instead.
+        """
+        k, lanes = self.k, self.lanes
+        for column in k.range(0, self.width, lanes):
+            rows = [q.at(panel.first + sym.minimum(column + n, panel.count - 1), 0).viewed(F32) for n in range(lanes)]
+            for depth, count in k.tiles(d, lanes):
+                for n, vector in enumerate(k.transpose([row.load(depth, lanes, count) for row in rows])):
+                    panel.queries.store(
+                        (depth + n) * self.width + column, vector if self.product.pack > 1 else vector * self.scale
+                    )
+            # Not -inf, which would make NaN of a block of keys that are all masked.
+            peak, total = k.constant(float(np.finfo(np.float32).min), F32, lanes), k.constant(0.0, F32, lanes)
+            if sink is not None:
+                peak = select(sink > peak, sink, peak)
+                total = maths.exp_nonpositive(sink - peak)
+            panel.peak.store(column, peak)
+            panel.total.store(column, total)
+        for at in k.range(0, e * self.width, lanes):
+            panel.outputs.store(at, k.constant(0.0, F32, lanes))
+
+    def score(
+        self,
+        panel: _Panel,
+        keys: _Matrix,
+        key: Dim,
+        count: Dim,
+        d: Dim,
+        stored: list[tuple[_Matrix, float | None]],
+        compute_masks: Callable[[Dim, Pointer, int], None] | None,
+    ) -> list[Reg]:
+        """Store the scores of a block of keys, and give the highest so far for each query."""
+        k, lanes, cap = self.k, self.lanes, self.attention.cap
+        peaks = k.local(F32, self.width)
+        for column in self.columns:
+            peaks.store(column, panel.peak.load(column, lanes))
+
+        def masked(score: Reg, row: Dim, column: int) -> Reg:
+            live = sym.minimum(sym.maximum(panel.count - column, 0), lanes)
+            for mask, fill in stored:
+                at = mask.at(key + row, panel.first + column)
+                entry = at[0] if mask.across == 0 else at.load(0, lanes, live)
+                score = score + entry if fill is None else select(entry, score, fill)
+            return score
+
+        # Longer code gets a loop of its own, since each register tile would repeat it for every sum.
+        in_tiles = cap is None and compute_masks is None
+        for first, height in row_tiles(k, 0, count, self.most):
+            sums = [[k.variable(0.0, F32, lanes) for _ in self.columns] for _ in range(height)]
+            self.multiply(sums, keys.rows(key + first, height), Run(d, keys.across * self.product.pack), panel.queries)
+            for j, column in enumerate(self.columns):
+                peak = peaks.load(column, lanes)
+                for i, totals in enumerate(sums):
+                    score = totals[j].value * self.scale if self.product.pack > 1 else totals[j].value
+                    if in_tiles:
+                        score = masked(score, first + i, column)
+                        peak = _higher(score, peak)
+                    self.scores.store((first + i) * self.width + column, score)
+                peaks.store(column, peak)
+        if in_tiles:
+            return [peaks.load(column, lanes) for column in self.columns]
+        highest = [k.variable(peaks.load(column, lanes)) for column in self.columns]
+        for row in k.range(count):
+            scores = self.scores + row * self.width
+            if cap is not None:
+                for column in self.columns:
+                    scores.store(column, masked(maths.tanh(scores.load(column, lanes)) * cap, row, column))
+            if compute_masks:
+                compute_masks(key + row, scores, self.width)
+            for column, best in zip(self.columns, highest):
+                best.value = _higher(scores.load(column, lanes), best.value)
+        return [best.value for best in highest]
+
+    def weigh(self, panel: _Panel, peaks: list[Reg], count: Dim) -> Pointer:
+        """Turn the scores into weights, and give the factors by which earlier sums shrink under the new peaks."""
+        k, lanes = self.k, self.lanes
+        totals, shrink = [k.variable(0.0, F32, lanes) for _ in peaks], k.local(F32, self.width)
+        pack = self.product.pack
+        for step in k.range(sym.ceildiv(count, pack)):
+            for column, peak, total in zip(self.columns, peaks, totals):
+                scores = (self.scores.load((step * pack + n) * self.width + column, lanes) for n in range(pack))
+                weights = [maths.exp_nonpositive(score - peak) for score in scores]
+                weights[1:] = [select(k.value(step * pack + 1) < count, weight, 0.0) for weight in weights[1:]]
+                self.scores.store(step * self.width + column, _paired(*weights) if pack > 1 else weights[0])
+                total.value += sum(weights[1:], weights[0])
+        for column, peak, total in zip(self.columns, peaks, totals):
+            factor = maths.exp_nonpositive(panel.peak.load(column, lanes) - peak)
+            shrink.store(column, factor)
+            panel.peak.store(column, peak)
+            panel.total.store(column, fma(panel.total.load(column, lanes), factor, total.value))
+        return shrink
+
+    def gather(self, panel: _Panel, values: _Matrix, key: Dim, count: Dim, e: Dim, shrink: Pointer) -> None:
+        """Add the weighted values of a block of keys to the outputs."""
+        k, lanes = self.k, self.lanes
+        for first, height in row_tiles(k, 0, e, self.most):
+            places = [[panel.outputs + ((first + i) * self.width + j) for j in self.columns] for i in range(height)]
+            sums = [
+                [k.variable(p.load(0, lanes) * shrink.load(j, lanes)) for p, j in zip(r, self.columns)] for r in places
+            ]
+            pack = self.product.pack
+            rows = _Matrix(values.origin, values.across, values.down).rows(first, height, key // pack)
+            self.multiply(sums, rows, Run(sym.ceildiv(count, pack), values.down), self.scores)
+            for row, totals in zip(places, sums):
+                for place, total in zip(row, totals):
+                    place.store(0, total.value)
+
+    def results(self, panel: _Panel, t: Dim, e: Dim, zero_nan: bool) -> Iterator[tuple[Dim, Dim, Reg, Dim]]:
+        """(query, column, vector, live lanes) of the finished outputs."""
+        k, lanes = self.k, self.lanes
+        square = k.local(F32, lanes * lanes)
+        for column in k.range(0, panel.count, lanes):
+            total = select(k.value(t) == 0, k.value(1.0), panel.total.load(column, lanes))
+            for depth, count in k.tiles(e, lanes):
+                rows = [
+                    panel.outputs.load((depth + n) * self.width + column, lanes) * (1 / total) for n in range(lanes)
+                ]
+                rows = [select(total > 0, row, 0.0) for row in rows] if zero_nan else rows
+                for n, vector in enumerate(k.transpose(rows)):
+                    square.store(n * lanes, vector)
+                for query in k.range(sym.minimum(panel.count - column, lanes)):
+                    yield panel.first + column + query, depth, square.load(query * lanes, lanes), count

@@ -1,0 +1,1 @@
+"""The convolutions and pools that are no plain GEMM, and the choice among them."""

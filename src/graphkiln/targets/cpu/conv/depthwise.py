@@ -1,0 +1,158 @@
+"""Depthwise convolution and pooling: a window slides over each channel alone, with channels in the lanes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F32
+from graphkiln.fusion import Nest
+from graphkiln.graph import Type, Value
+from graphkiln.kernel import Builder, Pointer, Reg, Variable, fma, select
+from graphkiln.ops.nn.convolution import slid
+from graphkiln.plan import Kernel
+from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu.epilogue import Banding, Epilogue, Tuned
+from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame
+from graphkiln.targets.cpu.loops.functions import compute
+
+# The window's last axis is written out, so it may be only this long.
+MAX_TAPS = 64
+# The most pixels that an item takes of one row, so that a single long row still makes many items.
+_SPAN = 256
+
+
+@dataclass(frozen=True)
+class Sliding(Tuned):
+    """Takes x [batch, *space, channels], contiguous in channels, and for a convolution weights [*window, channels]."""
+
+    combiner: Literal["add", "max"]
+    windows: tuple[ops.Window, ...]
+    name: str
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(F32, slid(inputs[0].shape, self.windows, inputs[0].shape[-1]))
+
+    def flops(self, views: tuple[ops.View, ...]) -> Dim:
+        shape = slid(views[0].shape, self.windows, views[0].shape[-1])
+        return len(views) * sym.product(shape) * sym.product(window.size for window in self.windows)
+
+    def banding(self, views: tuple[ops.View, ...]) -> Banding | None:
+        x, shape = views[0].shape, slid(views[0].shape, self.windows, 1)
+        if len(self.windows) != 2 or not views[0].is_reshape:
+            return None
+        images, depth, operand_line, height, line = map(sym.nominal, (*x[:3], *shape[1:3]))
+        return Banding(
+            images * height * line, images * depth * operand_line, line, operand_line, images, self.windows[0]
+        )
+
+    def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
+        x, lanes, window = views[0], context.target.lanes, self.windows[-1]
+        *lines, pixels, channels = shape = slid(x.shape, self.windows, x.shape[-1])
+        shell = KernelFrame(self.name, epilogue.operands, context)
+        k, finish = shell.k, Epilogue(shell, epilogue)
+        most, spans = context.target.registers // 2, sym.ceildiv(pixels, _SPAN)
+        work = sym.minimum(pixels, _SPAN) * channels * sym.product(w.size for w in self.windows)
+        for *index, span in (
+            _band(shell, lines, pixels, spans) if context.banded else shell.items([*lines, spans], work)
+        ):
+            for first, count, inside in _pixel_tiles(k, span, spans, pixels, x.shape[-2], window, most):
+                for channel, live in k.tiles(channels, lanes):
+                    sums = [k.variable(ops.identity(self.combiner, F32), F32, lanes) for _ in range(count)]
+                    for taps, line in _lines(k, index[1:], self.windows[:-1], x.shape[1:-2]):
+                        start = shell.operands[0] + x.at([index[0], *line, 0, channel])
+                        weights = [shell.operands[1] + view.at([*taps, 0, channel]) for view in views[1:]]
+                        self._add_line(sums, start, x, weights, first, inside, live)
+                    for n, total in enumerate(sums):
+                        finish(sym.flatten([*index, first + n], shape[:-1]), channel, total.value, live)
+        return shell.finish(f"up to {most} pixels x {lanes} channels in registers")
+
+    def _add_line(
+        self,
+        sums: list[Variable],
+        start: Pointer,
+        x: ops.View,
+        weights: list[Pointer],
+        first: Dim,
+        inside: bool,
+        live: Dim,
+    ) -> None:
+        """Take in one line of the input, reading each of its pixels once for all the sums that see it."""
+        assert x.strides is not None
+        k, window, length, step = start.address.k, self.windows[-1], x.shape[-2], x.strides[1][-2]
+        totals, taps = [total.value for total in sums], range(sym.nominal(window.size))
+        lanes, left = totals[0].lanes, first * window.stride - window.before
+        factors = [[w.load(tap * x.shape[-1], lanes, live) for w in weights] for tap in taps]
+        seen: dict[int, list[tuple[int, int]]] = {}
+        for n in range(len(sums)):
+            for tap in taps:
+                seen.setdefault(n * window.stride + tap * window.dilation, []).append((n, tap))
+        for distance, users in sorted(seen.items()):
+            position = left + distance
+            if sym.nonnegative(-1 - position) or sym.nonnegative(position - length):
+                continue
+            if inside or (sym.nonnegative(position) and sym.nonnegative(length - 1 - position)):
+                pixel = (start + left * step).load(distance * step, lanes, live)
+            else:
+                real = (k.value(position) >= 0) & (k.value(position) < length)
+                pixel = start.load(position * step, lanes, select(real, k.value(live), 0))
+                pixel = select(real, pixel, ops.identity(self.combiner, F32))
+            for n, tap in users:
+                totals[n] = self._combine(totals[n], pixel, factors[tap])
+        for variable, total in zip(sums, totals):
+            variable.value = total
+
+    def _combine(self, total: Reg, pixel: Reg, weight: list[Reg]) -> Reg:
+        return fma(pixel, weight[0], total) if weight else compute(self.combiner, total, pixel)
+
+
+def _band(shell: KernelFrame, lines: Sequence[Dim], pixels: Dim, spans: Dim) -> Iterator[tuple[Dim, ...]]:
+    k, (begin, end) = shell.k, shell.band()
+    for line in k.range(k.index(begin // pixels), k.index(end // pixels)):
+        index = [0 if n == 1 else k.index(i, 0, n - 1) for i, n in zip(sym.unflatten(line, lines), lines)]
+        for span in k.range(spans):
+            yield *index, span
+
+
+def _lines(
+    k: Builder, index: Sequence[Dim], windows: Sequence[ops.Window], lengths: Sequence[Dim]
+) -> Iterator[tuple[list[Dim], list[Dim]]]:
+    """Loop over the taps of the window's outer axes that fall on the input: (the taps, where they fall)."""
+    if not windows:
+        yield [], []
+        return
+    window, top = windows[0], index[0] * windows[0].stride - windows[0].before
+    low = sym.ceildiv(sym.maximum(-top, 0), window.dilation)
+    high = sym.minimum(sym.ceildiv(lengths[0] - top, window.dilation), window.size)
+    for tap in k.range(k.index(low), k.index(high, None)):
+        for taps, line in _lines(k, index[1:], windows[1:], lengths[1:]):
+            yield [tap, *taps], [top + tap * window.dilation, *line]
+
+
+def _pixel_tiles(
+    k: Builder, span: Dim, spans: Dim, pixels: Dim, length: Dim, window: ops.Window, most: int
+) -> Iterator[tuple[Dim, int, bool]]:
+    """(first pixel, pixels, whether their windows avoid the padding) of the register tiles in one span of a row."""
+    # The pixels from `low` up to `high` see no padding.
+    low = sym.ceildiv(window.before, window.stride)
+    high = (length + window.before - window.reach) // window.stride + 1
+    if spans == 1 and isinstance(pixels, int) and isinstance(low, int) and isinstance(high, int):
+        size = -(-pixels // -(-pixels // most))
+        inner = range(-(-low // size), min(high, pixels) // size)
+        for tile in (tile for tile in range(-(-pixels // size)) if tile not in inner):
+            yield tile * size, min(size, pixels - tile * size), False
+        for number in k.range(inner.start, max(inner.start, inner.stop)):
+            yield number * size, size, True
+        return
+    begin, end = (k.index(n * pixels // spans) for n in (span, span + 1))
+    first = k.index(sym.minimum(sym.maximum(begin, low), end))
+    tiles = k.index(sym.maximum(sym.minimum(end, high) - first, 0) // most)
+    for number in k.range(tiles):
+        yield first + number * most, most, True
+    for pixel in k.range(begin, k.index(end - tiles * most)):
+        yield k.index(select(k.value(pixel) < first, k.value(pixel), pixel + tiles * most)), 1, False

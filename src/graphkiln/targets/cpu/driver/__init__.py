@@ -1,0 +1,1 @@
+"""The generated code that walks a plan and shares it among threads."""

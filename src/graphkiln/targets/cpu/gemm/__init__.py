@@ -1,0 +1,1 @@
+"""Matrix multiplication, which also runs most convolutions."""

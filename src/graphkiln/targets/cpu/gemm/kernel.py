@@ -1,0 +1,286 @@
+"""GEMM, which also runs every convolution that is not depthwise: there the rows are a view of sliding windows."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F32, U8
+from graphkiln.fusion import Nest
+from graphkiln.graph import Type, Value
+from graphkiln.kernel import Builder, Pointer, Reg
+from graphkiln.plan import Kernel
+from graphkiln.symbolic import Dim, Shape
+from graphkiln.targets.cpu.epilogue import Banding, Epilogue, Tuned
+from graphkiln.targets.cpu.gemm.blocking import Blocks, Extent, choose_blocks
+from graphkiln.targets.cpu.gemm.microkernel import MAX_ROWS, Lookahead, Run, multiply, tile_rows
+from graphkiln.targets.cpu.gemm.products import FLOATS, Product
+from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame, block
+from graphkiln.targets.cpu.target import BY_RULE, Choice
+
+# Narrow weights are widened once into scratch memory if this many tiles read them, and else by each tile.
+_TILES_TO_WIDEN = 4
+# With fewer sums in a tile, each waits for its own last product.
+_FEWEST_SUMS = 7
+
+
+@dataclass(frozen=True)
+class Gemm(Tuned):
+    """a [*batch, *rows, *depth] times packed panels [*batch, panels, steps, width], of which `columns` are real.
+
+    `a` is any view that is linear along the depth. The batches' results lie one after another, or, for the groups
+    of a convolution, side by side in each row. Two more operands, if any, are the panels' `outliers`.
+    """
+
+    shape: Shape
+    columns: Dim
+    depth_rank: int = 1
+    side_by_side: bool = False
+    name: str = "matmul"
+    product: Product = FLOATS
+    choice: Choice = BY_RULE
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+    def infer(self, *inputs: Value) -> Type:
+        return Type(self.product.total, self.shape)
+
+    def flops(self, views: tuple[ops.View, ...]) -> Dim:
+        return 2 * sym.product(views[0].shape) * self.columns
+
+    def banding(self, views: tuple[ops.View, ...]) -> Banding | None:
+        a, b, *_ = views
+        if not a.is_reshape or sym.product(b.shape[:-3]) != 1 or self.product.right.bits < self.product.left.bits:
+            return None
+        rows = sym.nominal(sym.product(a.shape[: -self.depth_rank]))
+        return Banding(rows, rows, fewest=MAX_ROWS)
+
+    def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
+        shell = KernelFrame(self.name, epilogue.operands, context)
+        tiles = _Tiles(self, views, shell, Epilogue(shell, epilogue))
+        order = tiles.cover_band() if context.banded else tiles.cover_all()
+        kind = f" of {self.product}" * (self.product != FLOATS)
+        return shell.finish(f"{tiles.most} x {tiles.width} register tiles{kind}, {order}")
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """Some or all of the depth of a panel. Sums wait in `kept` from one piece to the next."""
+
+    source: Pointer
+    product: Product
+    runs: list[Run]
+    # How far along the rows it starts.
+    offset: Dim = 0
+    kept: Pointer | None = None
+    is_first: Reg | None = None
+    is_last: Reg | None = None
+
+
+class _Tiles:
+    def __init__(self, op: Gemm, views: tuple[ops.View, ...], shell: KernelFrame, finish: Epilogue) -> None:
+        a, b = views[:2]
+        self.outliers = views[3].shape[1] if len(views) > 2 else 0
+        self.op, self.a, self.b, self.shell, self.k, self.finish = op, a, b, shell, shell.k, finish
+        *self.batch, self.panels, self.steps, pitch = b.shape
+        self.pitch, self.width = sym.nominal(pitch), sym.nominal(pitch) // op.product.pack
+        self.row_shape, self.runs = a.shape[len(self.batch) : -op.depth_rank], _runs(a, op.depth_rank, op.product.pack)
+        self.rows = sym.product(self.row_shape)
+        self.most = tile_rows(self.width // shell.lanes, shell.target, op.product)
+        # Tiles that each lie within one line of an image have their rows at fixed distances, and need one address.
+        heights = range(self.most, _FEWEST_SUMS - 1, -1) if self.width == shell.lanes else [self.most]
+        self.in_line = next((n for n in heights if self.row_shape and self.row_shape[-1] % n == 0), None)
+        self.most = self.in_line or self.most
+        self.last_sums = self.k.local(op.product.total, self.most * self.width)
+
+    def cover_band(self) -> str:
+        k, (begin, end) = self.k, self.shell.band()
+        for start in k.range(begin, end, self.most):
+            # The last tile overlaps the one before it, and so needs no code of its own.
+            first = k.index(sym.minimum(start, end - self.most), 0, self.rows - self.most)
+            for panel in k.range(self.panels):
+                self.tile([0] * len(self.batch), first, self.most, panel, self.whole([0] * len(self.batch), panel))
+        return "rows streamed"
+
+    def cover_all(self) -> str:
+        k, tiles, step_bytes = self.k, sym.ceildiv(self.rows, self.most), self.pitch * self.op.product.right.itemsize
+        size = Extent(sym.product(self.batch), tiles, self.most, self.panels, self.steps, step_bytes)
+        blocks = choose_blocks(size, self.shell.target, self.op.choice)
+        trips = self.trips_in_a_piece(blocks)
+        steps = self.steps // self.runs[0].trips * trips if trips else self.steps
+        tile_size = self.most * self.width
+        kept = self.shell.tile(self.op.product.total, sym.ceildiv(tiles, blocks.rows) * tile_size if trips else 0)
+        widens = self.op.product.left is F32 and self.op.product.right is not F32
+        widens = widens and sym.nominal(tiles // blocks.rows) >= _TILES_TO_WIDEN
+        wide = self.shell.tile(F32, widens * steps * self.width * (self.panels if blocks.rows_outer else 1))
+        for index, (first_tile, last_tile), (first_panel, last_panel) in self.blocks(blocks, tiles):
+            if blocks.rows_outer:
+                start = self.whole(index, 0)
+                start = self.widened(start, wide, self.panels * steps) if widens else start
+                for tile in k.range(first_tile, last_tile):
+                    for panel in k.range(self.panels):
+                        piece = replace(start, source=start.source + panel * steps * self.pitch)
+                        for first, height in _tile_of(k, tile, self.rows, self.most):
+                            self.tile(index, first, height, panel, piece)
+                continue
+            # The tiles share out the fetching of the next piece between them.
+            share = k.index(sym.ceildiv(step_bytes, tiles // blocks.rows))
+            for panel in k.range(first_panel, last_panel):
+                for piece, length in self.pieces(self.whole(index, panel), trips):
+                    following = (piece.source + length * self.pitch).viewed(U8)
+                    piece = self.widened(piece, wide, length) if widens else piece
+                    for tile in k.range(first_tile, last_tile):
+                        # A single tile reads the weights once and in order, which the processor prefetches best itself.
+                        start_at = following + (tile - first_tile) * length * share
+                        ahead = None if tiles == 1 else Lookahead(start_at, share)
+                        own = replace(piece, kept=kept + (tile - first_tile) * tile_size) if trips else piece
+                        for first, height in _tile_of(k, tile, self.rows, self.most):
+                            self.tile(index, first, height, panel, own, ahead)
+        return f"{'rows' if blocks.rows_outer else 'panels'} streamed" + f" in pieces of {steps}" * bool(trips)
+
+    def blocks(self, blocks: Blocks, tiles: Dim) -> Iterator[tuple[list[Dim], list[Dim], list[Dim]]]:
+        """Loop over this chunk's (index in the batch, range of tiles, range of panels)."""
+        work = 2 * self.steps * self.width * self.most * tiles * self.panels // (blocks.rows * blocks.columns)
+        # Groups that lie side by side in the rows take a block of them in turn, while it is in the cache.
+        inside = self.op.side_by_side and blocks.rows_outer
+        order = 1 if blocks.rows_first else -1
+        grid = [blocks.rows, *self.batch, 1] if inside else [*self.batch, *[blocks.rows, blocks.columns][::order]]
+        for item in self.shell.items(grid, work):
+            index, (down, across) = (item[1:-1], (item[0], 0)) if inside else (item[:-2], item[-2:][::order])
+            own_tiles = [self.k.index(n * tiles // blocks.rows) for n in (down, down + 1)]
+            own_panels = [self.k.index(n * self.panels // blocks.columns) for n in (across, across + 1)]
+            yield list(index), own_tiles, own_panels
+
+    def trips_in_a_piece(self, blocks: Blocks) -> int | None:
+        """Of the depth's outermost loop, or None to take it whole. Equal pieces need less code."""
+        if not blocks.depth or not self.runs or not isinstance(self.steps, int):
+            return None
+        trips, count = sym.nominal(self.runs[0].trips), -(-self.steps // blocks.depth)
+        count = next((n for n in range(count, 2 * count) if trips % n == 0), min(count, trips))
+        together = 1 + (self.op.product.joined and len(self.runs) == 1)
+        return -(-trips // (count * together)) * together if count > 1 else None
+
+    def whole(self, index: list[Dim], panel: Dim) -> _Piece:
+        return _Piece(self.shell.operands[1] + self.b.at([*index, panel, 0, 0]), self.op.product, self.runs)
+
+    def pieces(self, panel: _Piece, trips: int | None) -> Iterator[tuple[_Piece, Dim]]:
+        """Loop over the pieces of a panel, each with its steps."""
+        if not trips:
+            yield panel, self.steps
+            return
+        k, (outer, *inner) = self.k, self.runs
+        each, count = self.steps // outer.trips, sym.ceildiv(outer.trips, trips)
+        for number in k.range(count):
+            own = block(k, number, trips, outer.trips)[1]
+            source, runs = panel.source + number * trips * each * self.pitch, [Run(own, outer.stride), *inner]
+            ends = k.value(number) == 0, k.value(number) == count - 1
+            yield _Piece(source, panel.product, runs, number * trips * outer.stride, None, *ends), own * each
+
+    def widened(self, piece: _Piece, wide: Pointer, steps: Dim) -> _Piece:
+        lanes = self.shell.lanes
+        for step in self.k.range(steps):
+            for j in range(self.width // lanes):
+                vector = piece.product.vector(piece.source + step * self.width, j, lanes)
+                wide.store(step * self.width + j * lanes, vector)
+        return replace(piece, source=wide, product=FLOATS)
+
+    def tile(
+        self, index: list[Dim], first: Dim, height: Dim, panel: Dim, piece: _Piece, ahead: Lookahead | None = None
+    ) -> None:
+        k, op, lanes, width = self.k, self.op, self.shell.lanes, self.width
+        number = sym.flatten(index, self.batch)
+        top, left = (first, number * op.columns) if op.side_by_side else (number * self.rows + first, 0)
+        count = height if isinstance(height, int) else self.most - 1
+        rows = [sym.unflatten(first + sym.minimum(i, height - 1), self.row_shape) for i in range(count)]
+        if self.in_line and len(self.row_shape) > 1 and not self.shell.banded:
+            rows = [(*rows[0][:-1], rows[0][-1] + i) for i in range(count)]
+        starts = [self.a.at([*index, *row, *[0] * op.depth_rank]) for row in rows]
+        origin = self.shell.operands[0] + (starts[0] + piece.offset)
+        lines = [origin + (start - starts[0]) for start in starts]
+        if isinstance(height, int):
+            for column, counts in _panel_of(k, panel, op.columns, width, lanes):
+                sums = self.sums(lines, len(counts), panel, piece, ahead)
+                with _when(k, piece.is_last):
+                    self.finish.tile(top, left + column, sums, counts)
+            return
+        # The heights that a last tile may have share one epilogue, or the code would be several times as long.
+        for candidate in range(1, self.most):
+            with k.when(k.value(height) == candidate):
+                for i, totals in enumerate(self.sums(lines[:candidate], width // lanes, panel, piece, ahead)):
+                    for j, total in enumerate(totals):
+                        self.last_sums.store(i * width + j * lanes, total)
+        with _when(k, piece.is_last):
+            for column, counts in _panel_of(k, panel, op.columns, width, lanes):
+                for row in k.range(height):
+                    for j, live in enumerate(counts):
+                        total = self.last_sums.load(row * width + j * lanes, lanes)
+                        self.finish(top + row, left + column + j * lanes, total, live)
+
+    def sums(
+        self, lines: list[Pointer], vectors: int, panel: Dim, piece: _Piece, ahead: Lookahead | None
+    ) -> list[list[Reg]]:
+        k, lanes = self.k, self.shell.lanes
+        sums = [[k.variable(0, piece.product.total, lanes) for _ in range(vectors)] for _ in lines]
+        multiply(sums, lines, piece.runs, piece.source, self.pitch, ahead, piece.product)
+        with _when(k, piece.is_last if self.outliers != 0 else None):
+            for number in k.range(panel * self.outliers, (panel + 1) * self.outliers):
+                step = k.index(self.shell.operands[3][number], 0, self.steps - 1)
+                trips = sym.unflatten(step, [run.trips for run in self.runs])
+                offset = k.index(sum(trip * run.stride for trip, run in zip(trips, self.runs)) - piece.offset, None)
+                weights, single = self.shell.operands[2] + number * self.pitch, replace(piece.product, joined=False)
+                multiply(sums, [line + offset for line in lines], [], weights, self.pitch, None, single)
+        if piece.kept and piece.is_first is not None:
+            places = [(i * self.width + j * lanes, total) for i, row in enumerate(sums) for j, total in enumerate(row)]
+            with k.when(~piece.is_first):
+                for at, total in places:
+                    total.value += piece.kept.load(at, lanes)
+            for at, total in places:
+                piece.kept.store(at, total.value)
+        return [[total.value for total in row] for row in sums]
+
+
+def _when(k: Builder, condition: Reg | None) -> AbstractContextManager[None]:
+    return nullcontext() if condition is None else k.when(condition)
+
+
+def _runs(a: ops.View, rank: int, pack: int) -> list[Run]:
+    """The depth as nested loops, with neighbours joined where memory runs on from one to the next."""
+    runs: list[Run] = []
+    for size, axis in zip(a.shape[-rank:], ops.axes_of(a.shape)[-rank:]):
+        parts = sym.linear(a.offset, axis)
+        assert parts is not None
+        if runs and runs[-1].stride == size * parts[0]:
+            runs[-1] = Run(runs[-1].trips * size, parts[0])
+        elif size != 1:
+            runs.append(Run(size, parts[0]))
+    return runs if pack == 1 else [*runs[:-1], Run(runs[-1].trips // pack, pack)]
+
+
+def _tile_of(k: Builder, tile: Dim, rows: Dim, most: int) -> Iterator[tuple[Dim, Dim]]:
+    """(first row, rows) of a numbered tile, in a branch for the taller ones and one for the shorter."""
+    if isinstance(rows, int):
+        height, taller = divmod(rows, -(-rows // most))
+        first = k.index(tile * height + sym.minimum(tile, taller))
+        for own, chosen in [(height + 1, k.value(tile) < taller), (height, k.value(tile) >= taller)][not taller :]:
+            with k.when(chosen):
+                yield first, own
+        return
+    with k.when(k.value(rows - tile * most) >= most):
+        yield k.index(tile * most), most
+    with k.otherwise():
+        yield k.index(tile * most), k.index(rows - tile * most, 1, most - 1)
+
+
+def _panel_of(k: Builder, panel: Dim, columns: Dim, width: int, lanes: int) -> Iterator[tuple[Dim, list[Dim]]]:
+    """(first column, live lanes of each vector) of a panel, in a branch for whole ones and one for the last."""
+    whole, rest = columns // width, columns % width
+    if whole != 0:
+        with k.when(k.value(panel) < whole if rest != 0 else k.value(True)):
+            yield k.index(panel, 0, whole - 1) * width, [lanes] * (width // lanes)
+    if rest != 0:
+        with k.when(k.value(panel) >= whole):
+            counts = [sym.minimum(sym.maximum(rest - start, 0), lanes) for start in range(0, width, lanes)]
+            yield whole * width, [count for count in counts if count != 0]

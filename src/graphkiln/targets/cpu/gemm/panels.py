@@ -1,0 +1,126 @@
+"""The right operand of a GEMM, packed into panels that are as wide as a register tile."""
+
+from dataclasses import dataclass
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F32, I64, Array
+from graphkiln.fusion import Nest
+from graphkiln.graph import Parameter, Type, Value
+from graphkiln.kernel import Reg
+from graphkiln.lowering.weights import blank, drop_pages
+from graphkiln.plan import Kernel
+from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
+from graphkiln.targets.cpu.gemm.microkernel import panel_vectors
+from graphkiln.targets.cpu.gemm.products import FLOATS, Product
+from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame, block, vectors
+from graphkiln.targets.cpu.target import Target
+
+# How much of the depth one item packs, where the rows are read and where the columns are.
+_ROWS, _RUN = 16, 512
+
+
+def panel_width(columns: Dim, target: Target, product: Product) -> int:
+    return (target.choice.vectors or panel_vectors(max(sym.nominal(columns), 1), target, product)) * target.lanes
+
+
+def pack_panels(b: Value, target: Target, depth_rank: int = 1, product: Product = FLOATS) -> Value:
+    """[*batch, *depth, columns] as [*batch, panels, steps, width], in memory. Constants are packed at compile time.
+
+    The elements of a column that one step takes lie together, and count toward the width.
+    """
+    batch, depth, columns = b.shape[: -1 - depth_rank], sym.product(b.shape[-1 - depth_rank : -1]), b.shape[-1]
+    width = panel_width(columns, target, product)
+    panels, (source, view) = sym.ceildiv(columns, width), ops.as_view(b)
+    plain = not isinstance(source.op, ops.View) and (
+        not isinstance(source.op, Parameter) or source.op.layout == "contiguous"
+    )
+    if plain and view.strides and product == FLOATS and not isinstance(source.op, ops.Constant):
+        return ops.apply(Pack(width, depth_rank), b)
+    b = ops.reshape(b, (*batch, depth, columns))
+    pack = product.pack
+    shape = (*batch, panels, depth // pack, width, pack)
+    repeats = not sym.nonnegative(ops.source_of(b).size - b.size)
+    if not repeats and (known := ops.array_of(b)) is not None:
+        packed = ops.constant(_pack_now(known, tuple(map(sym.nominal, shape))))
+    else:
+        padded = ops.pad(b, [*[(0, 0)] * (b.rank - 1), (0, panels * width - columns)]) if columns % width != 0 else b
+        packed = ops.copy(ops.reindex(padded, shape, lambda *i: (*i[:-4], i[-3] * pack + i[-1], i[-4] * width + i[-2])))
+    return ops.reshape(packed, (*shape[:-2], width * pack))
+
+
+def _pack_now(b: Array, shape: tuple[int, ...]) -> Array:
+    """In one copy, since weights may fill most of the memory that there is."""
+    *batch, panels, steps, width, pack = shape
+    packed = blank(shape, b.dtype)
+    for panel in range(panels):
+        part = b[..., panel * width : (panel + 1) * width]
+        packed[..., panel, :, : part.shape[-1], :] = part.reshape(*batch, steps, pack, part.shape[-1]).swapaxes(-1, -2)
+    drop_pages(b)
+    return packed
+
+
+@dataclass(frozen=True)
+class Pack(Tuned):
+    """Packs a strided view at run time, reading it in the order in which it lies."""
+
+    width: int
+    depth_rank: int
+
+    @property
+    def label(self) -> str:
+        return "pack"
+
+    def infer(self, *inputs: Value) -> Type:
+        shape, first = inputs[0].shape, -1 - self.depth_rank
+        return Type(F32, (*shape[:first], sym.ceildiv(shape[-1], self.width), sym.product(shape[first:-1]), self.width))
+
+    def flops(self, views: tuple[ops.View, ...]) -> Dim:
+        return 0
+
+    def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
+        shell = KernelFrame(self.label, epilogue.operands, context)
+        (b,) = views
+        lanes = context.target.lanes
+        width = self.width
+        assert b.strides is not None
+        k, finish, first = shell.k, Epilogue(shell, epilogue), -1 - self.depth_rank
+        batch, sizes, columns, strides = b.shape[:first], b.shape[first:-1], b.shape[-1], b.strides[1]
+        depth, panels, across = sym.product(sizes), sym.ceildiv(columns, width), strides[-1]
+        # The axes of the depth from the slowest in memory to the fastest.
+        order = sorted(range(len(sizes)), key=lambda axis: -abs(sym.nominal(strides[first + axis])))
+
+        def position(step: Dim) -> list[Dim]:
+            found = dict(zip(order, sym.unflatten(step, [sizes[axis] for axis in order])))
+            return [found[axis] for axis in range(len(sizes))]
+
+        def store(index: list[Dim], panel: Dim, at: list[Dim], column: int, vector: Reg) -> None:
+            finish(sym.flatten([*index, panel, *at], [*batch, panels, *sizes]), column, vector, lanes)
+
+        step = sym.axis("#step", depth).expr
+        start = b.at([0] * len(b.shape))
+        if across != 1 and b.at([*[0] * len(batch), *position(step), 0]) == start + step:
+            for *index, panel, part in shell.items([*batch, panels, sym.ceildiv(depth, _RUN)], _RUN * width):
+                top, count = block(k, part, _RUN, depth)
+                for column in range(0, width, lanes):
+                    # Columns past the end repeat the last one. Their products are never stored.
+                    chosen = (sym.minimum(panel * width + column + lane, columns - 1) for lane in range(lanes))
+                    lines = [shell.operands[0] + (b.at([*index, *[0] * len(sizes), at]) + top) for at in chosen]
+                    for at, _, live in vectors(k, count, depth, [lanes]):
+                        for lane, row in enumerate(k.transpose([line.load(at, lanes, live) for line in lines])):
+                            with k.when(k.value(live) > lane):
+                                store(index, panel, position(k.index(top + at + lane, 0, depth - 1)), column, row)
+            return shell.finish("transposed in registers")
+        for *index, part in shell.items([*batch, sym.ceildiv(depth, _ROWS)], _ROWS * columns):
+            top, count = block(k, part, _ROWS, depth)
+            for left, breadth in k.tiles(columns, width):
+                for number in k.range(count):
+                    place = position(k.index(top + number, 0, depth - 1))
+                    line = shell.operands[0] + b.at([*index, *place, left])
+                    for column in range(0, width, lanes):
+                        live = sym.minimum(sym.maximum(breadth - column, 0), lanes)
+                        picks = column if across == 1 else (k.iota(lanes, I64) + column) * across
+                        row = k.constant(0.0, F32, lanes) if live == 0 else line.load(picks, lanes, live)
+                        store(index, left // width, place, column, row)
+        return shell.finish("rows copied" if across == 1 else "rows gathered")

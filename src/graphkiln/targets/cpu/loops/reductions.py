@@ -1,0 +1,252 @@
+"""Kernels for nests with reductions: one pass over the reduced axes for each layer of them.
+
+Vectors run along the last axis. If that is reduced, a work item is one row, which stays in the cache from pass to
+pass. If it is kept, an item is a block of columns, with their totals in a tile.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F32, F64, DType
+from graphkiln.fusion.nest import Nest, Store, Term
+from graphkiln.kernel import Pointer, Reg, select
+from graphkiln.plan import Kernel
+from graphkiln.symbolic import Dim, Symbol
+from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame, block, vectors
+from graphkiln.targets.cpu.loops import staging
+from graphkiln.targets.cpu.loops.functions import compute, without_overflow
+from graphkiln.targets.cpu.loops.terms import Point, along
+from graphkiln.targets.cpu.target import Target
+
+# Rows that are added as a tree before they join a column's total.
+_ROWS_AT_ONCE = 8
+_NARROWEST_STRIP = 64
+# Up to this many instructions, a term costs less to compute again in a later pass than to keep.
+_CHEAP = 2
+
+
+@dataclass(frozen=True)
+class _Pass:
+    reductions: tuple[int, ...]
+    stores: tuple[Store, ...]
+
+    def roots(self, nest: Nest) -> list[int]:
+        return [*(nest.terms[n].args[0] for n in self.reductions), *(store.term for store in self.stores)]
+
+
+def _passes(nest: Nest) -> tuple[list[_Pass], list[Store]]:
+    """The passes in order, each doing all that the earlier ones allow, and the stores that come after them."""
+    depth: list[int] = []
+    for term in nest.terms:
+        depth.append(max((depth[arg] for arg in term.args), default=0) + (term.kind == "reduce"))
+    inside = [store for store in nest.stores if sym.symbols(store.offset) & nest.reduced]
+    passes = [
+        _Pass(
+            tuple(n for n, term in enumerate(nest.terms) if term.kind == "reduce" and depth[n] == level + 1),
+            tuple(store for store in inside if depth[store.term] == level),
+        )
+        for level in range(max(depth) + 1)
+    ]
+    return [p for p in passes if p.reductions or p.stores], [store for store in nest.stores if store not in inside]
+
+
+def last_pass_stores(nest: Nest) -> tuple[Store, ...]:
+    """The stores after which nothing at their offsets is read again."""
+    passes, after = _passes(nest)
+    return (*passes[-1].stores, *after)
+
+
+def _total_type(term: Term) -> DType:
+    """Sums are float64 beyond the first few additions, so that their error does not grow with their length."""
+    if not term.dtype.is_float:
+        return term.dtype
+    return F64 if term.detail in ("add", "mul") or term.dtype is F64 else F32
+
+
+def _addend(term: Term, value: Reg) -> Reg:
+    """An operand in the type in which a few of them are combined."""
+    if term.detail == "mul":
+        return value.to(_total_type(term))
+    return value.to(F32) if term.dtype.is_float and term.dtype.bits < 32 else value
+
+
+def _combine(nest: Nest, term: Term, addends: Sequence[Reg], lanes: int) -> Reg:
+    """A few addends, combined as a tree into one of at most `lanes` lanes, in the type of the total."""
+
+    def tree(parts: Sequence[Reg]) -> Reg:
+        while len(parts) > 1:
+            parts = [compute(term.detail, a, b) for a, b in zip(parts[::2], parts[1::2])]
+        return parts[0].k.fold(partial(compute, term.detail), parts[0], lanes)
+
+    adds = term.detail == "add" and addends[0].dtype is F32 and len(addends) * addends[0].lanes > lanes
+    if adds and not nest.is_nonnegative(term.args[0]):
+        return without_overflow(tree, addends, F64)
+    return tree(addends).to(_total_type(term))
+
+
+def _reduced_loops(point: Point, axes: Sequence[Symbol]) -> Iterator[Point]:
+    if not axes:
+        yield point
+        return
+    for index in point.k.range(_extent(point, axes[0])):
+        yield from _reduced_loops(point.moved({axes[0]: index}), axes[1:])
+
+
+def _extent(point: Point, axis: Symbol) -> Dim:
+    """The last piece of a split reduction is shorter than the others."""
+    return sym.substitute(sym.extent(axis), point.at)
+
+
+def column_block(nest: Nest, target: Target) -> int:
+    """How many columns an item takes: whole rows of memory if it can, with totals that fit half of L1."""
+    reductions = sum(term.kind == "reduce" for term in nest.terms)
+    columns = target.l1_bytes // (16 * max(reductions, 1))
+    if len(_passes(nest)[0]) > 1:
+        height = sym.nominal(sym.product(map(sym.extent, nest.reduced)))
+        # Narrower strips than this waste more on each trip through memory than staying in the cache saves.
+        columns = min(columns, max(target.l2_bytes // (16 * max(height, 1)), _NARROWEST_STRIP))
+    return (
+        max(min(columns, sym.nominal(sym.extent(nest.axes[-1])) + target.lanes - 1) // target.lanes, 1) * target.lanes
+    )
+
+
+def reduce_kernel(nest: Nest, context: Context) -> Kernel:
+    return (_row_kernel if nest.axes[-1] in nest.reduced else _column_kernel)(nest, context)
+
+
+def _row_kernel(nest: Nest, context: Context) -> Kernel:
+    shell = KernelFrame("reduce_rows", nest.operands, context)
+    (passes, after), reduced = _passes(nest), [axis for axis in nest.axes if axis in nest.reduced]
+    sizes = [sym.extent(axis) for axis in reduced]
+    kept_in = _kept_between(nest, passes)
+    slot = sym.flatten([axis.expr for axis in reduced], sizes)
+    # A size that depends on the item, in a split reduction, is at its largest in the first.
+    length = sym.substitute(sym.product(sizes), dict.fromkeys(nest.kept, 0))
+    tiles = {term: (shell.tile(nest.terms[term].dtype, length), slot) for term in kept_in}
+    stages = staging.plan_stages(shell, nest, {reduced[-1]: length})
+    for index in shell.items([sym.extent(axis) for axis in nest.kept], length * nest.cost(range(len(nest.terms)))):
+        point = Point(shell.k, nest, shell.operands, dict(zip(nest.kept, index)))
+        point = staging.stage(point, stages, {reduced[-1]: (0, _extent(point, reduced[-1]))}, context.target.lanes)
+        for number, one in enumerate(passes):
+            filled = {term: tiles[term] for term in kept_in if kept_in[term] == number}
+            _row_pass(point, one, filled, context.target.lanes)
+            point = point.with_tiles(filled)
+        point.write(after)
+    return shell.finish(_describe("rows", nest, passes) + ", kept in a local tile" * bool(tiles))
+
+
+def _describe(what: str, nest: Nest, passes: list[_Pass]) -> str:
+    staged = f", {staging.STRATEGY}" * bool(staging.mapped_loads(nest))
+    return f"{what} in {len(passes)} pass{'es' * (len(passes) > 1)}{staged}"
+
+
+def _kept_between(nest: Nest, passes: list[_Pass]) -> dict[int, int]:
+    """The terms that a later pass takes from a tile, each with the pass that puts it there."""
+    kept: dict[int, int] = {}
+    first_in: dict[int, int] = {}
+
+    def opens(term: int) -> bool:
+        return bool(nest.depends[term] & nest.reduced) and term not in kept and nest.terms[term].kind != "choose"
+
+    for number, one in enumerate(passes):
+        for term in nest.reach(one.roots(nest), lambda term: opens(term) and term not in first_in):
+            if term in first_in and opens(term) and nest.terms[term].kind != "pick":
+                again = (t for t in nest.reach([term], opens) if nest.depends[t] & nest.reduced)
+                # One that is the same along the last axis is hoisted out of that loop, where it has no slot.
+                if nest.cost(again) > _CHEAP and nest.axes[-1] in nest.depends[term]:
+                    kept[term] = first_in[term]
+        for term in nest.reach(one.roots(nest), opens):
+            first_in.setdefault(term, number)
+    return kept
+
+
+def _row_pass(point: Point, one: _Pass, filled: dict[int, tuple[Pointer, Dim]], lanes: int) -> None:
+    k, nest = point.k, point.nest
+    *outer, last = (axis for axis in nest.axes if axis in nest.reduced)
+    terms = {number: nest.terms[number] for number in one.reductions}
+    totals = {n: k.variable(ops.identity(t.detail, t.dtype), _total_type(t), lanes) for n, t in terms.items()}
+    point.hoist(one.roots(nest), nest.reduced)
+    for line in _reduced_loops(point, outer):
+        line.hoist(one.roots(nest), [last])
+        size = _extent(line, last)
+        for start, width, count in vectors(k, size, size, [4 * lanes, lanes]):
+            here = line.moved({last: start}, along(last, width, count))
+            for number, term in terms.items():
+                part = _addend(term, k.value(here.value(term.args[0]), lanes=width))
+                if count != width:
+                    part = select(k.first_lanes(count, width), part, ops.identity(term.detail, term.dtype))
+                totals[number].value = compute(term.detail, totals[number].value, _combine(nest, term, [part], lanes))
+            for number, place in filled.items():
+                here.store(*place, here.value(number))
+            here.write(one.stores)
+    for number, term in terms.items():
+        point.known[number] = k.fold(partial(compute, term.detail), totals[number].value).to(term.dtype)
+
+
+def _column_kernel(nest: Nest, context: Context) -> Kernel:
+    shell, lanes = KernelFrame("reduce_columns", nest.operands, context), context.target.lanes
+    k, (passes, after), (*outer, column) = shell.k, _passes(nest), nest.kept
+    size, width = sym.extent(column), column_block(nest, context.target)
+    terms = {n: term for n, term in enumerate(nest.terms) if term.kind == "reduce"}
+    totals = {n: shell.tile(_total_type(term), width) for n, term in terms.items()}
+    results = {n: shell.tile(term.dtype, width) for n, term in terms.items()}
+    height = sym.substitute(sym.product(map(sym.extent, nest.reduced)), dict.fromkeys(outer, 0))
+    work = height * sym.minimum(size, width) * nest.cost(range(len(nest.terms)))
+    stages = staging.plan_stages(shell, nest, {column: width})
+    by_row = [one for one in stages if nest.depends[one.term] & nest.reduced]
+    for *index, number in shell.items([*map(sym.extent, outer), sym.ceildiv(size, width)], work):
+        first, count = block(k, number, width, size)
+        point, slot = Point(k, nest, shell.operands, dict(zip(outer, index))), column.expr - first
+        restage = partial(staging.stage, block={column: (first, count)}, lanes=lanes)
+        point = restage(point, [one for one in stages if one not in by_row])
+
+        def sweep(point: Point, first: Dim = first, count: Dim = count) -> Iterator[Point]:
+            for start, width, live in vectors(k, count, size, [lanes]):
+                yield point.moved({column: first + start}, along(column, width, live))
+
+        for one in passes:
+            for here in sweep(point):
+                for n in one.reductions:
+                    here.store(
+                        totals[n], slot, k.constant(ops.identity(terms[n].detail, terms[n].dtype), totals[n].dtype)
+                    )
+            for rows in _row_groups(point, one):
+                rows = [restage(row, by_row) for row in rows]
+                for row in rows:
+                    row.hoist(one.roots(nest), [column])
+                for here in sweep(rows[0]):
+                    _add_rows([row.moved({column: here.at[column]}, here.lanes) for row in rows], one, totals, slot)
+            for here in sweep(point):
+                for n in one.reductions:
+                    here.store(results[n], slot, here.load(totals[n], slot).to(terms[n].dtype))
+            point = point.with_tiles({n: (results[n], slot) for n in one.reductions})
+        for here in sweep(point):
+            here.write(after)
+    return shell.finish(_describe(f"blocks of {width} columns", nest, passes))
+
+
+def _row_groups(point: Point, one: _Pass) -> Iterator[list[Point]]:
+    """Loop over the reduced axes, a few rows at a time where there are totals to add to."""
+    nest = point.nest
+    *outer, last = (axis for axis in nest.axes if axis in nest.reduced)
+    light = nest.cost(nest.reach(one.roots(nest))) <= 32 and not staging.mapped_loads(nest)
+    many = _ROWS_AT_ONCE if one.reductions and light else 1
+    for line in _reduced_loops(point, outer):
+        size = _extent(line, last)
+        for first, group, trips in ((0, many, size // many), (size // many * many, 1, size % many)):
+            for trip in point.k.range(trips):
+                yield [line.moved({last: first + trip * group + n}) for n in range(group)]
+
+
+def _add_rows(rows: list[Point], one: _Pass, totals: dict[int, Pointer], slot: Dim) -> None:
+    for number in one.reductions:
+        term = rows[0].nest.terms[number]
+        parts = [_addend(term, row.value(term.args[0])) for row in rows]
+        part = _combine(rows[0].nest, term, parts, max(x.lanes for x in parts))
+        total = compute(term.detail, rows[0].load(totals[number], slot), part)
+        rows[0].store(totals[number], slot, total)
+    for row in rows:
+        row.write(one.stores)
