@@ -10,13 +10,14 @@ import operator
 import pickle
 import random
 import sys
+from argparse import Namespace
 from array import array as typed_array
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -50,12 +51,14 @@ _SMALL_BYTES = 1 << 14
 class Captures:
     """Made before the trace, so that a function which changes its own state is traced at every call."""
 
-    def __init__(self, *roots: object) -> None:
+    def __init__(self, function: object, *static: object) -> None:
         self.arrays: list[Array] = []
+        self._own = _package(getattr(getattr(function, "func", function), "__module__", None))
         self._bindings: list[tuple[Callable[[], object], object]] = []
         self._tests: list[Callable[[], bool]] = []
         self._generators: list[Callable[[], object]] = [random.getstate, np.random.get_state]
-        self._names, self._seen, self._waiting = {"__wrapped__"}, dict[int, object](), list(roots)
+        self._names, self._seen, self._waiting = {"__wrapped__"}, dict[int, object](), [function, *static]
+        self._classes: set[type] = set()
         self._holders: list[tuple[object, set[str]]] = []
         while self._waiting:
             while self._waiting:
@@ -80,11 +83,15 @@ class Captures:
                 return True
         return not all(map(operator.call, self._tests))
 
+    def _is_library(self, module: object) -> bool:
+        """A library's globals are its own business, unless the function is a part of it."""
+        return (package := _package(module)) in _LIBRARIES or (package != self._own and _is_installed(package))
+
     def _random_state(self) -> bytes:
         return pickle.dumps([get() for get in self._generators])
 
     def _bind(self, get: Callable[[], object]) -> None:
-        if not (isinstance(value := get(), ModuleType) and _is_library(value.__name__)):
+        if not (isinstance(value := get(), ModuleType) and self._is_library(value.__name__)):
             self._bindings.append((get, value))
             self._waiting.append(value)
 
@@ -103,7 +110,7 @@ class Captures:
         elif type(x) in _WRAPPED:
             self._waiting += [getattr(x, name) for name in _WRAPPED[type(x)]]
         elif isinstance(x, ModuleType):
-            self._holders += [] if _is_library(x.__name__) else [(x, set())]
+            self._holders += [] if self._is_library(x.__name__) else [(x, set())]
         elif isinstance(x, type):
             self._watch_class(x, ())
         elif isinstance(x, random.Random | np.random.RandomState | np.random.Generator):
@@ -153,7 +160,7 @@ class Captures:
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             if name in variables:
                 self._bind(partial(_contents, cell))
-        if _is_library(scope.get("__name__")):
+        if self._is_library(scope.get("__name__")):
             return
         self._names |= attributes | (variables & _REFLECTION)
         self._waiting += [function.__defaults__, function.__kwdefaults__]
@@ -162,13 +169,14 @@ class Captures:
             if name in scope:
                 self._bind(partial(scope.get, name, _MISSING))
         # What it imports itself.
-        self._waiting += [sys.modules[name] for name in attributes | variables if name in sys.modules]
+        self._waiting += [sys.modules[name] for name in code.co_names if name in variables and name in sys.modules]
 
     def _watch_class(self, kind: type, skipped: Iterable[str]) -> None:
-        for base in (base for base in kind.__mro__ if not _is_library(base.__module__)):
+        for base in (base for base in kind.__mro__ if not self._is_library(base.__module__)):
             special = (x for name, x in vars(base).items() if name.startswith("__") and name not in skipped)
             self._waiting += [x for x in special if isinstance(x, FunctionType)]
-            if not any(holder is base for holder, _ in self._holders):
+            if base not in self._classes:
+                self._classes.add(base)
                 self._holders.append((base, set()))
 
     def _watch_attributes(self, holder: object, done: set[str]) -> None:
@@ -176,7 +184,8 @@ class Captures:
         kind, is_instance = type(holder), not isinstance(holder, type | ModuleType | FunctionType)
         own: Mapping[str, Any] = getattr(holder, "__dict__", {})
         is_dynamic = hasattr(kind, "__getattr__") or not self._names.isdisjoint(_REFLECTION)
-        if is_instance and is_dynamic and not kind.__module__.startswith(("graphkiln", "logging")):
+        is_record = isinstance(holder, SimpleNamespace | Namespace) or not self._is_library(kind.__module__)
+        if is_instance and is_dynamic and is_record:
             self._waiting += [own] if own and id(own) not in self._seen else []
         for name in sorted(self._names - done):
             done.add(name)
@@ -187,8 +196,13 @@ class Captures:
                 self._bind(partial(own.get, name, _MISSING))
 
 
-def _is_library(module: object) -> bool:
-    return isinstance(module, str) and module.partition(".")[0] in _LIBRARIES
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _is_installed(package: str) -> bool:
+    path = getattr(sys.modules.get(package), "__file__", None) or ""
+    return package != "__main__" and not {"site-packages", "dist-packages"}.isdisjoint(path.split("/"))
 
 
 def _same(a: object, b: object) -> bool:
