@@ -34,7 +34,7 @@ def test_casts():
 
 def test_ldexp_and_signs():
     def function(x, exponents):
-        scaled = [torch.ldexp(y[:, None], exponents) for y in (x, x.double(), x.half())]
+        scaled = [torch.ldexp(y[:, None].expand(-1, len(exponents)), exponents) for y in (x, x.double(), x.half())]
         return [*scaled, x.signbit(), torch.ones_like(x).copysign(x), torch.lgamma(x.double() * 0 - 1e308)]
 
     agree(function, X, torch.tensor([0, 1, -3, 128, 130, -130, -150, 277, -277, 1030, -1080, 2200, -(2**31)]))

@@ -117,6 +117,22 @@ def test_sizes_for_which_python_would_go_another_way_are_refused():
         model.run([np.ones(1, np.float32)])
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_conditions_on_floats_numbers_and_containers_are_checked(strict):
+    class Picky(nn.Module):
+        def forward(self, x, more, n):
+            a, b = x.shape[0], more[3].shape[0]
+            return x + n if n % 2 == 0 and a / b > 1.1 and abs(a - b) < 5 else x - n
+
+    shapes = {0: Dim.AUTO}, {3: {0: Dim.AUTO}}, Dim.AUTO
+    example = torch.ones(6), {3: torch.ones(5)}, 4
+    model = gk.compile(torch.export.export(Picky(), example, dynamic_shapes=shapes, strict=strict))
+    assert model.run([torch.ones(4), torch.ones(2), 8])["output0"].tolist() == [9] * 4
+    for a, b, n in [(6, 5, 3), (6, 6, 4), (12, 5, 4)]:
+        with pytest.raises(gk.KilnError, match="exported for other sizes"):
+            model.run([torch.ones(a), torch.ones(b), n])
+
+
 def small(x):
     whole = x * 1
     whole.t().contiguous().add_(1)  # a copy, unless one size is 1

@@ -72,7 +72,7 @@ def bind_program(
                 _limit(value, span, name, scope)
         label_new_nodes([x for x in (value, *scope.measures) if isinstance(x, Value)], name)
         values.append(value)
-    demand_guards(program._guards_code, sizes, roots, scope)
+    demand_guards(program, list(examples.values()), values, roots, scope)
     label_new_nodes(scope.measures, "guards")
     return Bound(tuple(x for x in inputs.values() if isinstance(x.op, Parameter)), values, roots)
 

@@ -133,10 +133,12 @@ for _name, _forms in _ARITHMETIC.items():
     aten_op(_name)(_arithmetic(*_forms))
 
 
-def on_sizes(name: str, *operands: Dim) -> Dim | Condition | None:
-    """One of those operators on sizes, if the result can be told without data."""
-    form = _ARITHMETIC[name][2]
-    return form(*operands) if form else None
+def on_numbers(name: str, *operands: Scalar) -> Any:
+    """One of those operators, outside any node. What is no size or condition on sizes comes as a tensor."""
+    _, tensors, sizes = _ARITHMETIC[name]
+    if sizes and all(isinstance(x, int | sym.Expr) for x in operands) and (found := sizes(*operands)) is not None:
+        return found
+    return tensors(*(ops.cast(as_tensor(x), F64) for x in operands))
 
 
 @aten_op("torch.sym_sum")
