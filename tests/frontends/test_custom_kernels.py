@@ -169,3 +169,27 @@ def test_bad_calls():
         call(print, X, outputs=(X.dtype, X.shape))
     with pytest.raises(gk.ModelError, match="possible shape"):
         call(print, X, outputs=[(X.dtype, -1)])
+
+
+def test_a_kernel_keeps_the_variables_of_its_trip_of_a_loop():
+    def f(x):
+        for factor in (2, 5):
+
+            def scale(k, a, y):
+                y[()] = a[()] * factor  # noqa: B023
+
+            x = gk.call_kernel(scale, [x], [(x.dtype, ())])
+        return x
+
+    assert gk.jit(f)(np.float32(3)) == 30
+
+
+def test_a_variable_cannot_go_from_item_to_item():
+    def running_total(k, x, y):
+        total = k.variable(0, x.dtype)
+        for i in k.items(x.size):
+            total.value += x[i]
+            y[i] = total.value
+
+    with pytest.raises(gk.ModelError, match="from item to item"):
+        gk.jit(lambda x: gk.call_kernel(running_total, [x], [(x.dtype, x.shape)]))(np.ones(4))

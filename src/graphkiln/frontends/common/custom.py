@@ -3,6 +3,8 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import update_wrapper
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -143,8 +145,24 @@ def call_kernel(
         types = []
     if not types:
         raise ModelError(f"call_kernel takes a list of (dtype, shape) as its outputs, not {outputs!r}")
-    results = record(traced[0]._slot.tape, "kernel", _apply_kernel, (emit, inputs, types, reference, checked), {})
+    arguments = _bound_now(emit), inputs, types, _bound_now(reference), checked
+    results = record(traced[0]._slot.tape, "kernel", _apply_kernel, arguments, {})
     return results[0] if len(types) == 1 else results
+
+
+def _bound_now(function: Any, depth: int = 8) -> Any:
+    """A copy that keeps the present values of its variables. It is called later, when a loop has moved them on."""
+    if not isinstance(function, FunctionType) or not depth:
+        return function
+    cells = []
+    for cell in function.__closure__ or ():
+        try:
+            cells.append(CellType(_bound_now(cell.cell_contents, depth - 1)))
+        except ValueError:  # not assigned yet
+            cells.append(cell)
+    copy = FunctionType(function.__code__, dict(function.__globals__), None, function.__defaults__, tuple(cells))
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return update_wrapper(copy, function)
 
 
 def _apply_kernel(emit: Any, inputs: Like, types: Any, reference: Any, checked: bool) -> tuple[Value, ...]:

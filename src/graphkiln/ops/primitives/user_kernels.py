@@ -95,7 +95,7 @@ class Kernel:
 
     def __init__(self, workshop: Workshop, checked: bool) -> None:
         self._workshop, self._k, self._checked, self._blocks = workshop, workshop.k, checked, Blocks(workshop)
-        self._loops, self._shared, self._written = 0, False, False
+        self._loops, self._shared, self._written, self._in_items = 0, False, False, False
 
     @property
     def lanes(self) -> int:
@@ -110,7 +110,9 @@ class Kernel:
         for index in self._workshop.items(sizes_from(counts), *sizes_from([work])):
             with self._block():
                 numbers = tuple(self._blocks.wrap(self._k.value(i)) for i in index)
+                self._in_items = True
                 yield numbers[0] if len(numbers) == 1 else numbers
+                self._in_items = False
 
     def range(self, start: Any, stop: Any = None, step: int = 1) -> Iterator[Number]:
         if not isinstance(step, int) or not step:
@@ -146,7 +148,7 @@ class Kernel:
 
     def variable(self, first: Any, dtype: Any = None, *, vector: bool = False) -> Variable:
         register = self._blocks.register(first, None if dtype is None else plain_type(dtype))
-        return Variable(self._blocks, self._k.value(register, lanes=self.lanes if vector else 1))
+        return Variable(self, self._k.value(register, lanes=self.lanes if vector else 1))
 
     def scratch(self, dtype: Any, shape: Any) -> Buffer:
         if self._shared or len(self._blocks.open) > 1:
@@ -170,12 +172,19 @@ class Kernel:
 class Variable:
     """Carries a value round a loop, or out of a branch."""
 
-    def __init__(self, blocks: Blocks, first: Reg) -> None:
+    def __init__(self, kernel: Kernel, first: Reg) -> None:
+        blocks = kernel._blocks
         self._blocks, self._block, self._first, self._cell = blocks, blocks.open[-1], first, first.k.variable(first)
+        # For a variable from outside k.items: whether an item has set it, and whether it has read it before that.
+        self._kernel, self._is_set, self._is_inherited = kernel, False, False
+
+    def _in_item(self) -> bool:
+        return self._block is self._blocks.open[0] and self._kernel._in_items
 
     @property
     def value(self) -> Number:
         self._blocks.check(self._block)
+        self._is_inherited |= self._in_item() and not self._is_set
         return self._blocks.wrap(self._cell.value)
 
     @value.setter
@@ -185,7 +194,9 @@ class Variable:
             raise ModelError(f"a variable of {self._first.dtype} cannot take a float. Give k.variable a dtype.")
         if (register := self._blocks.register(new, self._first.dtype)).lanes > self._first.lanes:
             raise ModelError("a scalar variable cannot take a vector. Make it with vector=True.")
-        self._cell.value = register
+        if self._is_inherited and self._in_item():
+            raise ModelError("threads share out k.items, so no variable can go from item to item. Make it inside.")
+        self._cell.value, self._is_set = register, self._is_set or self._in_item()
 
 
 class Buffer:
