@@ -115,8 +115,8 @@ def _input_at(source: ast.expr, program: ExportedProgram, count: int) -> int:
                 name not in named
             ):
                 # One of *args, which the signature numbers, or of **kwargs.
-                if f"{name}_{key!s}" in named:
-                    return named[f"{name}_{key!s}"]
+                if f"{name!s}_{key!s}" in named:
+                    return named[f"{name!s}_{key!s}"]
                 return kwargs[key] if isinstance(key, str) else rest[str(name)][key]
             case ast.Subscript(ast.Name("L"), ast.Constant(name)):
                 return named[name]
