@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch")
 
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 
-from graphkiln.frontends.torch.interpreter import decompositions  # noqa: E402
+from graphkiln.frontends.torch.decompositions import decompositions  # noqa: E402
 from graphkiln.frontends.torch.operators.complex_numbers import find_complex_adapter  # noqa: E402
 from graphkiln.frontends.torch.registry import find_adapter  # noqa: E402
 from graphkiln.frontends.torch.tensors import to_array, to_tensor  # noqa: E402
