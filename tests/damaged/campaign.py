@@ -24,7 +24,7 @@ from damaged.formats import FORMATS
 
 import graphkiln as gk
 from graphkiln.base.errors import UnforeseenError
-from graphkiln.kernel.values import OUT_OF_BOUNDS
+from graphkiln.kernel.builder import OUT_OF_BOUNDS
 
 _SPARE_BYTES = 3 << 29
 _CPU_SECONDS, _WALL_SECONDS = 30, 300

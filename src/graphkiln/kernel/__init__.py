@@ -1,8 +1,7 @@
 """The kernel language: typed Python functions that build a small structured IR."""
 
-from graphkiln.kernel.builder import Builder
-from graphkiln.kernel.ir import ADDRESS, Function
-from graphkiln.kernel.values import (
+from graphkiln.kernel.builder import (
+    Builder,
     Index,
     Operand,
     Pointer,
@@ -18,6 +17,7 @@ from graphkiln.kernel.values import (
     select,
     sqrt,
 )
+from graphkiln.kernel.ir import ADDRESS, Function
 
 __all__ = [
     "ADDRESS",

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from graphkiln.base import dtypes
 from graphkiln.base.dtypes import F32, F64, I32, DType
-from graphkiln.kernel.values import Reg, minimum, round_to_odd, select
+from graphkiln.kernel.builder import Reg, minimum, round_to_odd, select
 
 _FRACTION_BITS, _BIAS = 23, 127
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from graphkiln.base.dtypes import F32, I16, I32, U8
 from graphkiln.kernel import ir
-from graphkiln.kernel.values import Reg, fma
+from graphkiln.kernel.builder import Reg, fma
 
 # "fused" is one instruction of VNNI or AVX-512 BF16. "paired" multiplies and then adds, and for bytes saturates each
 # pair of products to 16 bits, which the caller must rule out. "plain" needs no special instruction.

@@ -13,7 +13,7 @@ from graphkiln.fusion import Group, fuse
 from graphkiln.fusion.access import operand_of
 from graphkiln.fusion.concat import Join, copying, find_joins, redirect
 from graphkiln.graph import Graph, Node, Parameter, Value
-from graphkiln.kernel.values import OUT_OF_BOUNDS
+from graphkiln.kernel.builder import OUT_OF_BOUNDS
 from graphkiln.lowering.launches import clear_launch, group_launches, plain_launch
 from graphkiln.lowering.phases import Phases, measured_symbols
 from graphkiln.lowering.weights import Weights

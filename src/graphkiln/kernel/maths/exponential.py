@@ -7,6 +7,7 @@ quadratic in r*r does the work of a polynomial of degree six.
 import math
 
 from graphkiln.base.dtypes import F32, F64
+from graphkiln.kernel.builder import Reg, copysign, fma, maximum, minimum, select
 from graphkiln.kernel.maths.coefficients import COTH, EXP, EXP_TAIL
 from graphkiln.kernel.maths.floats import (
     FORMATS,
@@ -18,7 +19,6 @@ from graphkiln.kernel.maths.floats import (
     round_product,
     split_sign,
 )
-from graphkiln.kernel.values import Reg, copysign, fma, maximum, minimum, select
 
 _LOG2_E = 1 / math.log(2)
 # From here on, exp(-x) is lost beside 1 in either type.

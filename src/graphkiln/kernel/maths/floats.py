@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from graphkiln.base.dtypes import F32, F64, I32, I64, DType
-from graphkiln.kernel.values import Operand, Reg, fma, maximum, minimum
+from graphkiln.kernel.builder import Operand, Reg, fma, maximum, minimum
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ float32 functions square a polynomial three times, and need neither an exponenti
 import math
 
 from graphkiln.base.dtypes import F32, F64
+from graphkiln.kernel.builder import Reg, fma, maximum, minimum, select
 from graphkiln.kernel.maths.coefficients import ERF_NEAR_ZERO, ERFC_ROOT, NORMAL_TAIL_ROOT, SCALED_ERFC
 from graphkiln.kernel.maths.exponential import exp_of_sum
 from graphkiln.kernel.maths.floats import bits_of, exact_product, join_sign, polynomial, split_sign
-from graphkiln.kernel.values import Reg, fma, maximum, minimum, select
 
 
 def erf(x: Reg) -> Reg:

@@ -3,10 +3,10 @@
 import math
 
 from graphkiln.base.dtypes import F32, F64, I32
+from graphkiln.kernel.builder import Reg, copysign, floor, fma, select
 from graphkiln.kernel.maths.coefficients import ATANH, ATANH_TAIL
 from graphkiln.kernel.maths.exponential import exp, exp_of_sum
 from graphkiln.kernel.maths.floats import FORMATS, bits_of, exact_product, exact_sum, polynomial
-from graphkiln.kernel.values import Reg, copysign, floor, fma, select
 
 # 2/3 less the float64 nearest to it.
 _TWO_THIRDS_LOW = 2.0**-53 / 3

@@ -3,9 +3,9 @@
 import math
 
 from graphkiln.base.dtypes import F64
+from graphkiln.kernel.builder import Reg, copysign, floor, fma, maximum, rint, select
 from graphkiln.kernel.maths.coefficients import ATAN, COS, SIN
 from graphkiln.kernel.maths.floats import FORMATS, bits_of, join_sign, polynomial, round_product, split_sign
-from graphkiln.kernel.values import Reg, copysign, floor, fma, maximum, rint, select
 
 # pi/2 as a sum of float64s.
 _HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)
