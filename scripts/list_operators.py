@@ -6,12 +6,10 @@ from textwrap import fill
 
 from onnx import NodeProto, defs
 
-import graphkiln.frontends.mindir.operators
-import graphkiln.frontends.torch.operators  # noqa: F401 (fills the registry)
 from graphkiln.frontends.mindir.interpreter import STRUCTURAL
 from graphkiln.frontends.mindir.registry import mindir_op
 from graphkiln.frontends.onnx.functions import has_body
-from graphkiln.frontends.onnx.registry import NEWEST_OPSET, OPERATORS, find_operator
+from graphkiln.frontends.onnx.registry import NEWEST_OPSET, find_operator, operator_table
 from graphkiln.frontends.torch.registry import aten_op, complex_op
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -95,7 +93,7 @@ def page() -> str:
         newest[schema.domain] = max(newest.get(schema.domain, 1), schema.since_version)
         standard.add((schema.domain, schema.name))
     lines = [INTRODUCTION]
-    for domain, members in groupby(sorted(standard | set(OPERATORS)), lambda key: key[0]):
+    for domain, members in groupby(sorted(standard | set(operator_table())), lambda key: key[0]):
         opsets = range(1, newest.get(domain, 1) + 1) if domain else range(OLDEST_OPSET, NEWEST_OPSET + 1)
         rows = {key[1]: describe(*key, opsets) if key in standard else "any: translation" for key in members}
         refused = [name for name, text in rows.items() if "translation" not in text and "body" not in text]

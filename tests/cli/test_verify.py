@@ -14,7 +14,7 @@ from small_models import floats, lookup, parse
 
 import graphkiln as gk
 from graphkiln import passes
-from graphkiln.frontends.onnx.registry import OPERATORS, Operator
+from graphkiln.frontends.onnx.registry import Operator, operator_table
 from graphkiln.graph import Value
 from graphkiln.lowering import launches
 from graphkiln.targets.cpu.loops import functions
@@ -55,7 +55,7 @@ def break_the_reading_of_tanh(monkeypatch):
     def wrong(x: Value) -> Value:
         return x * 0.5
 
-    monkeypatch.setitem(OPERATORS, ("", "Tanh"), [Operator(wrong, 1, None)])
+    monkeypatch.setitem(operator_table(), ("", "Tanh"), [Operator(wrong, 1, None)])
 
 
 def break_a_pass(monkeypatch):

@@ -14,9 +14,8 @@ from onnx import AttributeProto, defs, helper, numpy_helper
 from single_node import Fed, model_of
 from small_models import floats, parse
 
-import graphkiln.frontends.onnx.operators  # noqa: F401 (fills the registry)
 from graphkiln.frontends.mindir.messages import Model
-from graphkiln.frontends.onnx.registry import OPERATORS
+from graphkiln.frontends.onnx.registry import operator_table
 
 _LARGEST_SAMPLE = 60_000
 
@@ -137,7 +136,7 @@ def mutate_onnx(random, model):
         mutate_field(random, node, field, ["", *node.input, *node.output])
     elif action < 0.89 and nodes:
         node = random.choice(nodes)
-        node.op_type = random.choice(sorted(name for domain, name in OPERATORS if domain in ("", node.domain)))
+        node.op_type = random.choice(sorted(name for domain, name in operator_table() if domain in ("", node.domain)))
         del node.attribute[:]
     elif action < 0.92 and model.opset_import:
         model.opset_import[0].version = random.choice((random.randrange(1, 28), integer(random)))

@@ -8,7 +8,7 @@ from onnx import defs, helper
 from single_node import Fed, close, compiled, evaluated, model_of, noise
 
 import graphkiln as gk
-from graphkiln.frontends.onnx.registry import OPERATORS, find_operator, read_attribute
+from graphkiln.frontends.onnx.registry import find_operator, operator_table, read_attribute
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 onnxruntime = pytest.importorskip("onnxruntime")
@@ -140,7 +140,7 @@ def stated_defaults():
             schemas.append((s, [helper.AttributeProto.FromString(a._default_value) for a in s.attributes.values()]))
     for schema, defaults in schemas:
         proto = helper.make_node(schema.name, [], [], domain=schema.domain)
-        if (schema.domain, schema.name) in OPERATORS and find_operator(proto, schema.since_version):
+        if (schema.domain, schema.name) in operator_table() and find_operator(proto, schema.since_version):
             yield from ((proto, schema.since_version, default) for default in defaults if default.type)
 
 

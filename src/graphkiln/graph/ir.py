@@ -8,7 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
+from pkgutil import resolve_name
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from graphkiln import symbolic as sym
@@ -119,6 +120,12 @@ def check_shape(shape: Shape) -> None:
         raise limits.exceeded(f"a tensor of shape {list(shape)} has too many elements", limits.ELEMENTS)
 
 
+@cache
+def _operators() -> Mapping[str, Callable[..., Value]]:
+    """`x + y` is short for a function of `ops`, which is built on this module. So it is found by name, at first use."""
+    return resolve_name("graphkiln.ops.primitives.elementwise:OPERATORS")  # type: ignore[no-any-return]
+
+
 @dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Value:
     """A tensor. `==` is identity, so that values can be keys: `ops.equal` compares elements."""
@@ -127,8 +134,6 @@ class Value:
     dtype: DType
     shape: Shape
 
-    # The meaning of Python's operators, which `ops` fills in.
-    operators: ClassVar[dict[str, Callable[..., Value]]] = {}
     __array_ufunc__: ClassVar[Any] = None
 
     @property
@@ -159,64 +164,64 @@ class Value:
         return f"<{self.op.label}: {self.type}>"
 
     def __neg__(self) -> Value:
-        return self.operators["neg"](self)
+        return _operators()["neg"](self)
 
     def __abs__(self) -> Value:
-        return self.operators["abs"](self)
+        return _operators()["abs"](self)
 
     def __invert__(self) -> Value:
-        return self.operators["not"](self)
+        return _operators()["not"](self)
 
     def __add__(self, other: Operand) -> Value:
-        return self.operators["add"](self, other)
+        return _operators()["add"](self, other)
 
     def __radd__(self, other: Operand) -> Value:
-        return self.operators["add"](other, self)
+        return _operators()["add"](other, self)
 
     def __sub__(self, other: Operand) -> Value:
-        return self.operators["sub"](self, other)
+        return _operators()["sub"](self, other)
 
     def __rsub__(self, other: Operand) -> Value:
-        return self.operators["sub"](other, self)
+        return _operators()["sub"](other, self)
 
     def __mul__(self, other: Operand) -> Value:
-        return self.operators["mul"](self, other)
+        return _operators()["mul"](self, other)
 
     def __rmul__(self, other: Operand) -> Value:
-        return self.operators["mul"](other, self)
+        return _operators()["mul"](other, self)
 
     def __truediv__(self, other: Operand) -> Value:
-        return self.operators["div"](self, other)
+        return _operators()["div"](self, other)
 
     def __rtruediv__(self, other: Operand) -> Value:
-        return self.operators["div"](other, self)
+        return _operators()["div"](other, self)
 
     def __pow__(self, other: Operand) -> Value:
-        return self.operators["pow"](self, other)
+        return _operators()["pow"](self, other)
 
     def __rpow__(self, other: Operand) -> Value:
-        return self.operators["pow"](other, self)
+        return _operators()["pow"](other, self)
 
     def __and__(self, other: Operand) -> Value:
-        return self.operators["and"](self, other)
+        return _operators()["and"](self, other)
 
     def __or__(self, other: Operand) -> Value:
-        return self.operators["or"](self, other)
+        return _operators()["or"](self, other)
 
     def __xor__(self, other: Operand) -> Value:
-        return self.operators["xor"](self, other)
+        return _operators()["xor"](self, other)
 
     def __lt__(self, other: Operand) -> Value:
-        return self.operators["lt"](self, other)
+        return _operators()["lt"](self, other)
 
     def __gt__(self, other: Operand) -> Value:
-        return self.operators["lt"](other, self)
+        return _operators()["lt"](other, self)
 
     def __le__(self, other: Operand) -> Value:
-        return self.operators["le"](self, other)
+        return _operators()["le"](self, other)
 
     def __ge__(self, other: Operand) -> Value:
-        return self.operators["le"](other, self)
+        return _operators()["le"](other, self)
 
 
 Operand: TypeAlias = Value | Expr | float

@@ -1,8 +1,13 @@
 """A front end's table of adapters: short functions that spell one of its operators with `ops`."""
 
+import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, Literal, TypeAlias, TypeVar
+
+from graphkiln.base.forks import no_fork
+from graphkiln.base.once import once
 
 Adapter: TypeAlias = Callable[..., Any]
 Mode: TypeAlias = Literal["inference", "training"]
@@ -12,16 +17,35 @@ A = TypeVar("A", bound=Adapter)
 OVERRIDES: dict[str, dict[tuple[str, Mode | None], Adapter]] = {"onnx": {}, "mindir": {}, "torch": {}}
 
 
+def load_modules(*names: str) -> None:
+    """Run the declarations of these modules, and of every module in those that are packages."""
+    with no_fork():
+        for module in map(import_module, names):
+            for inner in pkgutil.iter_modules(getattr(module, "__path__", ()), f"{module.__name__}."):
+                import_module(inner.name)
+
+
 @dataclass(frozen=True)
 class Registry:
-    """A decorator, as in `@mindir_op("ReLU")`. An adapter with a `mode` serves only the nodes that are in that mode."""
+    """A decorator, as in `@mindir_op("ReLU")`. An adapter with a `mode` serves only the nodes that are in that mode.
 
-    adapters: dict[tuple[str, Mode | None], Adapter] = field(default_factory=dict)
+    The table is gathered from `modules` when it is first read, so it is the same whatever has been imported before.
+    """
+
+    modules: tuple[str, ...]
     overrides: dict[tuple[str, Mode | None], Adapter] = field(default_factory=dict)
+    _declared: dict[tuple[str, Mode | None], Adapter] = field(default_factory=dict)
+
+    def gather(self) -> dict[tuple[str, Mode | None], Adapter]:
+        """One of the modules may call this too, to build on the adapters of the others."""
+        load_modules(*self.modules)
+        return self._declared
+
+    adapters = once(gather)
 
     def __call__(self, *names: str, mode: Mode | None = None) -> Callable[[A], A]:
         def register(adapter: A) -> A:
-            self.adapters.update({(name, mode): adapter for name in names})
+            self._declared.update({(name, mode): adapter for name in names})
             return adapter
 
         return register

@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.jit import assignment, indexing, reductions, shapes, ufuncs  # noqa: F401 (they fill RULES)
+from graphkiln.frontends.jit import assignment, indexing, products, reductions, shapes, ufuncs
 from graphkiln.frontends.jit.memory import Place, new_place
-from graphkiln.frontends.jit.operands import RULES, Rule, weak_type
+from graphkiln.frontends.jit.operands import Rule, weak_type
 from graphkiln.frontends.jit.sharing import places_of
 from graphkiln.frontends.jit.tape import Handle, Slot, Tape, map_leaves, refuse_keywords
 from graphkiln.symbolic import Dim, Shape
 
+_RULES = {f: rule for m in (indexing, products, reductions, shapes, ufuncs) for f, rule in m.implements.items()}
 _REDUCTIONS: dict[np.ufunc, Callable[..., Any]] = {
     np.add: np.sum,
     np.multiply: np.prod,
@@ -191,10 +192,10 @@ class Traced(Handle):
             args = args[0], args[1:]
         if function is np.copyto:
             return _copy_to(*args, **kwargs)
-        if function not in RULES:
+        if function not in _RULES:
             raise _unsupported(f"{function.__module__}.{function.__name__}")
         out, kwargs = kwargs.get("out"), {name: x for name, x in kwargs.items() if name != "out"}
-        result = record(self._slot.tape, function.__name__, RULES[function], args, kwargs)
+        result = record(self._slot.tape, function.__name__, _RULES[function], args, kwargs)
         may_skip = function is np.asarray or (function is np.astype and not kwargs.get("copy", True))
         if (
             may_skip

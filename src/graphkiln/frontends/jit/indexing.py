@@ -9,10 +9,12 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, I64
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.jit.operands import Like, Weak, flat_if_none, implements, size_of, tensor
+from graphkiln.frontends.jit.operands import Like, Rules, Weak, flat_if_none, size_of, tensor
 from graphkiln.graph import Value
 from graphkiln.ops.math.indexing import by_arrays
 from graphkiln.symbolic import Dim
+
+implements = Rules()
 
 
 def index(x: Value, key: Like) -> Value:

@@ -21,9 +21,6 @@ Like: TypeAlias = Annotated[Any, "a Value, a Weak, a size, a Python number, or a
 Rule: TypeAlias = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
 
-# The rule for each NumPy function that is not a ufunc.
-RULES: dict[Callable[..., Any], Rule] = {}
-
 
 @dataclass(frozen=True)
 class Weak:
@@ -32,12 +29,15 @@ class Weak:
     value: Value
 
 
-def implements(*functions: Callable[..., Any]) -> Callable[[R], R]:
-    def register(rule: R) -> R:
-        RULES.update(dict.fromkeys(functions, rule))
-        return rule
+class Rules(dict[Callable[..., Any], Rule]):
+    """A module's rules for NumPy functions that are no ufuncs. It is their decorator, as in `@implements(np.sum)`."""
 
-    return register
+    def __call__(self, *functions: Callable[..., Any]) -> Callable[[R], R]:
+        def register(rule: R) -> R:
+            self.update(dict.fromkeys(functions, rule))
+            return rule
+
+        return register
 
 
 def changed_meaning(kind: type) -> str | None:

@@ -8,8 +8,10 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F32
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.jit.operands import Like, axes_of, implements, promote, tensor
+from graphkiln.frontends.jit.operands import Like, Rules, axes_of, promote, tensor
 from graphkiln.graph import Value
+
+implements = Rules()
 
 
 def matmul(a: Value, b: Value) -> Value:

@@ -7,10 +7,12 @@ import numpy as np
 from graphkiln import ops
 from graphkiln.base.dtypes import BOOL, F64, I64, U64
 from graphkiln.base.errors import UnsupportedError
-from graphkiln.frontends.jit.operands import Rule, axes_of, element_type, flat_if_none, implements
+from graphkiln.frontends.jit.operands import Rule, Rules, axes_of, element_type, flat_if_none
 from graphkiln.graph import Value
 from graphkiln.ops.math.extremes import nonempty, position_of
 from graphkiln.ops.math.statistics import variance, vector_norm
+
+implements = Rules()
 
 Extreme = Literal["max", "min"]
 

@@ -12,10 +12,10 @@ from graphkiln.base.dtypes import BOOL
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.jit.operands import (
     Like,
+    Rules,
     axes_of,
     element_type,
     flat_if_none,
-    implements,
     promote,
     shape_of,
     size_of,
@@ -23,6 +23,8 @@ from graphkiln.frontends.jit.operands import (
 )
 from graphkiln.graph import Value
 from graphkiln.ops.math import arranging
+
+implements = Rules()
 
 
 @implements(np.asarray, np.array, np.copy)

@@ -10,11 +10,13 @@ import numpy as np
 from graphkiln import ops
 from graphkiln.base.dtypes import BOOL, F64, U64, dtype_of
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.jit.operands import Like, element_type, implements, promote, tensor, weak_type
+from graphkiln.frontends.jit.operands import Like, Rules, element_type, promote, tensor, weak_type
 from graphkiln.frontends.jit.products import matmul
 from graphkiln.graph import Value
 from graphkiln.ops.math import arithmetic
 from graphkiln.ops.math.arithmetic import floor_divmod, logarithm
+
+implements = Rules()
 
 
 def _power(x: Value, exponent: Value) -> Value:

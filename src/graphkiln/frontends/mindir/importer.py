@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import graphkiln.frontends.mindir.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
 from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, UnsupportedError, within

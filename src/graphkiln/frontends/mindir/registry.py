@@ -37,7 +37,7 @@ Ints: TypeAlias = tuple[int, ...]
 Items: TypeAlias = tuple[Any, ...]
 Shape: TypeAlias = tuple[Dim, ...]
 
-mindir_op = Registry(overrides=OVERRIDES["mindir"])
+mindir_op = Registry(("graphkiln.frontends.mindir.operators",), OVERRIDES["mindir"])
 
 
 @dataclass

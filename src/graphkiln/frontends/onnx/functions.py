@@ -15,10 +15,10 @@ from graphkiln.frontends.onnx.custom import find_registered
 from graphkiln.frontends.onnx.names import describe, free_names, label, needed_nodes, subgraphs
 from graphkiln.frontends.onnx.registry import (
     NEWEST_OPSET,
-    OPERATORS,
     canonical_domain,
     check_types,
     find_operator,
+    operator_table,
     read_attribute,
 )
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES
@@ -140,12 +140,12 @@ def _look_up(
         names = [*function.attribute, *(x.name for x in function.attribute_proto)]
         return Site(node, place, "", lambda x, _: _check_attribute(x, names)), function
     key = domain, op_type, _ = _key(node)
-    if domain not in opsets and (domain, op_type) in OPERATORS:
+    if domain not in opsets and (domain, op_type) in operator_table():
         raise ModelError(f"the model names no opset for the domain {domain or 'ai.onnx'}: it may be cut short")
     if find_operator(node, opset := opsets.get(domain, 0)):
         return Site(node, place, "", partial(read_attribute, node, opset)), None
     if (standard := _standard_function(node, opset)) is None:
-        return Site(node, place, _name(*key) + f" of opset {opset}" * ((domain, op_type) in OPERATORS)), None
+        return Site(node, place, _name(*key) + f" of opset {opset}" * ((domain, op_type) in operator_table())), None
     schema, version = standard
     site = Site(node, place, "", lambda x, _: _check_attribute(x, schema.attributes))
     waits = version in schema.context_dependent_function_opset_versions

@@ -8,7 +8,6 @@ from typing import TypeGuard
 
 from onnx import ModelProto, TypeProto, ValueInfoProto
 
-import graphkiln.frontends.onnx.operators  # noqa: F401 (fills the registry)
 from graphkiln import ops
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import ModelError, UnsupportedError, within

@@ -27,6 +27,7 @@ from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, 
 from graphkiln.base.dtypes import Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError, last_resort
 from graphkiln.base.once import once
+from graphkiln.frontends.common.adapters import load_modules
 from graphkiln.frontends.common.files import Storage
 from graphkiln.frontends.onnx.known import known_ints
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_tensor
@@ -83,14 +84,20 @@ class Operator:
         return dict(inspect.signature(self.translation).parameters)
 
 
-# By (domain, type). It is filled while the modules of `operators` are imported, and never changes afterwards.
-OPERATORS: dict[tuple[str, str], list[Operator]] = {}
+_DECLARED: dict[tuple[str, str], list[Operator]] = {}
+
+
+@cache
+def operator_table() -> dict[tuple[str, str], list[Operator]]:
+    """The translations by (domain, type), gathered from every module of `operators`."""
+    load_modules("graphkiln.frontends.onnx.operators")
+    return _DECLARED
 
 
 def onnx_op(*op_types: str, since: int = 1, until: int | None = None, domain: str = "") -> Callable[[T], T]:
     def register(translation: T) -> T:
         for op_type in op_types:
-            OPERATORS.setdefault((domain, op_type), []).append(Operator(translation, since, until))
+            _DECLARED.setdefault((domain, op_type), []).append(Operator(translation, since, until))
         return translation
 
     return register
@@ -101,7 +108,7 @@ def canonical_domain(domain: str) -> str:
 
 
 def find_operator(node: NodeProto, opset: int) -> Operator | None:
-    versions = OPERATORS.get((canonical_domain(node.domain), node.op_type), [])
+    versions = operator_table().get((canonical_domain(node.domain), node.op_type), [])
     return next((v for v in versions if v.since <= opset and (v.until is None or opset < v.until)), None)
 
 

@@ -1,6 +1,5 @@
 """The PyTorch front end. Importing it imports torch."""
 
-from graphkiln.frontends.torch import control  # noqa: F401 (fills the registry)
 from graphkiln.frontends.torch.programs import import_program
 
 __all__ = ["import_program"]

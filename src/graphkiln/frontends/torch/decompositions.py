@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-import graphkiln.frontends.torch.interpreter  # noqa: F401 (fills the registry)
 from graphkiln.frontends.torch.registry import aten_op, complex_op
 
 aten = torch.ops.aten

@@ -17,9 +17,11 @@ A node is in the mode "training" if its `training` or `train` argument is true.
 
 from graphkiln.frontends.common.adapters import OVERRIDES, Adapter, Mode, Registry
 
-aten_op = Registry(overrides=OVERRIDES["torch"])
+_MODULES = tuple(f"graphkiln.frontends.torch.{name}" for name in ("operators", "scalars", "control"))
+
+aten_op = Registry(_MODULES, OVERRIDES["torch"])
 # For the nodes that take or give a complex tensor, which is a `Complex`. Their `result` is the type of its parts.
-complex_op = Registry()
+complex_op = Registry(_MODULES)
 
 
 def find_adapter(name: str, mode: Mode = "inference") -> Adapter | None:

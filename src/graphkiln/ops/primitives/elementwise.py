@@ -319,4 +319,5 @@ shift_left, shift_right = map(_builder, ["shl", "shr"])
 exp, expm1, log, log1p, sin, cos, atan = map(_builder, ["exp", "expm1", "log", "log1p", "sin", "cos", "atan"])
 tanh, sigmoid, erf, gelu, gelu_tanh = map(_builder, ["tanh", "sigmoid", "erf", "gelu", "gelu_tanh"])
 
-Value.operators.update({name: _builder(name) for name in FUNCTIONS} | {"pow": power})
+# What Python's operators mean on a Value.
+OPERATORS = {name: _builder(name) for name in FUNCTIONS} | {"pow": power}

@@ -3,7 +3,6 @@
 import inspect
 from typing import Any
 
-from graphkiln.frontends.mindir.operators import activations, arithmetic, creation, indexing  # noqa: F401 (the plain ones)
 from graphkiln.frontends.mindir.registry import Ref, mindir_op
 from graphkiln.graph import Value
 
@@ -20,10 +19,11 @@ _OTHER_NAME = {
     "FillTensor": "FullLike",
     "Zero": "ZerosLike",
 }
+_ADAPTERS = mindir_op.gather()
 
 
 def _register(name: str, plain: str) -> None:
-    function = mindir_op.adapters[plain, None]
+    function = _ADAPTERS[plain, None]
 
     @mindir_op(f"Inplace{name}")
     def adapter(x: Ref, *rest: Any) -> Value:
