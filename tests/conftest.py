@@ -3,9 +3,24 @@ import os
 import pytest
 
 
+def _new_cache(base):
+    """A cache with no models. Its kernels are those of the whole session, which spares each test most of LLVM."""
+    (folder := base / "caches" / os.urandom(8).hex()).mkdir(parents=True)
+    (kernels := (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "kernels").mkdir(0o700, exist_ok=True)
+    (folder / "kernels").symlink_to(kernels)
+    return folder
+
+
+@pytest.fixture(autouse=True, scope="session")
+def session_cache(tmp_path_factory):
+    """For the fixtures that outlast a test, which must not use the user's cache either."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GRAPHKILN_CACHE", str(_new_cache(tmp_path_factory.getbasetemp())))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path_factory, monkeypatch):
-    """No test reads or fills the user's cache, or another test's."""
-    folder = tmp_path_factory.getbasetemp() / "caches" / os.urandom(8).hex()
-    monkeypatch.setenv("GRAPHKILN_CACHE", str(folder))
+    """No test reads or fills the user's cache, or finds another test's models."""
+    monkeypatch.setenv("GRAPHKILN_CACHE", str(folder := _new_cache(tmp_path_factory.getbasetemp())))
     return folder

@@ -28,7 +28,7 @@ def path(tmp_path):
 
 
 def test_python_opts_in(path, own_cache, tmp_path):
-    assert compiles(path, cache=False) and not own_cache.exists()
+    assert compiles(path, cache=False) and not (own_cache / "models").exists()
     assert [compiles(path), compiles(path), compiles(path, cache=False)] == [True, False, True]
     assert [compiles(dense(), cache=tmp_path / "mine") for _ in range(2)] == [True, False]
     with pytest.raises(gk.OptionError, match="cache="):

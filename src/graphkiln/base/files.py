@@ -24,35 +24,38 @@ def local_path(path: object, what: str = "a path") -> str:
 
 
 @contextmanager
-def write_atomically(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+def write_atomically(path: str | os.PathLike[str], cached: bool = False) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only once it is whole and on disk.
 
     Until then it has no name, so a kill leaves nothing. Where the file system cannot do that, it has a hidden one,
-    which the next write to this path reclaims.
+    which the next write to this path reclaims. A `cached` file is for its owner alone, and need not be on disk yet.
     """
     note_write(local_path(path))
     destination = os.path.realpath(local_path(path))  # write through a link, not over it
     folder, name = os.path.split(destination)
     stem = os.path.join(folder, f".graphkiln-{zlib.crc32(os.fsencode(name)):08x}")
+    mode = 0o600 if cached else 0o666
     try:
         if os.path.exists(destination) and not os.path.isfile(destination):
             raise FileError(f"cannot write {path}: it exists and is not a regular file")
         with ExitStack() as stack:
             partial = None
             try:
-                descriptor = _locked(os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666), stack)
+                descriptor = _locked(os.open(folder, os.O_TMPFILE | os.O_WRONLY, mode), stack)
             except OSError:
-                partial, descriptor = _claim(stem, lambda name: _locked(os.open(name, _NEW, 0o666), stack), stack)
+                partial, descriptor = _claim(stem, lambda name: _locked(os.open(name, _NEW, mode), stack), stack)
             if os.path.exists(destination):
                 os.fchmod(descriptor, os.stat(destination).st_mode & 0o777)
             with open(descriptor, "wb", closefd=False) as file:
                 yield file
-            os.fsync(descriptor)
+            if not cached:
+                os.fsync(descriptor)
             partial = partial or _claim(stem, lambda name: _link(descriptor, name), stack)[0]
             os.replace(partial, destination)
-        with suppress(OSError), ExitStack() as stack:  # not every file system can sync a folder
-            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            os.fsync(descriptor)
+        if not cached:
+            with suppress(OSError), ExitStack() as stack:  # not every file system can sync a folder
+                stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+                os.fsync(descriptor)
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror or error}") from error
 

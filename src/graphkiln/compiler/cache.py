@@ -18,6 +18,7 @@ from pathlib import Path
 from graphkiln.base.errors import KilnError, OptionError
 from graphkiln.base.files import cache_folder, local_path, write_atomically
 from graphkiln.base.overwrites import replaceable
+from graphkiln.base.store import Store, open_store
 from graphkiln.compiler.keys import NoKeyError, key_of
 from graphkiln.compiler.options import Options
 from graphkiln.format.file import read_package
@@ -107,6 +108,15 @@ def find_entry(source: object, options: Options) -> Entry | None:
         if (status := folder.stat()).st_uid == os.geteuid() and not status.st_mode & stat.S_IWOTH:
             return Entry(folder, most_bytes, key, source, options, began_ns)
     return None
+
+
+def kernel_store(options: Options) -> Store | None:
+    if options.cache is False or not (most_bytes := _most_bytes() // 16):
+        return None
+    if options.cache in (True, None):
+        return open_store(Path(cache_folder(), "kernels"), most_bytes)
+    outer = open_store(Path(local_path(options.cache)), 0)
+    return outer and open_store(outer.folder / "kernels", most_bytes)
 
 
 def _most_bytes() -> int:

@@ -7,7 +7,7 @@ from typing import Any, Concatenate, ParamSpec
 
 from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.forks import no_fork
-from graphkiln.compiler.cache import find_entry
+from graphkiln.compiler.cache import find_entry, kernel_store
 from graphkiln.compiler.options import Options
 from graphkiln.runtime.core.model import Model
 
@@ -44,8 +44,10 @@ def compile(source: Any, options: Options) -> Model:
         return model
     with no_fork():
         from graphkiln.compiler.pipeline import build_model  # here, since importing it takes longer than a hit does
+        from graphkiln.llvm import compiling
 
-    model, external_files = build_model(source, options)
+    with compiling(kernel_store(options)):
+        model, external_files = build_model(source, options)
     if entry:
         entry.store(model, external_files)
     return model

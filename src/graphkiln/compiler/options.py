@@ -44,7 +44,7 @@ class Options:
     reuse_memory: bool = True
     checked: bool = False
     # These leave the result as it is.
-    cache: bool | str | os.PathLike[str] = False
+    cache: bool | str | os.PathLike[str] | None = None
     dump_ir: str | os.PathLike[str] | None = None
     progress: Progress | None = None
 

@@ -1,41 +1,39 @@
-"""Run LLVM: kernel IR in, linked machine code out."""
+"""Kernel IR in, linked machine code out.
 
-from collections.abc import Mapping, Sequence
+Each function is compiled to an object of its own, on another thread and as soon as it has been built. The key of that
+object is the hash of the function's text, in which it and the functions that it mentions have neutral names. So any
+model that has the same function finds the object again, in memory or on disk.
+"""
+
+import hashlib
+import os
+from bisect import insort
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from weakref import WeakKeyDictionary
 
-import llvmlite.binding as llvm
-
-from graphkiln.base.forks import no_fork
+from graphkiln.base.errors import RunError
+from graphkiln.base.store import Store
 from graphkiln.format.description import Image
 from graphkiln.kernel import Function
-from graphkiln.llvm.linker import link
-from graphkiln.llvm.printer import print_module
+from graphkiln.llvm.library import SETTINGS, Machine, compile_listings, compile_object
+from graphkiln.llvm.linker import Object, link
+from graphkiln.llvm.printer import print_module, symbol_name
+from graphkiln.runtime.core.workers import default_threads
 from graphkiln.runtime.platform.native import require_room
 
 # LLVM aborts when it runs out of memory. This is about three times what it takes for a module's text.
 _ROOM, _ROOM_PER_CHARACTER = 32 << 20, 60
-
-
-@dataclass(frozen=True)
-class Machine:
-    """What to generate code for. `features` are LLVM's names for the instructions that it may use."""
-
-    triple: str
-    cpu: str
-    features: tuple[str, ...]
-    vector_bits: int
-
-    @property
-    def architecture(self) -> str:
-        return self.triple.partition("-")[0]
-
-
-# What every processor of an architecture can run.
-BASELINES = {
-    "x86_64": Machine("x86_64-unknown-linux-gnu", "x86-64", (), 128),
-    "aarch64": Machine("aarch64-unknown-linux-gnu", "generic", ("neon",), 128),
-}
+# Threads compile only where this much is left besides, since the stages that run meanwhile take memory too.
+_SPARE_ROOM = 1 << 30
+# Python builds and prints functions no faster than this many threads compile them.
+_MOST_THREADS = 8
+# An object takes some kilobytes.
+_MOST_IN_MEMORY = 4096
 
 
 @dataclass(frozen=True)
@@ -47,55 +45,148 @@ class Listings:
     assembly: str
 
 
+@dataclass(frozen=True)
+class _Source:
+    """A function as a module of its own. There it is `f0`, and those that it mentions are `f1`, `f2` and so on."""
+
+    key: str
+    text: str
+    machine: Machine
+    mentions: tuple[Function, ...]
+
+
+_sources = WeakKeyDictionary[Function, dict[Machine, _Source]]()
+_in_memory = OrderedDict[str, bytes]()
+_current = ContextVar["_Jobs | None"]("jobs", default=None)
+
+
+@contextmanager
+def compiling(store: Store | None) -> Iterator[None]:
+    """Around one compilation, whose objects are kept in `store`. No thread outlives it."""
+    token = _current.set(jobs := _Jobs(store))
+    try:
+        yield
+    except BaseException:
+        jobs.close(wait=False)  # so that Ctrl-C waits for no kernel
+        raise
+    else:
+        jobs.close(wait=True)
+    finally:
+        _current.reset(token)
+
+
+def start_compiling(function: Function, machine: Machine) -> None:
+    """Let LLVM work ahead on a function that an image is likely to need."""
+    if jobs := _current.get():
+        jobs.start(_source(function, machine))
+
+
 def build_image(entries: Sequence[Function], machine: Machine, labels: Mapping[Function, str] | None = None) -> Image:
     """`labels` name functions in the image's list, in place of their own names."""
-    own, needed = _compile([entry for entry in entries if not entry.shared], machine, labels or {})
-    pending, shared = [*needed, *(entry for entry in entries if entry.shared)], dict[Function, bytes]()
-    while pending:
-        function = pending.pop()
-        if function not in shared:
-            shared[function], needed = _compile_shared(function, machine)
-            pending += needed
-    return link([own, *shared.values()], [entry.name for entry in entries])
+    with nullcontext() if _current.get() else compiling(None):
+        jobs, objects = _current.get(), []
+        assert jobs
+        names = _name_all(entries, machine, labels or {})
+        for function, name in names.items():
+            source = _source(function, machine)
+            symbols = {f"f{n}": symbol for n, symbol in enumerate([name, *(names[x] for x in source.mentions)])}
+            objects.append(Object(jobs.finish(source), symbols))
+    return link(objects, [entry.name for entry in entries])
 
 
-@no_fork()
 def listings(entries: Sequence[Function], machine: Machine, labels: Mapping[Function, str] | None = None) -> Listings:
-    text = print_module(entries, machine.triple, machine.vector_bits, labels or {}).text
-    module, target = _optimise(text, machine)
-    return Listings(text, str(module), str(target.emit_assembly(module)))
+    names = _name_all(entries, machine, labels or {})
+    text = print_module(names, names.__getitem__, machine.triple, machine.vector_bits)
+    require_room(_room(text), "generate code")
+    return Listings(text, *compile_listings(text, machine))
 
 
-@no_fork()
-def _compile(
-    entries: Sequence[Function], machine: Machine, labels: Mapping[Function, str]
-) -> tuple[bytes, tuple[Function, ...]]:
-    """An object, and the shared functions that it calls."""
-    printed = print_module(entries, machine.triple, machine.vector_bits, labels)
-    module, target = _optimise(printed.text, machine)
-    return target.emit_object(module), printed.imports
+def _name_all(entries: Sequence[Function], machine: Machine, labels: Mapping[Function, str]) -> dict[Function, str]:
+    """A name of its own for each function that the entries reach. Their compilation starts meanwhile."""
+    names = {entry: entry.name for entry in entries}
+    for function in (found := list(names)):  # it grows
+        start_compiling(function, machine)
+        for other in _source(function, machine).mentions:
+            if other not in names:
+                names[other] = f"{symbol_name(labels.get(other, other.name))}.{len(names)}"
+                found.append(other)
+    return names
 
 
-@cache
-def _compile_shared(function: Function, machine: Machine) -> tuple[bytes, tuple[Function, ...]]:
-    return _compile([function], machine, {})
+def _source(function: Function, machine: Machine) -> _Source:
+    if machine not in (known := _sources.setdefault(function, {})):
+        numbers = {function: 0}
+        text = print_module(
+            [function], lambda x: f"f{numbers.setdefault(x, len(numbers))}", machine.triple, machine.vector_bits
+        )
+        key = hashlib.sha256(f"{SETTINGS}{machine}{text}".encode()).hexdigest()
+        known[machine] = _Source(key, text, machine, tuple(numbers)[1:])
+    return known[machine]
 
 
-def _optimise(text: str, machine: Machine) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
-    require_room(_ROOM + _ROOM_PER_CHARACTER * len(text), "generate code")
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{feature}" for feature in machine.features)
-    target = llvm.Target.from_triple(machine.triple).create_target_machine(
-        cpu=machine.cpu, features=features, opt=2, reloc="pic", codemodel="small"
-    )
-    # A context of its own, so that the module's types and constants are freed with it.
-    module = llvm.parse_assembly(text, llvm.create_context())
-    module.data_layout = str(target.target_data)
-    module.verify()
-    # Kernels arrive vectorised and unrolled. The light pipeline is for variables, constants and loop invariants.
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
-    builder = llvm.create_pass_builder(target, tuning)
-    builder.getModulePassManager().run(module, builder)
-    return module, target
+def _room(text: str) -> int:
+    return _ROOM + _ROOM_PER_CHARACTER * len(text)
+
+
+class _Jobs:
+    """The objects of one compilation. Threads only call LLVM: each further system call would cost them the GIL.
+
+    Where threads cannot be had, the caller compiles each object when it is needed.
+    """
+
+    def __init__(self, store: Store | None) -> None:
+        self._store, self._process, self._threads = store, os.getpid(), min(default_threads(), _MOST_THREADS)
+        self._pool = ThreadPoolExecutor(self._threads, "graphkiln-llvm")
+        self._alone = self._threads == 1
+        self._objects: dict[str, bytes] = {}
+        self._futures: dict[str, Future[bytes]] = {}
+        self._waiting: list[_Source] = []  # by size
+        self._unsaved: set[str] = set()
+
+    def start(self, source: _Source) -> None:
+        if (key := source.key) in self._objects or key in self._unsaved:
+            return
+        if not (found := self._store and self._store.read(f"{key}.o")):
+            self._unsaved.add(key)
+        if found := found or _in_memory.get(key):
+            self._objects[key] = found
+        elif not self._alone and os.getpid() == self._process:
+            self._futures[key] = Future()
+            insort(self._waiting, source, key=lambda x: len(x.text))
+            try:
+                require_room(_SPARE_ROOM + self._threads * _room(source.text), "generate code")
+                self._pool.submit(self._compile_largest)
+            except (RunError, RuntimeError):  # the system may refuse a thread
+                self._alone = True
+                self._waiting.clear()
+
+    def finish(self, source: _Source) -> bytes:
+        if (key := source.key) not in self._objects:
+            # A fork, as from `progress`, leaves the threads behind.
+            future = self._futures.get(key) if os.getpid() == self._process else None
+            if future is None or (self._alone and future.cancel()):
+                require_room(_room(source.text), "generate code")
+                self._objects[key] = compile_object(source.text, source.machine)
+            else:
+                self._objects[key] = future.result()
+        if self._store and key in self._unsaved:
+            self._unsaved.remove(key)
+            self._store.write(f"{key}.o", self._objects[key])
+        _in_memory.pop(key, None)  # so that it becomes the newest
+        _in_memory[key] = self._objects[key]
+        if len(_in_memory) > _MOST_IN_MEMORY:
+            _in_memory.popitem(last=False)
+        return self._objects[key]
+
+    def close(self, wait: bool) -> None:
+        self._waiting.clear()
+        self._pool.shutdown(wait, cancel_futures=True)
+
+    def _compile_largest(self) -> None:
+        with suppress(IndexError):
+            source = self._waiting.pop()
+            if (future := self._futures[source.key]).set_running_or_notify_cancel():
+                try:
+                    future.set_result(compile_object(source.text, source.machine))
+                except BaseException as error:
+                    future.set_exception(error)

@@ -2,7 +2,8 @@
 
 import struct
 from collections import namedtuple
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple
 
 from graphkiln.format.description import Image
 
@@ -24,15 +25,22 @@ _PAGE_OFFSETS = {277: 1, 278: 1, 284: 2, 285: 4, 286: 8, 299: 16}
 _PAGE = 4096
 
 
-def link(objects: Iterable[bytes], entries: Collection[str]) -> Image:
+class Object(NamedTuple):
+    """An ELF object, and the names that its functions and those that it mentions have in the image."""
+
+    elf: bytes
+    names: Mapping[str, str]
+
+
+def link(objects: Iterable[Object], entries: Collection[str]) -> Image:
     """Lay out code and constants side by side, and resolve their references to each other.
 
     Generated code reaches the outside only through pointers that it is handed, so any undefined symbol, such as
     a call to memcpy that LLVM thought of, is a fault of the compiler and fails the link.
     """
     image, references, functions = bytearray(), list[_Reference](), list[tuple[int, int, str]]()
-    for elf in objects:
-        _append(elf, image, references, functions)
+    for item in objects:
+        _append(item, image, references, functions)
     starts = {name: start for start, _, name in functions}
     for place, kind, destination, addend in references:
         if isinstance(destination, str):
@@ -43,8 +51,11 @@ def link(objects: Iterable[bytes], entries: Collection[str]) -> Image:
     return Image(bytes(image), {name: starts[name] for name in entries}, tuple(sorted(functions)))
 
 
-def _append(elf: bytes, image: bytearray, references: list[_Reference], functions: list[tuple[int, int, str]]) -> None:
+def _append(
+    item: Object, image: bytearray, references: list[_Reference], functions: list[tuple[int, int, str]]
+) -> None:
     """Add an object's sections to the image, and its references and functions to their lists."""
+    elf = item.elf
     (table,), (count,) = struct.unpack_from("<Q", elf, 0x28), struct.unpack_from("<H", elf, 0x3C)
     sections = [_Section(*struct.unpack_from("<IIQQQQIIQQ", elf, table + 64 * i)) for i in range(count)]
 
@@ -63,7 +74,8 @@ def _append(elf: bytes, image: bytearray, references: list[_Reference], function
     strings = contents(sections[symtab.link])
 
     def name(symbol: _Symbol) -> str:
-        return strings[symbol.name : strings.index(0, symbol.name)].decode()
+        own = strings[symbol.name : strings.index(0, symbol.name)].decode()
+        return item.names.get(own, own)
 
     for section in (s for s in sections if s.type == _RELA and s.info in starts):
         for offset, kind, number, addend in struct.iter_unpack("<QIIq", contents(section)):

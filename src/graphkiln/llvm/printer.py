@@ -2,8 +2,7 @@
 
 import re
 import struct
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
 from functools import cache
 
 import numpy as np
@@ -30,43 +29,28 @@ _FLOAT_INTRINSICS = {"fma", "sqrt", "floor", "ceil", "roundeven", "copysign"}
 _UNSAFE, _LONGEST_NAME = re.compile(r"^[^A-Za-z]|^llvm|[^A-Za-z0-9_./:-]"), 120
 
 
-@dataclass(frozen=True)
-class Module:
-    """LLVM's text, and the shared functions that it declares and leaves to the linker."""
-
-    text: str
-    imports: tuple[ir.Function, ...]
+def symbol_name(label: str) -> str:
+    return _UNSAFE.sub("_", label)[:_LONGEST_NAME]
 
 
 def print_module(
-    entries: Iterable[ir.Function], triple: str, vector_bits: int, labels: Mapping[ir.Function, str]
-) -> Module:
-    """A module that exports the entries, with every function that they mention, under its label if it has one."""
-    exported = list(entries)
-    names = {function: function.name for function in exported}
-    pending, imports, declarations, texts = list(exported), list[ir.Function](), set[str](), []
+    functions: Collection[ir.Function], name: Callable[[ir.Function], str], triple: str, vector_bits: int
+) -> str:
+    """A module that defines these functions, and leaves the others that they mention to the linker."""
+    declarations = set[str]()
 
     def name_of(function: ir.Function) -> str:
-        if function not in names:
-            label = _UNSAFE.sub("_", labels.get(function, function.name))[:_LONGEST_NAME]
-            names[function] = function.name if function.shared else f"{label}.{len(names)}"
-            (imports if function.shared else pending).append(function)
-        return f'@"{names[function]}"'
+        if function not in functions:
+            types = ", ".join(_type(parameter.type) for parameter in function.parameters)
+            declarations.add(f'declare hidden i64 @"{name(function)}"({types}) nounwind')
+        return f'@"{name(function)}"'
 
-    while pending:
-        function = pending.pop()
-        linkage = "hidden" if function in exported else "internal"
-        texts.append(_FunctionPrinter(name_of, declarations, triple).print(function, linkage))
-    for function in imports:
-        types = ", ".join(_type(parameter.type) for parameter in function.parameters)
-        declarations.add(f"declare hidden i64 {name_of(function)}({types}) nounwind")
+    texts = [_FunctionPrinter(name_of, declarations, triple).print(function, "hidden") for function in functions]
     attributes = (
         f'attributes #0 = {{ nounwind noinline "no-builtins" "no-jump-tables"="true" "probe-stack"="inline-asm" '
         f'"prefer-vector-width"="{vector_bits}" "min-legal-vector-width"="{vector_bits}" }}'
     )
-    return Module(
-        "\n".join([f'target triple = "{triple}"', *texts, *sorted(declarations), attributes, ""]), (*imports,)
-    )
+    return "\n".join([f'target triple = "{triple}"', *texts, *sorted(declarations), attributes, ""])
 
 
 @cache

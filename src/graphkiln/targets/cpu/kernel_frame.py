@@ -9,6 +9,7 @@ from graphkiln.base.once import once
 from graphkiln.format import abi
 from graphkiln.fusion.nest import Operand
 from graphkiln.kernel import ADDRESS, Builder, Pointer, Reg
+from graphkiln.llvm import start_compiling
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Symbol
 from graphkiln.targets.cpu.driver.callbacks import follow
@@ -89,7 +90,7 @@ class KernelFrame:
         return self.k.index(self._chunk >> 32), self.k.index(self._chunk & (1 << 32) - 1)
 
     def finish(self, strategy: str) -> Kernel:
-        function = self.k.finish()
+        start_compiling(function := self.k.finish(), self.target.machine)
         return Kernel(function, self._chunks, self._scratch_bytes, strategy)
 
 

@@ -1,0 +1,106 @@
+"""A folder of files that can be made again, which processes share and which keeps to a size.
+
+Files appear whole, by renaming, and an open file outlives its name, so nothing needs a lock. Nothing is synced, so
+whatever is read must have a checksum. A store that cannot be read or written only costs time.
+"""
+
+import os
+import re
+import stat
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from graphkiln.base.errors import FileError
+from graphkiln.base.files import write_atomically
+
+# Only files with such names are ever deleted, since the folder may be the user's.
+_ENTRY, _PARTIAL = re.compile(r"[0-9a-f]{64}\.(kiln|json|o)"), re.compile(r"\.graphkiln-.*\.partial")
+# What a killed process was writing is deleted after this long.
+_ABANDONED_SECONDS = 3600
+# No file takes less of a disk.
+_BLOCK = 4096
+# Writers append a byte to this file for each block, so its length tells when the folder is worth a scan.
+_TALLY = ".graphkiln-tally"
+# A scan leaves this share of the room in use, so that the next write needs none.
+_KEPT = 0.9
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    most_bytes: int
+
+    def read(self, name: str) -> bytes | None:
+        """What `write` stored, unless it is missing or damaged."""
+        with suppress(OSError):
+            data = (self.folder / name).read_bytes()
+            if data[-4:] == _checksum(name, data[:-4]):
+                self.touch(name)
+                return data[:-4]
+        return None
+
+    def write(self, name: str, data: bytes) -> None:
+        with suppress(OSError, FileError), self.create(name, len(data) + 4) as file:
+            file.write(data + _checksum(name, data))
+
+    def touch(self, name: str) -> None:
+        """Note that a file was used. Those used longest ago go first."""
+        with suppress(OSError):
+            os.utime(self.folder / name)
+
+    @contextmanager
+    def create(self, name: str, size: int) -> Iterator[BinaryIO]:
+        """A file of this size, for which room has been made. It has its name once it is whole."""
+        if max(size, _BLOCK) > self.most_bytes:
+            raise FileError(f"{name} is larger than the cache")
+        # Counted again if a scan came between, since that saw nothing of it.
+        if self._count(size):
+            self._evict(int(self.most_bytes * _KEPT) - size)
+            self._count(size)
+        with write_atomically(self.folder / name, cached=True) as file:
+            yield file
+
+    def _count(self, size: int) -> bool:
+        """Add to the tally. Whether that is now too large, or knows of no other file."""
+        with open(self.folder / _TALLY, "ab") as tally:
+            added = tally.write(bytes(-(-size // _BLOCK)))
+            tally.flush()
+            return tally.tell() == added or tally.tell() * _BLOCK > self.most_bytes
+
+    def _evict(self, most_bytes: int) -> None:
+        found = []
+        for name in os.listdir(self.folder):
+            with suppress(OSError):  # another process may be evicting too
+                status = (path := self.folder / name).stat()
+                if _ENTRY.fullmatch(name):
+                    found.append((status.st_mtime_ns, max(status.st_size, _BLOCK), path))
+                elif _PARTIAL.fullmatch(name) and status.st_mtime < time.time() - _ABANDONED_SECONDS:
+                    path.unlink()
+        total = blocks = 0
+        for _, size, path in sorted(found, reverse=True):
+            if (total := total + size) > most_bytes:
+                path.unlink(missing_ok=True)
+            else:
+                blocks += -(-size // _BLOCK)
+        os.truncate(self.folder / _TALLY, blocks)
+
+
+def open_store(folder: Path, most_bytes: int) -> Store | None:
+    """None if the folder cannot be made, or if others can write in it: its files are code that will run."""
+    with suppress(OSError, ValueError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        status = folder.stat()
+        # Many systems give each user a group of their own, with the same number, and let it write.
+        others = stat.S_IWOTH | stat.S_IWGRP * (status.st_gid != status.st_uid)
+        if status.st_uid == os.geteuid() and not status.st_mode & others:
+            return Store(folder, most_bytes)
+    return None
+
+
+def _checksum(name: str, data: bytes) -> bytes:
+    return zlib.crc32(data, zlib.crc32(name.encode())).to_bytes(4, "little")
