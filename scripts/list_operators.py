@@ -1,5 +1,10 @@
-"""Write docs/operators.md from the registry of translations and the standard's function bodies."""
+"""Write docs/operators.md from the registry of translations and the standard's function bodies.
 
+It also writes the table of the types that the standard allows for each input.
+"""
+
+import json
+import re
 from itertools import groupby
 from pathlib import Path
 from textwrap import fill
@@ -10,6 +15,7 @@ from graphkiln.frontends.mindir.interpreter import STRUCTURAL
 from graphkiln.frontends.mindir.registry import mindir_op
 from graphkiln.frontends.onnx.functions import has_body
 from graphkiln.frontends.onnx.registry import NEWEST_OPSET, find_operator, operator_table
+from graphkiln.frontends.onnx.standard import INPUT_TYPES
 from graphkiln.frontends.torch.registry import aten_op, complex_op
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
@@ -106,5 +112,19 @@ def page() -> str:
     return "\n".join([*lines, mindir_section(), aten_section()])
 
 
+def input_types() -> str:
+    """By operator and version, for each input the number of a set of element types."""
+    sets: dict[str, int] = {}
+    operators: dict[str, dict[int, list[int]]] = {}
+    for schema in sorted(defs.get_all_schemas_with_history(), key=lambda x: (x.domain, x.name, x.since_version)):
+        # An optional that is known to hold a tensor is just that tensor.
+        found = (re.findall(r"^(?:optional\()?tensor\((\w+)", "\n".join(x.types), re.M) for x in schema.inputs)
+        numbers = [sets.setdefault(" ".join(sorted(set(names))), len(sets)) for names in found]
+        operators.setdefault(f"{schema.domain}.{schema.name}".lstrip("."), {})[schema.since_version] = numbers
+    rows = ",\n".join(f'"{name}": {json.dumps(versions)}' for name, versions in operators.items())
+    return f'{{"sets": {json.dumps(list(sets), indent=0)},\n"operators": {{\n{rows}\n}}}}\n'
+
+
 if __name__ == "__main__":
+    INPUT_TYPES.write_text(input_types())
     PAGE.write_text(page())

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 
-from onnx import GraphProto, NodeProto, TensorProto
-
 from graphkiln.frontends.onnx.names import reads
+from graphkiln.frontends.onnx.standard import GraphProto, NodeProto, TensorProto
 
 
 def closing_casts(graph: GraphProto) -> dict[str, str]:

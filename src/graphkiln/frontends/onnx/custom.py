@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from onnx import AttributeProto, NodeProto, SparseTensorProto, TensorProto, helper
-
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.common.adapters import OVERRIDES, Adapter
 from graphkiln.frontends.common.custom import onnx_name
 from graphkiln.frontends.common.files import Storage
+from graphkiln.frontends.onnx.standard import AttributeProto, NodeProto, SparseTensorProto, TensorProto, attribute_value
 from graphkiln.frontends.onnx.tensors import read_tensor
 from graphkiln.graph import Value
 from graphkiln.ops.control.items import Item
@@ -44,4 +43,4 @@ def _decode(attribute: AttributeProto, storage: Storage) -> Any:
 
     if attribute.ref_attr_name:
         raise ModelError(f"the attribute {attribute.name!r} refers to a function's, outside any function")
-    return decode(helper.get_attribute_value(attribute))
+    return decode(attribute_value(attribute))

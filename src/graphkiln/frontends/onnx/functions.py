@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeAlias
 
-from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, OperatorSetIdProto, defs, helper
-
 from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.common.files import Storage
@@ -18,8 +16,18 @@ from graphkiln.frontends.onnx.registry import (
     canonical_domain,
     check_types,
     find_operator,
+    find_schema,
     operator_table,
     read_attribute,
+)
+from graphkiln.frontends.onnx.standard import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    OperatorSetIdProto,
+    whole_package,
 )
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES
 from graphkiln.graph import Value
@@ -202,11 +210,9 @@ def _body_versions(schema: _Schema) -> list[int]:
 
 def _standard_function(node: NodeProto, opset: int) -> tuple[_Schema, int] | None:
     """An operator's schema and the opset of its body. A body brings its own imports, so a later one serves too."""
-    try:
-        schema = defs.get_schema(node.op_type, opset, canonical_domain(node.domain))
-    except (defs.SchemaError, TypeError, UnicodeError):  # a name that is not UTF-8, or an opset beyond an int
+    if (schema := find_schema(node, opset)) is None:
         return None
-    if not schema.domain and opset > defs.onnx_opset_version():
+    if not schema.domain and opset > whole_package().defs.onnx_opset_version():
         return None  # The installed onnx cannot know whether the operator has changed since.
     versions = _body_versions(schema)
     return (schema, max((v for v in versions if v <= opset), default=versions[0])) if versions else None
@@ -233,7 +239,7 @@ def _check_schema(node: NodeProto, inputs: Sequence[Item], schema: _Schema) -> N
         if given.get(name, formal.type.value) != formal.type.value:
             raise ModelError(f"the attribute {name!r} must be of type {formal.type.name}")
     for number, (operand, x) in enumerate(zip(schema.inputs, [*inputs, *[None] * len(schema.inputs)])):
-        if x is None and operand.option == defs.OpSchema.FormalParameterOption.Single:
+        if x is None and operand.option == type(schema).FormalParameterOption.Single:
             raise ModelError(f"input {number} (`{operand.name}`) is missing")
         if not isinstance(x, Value | None):
             raise ModelError(f"input {number} (`{operand.name}`) must be a tensor")
@@ -246,7 +252,7 @@ def _standard_body(schema: _Schema, version: int, node: NodeProto, inputs: Seque
     for number, x in enumerate(inputs):
         if isinstance(x, Value):
             shape = [n if isinstance(n, int) else str(n) for n in x.shape]
-            types[number] = helper.make_tensor_type_proto(codes[x.dtype], shape).SerializeToString()
+            types[number] = whole_package().helper.make_tensor_type_proto(codes[x.dtype], shape).SerializeToString()
     problem = "the standard defines no result for these inputs and attributes"
     try:
         data = schema.get_context_dependent_function_with_opset_version(version, node.SerializeToString(), types)

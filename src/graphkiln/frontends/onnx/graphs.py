@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
-
 from graphkiln import ops
 from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, within
@@ -17,6 +15,14 @@ from graphkiln.frontends.onnx.custom import call_registered, find_registered
 from graphkiln.frontends.onnx.functions import Functions, expand
 from graphkiln.frontends.onnx.names import describe, free_names, initializers, label, reads, sort_nodes
 from graphkiln.frontends.onnx.registry import Subgraph, canonical_domain, translate
+from graphkiln.frontends.onnx.standard import (
+    AttributeProto,
+    GraphProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+)
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_stand_in, read_tensor
 from graphkiln.graph import Value, label_new_nodes
 from graphkiln.ops.control.items import Item, Pattern, tensors_in

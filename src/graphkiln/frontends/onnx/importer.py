@@ -6,8 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeGuard
 
-from onnx import ModelProto, TypeProto, ValueInfoProto
-
 from graphkiln import ops
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import ModelError, UnsupportedError, within
@@ -18,6 +16,7 @@ from graphkiln.frontends.onnx.functions import read_functions, read_opsets, refu
 from graphkiln.frontends.onnx.graphs import Context, import_graph
 from graphkiln.frontends.onnx.names import initializers
 from graphkiln.frontends.onnx.reader import check_whole, read_model
+from graphkiln.frontends.onnx.standard import ModelProto, TypeProto, ValueInfoProto
 from graphkiln.frontends.onnx.tensors import element_type, open_external_files, read_tensor
 from graphkiln.graph import Graph, Parameter, Value, label_new_nodes
 from graphkiln.ops.control.items import Item, tensors_in

@@ -3,10 +3,9 @@
 import heapq
 from collections.abc import Iterable, Iterator
 
-from onnx import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
-
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.common.files import refuse_repeats
+from graphkiln.frontends.onnx.standard import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
 
 def label(node: NodeProto, index: int) -> str:

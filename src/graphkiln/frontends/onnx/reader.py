@@ -2,24 +2,24 @@
 
 from pathlib import Path
 
-import onnx
 from google.protobuf.message import DecodeError
 
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.base.reading import Kind
 from graphkiln.frontends.common.files import read_message
+from graphkiln.frontends.onnx.standard import ModelProto
 
 NEWEST_IR_VERSION = 14
 _CUT = "it is cut short, damaged, or not an ONNX model"
 
 
-def read_model(path: Path) -> onnx.ModelProto:
+def read_model(path: Path) -> ModelProto:
     """The model in a file, without its external data."""
     return parse_model(read_message(path, Kind.ONNX))
 
 
-def parse_model(data: bytes) -> onnx.ModelProto:
-    model = onnx.ModelProto()
+def parse_model(data: bytes) -> ModelProto:
+    model = ModelProto()
     try:
         model.ParseFromString(data)
     except (DecodeError, UnicodeDecodeError):
@@ -27,7 +27,7 @@ def parse_model(data: bytes) -> onnx.ModelProto:
     return model
 
 
-def check_whole(model: onnx.ModelProto) -> None:
+def check_whole(model: ModelProto) -> None:
     """Protobuf has no end mark, so a file that is cut between two fields parses, and lacks the later ones."""
     if model.ir_version > NEWEST_IR_VERSION:
         raise UnsupportedError(

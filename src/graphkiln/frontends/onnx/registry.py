@@ -22,7 +22,6 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, defs, helper
 
 from graphkiln.base.dtypes import Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError, last_resort
@@ -30,6 +29,16 @@ from graphkiln.base.once import once
 from graphkiln.frontends.common.adapters import load_modules
 from graphkiln.frontends.common.files import Storage
 from graphkiln.frontends.onnx.known import known_ints
+from graphkiln.frontends.onnx.standard import (
+    AttributeProto,
+    GraphProto,
+    NodeProto,
+    TensorProto,
+    TypeProto,
+    attribute_value,
+    input_types,
+    whole_package,
+)
 from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_tensor
 from graphkiln.graph import Value
 from graphkiln.ops import Scope
@@ -154,21 +163,28 @@ def read_attribute(node: NodeProto, opset: int, attribute: AttributeProto, stora
     assert operator is not None
     parameter = None if attribute.name in _FACTS else operator.parameters.get(attribute.name)
     if parameter is None or _kind(parameter) in (Value, List, Item):
-        if _changes_nothing(attribute, _schema(canonical_domain(node.domain), node.op_type, opset)):
+        if _changes_nothing(attribute, find_schema(node, opset)):
             return None
         raise UnsupportedError(f"the attribute {attribute.name!r} is not supported")
     return _decode(attribute, _kind(parameter), storage)
 
 
-def _changes_nothing(attribute: AttributeProto, schema: defs.OpSchema | None) -> bool:
+def find_schema(node: NodeProto, opset: int) -> Any:
+    """The standard's `OpSchema` for a node, or None."""
+    defs = whole_package().defs
+    try:
+        return defs.get_schema(node.op_type, opset, canonical_domain(node.domain))
+    except (defs.SchemaError, TypeError, UnicodeError):  # a name that is not UTF-8, or an opset beyond an int
+        return None
+
+
+def _changes_nothing(attribute: AttributeProto, schema: Any) -> bool:
     if schema is None or attribute.ref_attr_name or (formal := schema.attributes.get(attribute.name)) is None:
         return False
     if attribute.name == "consumed_inputs":  # the first opsets' hint about working in place
         return True
     default = formal.default_value
-    return 0 != default.type == attribute.type and (
-        helper.get_attribute_value(default) == helper.get_attribute_value(attribute)
-    )
+    return 0 != default.type == attribute.type and (attribute_value(default) == attribute_value(attribute))
 
 
 def _bind_inputs(operator: Operator, inputs: list[Item], attributes: dict[str, Any], scope: Scope) -> list[Any]:
@@ -217,7 +233,7 @@ def _decode(attribute: AttributeProto, kind: Any, storage: Storage) -> Any:
     if attribute.type not in accepted:
         wanted, found = (AttributeProto.AttributeType.Name(code) for code in (accepted[0], attribute.type))
         raise ModelError(f"the attribute {attribute.name!r} must be of type {wanted}, not {found}")
-    value = helper.get_attribute_value(attribute)
+    value = attribute_value(attribute)
     if kind == Array:
         return read_tensor(value, storage)
     if kind == Strings:
@@ -237,18 +253,7 @@ def check_types(node: NodeProto, inputs: Sequence[Item], opset: int) -> None:
             raise ModelError(f"the input {name!r} cannot be {x.dtype} in opset {opset}")
 
 
-def _schema(domain: str, op_type: str, opset: int) -> defs.OpSchema | None:
-    try:
-        return defs.get_schema(op_type, opset, domain)
-    except defs.SchemaError:
-        return None
-
-
 @cache
 def _input_types(domain: str, op_type: str, opset: int) -> tuple[frozenset[DType], ...]:
-    if (schema := _schema(domain, op_type, opset)) is None:
-        return ()
-    names = {f"tensor({TensorProto.DataType.Name(code).lower()})": dtype for code, dtype in ELEMENT_TYPES.items()}
-    # An optional that is known to hold a tensor is just that tensor.
-    names |= {f"optional({name})": dtype for name, dtype in names.items()}
-    return tuple(frozenset(names[name] for name in formal.types if name in names) for formal in schema.inputs)
+    known = {TensorProto.DataType.Name(code).lower(): dtype for code, dtype in ELEMENT_TYPES.items()}
+    return tuple(frozenset(known[x] for x in names if x in known) for names in input_types(domain, op_type, opset))

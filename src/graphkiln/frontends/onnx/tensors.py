@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, helper
 
 from graphkiln import ops
 from graphkiln.base import dtypes, limits
@@ -14,6 +13,7 @@ from graphkiln.base.errors import FileError, ModelError, UnsupportedError
 from graphkiln.frontends.common.files import Storage, stored_shape
 from graphkiln.frontends.common.read_without_weights import Skimmed
 from graphkiln.frontends.common.support_check import SMALL, unread
+from graphkiln.frontends.onnx.standard import SparseTensorProto, TensorProto
 from graphkiln.graph import Value
 
 ELEMENT_TYPES: dict[int, DType] = {
@@ -41,6 +41,8 @@ ELEMENT_TYPES: dict[int, DType] = {
 }
 if hasattr(TensorProto, "INT2"):  # since onnx 1.21
     ELEMENT_TYPES |= {TensorProto.INT2: dtypes.I2, TensorProto.UINT2: dtypes.U2}
+# Where a tensor that has no raw data keeps its elements, if not in `int32_data`.
+_FIELDS = {F32: "float_data", F64: "double_data", I64: "int64_data", U32: "uint64_data", U64: "uint64_data"}
 
 
 def element_type(code: int) -> DType:
@@ -84,7 +86,7 @@ def _read_dense(tensor: TensorProto, storage: Storage) -> Array:
     if tensor.data_location == TensorProto.EXTERNAL:
         data = _external_bytes(tensor, count * dtype.itemsize, storage)
     elif not (data := tensor.raw_data):
-        items = getattr(tensor, helper.tensor_dtype_to_field(tensor.data_type))
+        items = getattr(tensor, _FIELDS.get(dtype, "int32_data"))
         if len(items) != count:
             raise ModelError(f"{dtype}{list(shape)} needs {count} elements, but the tensor has {len(items)}")
         if dtype is not F16 and not dtype.is_coded:

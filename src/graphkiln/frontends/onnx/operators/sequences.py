@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-from onnx import TensorProto, TypeProto
-
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import Subgraph, onnx_op
+from graphkiln.frontends.onnx.standard import TensorProto, TypeProto
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
 from graphkiln.ops.control import lists
