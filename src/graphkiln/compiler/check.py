@@ -37,4 +37,4 @@ def check(
     options = Options(shapes=shapes, dims=dims, constants=constants)
     survey = survey_source(source, Signature(options.shapes or {}, options.dims or {}, options.constants or {}))
     problems = tuple(gather(survey.findings))
-    return Verdict(not problems, survey.nodes, survey.untried, problems, tuple(survey.notes))
+    return Verdict(not problems, survey.nodes, survey.untried, problems, tuple(survey.missing_files.values()))

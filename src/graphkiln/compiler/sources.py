@@ -12,8 +12,8 @@ from graphkiln.base.errors import ModelError, OptionError, within
 from graphkiln.base.files import local_path
 from graphkiln.base.forks import no_fork
 from graphkiln.frontends import jit
-from graphkiln.frontends.common.findings import Survey
 from graphkiln.frontends.common.signature import Signature
+from graphkiln.frontends.common.survey import Survey
 from graphkiln.graph import Graph
 
 
@@ -48,8 +48,9 @@ def survey_source(source: object, signature: Signature) -> Survey:
         return Survey(len(read_source(source, signature).nodes))
     path = local_path(source) if isinstance(source, str | os.PathLike) else None
     module = import_module(f"graphkiln.frontends.{front_end_of(path or source)}.survey")
+    survey = Survey()
     with nullcontext() if path is None else within(path):
-        survey: Survey = module.survey_model(source if path is None else path, signature)
+        survey.examine(module.open_subject(source if path is None else path, signature, survey))
     return survey
 
 

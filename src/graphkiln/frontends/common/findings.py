@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from graphkiln.base.errors import KilnError, UnsupportedError
@@ -39,16 +39,6 @@ class Problem:
     def places(self) -> str:
         names = ", ".join([*map(repr, self.names[:_NAMED]), *["..."] * (self.count > _NAMED)])
         return f"{self.count} {self.where}{'s' * (self.count > 1)} ({names})"
-
-
-@dataclass
-class Survey:
-    """What a front end has found. The `untried` nodes were looked up but not translated, for want of their inputs."""
-
-    nodes: int = 0
-    findings: list[Finding] = field(default_factory=list)
-    untried: int = 0
-    notes: list[str] = field(default_factory=list)
 
 
 def finding_of(error: KilnError, name: str, operator: str = "", where: str = "node", kind: Kind = "other") -> Finding:

@@ -1,35 +1,51 @@
-"""Reading a protobuf model without its weights.
+"""Reading a model without its weights, and the stand-ins that take their place.
 
-The file is mapped, and each large tensor is rewritten as external data that lies in the file itself. So the usual
-readers work, and check its length, but its pages are touched only if something looks at its elements.
+A protobuf file is mapped, and each large tensor is rewritten as external data that lies in the file itself. So the
+usual readers work, and check its length, but its pages are touched only if something looks at its elements.
 """
 
 import mmap
 import os
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import DType
 from graphkiln.base.errors import FileError
 from graphkiln.base.reading import HEAD_BYTES, Kind, impostor
 from graphkiln.frontends.common.files import Storage, read_message
-from graphkiln.frontends.common.support_check import SMALL
+from graphkiln.graph import Node, Parameter, Type, Value
 
+# Tensors of up to this many bytes are read. Shapes, axes and scales are far smaller.
+SMALL = 4096
 # The location that stands for the model's own file.
 _ITSELF = "(the model)"
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
 
+@dataclass(frozen=True, eq=False)
+class Unread(Parameter):
+    """A tensor of which only the type is known. It is no constant, so nothing folds it."""
+
+
+def unread(name: str, dtype: DType, shape: Iterable[object]) -> Value:
+    """A stand-in. Each size that is not a number becomes a symbol of its own."""
+    sizes = tuple(n if isinstance(n, int) else sym.symbol(f"{name}.{axis}") for axis, n in enumerate(shape))
+    return Node(Unread(name, Type(dtype, sizes))).outputs[0]
+
+
 @dataclass(frozen=True)
 class Layout:
-    """Where a format keeps tensors. `messages` gives the fields that lead to one, from "Model" down to "Tensor"."""
+    """Where a format keeps tensors. `model` is the descriptor of its outermost message."""
 
-    messages: Mapping[str, Mapping[int, str]]
+    model: Any
     # The fields of a tensor that hold its elements as plain bytes.
-    data: Set[int]
-    # The encoded fields that say where a tensor's bytes are: (location, offset, length).
-    external: Callable[[str, int, int], bytes]
+    data: Set[str]
+    # A tensor that only says where its bytes are: (location, offset, length).
+    external: Callable[[str, int, int], Any]
 
 
 @dataclass(frozen=True)
@@ -58,20 +74,21 @@ def skim(path: Path, kind: Kind, layout: Layout) -> tuple[bytes, Skimmed]:
             pages.madvise(mmap.MADV_RANDOM)
             data = memoryview(pages)
             if not impostor(pages[:HEAD_BYTES], kind):
-                return _slim(data, 0, len(data), "Model", layout), Skimmed(path, mapped={_ITSELF: data})
+                return _slim(data, 0, len(data), layout.model, layout), Skimmed(path, mapped={_ITSELF: data})
     return read_message(path, kind), Skimmed(path)
 
 
-def _slim(data: memoryview, start: int, end: int, message: str, layout: Layout) -> bytes:
+def _slim(data: memoryview, start: int, end: int, message: Any, layout: Layout) -> bytes:
     parts: list[bytes | memoryview] = []
     for number, payload, stop in _large_fields(data, start, end):
         head = payload - len(_varint(stop - payload)) - len(tag := _varint(number << 3 | _DELIMITED))
-        if data[head : head + len(tag)] != tag:  # a length that is padded out
+        # A length may be padded out, and a field unknown.
+        if data[head : head + len(tag)] != tag or not (known := message.fields_by_number.get(number)):
             continue
-        if message == "Tensor" and number in layout.data:
-            parts += data[start:head], layout.external(_ITSELF, payload, stop - payload)
-        elif inner := layout.messages.get(message, {}).get(number):
-            slim = _slim(data, payload, stop, inner, layout)
+        if known.name in layout.data:
+            parts += data[start:head], layout.external(_ITSELF, payload, stop - payload).SerializeToString()
+        elif known.message_type:
+            slim = _slim(data, payload, stop, known.message_type, layout)
             parts += data[start:head], tag, _varint(len(slim)), slim
         else:
             continue

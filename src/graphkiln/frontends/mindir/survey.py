@@ -1,7 +1,7 @@
-"""A dry translation of a .mindir file, with stand-ins for its weights, that carries on past the nodes that fail."""
+"""What the survey behind `check` needs to know of a .mindir file."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,9 @@ from graphkiln import ops
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import UnsupportedError
 from graphkiln.base.reading import Kind
-from graphkiln.frontends.common.findings import Survey, finding_of
-from graphkiln.frontends.common.read_without_weights import Layout, skim
+from graphkiln.frontends.common.read_without_weights import SMALL, Layout, skim, unread
 from graphkiln.frontends.common.signature import Signature
-from graphkiln.frontends.common.support_check import SMALL, DryRun, NoStandInError, unread
+from graphkiln.frontends.common.survey import NoStandInError, RecordedType, Step, Subject, Survey, Thunk
 from graphkiln.frontends.mindir.importer import missing_operators, possible_variables, translate_program
 from graphkiln.frontends.mindir.interpreter import is_supported
 from graphkiln.frontends.mindir.literals import Recorded, element_type, read_tensor
@@ -24,61 +23,38 @@ from graphkiln.frontends.mindir.reader import Node, Program, assemble, parse_mod
 from graphkiln.frontends.mindir.trees import Slot, leaves, map_leaves
 
 
-def _external(location: str, offset: int, length: int) -> bytes:
-    tensor = Model().graph.parameter.add(external_data={"location": location, "offset": offset, "length": length})
-    return bytes(tensor.SerializeToString())
+def _external(location: str, offset: int, length: int) -> Message:
+    return Model().graph.parameter.add(external_data={"location": location, "offset": offset, "length": length})
 
 
-# The numbers are those in messages.py.
-_LAYOUT = Layout(
-    {
-        "Model": {7: "Graph", 8: "Graph"},
-        "Graph": {1: "Node", 3: "Tensor"},
-        "Node": {5: "Attribute"},
-        "Attribute": {6: "Tensor", 12: "Tensor"},
-    },
-    {9},
-    _external,
-)
-
-
-def survey_model(source: str | os.PathLike[str], signature: Signature) -> Survey:
-    data, storage = skim(Path(source), Kind.MINDIR, _LAYOUT)
-    survey = Survey()
+def open_subject(source: str | os.PathLike[str], signature: Signature, survey: Survey) -> Subject:
+    data, storage = skim(Path(source), Kind.MINDIR, Layout(Model.DESCRIPTOR, {"raw_data"}, _external))
+    survey.missing_files = storage.missing
 
     def read(tensor: Message) -> Array:
-        try:
+        with survey.noting(tensor.ref_key or short_name(tensor.name), "parameter", UnsupportedError):
             return read_tensor(tensor, storage)
-        except UnsupportedError as error:
-            survey.findings.append(finding_of(error, str(tensor.ref_key or short_name(tensor.name)), where="parameter"))
-            return np.zeros(())
+        return np.zeros(())
+
+    def attempt(node: Node, scope: ops.Scope, work: Thunk) -> Any:
+        guess = partial(map_leaves, node.recorded, partial(_guess, node))
+        step = Step(node, node.origin, node.operator or "", work if is_supported(node) else None, guess)
+        return survey.attempt(step, scope)
+
+    def translate() -> None:
+        variables, known = possible_variables(program), _stand_ins(program, bool(storage.missing))
+        translate_program(program, signature, variables, variables, known=known, attempt=attempt)
 
     program = assemble(parse_model(data), storage, read)
-    for name, recorded in zip(program.main.inputs, program.input_types):
-        _note_types(survey, recorded, short_name(name), "input")
-    nodes = [node for node in program.nodes if node.operator]
-    run = DryRun(survey, doubtful=bool(storage.missing))
-    with run.running(program.main.name):
-        survey.nodes, blocked = len(nodes), bool(survey.findings)
-        survey.findings += missing_operators(program)
-        if blocked:
-            raise NoStandInError
-        variables, known = possible_variables(program), _stand_ins(program, bool(storage.missing))
-        translate_program(program, signature, variables, variables, known=known, attempt=partial(_attempt, run))
-    if not run.finished:
-        for node in nodes:
-            _note_types(survey, node.recorded, node.origin, "node")
-    survey.notes += storage.missing.values()
-    return survey
+    nodes, inputs = [node for node in program.nodes if node.operator], zip(program.main.inputs, program.input_types)
+    given = (x for name, recorded in inputs for x in _types(recorded, short_name(name), "input"))
+    results = (x for node in nodes for x in _types(node.recorded, node.origin, "node"))
+    return Subject(program.main.name, len(nodes), missing_operators(program), translate, given, results)
 
 
-def _note_types(survey: Survey, recorded: Any, name: str, where: str) -> None:
-    for code in {x.code for x in leaves(recorded).values() if isinstance(x, Recorded) and x.code}:
-        try:
-            element_type(code)
-        except UnsupportedError as error:
-            if (finding := finding_of(error, name, where=where)) not in survey.findings:
-                survey.findings.append(finding)
+def _types(recorded: Any, name: str, where: str) -> Iterator[RecordedType]:
+    codes = (x.code for x in leaves(recorded).values() if isinstance(x, Recorded) and x.code)
+    return ((name, where, partial(element_type, code)) for code in codes)
 
 
 def _stand_ins(program: Program, all_parameters: bool) -> dict[str | Slot, Any]:
@@ -91,13 +67,7 @@ def _stand_ins(program: Program, all_parameters: bool) -> dict[str | Slot, Any]:
     return {name: unread(str(name), dtype_of(array.dtype), array.shape) for name, array in arrays.items()}
 
 
-def _attempt(run: DryRun, node: Node, scope: ops.Scope, translate: Callable[[], Any]) -> Any:
-    def stand_in(path: tuple[object, ...], x: Any) -> Any:
-        if not isinstance(x, Recorded) or x.shape is None or x.is_host:
-            raise NoStandInError
-        return unread(f"{node.name}{list(path)}", x.dtype, x.shape)
-
-    guess = partial(map_leaves, node.recorded, stand_in)
-    if not is_supported(node):
-        return run.skip(node, guess)
-    return run.attempt(node, (node.origin, node.operator or ""), scope, translate, guess)
+def _guess(node: Node, path: tuple[object, ...], x: Any) -> Any:
+    if not isinstance(x, Recorded) or x.shape is None or x.is_host:
+        raise NoStandInError
+    return unread(f"{node.name}{list(path)}", x.dtype, x.shape)

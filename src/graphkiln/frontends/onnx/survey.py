@@ -1,26 +1,22 @@
-"""A dry translation of a model, with stand-ins for its weights, that carries on past the nodes that fail."""
+"""What the survey behind `check` needs to know of an ONNX model."""
 
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from onnx import AttributeProto, GraphProto, ModelProto, SparseTensorProto, TensorProto, ValueInfoProto
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.base.reading import Kind
-from graphkiln.frontends.common.findings import Finding, Survey, finding_of
-from graphkiln.frontends.common.read_without_weights import Layout, Skimmed, skim
+from graphkiln.frontends.common.findings import Finding, finding_of
+from graphkiln.frontends.common.read_without_weights import Layout, Skimmed, skim, unread
 from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs
-from graphkiln.frontends.common.support_check import sure_error, unread
+from graphkiln.frontends.common.survey import Step, Subject, Survey
 from graphkiln.frontends.onnx import importer
-from graphkiln.frontends.onnx.functions import (
-    Site,
-    missing_operators,
-    read_opsets,
-    sites,
-)
+from graphkiln.frontends.onnx.functions import Site, missing_operators, read_opsets, sites
 from graphkiln.frontends.onnx.graphs import Context, import_node
 from graphkiln.frontends.onnx.names import initializers, label, reads, sort_nodes, subgraphs
 from graphkiln.frontends.onnx.reader import parse_model
@@ -34,57 +30,37 @@ from graphkiln.runtime.core.feed import name_shapes
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
-def _external(location: str, offset: int, length: int) -> bytes:
+def _external(location: str, offset: int, length: int) -> TensorProto:
     tensor = TensorProto(data_location=TensorProto.EXTERNAL)
     for key, value in (("location", location), ("offset", offset), ("length", length)):
         tensor.external_data.add(key=key, value=str(value))
-    return bytes(tensor.SerializeToString())
+    return tensor
 
 
-_LAYOUT = Layout(
-    {
-        "Model": {ModelProto.GRAPH_FIELD_NUMBER: "Graph", ModelProto.FUNCTIONS_FIELD_NUMBER: "Function"},
-        "Function": {7: "Node"},
-        "Graph": {GraphProto.NODE_FIELD_NUMBER: "Node", GraphProto.INITIALIZER_FIELD_NUMBER: "Tensor"},
-        "Node": {5: "Attribute"},
-        "Attribute": {AttributeProto.T_FIELD_NUMBER: "Tensor", AttributeProto.G_FIELD_NUMBER: "Graph"},
-    },
-    {TensorProto.RAW_DATA_FIELD_NUMBER, TensorProto.FLOAT_DATA_FIELD_NUMBER, TensorProto.DOUBLE_DATA_FIELD_NUMBER},
-    _external,
-)
-
-
-def survey_model(source: str | os.PathLike[str] | ModelProto, signature: Signature) -> Survey:
+def open_subject(source: str | os.PathLike[str] | ModelProto, signature: Signature, survey: Survey) -> Subject:
     if isinstance(source, ModelProto):
         model, storage = source, Skimmed(None)
     else:
-        data, storage = skim(Path(source), Kind.ONNX, _LAYOUT)
+        layout = Layout(ModelProto.DESCRIPTOR, {"raw_data", "float_data", "double_data"}, _external)
+        data, storage = skim(Path(source), Kind.ONNX, layout)
         model = parse_model(data)
-    survey, graph = Survey(len(model.graph.node)), model.graph
+    graph, survey.missing_files = model.graph, storage.missing
     context = replace(importer.main_context(model, _with_known_opset(model, survey), storage), dry=True)
     order = sort_nodes(graph, [*{x.name for x in graph.input}.union(initializers(graph))])
-    survey.findings += missing_operators(enumerate(graph.node), context.opsets, context.functions)
-    values = _stored(graph, storage, survey) | _inputs(model, signature, survey)
-    failures, guessed = _translate(graph, order, values, context, storage, survey)
-    _explain(graph, failures, context, survey)
-    for x in graph.output:
-        with _noting(survey, x.name, "output"):
-            if code := x.type.tensor_type.elem_type:
-                element_type(code)
-            importer.refuse_container(x)
-            if x.name in values and x.name not in guessed:
-                importer.as_tensor(importer.check_output(x, values[x.name]))
-    survey.notes += storage.missing.values()
-    return survey
+    missing = missing_operators(enumerate(graph.node), context.opsets, context.functions)
 
+    def translate() -> None:
+        values = _stored(graph, storage, survey) | _inputs(model, signature, survey)
+        guessed = _translate(graph, order, values, context, survey, bool(missing))
+        for x in graph.output:
+            with survey.noting(x.name, "output"):
+                if code := x.type.tensor_type.elem_type:
+                    element_type(code)
+                importer.refuse_container(x)
+                if x.name in values and x.name not in guessed:
+                    importer.as_tensor(importer.check_output(x, values[x.name]))
 
-@contextmanager
-def _noting(survey: Survey, name: str, where: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        error.args = (str(error).removeprefix(f"{where} {name!r}: "),)
-        survey.findings.append(finding_of(error, str(name), where=where))
+    return Subject(str(graph.name), len(graph.node), missing, translate)
 
 
 def _with_known_opset(model: ModelProto, survey: Survey) -> ModelProto:
@@ -106,7 +82,7 @@ def _stored(graph: GraphProto, storage: Skimmed, survey: Survey) -> dict[str, It
     values: dict[str, Item] = {}
     for name, tensor in initializers(graph).items():
         if name in used:
-            with _noting(survey, name, "initializer"):
+            with survey.noting(name, "initializer"):
                 values[name] = read_stand_in(tensor, storage)
     return values
 
@@ -119,7 +95,7 @@ def _inputs(model: ModelProto, signature: Signature, survey: Survey) -> dict[str
     declared: list[Declared] = []
     for x in model.graph.input:
         if x.name not in stored:
-            with _noting(survey, x.name, "input"):
+            with survey.noting(x.name, "input"):
                 if (found := importer.declare(x.name, x.type)).shape is None and x.name not in chosen:
                     raise ModelError("the model does not give its rank. Give its shape with shapes=.")
                 declared.append(found)
@@ -135,55 +111,44 @@ def _inputs(model: ModelProto, signature: Signature, survey: Survey) -> dict[str
 
 
 def _translate(
-    graph: GraphProto, order: list[int], values: dict[str, Item], context: Context, storage: Skimmed, survey: Survey
-) -> tuple[dict[int, ModelError | None], set[str]]:
-    """Fill in `values`. Give the nodes that have no translation, with any error, and the names that rest on a guess.
+    graph: GraphProto, order: list[int], values: dict[str, Item], context: Context, survey: Survey, incomplete: bool
+) -> set[str]:
+    """Fill in `values`, and give the names that rest on a guess. The model is `incomplete` if operators are missing.
 
-    The results of such a node are guessed from the types that the model declares for them.
+    The results of a node that fails are guessed from the types that the model declares for them.
     """
     declared = {x.name: x for x in (*graph.value_info, *graph.output)}
-    incomplete = any(x.kind == "operator" for x in survey.findings)
-    failures: dict[int, ModelError | None] = {}
-    guessed: set[str] = set()
+    failed, guessed = dict[int, NodeProto](), set[str]()
+
+    def translate(node: NodeProto) -> dict[str, Item]:
+        return dict(zip(filter(None, node.output), import_node(node, values, context)))
+
+    def guess(index: int) -> dict[str, Value]:
+        failed[index] = graph.node[index]
+        return dict(_declared_stand_ins([declared[name] for name in failed[index].output if name in declared]))
+
     for index in order:
-        node = graph.node[index]
-        needed, outputs, error = reads(node), list(filter(None, node.output)), None
+        node, needed = graph.node[index], reads(graph.node[index])
         doubtful = not guessed.isdisjoint(needed)
-        if not (incomplete and missing_operators([(index, node)], context.opsets, context.functions)):
-            if all(name in values for name in needed):
-                try:
-                    values.update(zip(outputs, import_node(node, values, context)))
-                    guessed.update(outputs * doubtful)
-                    continue
-                except ModelError as raised:
-                    error = sure_error(raised, context.scope, doubtful or bool(storage.missing))
-            survey.untried += error is None
-        failures[index] = error
-        guessed.update(outputs)
-        for name in outputs:
-            with suppress(ModelError):
-                if name in declared and (guess := _guess(declared[name])):
-                    values[name] = guess
-    return failures, guessed
+        supported = not (incomplete and missing_operators([(index, node)], context.opsets, context.functions))
+        ready = all(name in values for name in needed)
+        survey.untried += supported and not ready
+        work = partial(translate, node) if supported and ready else None
+        step = Step(node, label(node, index), str(node.op_type), work, partial(guess, index))
+        values |= survey.attempt(step, context.scope, doubtful, ModelError)
+        if doubtful or index in failed:
+            guessed.update(filter(None, node.output))
+    # A translation stops at its first fault, so look for all that the signatures show, at any depth.
+    inside = sites(sorted(failed.items()), context.opsets, context.functions)
+    survey.report_failures(fault for site in inside for fault in _faults(site, context))
+    return guessed
 
 
-def _guess(x: ValueInfoProto) -> Value | None:
-    if (found := importer.declare(x.name, x.type)).shape is None:
-        return None
-    return unread(x.name, found.dtype, found.shape)
-
-
-def _explain(graph: GraphProto, failures: Mapping[int, ModelError | None], context: Context, survey: Survey) -> None:
-    """A translation stops at its first fault, so look for all that the signatures show, at any depth."""
-    told: set[str] = set()
-    for site in sites([(index, graph.node[index]) for index in sorted(failures)], context.opsets, context.functions):
-        for error, finding in _faults(site, context):
-            told.add(str(error))
-            survey.findings.append(finding)
-    for index, failure in failures.items():
-        if failure and not any(map(str(failure).endswith, told)):
-            node = graph.node[index]
-            survey.findings.append(finding_of(failure, label(node, index), str(node.op_type)))
+def _declared_stand_ins(declared: Sequence[ValueInfoProto]) -> Iterator[tuple[str, Value]]:
+    for x in declared:
+        with suppress(ModelError):
+            if (found := importer.declare(x.name, x.type)).shape is not None:
+                yield x.name, unread(x.name, found.dtype, found.shape)
 
 
 def _faults(site: Site, context: Context) -> Iterator[tuple[ModelError, Finding]]:

@@ -11,8 +11,7 @@ from graphkiln.base import dtypes, limits
 from graphkiln.base.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, DType
 from graphkiln.base.errors import FileError, ModelError, UnsupportedError
 from graphkiln.frontends.common.files import Storage, stored_shape
-from graphkiln.frontends.common.read_without_weights import Skimmed
-from graphkiln.frontends.common.support_check import SMALL, unread
+from graphkiln.frontends.common.read_without_weights import SMALL, Skimmed, unread
 from graphkiln.frontends.onnx.standard import SparseTensorProto, TensorProto
 from graphkiln.graph import Value
 

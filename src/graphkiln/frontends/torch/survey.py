@@ -1,7 +1,7 @@
-"""A dry translation of a program, with stand-ins for its weights, that carries on past the nodes that fail."""
+"""What the survey behind `check` needs to know of an exported program."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,60 +10,43 @@ import torch
 from torch import fx
 
 from graphkiln import ops
-from graphkiln.base.errors import UnsupportedError
-from graphkiln.frontends.common.findings import Survey, finding_of
+from graphkiln.frontends.common.read_without_weights import SMALL, unread
 from graphkiln.frontends.common.signature import Signature
-from graphkiln.frontends.common.support_check import SMALL, DryRun, NoStandInError, unread
+from graphkiln.frontends.common.survey import NoStandInError, RecordedType, Step, Subject, Survey, Thunk
+from graphkiln.frontends.torch import programs
 from graphkiln.frontends.torch.complexes import Complex, constant_of
 from graphkiln.frontends.torch.interpreter import find_call, missing_operators, name_of, nodes_in
-from graphkiln.frontends.torch.programs import (
-    DryTranslation,
-    as_program,
-    example_inputs,
-    make_functional,
-    stored_tensors,
-    translate_program,
-)
 from graphkiln.frontends.torch.reader import read_program
 from graphkiln.frontends.torch.tensors import element_type, part_type
 
 
-def survey_model(source: object, signature: Signature) -> Survey:
-    source = read_program(Path(source), SMALL) if isinstance(source, str | os.PathLike) else as_program(source)
-    program, examples = make_functional(source, signature), example_inputs(source)
-    nodes = list(nodes_in(program.graph_module))
-    run = DryRun(survey := Survey(len(nodes)))
-    for name, example in examples.items():
-        _note_types(survey, example, name, "input")
+def open_subject(source: object, signature: Signature, survey: Survey) -> Subject:
+    def attempt(node: fx.Node, scope: ops.Scope, work: Thunk) -> Any:
+        guess = partial(_stand_in, node.name, node.meta.get("val"))
+        return survey.attempt(Step(node, node.name, name_of(node), work if find_call(node) else None, guess), scope)
+
+    source = read_program(Path(source), SMALL) if isinstance(source, str | os.PathLike) else programs.as_program(source)
+    program = programs.make_functional(source, signature)
+    nodes, stored = list(nodes_in(program.graph_module)), programs.stored_tensors(program)
+    given = [x for name, example in programs.example_inputs(source).items() for x in _types(example, name, "input")]
     used = {x.name for x in program.graph.find_nodes(op="placeholder") if x.users}
-    stored = stored_tensors(program)
     for spec in program.graph_signature.input_specs:
         if spec.arg.name in used and spec.target in stored:
-            _note_types(survey, stored[spec.target], spec.target, "parameter")
-    with run.running("forward"):
-        blocked = bool(survey.findings)
-        survey.findings += missing_operators(program.graph_module)
-        if blocked:
-            raise NoStandInError
-        translate_program(source, program, signature, DryTranslation(partial(_attempt, run), _weight))
-    if not run.finished:
-        for node in nodes:
-            _note_types(survey, node.meta.get("val"), node.name, "node")
-    return survey
+            given += _types(stored[spec.target], spec.target, "parameter")
+    results = (x for node in nodes for x in _types(node.meta.get("val"), node.name, "node"))
+    dry = programs.DryTranslation(attempt, _weight)
+    translate = partial(programs.translate_program, source, program, signature, dry)
+    return Subject("forward", len(nodes), missing_operators(program.graph_module), translate, given, results)
+
+
+def _types(example: Any, name: str, where: str) -> Iterator[RecordedType]:
+    for x in example if isinstance(example, list | tuple) else [example]:
+        if isinstance(x, torch.Tensor):
+            yield name, where, partial(element_type if where == "input" else part_type, x.dtype)
 
 
 def _weight(name: str, tensor: torch.Tensor) -> Any:
     return _stand_in(name, tensor) if tensor.nbytes > SMALL else constant_of(tensor)
-
-
-def _note_types(survey: Survey, example: Any, name: str, where: str) -> None:
-    for x in example if isinstance(example, list | tuple) else [example]:
-        try:
-            if isinstance(x, torch.Tensor):
-                (element_type if where == "input" else part_type)(x.dtype)
-        except UnsupportedError as error:
-            if (finding := finding_of(error, name, where=where)) not in survey.findings:
-                survey.findings.append(finding)
 
 
 def _stand_in(name: str, example: Any) -> Any:
@@ -75,10 +58,3 @@ def _stand_in(name: str, example: Any) -> Any:
     if example is not None:
         raise NoStandInError
     return None
-
-
-def _attempt(run: DryRun, node: fx.Node, scope: ops.Scope, translate: Callable[[], Any]) -> Any:
-    guess = partial(_stand_in, node.name, node.meta.get("val"))
-    if find_call(node) is None:
-        return run.skip(node, guess)
-    return run.attempt(node, (node.name, name_of(node)), scope, translate, guess)
