@@ -3,6 +3,8 @@
 The child imports graphkiln once and forks for each case, so one that dies takes no other with it.
 """
 
+import atexit
+import functools
 import json
 import os
 import resource
@@ -38,19 +40,25 @@ def room(size):
 
 def as_tests(path, cases):
     """A test for each of `cases`, which is `CASES` in the file at `path`: functions by name."""
-    found = {}
 
     @pytest.mark.parametrize("name", cases)
-    def test(name, request):
-        if name not in found:
-            chosen = [item.callspec.params["name"] for item in request.session.items if item.function is test]
-            threads = {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-            command = [sys.executable, __file__, path, *chosen]
-            done = subprocess.run(command, env=os.environ | threads, stdout=subprocess.PIPE, check=True, timeout=1800)
-            found.update(map(json.loads, done.stdout.splitlines()))
-        assert not found[name], found[name]
+    def test(name):
+        child = _child(path)
+        print(json.dumps(name), file=child.stdin, flush=True)
+        fault = json.loads(child.stdout.readline())
+        assert not fault, fault
 
     return test
+
+
+@functools.cache
+def _child(path):
+    """It runs each case that it is sent, and ends when its input does."""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, __file__, path]
+    child = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(child.communicate)
+    return child
 
 
 def _outcome(case):
@@ -70,8 +78,7 @@ def _outcome(case):
     os.close(write)
     with open(read) as pipe:
         text = pipe.read()
-    _, status, usage = os.wait4(child, 0)
-    print(f"{usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss >> 10} MiB", file=sys.stderr, end=" ", flush=True)
+    _, status = os.waitpid(child, 0)
     return text or (f"the process died with status {os.waitstatus_to_exitcode(status)}" if status else "")
 
 
@@ -80,5 +87,5 @@ if __name__ == "__main__":
     import graphkiln.frontends.onnx  # noqa: F401
 
     cases = runpy.run_path(sys.argv[1])["CASES"]
-    for name in sys.argv[2:] or cases:
-        print(json.dumps([name, _outcome(cases[name])]), flush=True)
+    for name in map(json.loads, sys.stdin):
+        print(json.dumps(_outcome(cases[name])), flush=True)

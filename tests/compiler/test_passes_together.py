@@ -1,7 +1,6 @@
-"""Each pass makes the change that it is for, leaves near misses alone, and keeps the result."""
+"""What the passes do together, seen in the kernels of compiled models. tests/passes has each pass by itself."""
 
 import numpy as np
-import pytest
 from oracle import check, graph_of, kinds, normal, steps
 from small_models import parse
 
@@ -9,11 +8,6 @@ import graphkiln as gk
 from graphkiln import ops, passes
 from graphkiln.graph import print_graph
 from graphkiln.ops import Window
-
-
-def recognised(function, *arrays):
-    check(function, *arrays)
-    return {node.op.label for node in passes.recognise(passes.simplify(graph_of(function, arrays))).nodes}
 
 
 def test_constants_shape_arithmetic_and_duplicates_vanish():
@@ -24,33 +18,6 @@ def test_constants_shape_arithmetic_and_duplicates_vanish():
 
     assert kinds(check(function, normal(3, 4), shapes=[("n", 4)])) == ["exp add"]
     assert print_graph(passes.simplify(graph_of(function, [normal(3, 4)]))).count("= exp(") == 1
-
-
-@pytest.mark.parametrize(
-    ("function", "label"),
-    [
-        (lambda x: x * (0.5 * (ops.erf(x / 2**0.5) + 1)), "gelu"),
-        (lambda x: (x * (1 + ops.erf(x * 0.5**0.5))) * 0.5, "gelu"),
-        (lambda x: (x * 0.5) * (ops.tanh((x + x**3 * 0.044715) * 0.7978845608) + 1), "gelu_tanh"),
-        (lambda x: x * (0.5 * (ops.erf(x / 1.4) + 1)), "erf"),
-        (lambda x: x * (0.6 * (ops.erf(x / 2**0.5) + 1)), "erf"),
-    ],
-)
-def test_gelu(function, label):
-    assert recognised(function, 3 * normal(50)) & {"gelu", "gelu_tanh", "erf", "tanh"} == {label}
-
-
-@pytest.mark.parametrize("keepdims", [True, False])
-def test_layer_norm_and_softmax_need_their_axes_to_line_up(keepdims):
-    def function(x):
-        centred = x - ops.mean(x, [1], keepdims)
-        weights = ops.exp(x - ops.reduce("max", x, [1], keepdims))
-        deviation = ops.sqrt(ops.mean(centred**2, [1], keepdims) + 1e-5)
-        return centred / deviation, weights / ops.reduce("add", weights, [1], keepdims)
-
-    assert recognised(function, normal(9, 9)) & {"layernorm", "softmax"} == (
-        {"layernorm", "softmax"} if keepdims else set()
-    )
 
 
 def block(x, seed):
