@@ -45,7 +45,7 @@ class Store:
         return None
 
     def write(self, name: str, data: bytes) -> None:
-        with suppress(OSError, FileError), self.create(name, len(data) + 4) as file:
+        with suppress(OSError, FileError), self.create(name) as file:
             file.write(data + _checksum(name, data))
 
     def touch(self, name: str) -> None:
@@ -54,23 +54,17 @@ class Store:
             os.utime(self.folder / name)
 
     @contextmanager
-    def create(self, name: str, size: int) -> Iterator[BinaryIO]:
-        """A file of this size, for which room has been made. It has its name once it is whole."""
-        if max(size, _BLOCK) > self.most_bytes:
-            raise FileError(f"{name} is larger than the cache")
-        # Counted again if a scan came between, since that saw nothing of it.
-        if self._count(size):
-            self._evict(int(self.most_bytes * _KEPT) - size)
-            self._count(size)
+    def create(self, name: str) -> Iterator[BinaryIO]:
+        """A file that has its name once it is whole."""
         with write_atomically(self.folder / name, cached=True) as file:
             yield file
-
-    def _count(self, size: int) -> bool:
-        """Add to the tally. Whether that is now too large, or knows of no other file."""
+            blocks = -(-file.tell() // _BLOCK)
         with open(self.folder / _TALLY, "ab") as tally:
-            added = tally.write(bytes(-(-size // _BLOCK)))
+            tally.write(bytes(blocks))
             tally.flush()
-            return tally.tell() == added or tally.tell() * _BLOCK > self.most_bytes
+            # A new tally knows nothing of the files that were there before it.
+            if tally.tell() == blocks or tally.tell() * _BLOCK > self.most_bytes:
+                self._evict(int(self.most_bytes * _KEPT))
 
     def _evict(self, most_bytes: int) -> None:
         found = []

@@ -1,122 +1,45 @@
-"""The compile cache: a folder of .kiln files that processes share.
+"""The compile cache: folders of models and of kernels, which processes share.
 
-Which external data a model has is known only once it has been read. So the key leads to a list of those files, and
-their contents complete the name of the entry. Files appear whole, by renaming, and a model that is open outlives its
-file, so nothing needs a lock. A cache that cannot be read or written only costs time.
+Which external data a model has is known only once it has been read. So a key's outline leads to a list of those files,
+and their contents and the key's bulk complete the name of the entry.
 """
 
 import hashlib
 import json
 import os
-import stat
 import time
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from graphkiln.base.errors import KilnError, OptionError
-from graphkiln.base.files import cache_folder, local_path, write_atomically
+from graphkiln.base.external_data import locate_external_data
+from graphkiln.base.files import cache_folder, local_path
 from graphkiln.base.overwrites import replaceable
 from graphkiln.base.store import Store, open_store
-from graphkiln.compiler.keys import NoKeyError, key_of
+from graphkiln.compiler.keys import Bulk, File, Key, NoKeyError, start_hashing
 from graphkiln.compiler.options import Options
-from graphkiln.format.file import read_package
-from graphkiln.frontends.common.files import Storage
-from graphkiln.runtime.core.model import Model
+from graphkiln.format.description import Package
+from graphkiln.format.file import read_cached, write_cached
 
 _DEFAULT_BYTES = 4 << 30
-# What a killed process was writing is deleted after this long.
-_ABANDONED_SECONDS = 3600
-_HASH = "[0-9a-f]" * 64
-# No file takes less of a disk.
-_BLOCK = 4096
+# Kernels get one part in this many, and models the rest.
+_KERNEL_SHARE = 16
 
 
-@dataclass(frozen=True)
-class Entry:
-    """The place of one compilation, whether or not it has been stored."""
-
-    folder: Path
-    most_bytes: int
-    key: str
-    source: object
-    options: Options
-    began_ns: int
-
-    def load(self) -> Model | None:
-        with suppress(OSError, ValueError, KilnError, RecursionError):
-            listed = json.loads(self._listing.read_bytes())
-            path = self._path(listed if isinstance(listed, list) else [])
-            with replaceable():
-                package = read_package(path)
-            package.weights.fetch(range(len(package.weights)))  # so that damage shows now
-            with suppress(OSError):
-                os.utime(self._listing)
-                os.utime(path)
-            return Model(package)
-        return None
-
-    def store(self, model: Model, external_files: Sequence[str]) -> None:
-        with suppress(OSError, KilnError, NoKeyError):
-            needed = sum(model._package.weights.sizes)
-            if needed >= self.most_bytes:
-                return
-            path = self._path(external_files)
-            if self._has_changed(external_files):
-                return
-            _evict(self.folder, self.most_bytes - needed)
-            model.save(path)
-            with write_atomically(self._listing) as file:
-                file.write(json.dumps(list(external_files)).encode())
-            _evict(self.folder, self.most_bytes)
-
-    @property
-    def _listing(self) -> Path:
-        return self.folder / f"{self.key}.json"
-
-    @property
-    def _model_path(self) -> Path | None:
-        return Path(local_path(self.source)) if isinstance(self.source, str | os.PathLike) else None
-
-    def _path(self, external_files: Sequence[str]) -> Path:
-        digest, storage = hashlib.sha256(self.key.encode()), Storage(self._model_path)
-        for location in external_files:
-            digest.update(hashlib.sha256(storage.whole(location)).digest())
-        return self.folder / f"{digest.hexdigest()}.kiln"
-
-    def _has_changed(self, external_files: Sequence[str]) -> bool:
-        """Whether a file was written while it was being compiled, so that the key may not be the model's."""
-        folder = self._model_path.parent if self._model_path else Path()
-        if any((folder / location).stat().st_ctime_ns >= self.began_ns for location in external_files):
-            return True
-        return key_of(self.source, self.options) != self.key
-
-
-def find_entry(source: object, options: Options) -> Entry | None:
-    """None if this compilation is not to be cached, or cannot be."""
+def open_caches(options: Options) -> tuple[Store | None, Store | None]:
+    """The stores of models and of kernels, where this compilation may use them."""
     if not isinstance(options.cache, bool | str | os.PathLike | None):
         raise OptionError(f"cache= takes True, False or the path of a folder, not {options.cache!r}")
-    if not options.cache or options.dump_ir is not None:
-        return None
-    folder = Path(cache_folder(), "models") if options.cache is True else Path(local_path(options.cache))
-    most_bytes, began_ns = _most_bytes(), time.time_ns()
-    with suppress(OSError, ValueError, NoKeyError, RecursionError):
-        key = key_of(source, options)
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        # An entry is code that will run, so a folder in which others can write is not used.
-        if (status := folder.stat()).st_uid == os.geteuid() and not status.st_mode & stat.S_IWOTH:
-            return Entry(folder, most_bytes, key, source, options, began_ns)
-    return None
-
-
-def kernel_store(options: Options) -> Store | None:
-    if options.cache is False or not (most_bytes := _most_bytes() // 16):
-        return None
-    if options.cache in (True, None):
-        return open_store(Path(cache_folder(), "kernels"), most_bytes)
-    outer = open_store(Path(local_path(options.cache)), 0)
-    return outer and open_store(outer.folder / "kernels", most_bytes)
+    if options.cache in (False, "") or not (most_bytes := _most_bytes()):
+        return None, None
+    named = not isinstance(options.cache, bool | None)
+    root, kernel_bytes = Path(local_path(options.cache) if named else cache_folder()), most_bytes // _KERNEL_SHARE
+    models = open_store(root if named else root / "models", most_bytes - kernel_bytes)
+    kernels = models and open_store(root / "kernels", kernel_bytes)
+    # A dump needs every stage, and tuning has records of its own, which may change.
+    return None if options.dump_ir is not None or options.tune else models, kernels
 
 
 def _most_bytes() -> int:
@@ -126,18 +49,83 @@ def _most_bytes() -> int:
     return int(text or _DEFAULT_BYTES)
 
 
-def _evict(folder: Path, most_bytes: int) -> None:
-    """Keep what was used last. Only files with names like ours are touched, since the folder may be the user's."""
-    for path in folder.glob(".graphkiln-*.partial"):
-        with suppress(OSError):
-            if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                path.unlink()
-    found = []
-    for path in (*folder.glob(f"{_HASH}.kiln"), *folder.glob(f"{_HASH}.json")):
-        with suppress(OSError):  # another process may be evicting too
-            status = path.stat()
-            found.append((status.st_mtime_ns, max(status.st_size, _BLOCK), path))
-    total = 0
-    for _, size, path in sorted(found, reverse=True):
-        if (total := total + size) > most_bytes:
-            path.unlink(missing_ok=True)
+def _tolerant() -> AbstractContextManager[None]:
+    """Whatever goes wrong with the cache only costs time. If the source is at fault, the compiler will say so."""
+    return suppress(OSError, ValueError, KilnError, NoKeyError, RecursionError, MemoryError)
+
+
+class _Hashed:
+    """Files and arrays, which other threads hash until `stack` closes."""
+
+    def __init__(self, bulk: Sequence[Bulk], stack: ExitStack) -> None:
+        self._bulk, self._hashing = bulk, start_hashing(bulk)
+        self.digests = self._hashing.results
+        stack.callback(self._hashing.cancel)
+
+    def has_changed(self) -> bool:
+        files = [x for x in self._bulk if isinstance(x, File)]
+        if any(file.has_changed() for file in files):
+            return True
+        return any(file.was_fresh for file in files) and start_hashing(self._bulk).results() != self.digests()
+
+
+class Entry:
+    """The place of one compilation, whether or not it has been stored. `model_path` leads to external data."""
+
+    def __init__(self, store: Store, key: Key, model_path: Path | None, stack: ExitStack) -> None:
+        self._store, self._outline, self._model_path, self._stack = store, key.outline, model_path, stack
+        self._began_ns, self._own = time.time_ns(), _Hashed(key.bulk, stack)
+        self._names: list[str] = []
+        self._external: _Hashed | None = _Hashed((), stack)
+
+    def expect(self, names: list[str]) -> None:
+        """Start to hash the external data files that the model has."""
+        if names != self._names:
+            self._names, self._external = names, None
+            with _tolerant():
+                files = [File(locate_external_data(name, self._model_path)) for name in names]
+                self._external = _Hashed(files, self._stack)
+
+    def load(self) -> Package | None:
+        with _tolerant():
+            if listing := self._store.read(f"{self._outline}.json"):
+                self.expect(json.loads(listing))
+                with replaceable():
+                    package = read_cached(self._store.folder / (name := self._name()))
+                self._store.touch(name)
+                return package
+        return None
+
+    def save(self, package: Package) -> None:
+        with _tolerant():
+            if sum(package.weights.sizes) < self._store.most_bytes:
+                name = self._name()
+                if not self._has_changed():
+                    with self._store.create(name) as file:
+                        write_cached(package, file)
+                    self._store.write(f"{self._outline}.json", json.dumps(self._names).encode())
+
+    def _name(self) -> str:
+        if self._external is None:
+            raise NoKeyError("the external data cannot be read")
+        parts = self._outline, self._names, self._external.digests(), self._own.digests()
+        return f"{hashlib.sha256(ascii(parts).encode()).hexdigest()}.kiln"
+
+    def _has_changed(self) -> bool:
+        """Whether a file was written during the compilation, so that the key may not be the model's."""
+        # External files may have been read before they were first seen here.
+        paths = [(self._model_path or Path()).parent / name for name in self._names]
+        if any(max(path.stat().st_ctime_ns, path.lstat().st_ctime_ns) >= self._began_ns for path in paths):
+            return True
+        return any(part.has_changed() for part in (self._own, self._external) if part)
+
+
+def find_entry(
+    store: Store | None, key_of: Callable[[Any, Options], Key], subject: object, options: Options, stack: ExitStack
+) -> Entry | None:
+    """None if this compilation is not to be cached, or has no such key."""
+    if store:
+        with _tolerant():
+            path = Path(local_path(subject)) if isinstance(subject, str | os.PathLike) else None
+            return Entry(store, key_of(subject, options), path, stack)
+    return None

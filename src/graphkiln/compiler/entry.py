@@ -2,13 +2,17 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, Concatenate, ParamSpec
 
 from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.forks import no_fork
-from graphkiln.compiler.cache import find_entry, kernel_store
-from graphkiln.compiler.options import Options
+from graphkiln.base.limits import needing_memory
+from graphkiln.compiler.cache import find_entry, open_caches
+from graphkiln.compiler.keys import key_of_forms, key_of_source
+from graphkiln.compiler.options import STAGES, Options
+from graphkiln.format.description import Package
 from graphkiln.runtime.core.model import Model
 
 P = ParamSpec("P")
@@ -39,15 +43,31 @@ def compile(source: Any, options: Options) -> Model:
 
     docs/options.md describes the options.
     """
-    entry = find_entry(source, options)
-    if entry and (model := entry.load()):
-        return model
-    with no_fork():
-        from graphkiln.compiler.pipeline import build_model  # here, since importing it takes longer than a hit does
-        from graphkiln.llvm import compiling
+    models, kernels = open_caches(options)
+    with needing_memory("compile the model"), ExitStack() as stack:
+        entry = find_entry(models, key_of_source, source, options, stack)
+        if entry and (package := entry.load()):
+            # Whoever asks for the cache by name can tell a hit by its silence.
+            return _found(package, () if options.cache else STAGES, options)
+        with no_fork():  # here, since importing these takes longer than a hit does
+            from graphkiln.compiler.pipeline import build_model, read_model
+            from graphkiln.llvm import compiling
 
-    with compiling(kernel_store(options)):
-        model, external_files = build_model(source, options)
-    if entry:
-        entry.store(model, external_files)
-    return model
+        stack.enter_context(compiling(kernels))
+        forms = read_model(source, options)
+        if entry:
+            entry.expect(sorted({name for form in forms for name in form.graph.files}))
+        elif (entry := find_entry(models, key_of_forms, forms, options, stack)) and (package := entry.load()):
+            return _found(package, STAGES[1:], options)
+        model = build_model(forms, options)
+        if entry:
+            entry.save(model._package)
+        return model
+
+
+def _found(package: Package, skipped: Sequence[str], options: Options) -> Model:
+    """A progress bar runs to its end, as it does when the stages take time."""
+    if options.progress is not None:
+        for stage in skipped:
+            options.progress(stage, STAGES.index(stage), len(STAGES))
+    return Model(package)

@@ -1,93 +1,220 @@
-"""The key of a compilation: a hash of everything that decides its result, short of external data."""
+"""The key of a compilation: a hash of everything that decides its result.
+
+A key comes in two parts. Its outline is quick to make, and covers all but the bulk of files and large arrays. Where the
+cache knows no such outline, compiling starts at once, and other threads hash the bulk meanwhile.
+"""
 
 import dataclasses
 import hashlib
 import os
+import re
 import sys
-from collections.abc import Iterator, Mapping
-from functools import cache
+import time
+from collections.abc import Mapping, Sequence
+from enum import Enum
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from graphkiln.base.background import Background
+from graphkiln.base.dtypes import Array
+from graphkiln.base.files import local_path
 from graphkiln.base.reading import open_to_read
 from graphkiln.compiler.options import Options
-from graphkiln.frontends.common.adapters import OVERRIDES
+from graphkiln.frontends.common.adapters import has_foreign_adapters
 from graphkiln.runtime.platform.native import processor_identity
+from graphkiln.symbolic import Expr
 
 _WITHOUT_EFFECT = ("cache", "dump_ir", "progress")
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx", "torch")
+# An outline has this much of the start of each file or array.
+_HEAD = 16 << 10
+# Hashed at a time. A thread waits for the GIL after each piece, so they are large.
+_PIECE = 8 << 20
+_IMPORTED_NS = time.time_ns()
 
 
 class NoKeyError(Exception):
     """Something that decides the result has no content that could be hashed."""
 
 
-def key_of(source: object, options: Options) -> str:
-    if any(OVERRIDES.values()):
+class File:
+    """A file that a compilation reads, as it was first seen."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path, self._seen_ns = local_path(path), time.time_ns()
+        with open_to_read(self.path) as file:  # never a pipe, which can be read only once
+            self._status, self.head = os.fstat(file.fileno()), file.read(_HEAD)
+
+    def __len__(self) -> int:
+        return self._status.st_size
+
+    def __getitem__(self, piece: slice) -> bytes:
+        with open_to_read(self.path) as file:
+            file.seek(piece.start)
+            return file.read(min(piece.stop, len(self)) - piece.start)
+
+    def has_changed(self) -> bool:
+        now, old = os.stat(self.path), self._status
+        return not os.path.samestat(now, old) or (now.st_size, now.st_ctime_ns) != (old.st_size, old.st_ctime_ns)
+
+    @property
+    def was_fresh(self) -> bool:
+        """Whether it was seen so soon after a write that the next write might have the same time."""
+        tick_ns = 20_000_000 if self._status.st_ctime_ns % 1_000_000 else 2_000_000_000
+        return self._seen_ns - self._status.st_ctime_ns < tick_ns
+
+
+Bulk = File | memoryview
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    outline: str
+    bulk: Sequence[Bulk]
+
+
+def start_hashing(bulk: Sequence[Bulk]) -> Background[bytes]:
+    """A digest for each piece, of which even an empty file has one."""
+
+    def digest(whole: Bulk, start: int) -> bytes:
+        return hashlib.sha256(whole[start : start + _PIECE]).digest() + len(whole).to_bytes(8)
+
+    pieces = [(whole, start) for whole in bulk for start in range(0, len(whole) or 1, _PIECE)]
+    return Background([partial(digest, *x) for x in pieces], [min(len(whole) - at, _PIECE) for whole, at in pieces])
+
+
+def key_of_source(source: Any, options: Options) -> Key:
+    """From the bytes of a file or a ModelProto, short of its external data. It needs no front end."""
+    if has_foreign_adapters():
         raise NoKeyError("registered operators are Python code")
-    chosen = {name: value for name, value in vars(options).items() if name not in _WITHOUT_EFFECT}
-    chosen["schedules"], chosen["image_inputs"] = _read(options.schedules), _read(options.image_inputs)
-    if isinstance(options.image_inputs, Mapping):
-        chosen["image_inputs"] = {name: _read(settings) for name, settings in options.image_inputs.items()}
-    digest = hashlib.sha256()
-    for part in _spell([_compiler(), processor_identity(), _model(source), chosen]):
-        digest.update(part)
-    return digest.hexdigest()
-
-
-def _model(source: Any) -> object:
     if isinstance(source, str | os.PathLike):
-        # The suffix chooses the front end.
-        return os.path.splitext(source)[1].lower(), _read(source)
+        suffix, file = os.path.splitext(source)[1].lower(), File(source)  # the suffix chooses the front end
+        if file.head.startswith(b"PK") and _calls_custom_operators(file.path):
+            raise NoKeyError("the meaning of a custom operator of PyTorch is Python code")
+        return _key((suffix, file), options)
     if (onnx := sys.modules.get("onnx")) and isinstance(source, onnx.ModelProto):
         from google.protobuf.message import EncodeError
 
         try:
-            return hashlib.sha256(source.SerializeToString(deterministic=True)).digest()
-        except (EncodeError, ValueError):
+            return _key(np.frombuffer(source.SerializeToString(deterministic=True), np.uint8), options)
+        except EncodeError:
             raise NoKeyError("protobuf writes no more than 2 GiB") from None
     raise NoKeyError(f"a {type(source).__name__} has no bytes")
 
 
-def _read(value: Any) -> Any:
-    """The digest of a file in the place of its path."""
-    if not isinstance(value, str | os.PathLike):
-        return value
+def key_of_forms(forms: object, options: Options) -> Key:
+    """From the graphs that a front end has made of any source, in which the constant inputs are folded."""
+    return _key(forms, dataclasses.replace(options, constants=None))
+
+
+def _key(model: object, options: Options) -> Key:
+    def opened(value: object) -> object:
+        return File(value) if isinstance(value, str | os.PathLike) else value
+
+    chosen = {name: value for name, value in vars(options).items() if name not in _WITHOUT_EFFECT}
+    chosen["schedules"], chosen["image_inputs"] = opened(options.schedules), opened(options.image_inputs)
+    if isinstance(options.image_inputs, Mapping):
+        chosen["image_inputs"] = {name: opened(settings) for name, settings in options.image_inputs.items()}
+    # A process that flushes denormals to zero folds constants differently.
+    machine = processor_identity(), _changed_targets(), sys.float_info.min / 2
+    text = (speller := _Speller()).spell([_compiler(), machine, model, chosen])
+    return Key(hashlib.sha256(text.encode()).hexdigest(), speller.bulk)
+
+
+def _calls_custom_operators(path: str) -> bool:
+    import zipfile
+
     try:
-        with open_to_read(value) as file:  # never a pipe, which can be read only once
-            return hashlib.file_digest(file, "sha256").digest()
-    except OSError as error:
-        raise NoKeyError(error) from None
+        with zipfile.ZipFile(path) as archive:
+            texts = [archive.read(name) for name in archive.namelist() if re.fullmatch(r"[^/]*/models/[^/]*", name)]
+    except Exception:  # The front end will say what is wrong with it.
+        return True
+    return any(re.search(rb"torch\.ops\.(?!(aten|prims|higher_order)\.)", text) for text in texts)
 
 
-def _spell(value: Any) -> Iterator[bytes]:
-    """Bytes that no value of another type or content has."""
-    yield f"{type(value).__name__}(".encode()
-    if isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
-        yield from _spell([value.dtype.name, value.dtype.str, value.shape])
-        yield value.tobytes()
-    elif value is None or isinstance(value, str | bytes | int | float):
-        yield ascii(value).encode()
-    elif isinstance(value, set | frozenset):
-        yield from sorted(b"".join(_spell(item)) for item in value)
-    elif isinstance(value, list | tuple | Mapping):
-        for item in value.items() if isinstance(value, Mapping) else value:
-            yield from _spell(item)
-    elif dataclasses.is_dataclass(value):
-        yield from _spell([getattr(value, field.name) for field in dataclasses.fields(value)])
-    else:
-        raise NoKeyError(f"an option holds a {type(value).__name__}")
-    yield b")"
+def _changed_targets() -> object:
+    """Programs may edit the table of targets, but not without importing it."""
+    module = sys.modules.get("graphkiln.targets.cpu.target")
+    targets = getattr(module, "TARGETS", None)  # another thread may be importing it
+    return None if targets == getattr(module, "BUILT_IN_TARGETS", targets) else targets
 
 
 @cache
-def _compiler() -> object:
+def _compiler() -> str:
     """Our own source, and which installation of each library there is. Importing them to ask would take too long."""
     digest, root = hashlib.sha256(), Path(__file__).parents[1]
-    for path in sorted(root.rglob("*.py")):
+    paths = sorted(path for pattern in ("*.py", "*.json") for path in root.rglob(pattern))
+    if Path(__file__) not in paths:
+        raise NoKeyError("a frozen program has no source to tell its compiler by")
+    for path in paths:
         digest.update(b"%s\0%s\0" % (os.fsencode(path.relative_to(root)), path.read_bytes()))
     origins = [spec.origin for name in _LIBRARIES if (spec := find_spec(name)) and spec.origin]
-    return digest.digest(), sys.version, [(origin, os.stat(origin).st_ctime_ns) for origin in origins]
+    if any(os.stat(path).st_ctime_ns > _IMPORTED_NS for path in (*paths, *origins)):
+        raise NoKeyError("the code that is running may not be the code that is installed now")
+    return repr((digest.digest(), sys.version, [(origin, os.stat(origin).st_ctime_ns) for origin in origins]))
+
+
+class _Speller:
+    """Gives a value a text that no value of another type or content has, but for what it adds to `bulk`."""
+
+    def __init__(self) -> None:
+        self.bulk: list[Bulk] = []
+        # What has an identity, as the nodes of a graph do, is spelt once and then named. It is held so that its id is.
+        self._named: dict[int, tuple[str, object]] = {}
+
+    def spell(self, value: Any) -> str:
+        if value is None or (kind := type(value)) in (str, int, bool, bytes):
+            return ascii(value)
+        if known := self._named.get(id(value)):
+            return known[0]
+        name = ""
+        if kind.__eq__ is object.__eq__ or kind is np.ndarray:
+            self._named[id(value)] = (name := f"#{len(self._named)}"), value
+        return f"{name}{kind.__name__}({self._contents(value)})"
+
+    def _contents(self, value: Any) -> str:
+        if isinstance(value, tuple | list):
+            return ",".join(map(self.spell, value))
+        if isinstance(value, set | frozenset):
+            return ",".join(sorted(map(self.spell, value)))
+        if isinstance(value, Expr):
+            return ascii([([atom.key for atom in term], factor) for term, factor in value.terms.items()])
+        if isinstance(value, np.ndarray | np.generic):
+            return self._array(np.asarray(value))
+        if isinstance(value, float):
+            return np.float64(value).tobytes().hex()  # NaNs differ
+        if isinstance(value, str | int | Enum):
+            return ascii(value)
+        if isinstance(value, Mapping):
+            return self._contents(list(value.items()))
+        if isinstance(value, File):
+            self.bulk.append(value)
+            return f"{len(value)},{hashlib.sha256(value.head).hexdigest()}"
+        return self._contents([getattr(value, name) for name in _fields(type(value))])
+
+    def _array(self, array: Array) -> str:
+        if array.dtype.hasobject:
+            raise NoKeyError("an array holds objects")
+        # In the order of memory, and with one copy of what is broadcast, so that a view seldom needs a copy.
+        stored = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+        data = stored.transpose(np.argsort([-stride for stride in array.strides], kind="stable")).ravel().view(np.uint8)
+        if data.size > _HEAD:
+            self.bulk.append(data.data)
+        head = hashlib.sha256(data[:_HEAD].data).hexdigest()
+        return ascii((array.dtype.name, array.dtype.str, array.shape, array.strides, head))
+
+
+@cache
+def _fields(kind: type) -> tuple[str, ...]:
+    """All that an instance holds. Only classes of ours will do, since the key has the source of no others."""
+    if kind.__module__.startswith("graphkiln."):
+        if dataclasses.is_dataclass(kind):
+            # A graph's nodes first, each after its operands, so that a deep graph needs no deep recursion.
+            return ("nodes",) * hasattr(kind, "nodes") + tuple(field.name for field in dataclasses.fields(kind))
+        if kind.__base__ is object and hasattr(kind, "__slots__"):
+            return tuple(kind.__slots__)
+    raise NoKeyError(f"a {kind.__name__} has no content to hash")

@@ -9,6 +9,7 @@ import numpy as np
 
 from graphkiln.base.errors import OptionError
 
+STAGES = ("read", "optimise", "build kernels", "plan memory", "generate code")
 # Told the name of each stage as it starts, its number, and how many there are.
 Progress: TypeAlias = Callable[[str, int, int], object]
 
@@ -55,3 +56,5 @@ class Options:
             # Or else fuse="no" would mean yes.
             if field.type is bool and not isinstance(value, int | None):
                 raise OptionError(f"{field.name}= is True or False, not {value!r}")
+        if not (self.progress is None or callable(self.progress)):
+            raise OptionError(f"progress= takes a function of (stage, done, total), not {self.progress!r}")

@@ -19,18 +19,22 @@ from graphkiln.runtime.core.model import Model
 from graphkiln.targets import cpu
 
 
-@limits.needing_memory("compile the model")
-def build_model(source: object, options: Options) -> tuple[Model, Sequence[str]]:
-    """The model, with a variant for each target and form, and the external data files that went into it."""
-    targets = cpu.find_targets(options.target, options.precision, options.checked)
-    stages.for_the_planner(options)  # so that a mistake in them costs no wait
+def read_model(source: object, options: Options) -> list[Form]:
+    # First the options of later stages, so that a mistake in them costs no wait.
+    cpu.find_targets(options.target, options.precision, options.checked)
+    stages.for_the_planner(options)
     stages.announce("read", options)
-    forms, weights = read_forms(source, options), cpu.Weights()
+    return read_forms(source, options)
+
+
+def build_model(forms: Sequence[Form], options: Options) -> Model:
+    """The model, with a variant for each target and form."""
+    targets, weights = cpu.find_targets(options.target, options.precision, options.checked), cpu.Weights()
     description, variants = describe(forms, weights, options), []
     for target, form in product(targets, forms):
         dump = open_dump(options.dump_ir, target.name + form.suffix if len(targets) * len(forms) > 1 else None)
         variants.append(_build_variant(form, target, description, weights, options, dump))
-    return assemble(description, variants, weights), sorted({name for form in forms for name in form.graph.files})
+    return assemble(description, variants, weights)
 
 
 @limits.counting(reading=False)
@@ -76,4 +80,4 @@ def graph_passes(target: cpu.Target, tuner: Tuner | None = None) -> list[tuple[s
 
 
 def _build_candidate(graph: Graph, target: cpu.Target) -> Model:
-    return build_model(graph, Options(target=target, precision=target.precision))[0]  # type: ignore[arg-type]
+    return build_model([Form(graph)], Options(target=target, precision=target.precision))  # type: ignore[arg-type]

@@ -3,18 +3,13 @@
 from collections.abc import Sequence
 
 from graphkiln import plan
-from graphkiln.base.errors import OptionError
-from graphkiln.compiler.options import Options
+from graphkiln.compiler.options import STAGES, Options
 from graphkiln.format.description import Port
-
-_STAGES = ("read", "optimise", "build kernels", "plan memory", "generate code")
 
 
 def announce(stage: str, options: Options) -> None:
     if options.progress is not None:
-        if not callable(options.progress):
-            raise OptionError(f"progress= takes a function of (stage, done, total), not {options.progress!r}")
-        options.progress(stage, _STAGES.index(stage), len(_STAGES))
+        options.progress(stage, STAGES.index(stage), len(STAGES))
 
 
 def for_the_planner(options: Options, inputs: Sequence[Port] = ()) -> plan.Options:

@@ -8,15 +8,27 @@ import os
 import struct
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, BinaryIO
 
 from graphkiln.base import limits
+from graphkiln.base.background import Background
 from graphkiln.base.errors import FileError, within
 from graphkiln.base.files import make_folder, write_atomically
 from graphkiln.base.reading import HEAD_BYTES, Kind, identify, impostor, open_to_read
 from graphkiln.format.description import Image, Package
 from graphkiln.format.index import Index, StoredImage, decode_index, encode_index
-from graphkiln.format.weights import PAGE, Contents, FileWeights, StoredWeight, key_of, next_offset, store_weight
+from graphkiln.format.weights import (
+    PAGE,
+    Contents,
+    FileWeights,
+    StoredWeight,
+    WeightStore,
+    key_of,
+    next_offset,
+    store_weight,
+)
 
 FilePath = str | os.PathLike[str]
 
@@ -55,14 +67,26 @@ def package_to_bytes(package: Package) -> bytes:
     return file.getvalue()
 
 
+def write_cached(package: Package, file: BinaryIO) -> None:
+    """For the compile cache, which spares itself the SHA-256 of each weight: the keys are only numbers."""
+    _write(package, [f"{number:064x}" for number in range(len(package.weights))], None, file)
+
+
+def read_cached(path: FilePath) -> Package:
+    """With every weight read and checked, so that damage shows now, and with their true keys."""
+    package = read_package(path)
+    return replace(package, weights=WeightStore(package.weights))
+
+
 def _write(package: Package, keys: Sequence[str], folder: str | None, file: BinaryIO) -> None:
     places, end = list[StoredWeight](), 0
-    for key, weight in zip(keys, package.weights):
+    checksums = Background([partial(zlib.crc32, weight.data) for weight in package.weights], package.weights.sizes)
+    for key, weight, checksum in zip(keys, package.weights, checksums.results()):
         start = None
         if folder is None or weight.size < _LARGE:
             start = next_offset(end, weight.size)
             end = start + weight.size
-        places.append(StoredWeight(key, start, weight.size, zlib.crc32(weight.data)))
+        places.append(StoredWeight(key, start, weight.size, checksum))
     images = tuple(StoredImage(len(image.code), image.entries, image.functions) for image in package.images)
     index = encode_index(Index(package.description, images, tuple(places), folder))
     code = b"".join(image.code for image in package.images)

@@ -6,15 +6,16 @@ A weight's key is the SHA-256 of its bytes. In a folder it is a file of that nam
 import ctypes
 import mmap
 import os
-import threading
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from graphkiln.base.background import Background
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError, OptionError
 from graphkiln.base.files import write_atomically
@@ -28,7 +29,6 @@ ALIGNMENT = 64
 PAGE = 4096
 # Read at a time, so that the checksum finds it in the cache.
 _PIECE = 256 << 10
-_BYTES_PER_THREAD, _MOST_THREADS = 4 << 20, 8
 _MAP_FIXED = 0x10
 _LISTED = 4
 
@@ -109,7 +109,8 @@ class FileWeights(WeightStore):
         if wanted := sorted(set(numbers) - found.keys()):
             places = [self._places[number] for number in wanted]
             arrays = self._map(places) if self._mapped else _allocate([place.size for place in places])
-            checksums = _in_parallel(self._fill, places, arrays)
+            tasks = [partial(self._fill, place, array) for place, array in zip(places, arrays)]
+            checksums = Background(tasks, [place.size for place in places]).results()
             self._refuse([n for n, checksum in zip(wanted, checksums) if checksum != self._places[n].checksum])
             for number, array in zip(wanted, arrays):
                 array.flags.writeable = False
@@ -229,35 +230,6 @@ def _allocate(sizes: Sequence[int]) -> list[Array]:
     with suppress(OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     return [block[start : start + size] for start, size in zip(starts, sizes)]
-
-
-def _in_parallel(
-    fill: Callable[[StoredWeight, Array], int], places: Sequence[StoredWeight], arrays: Sequence[Array]
-) -> list[int]:
-    """On plain threads, since importing concurrent.futures takes longer than reading a small model."""
-    pending, results = sorted(range(len(places)), key=lambda n: places[n].size), list[Any]([None] * len(places))
-
-    def work() -> None:
-        with suppress(IndexError):
-            while True:
-                number = pending.pop()
-                try:
-                    results[number] = fill(places[number], arrays[number])
-                except Exception as error:
-                    results[number] = error
-
-    count = min(sum(place.size for place in places) // _BYTES_PER_THREAD, os.cpu_count() or 1, _MOST_THREADS)
-    threads = []
-    with suppress(RuntimeError):  # the system may refuse a thread
-        for thread in (threading.Thread(target=work, daemon=True) for _ in range(count - 1)):
-            thread.start()
-            threads.append(thread)
-    work()
-    for thread in threads:
-        thread.join()
-    if error := next((result for result in results if isinstance(result, Exception)), None):
-        raise error
-    return results
 
 
 def _borrow(buffer: Any, place: StoredWeight) -> Array:

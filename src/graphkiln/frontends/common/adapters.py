@@ -4,6 +4,8 @@ import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
+from inspect import currentframe
+from traceback import walk_stack
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from graphkiln.base.forks import no_fork
@@ -15,6 +17,20 @@ A = TypeVar("A", bound=Adapter)
 
 # What users have registered, by front end. These come before a front end's own adapters.
 OVERRIDES: dict[str, dict[tuple[str, Mode | None], Adapter]] = {"onnx": {}, "mindir": {}, "torch": {}}
+# What other programs have declared in the front ends' own tables.
+_FOREIGN: list[Adapter] = []
+
+
+def declared(adapter: A) -> A:
+    """Note an adapter that goes into a table. The compile cache knows the code only of our own modules."""
+    modules = (frame.f_globals for frame, _ in walk_stack(currentframe()) if frame.f_code.co_name == "<module>")
+    if not next(modules, {}).get("__name__", "").startswith("graphkiln."):
+        _FOREIGN.append(adapter)
+    return adapter
+
+
+def has_foreign_adapters() -> bool:
+    return bool(_FOREIGN) or any(OVERRIDES.values())
 
 
 def load_modules(*names: str) -> None:
@@ -46,7 +62,7 @@ class Registry:
     def __call__(self, *names: str, mode: Mode | None = None) -> Callable[[A], A]:
         def register(adapter: A) -> A:
             self._declared.update({(name, mode): adapter for name in names})
-            return adapter
+            return declared(adapter)
 
         return register
 

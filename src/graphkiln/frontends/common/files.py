@@ -5,10 +5,11 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 
 from graphkiln.base import limits
 from graphkiln.base.errors import FileError, ModelError
+from graphkiln.base.external_data import locate_external_data
 from graphkiln.base.reading import HEAD_BYTES, Kind, identify, impostor, open_to_read
 from graphkiln.graph.ir import check_shape
 
@@ -68,36 +69,8 @@ class Storage:
         if not location or not isinstance(location, str) or "\0" in location:
             raise ModelError(f"the location {location!r} does not describe external data")
         if location not in self.mapped:
-            self.mapped[location] = _map(_locate(location, self.path), location)
+            self.mapped[location] = _map(locate_external_data(location, self.path), location)
         return self.mapped[location]
-
-
-def _locate(location: str, model: Path | None) -> Path:
-    """The file that a model names. A model is untrusted, so it may name only what lies in its own folder."""
-    if model is None:
-        raise ModelError(
-            f"its data is in the external file {location!r}, which a ModelProto cannot locate. Pass the model's path."
-        )
-    # Windows' rules know both separators, and so catch the paths of both systems.
-    written = PureWindowsPath(location)
-    if not written.anchor and ".." not in written.parts:
-        real, folder = (Path(os.path.realpath(path)) for path in (model.parent / location, model.parent))
-        if real.is_relative_to(folder) or _is_cached_blob(real, folder):
-            return real
-    raise ModelError(f"the external data {location!r} must be a relative path that stays inside the model's folder")
-
-
-def _is_cached_blob(real: Path, folder: Path) -> bool:
-    """In a Hugging Face cache, what lies under REPO/snapshots links into REPO/blobs, or on into a shared store.
-
-    Both paths are free of links, so a `blobs` that is itself a link leads nowhere.
-    """
-    for repository in (path.parent for path in folder.parents if path.name == "snapshots"):
-        store = repository.parent / "blobs"
-        shared = real.parent.parent == store and (store / ".huggingface-shared-blobs").is_file()
-        if shared or real.parent == repository / "blobs":
-            return True
-    return False
 
 
 def _map(path: Path, location: str) -> memoryview:

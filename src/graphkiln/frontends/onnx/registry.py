@@ -26,7 +26,7 @@ import numpy as np
 from graphkiln.base.dtypes import Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError, last_resort
 from graphkiln.base.once import once
-from graphkiln.frontends.common.adapters import load_modules
+from graphkiln.frontends.common.adapters import declared, load_modules
 from graphkiln.frontends.common.files import Storage
 from graphkiln.frontends.onnx.known import known_ints
 from graphkiln.frontends.onnx.standard import (
@@ -107,7 +107,7 @@ def onnx_op(*op_types: str, since: int = 1, until: int | None = None, domain: st
     def register(translation: T) -> T:
         for op_type in op_types:
             _DECLARED.setdefault((domain, op_type), []).append(Operator(translation, since, until))
-        return translation
+        return declared(translation)
 
     return register
 

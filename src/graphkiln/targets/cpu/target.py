@@ -89,6 +89,8 @@ def _extended(target: Target, extension: str) -> Target:
 
 for _name, _extension in (("x86-64-v3", "vnni"), ("x86-64-v4", "vnni"), ("x86-64-v4+vnni", "bf16")):
     TARGETS[f"{_name}+{_extension}"] = _extended(TARGETS[_name], _extension)
+# By which the compile cache tells whether a program has edited the table.
+BUILT_IN_TARGETS = dict(TARGETS)
 
 
 def find_targets(names: str | Target | Sequence[str | Target], precision: str, checked: bool) -> list[Target]:
