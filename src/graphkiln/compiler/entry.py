@@ -55,10 +55,13 @@ def compile(source: Any, options: Options) -> Model:
 
         stack.enter_context(compiling(kernels))
         forms = read_model(source, options)
+        files = sorted({name for form in forms for name in form.graph.files})
         if entry:
-            entry.expect(sorted({name for form in forms for name in form.graph.files}))
-        elif (entry := find_entry(models, key_of_forms, forms, options, stack)) and (package := entry.load()):
-            return _found(package, STAGES[1:], options)
+            entry.expect(files)
+        elif not files:  # whose constants are mapped, and might change between their hash and their use
+            entry = find_entry(models, key_of_forms, forms, options, stack)
+            if entry and (package := entry.load()):
+                return _found(package, STAGES[1:], options)
         model = build_model(forms, options)
         if entry:
             entry.save(model._package)
