@@ -84,7 +84,8 @@ def _outcome(case):
 
 if __name__ == "__main__":
     import graphkiln.compiler.pipeline
-    import graphkiln.frontends.onnx  # noqa: F401
+    import graphkiln.frontends.onnx
+    import graphkiln.targets.registry  # noqa: F401
 
     cases = runpy.run_path(sys.argv[1])["CASES"]
     for name in map(json.loads, sys.stdin):

@@ -1,6 +1,6 @@
 """Build a graph from a function of tensors, and compare its generated code with the NumPy evaluator."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -9,8 +9,11 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import dtype_of
+from graphkiln.compiler.tuning import always
 from graphkiln.graph import Graph, parameter
 from graphkiln.runtime.platform.native import processor_flags
+from graphkiln.targets.cpu.backend import CpuBackend
+from graphkiln.targets.cpu.choices import Choice
 from graphkiln.targets.cpu.target import TARGETS
 
 NARROW, WIDE = TARGETS["x86-64-v3"], TARGETS["x86-64-v4"]
@@ -19,6 +22,16 @@ if not processor_flags() >= set(WIDE.flags):
     WIDE = replace(WIDE, flags=NARROW.flags, machine=replace(WIDE.machine, cpu=NARROW.machine.cpu))
 
 both_widths = pytest.mark.parametrize("target", [NARROW, WIDE], ids=["8 lanes", "16 lanes"])
+
+
+@dataclass(frozen=True)
+class Choosing(CpuBackend):
+    """A target for which tuning's choice is made already."""
+
+    choice: Choice
+
+    def select_kernels(self, graph, precision, choose):
+        return super().select_kernels(graph, precision, always(self.choice))
 
 
 def normal(*shape, seed=0):

@@ -2,8 +2,7 @@
 
 import random
 
-from graphkiln.format.description import Step
-from graphkiln.plan import Buffer, Kernel, Launch, Options, Program, Switch, While
+from graphkiln.plan import Buffer, Kernel, Launch, Options, Program, Switch, While, Work
 from graphkiln.plan.contiguous import Groups, clear_together, side_by_side
 from graphkiln.plan.program import Traits
 
@@ -12,8 +11,8 @@ _KERNEL = Kernel(None, 1, 0, "none")
 
 def launch(reads, writes, in_place=(), shares=(), flops=10**6):
     """Its node is called after its first result."""
-    step = Step(writes[0].name, "none", "none", (writes[0].name,), flops, 0, ())
-    return Launch(_KERNEL, (*reads, *writes), tuple(reads), tuple(writes), step, tuple(in_place), tuple(shares))
+    work = Work(writes[0].name, "none", (writes[0].name,), flops)
+    return Launch(_KERNEL, (*reads, *writes), tuple(reads), tuple(writes), work, tuple(in_place), tuple(shares))
 
 
 def buffers(names, size=64):

@@ -3,7 +3,6 @@
 import json
 import shutil
 from dataclasses import replace
-from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ import graphkiln as gk
 from graphkiln import passes
 from graphkiln.frontends.onnx.registry import Operator, operator_table
 from graphkiln.graph import Value
-from graphkiln.lowering import launches
+from graphkiln.targets.cpu.kernels import CpuKernels
 from graphkiln.targets.cpu.loops import functions
 
 LAYERS = """
@@ -101,7 +100,7 @@ def test_the_node_and_the_stage_are_named(verify, monkeypatch, plant, stage):
 
 def test_a_fault_that_only_fusion_shows(verify, monkeypatch):
     """Exposing every tensor would hide it."""
-    usual = launches.group_launches
+    usual = CpuKernels.group
 
     def wrong(kernels, group, *rest):
         if {"squash", "skip"} <= {node.origin for node in group.nodes} and len(group.outputs) == 1:
@@ -109,7 +108,7 @@ def test_a_fault_that_only_fusion_shows(verify, monkeypatch):
             group = replace(group, nest=replace(group.nest, terms=terms))
         return usual(kernels, group, *rest)
 
-    monkeypatch.setattr(import_module("graphkiln.lowering.program"), "group_launches", wrong)
+    monkeypatch.setattr(CpuKernels, "group", wrong)
     fault = verify("layers.onnx --against onnxruntime --reproduce small.onnx")["fault"]
     assert (fault["node"], fault["stage"], fault["shown_by"]) == ("skip", "fusion", ["squash", "skip"])
     assert verify("small.onnx --input small.npz")["fault"]["stage"] == "fusion"

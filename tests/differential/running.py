@@ -18,6 +18,7 @@ from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx import import_model
 from graphkiln.graph import verify
 from graphkiln.runtime.core import workspace
+from graphkiln.targets.registry import find_backend
 
 _COMPILE_OPTIONS = ("streams", "priority", "borrow_outputs", "dims", *INPUT_OPTIONS)
 _UNOPTIMISED = {"fuse": False, "reuse_memory": False, "checked": True}
@@ -77,7 +78,7 @@ def run_interpreted(case):
     graph = import_model(case.model, Signature(dims=case.options.get("dims", {})))
     for feed in case.feeds:
         ops.evaluate(graph, list(feed.values()))  # for its conditions on sizes, which the passes take out
-    for name, rewrite in graph_passes(NARROW):
+    for name, rewrite in graph_passes(find_backend(NARROW)):
         # Tuned kernels have no meaning but their code.
         graph = graph if name == "select_kernels" else rewrite(graph)
     verify(graph)

@@ -13,16 +13,16 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.compiler.options import Options as CompileOptions
 from graphkiln.compiler.package import describe, describe_variant
-from graphkiln.compiler.specialisations import Form
+from graphkiln.compiler.specialisations import Specialisation
 from graphkiln.format.description import Package
 from graphkiln.llvm import build_image
 from graphkiln.lowering.launches import clear_launch, plain_launch
+from graphkiln.lowering.phases import Phases
+from graphkiln.lowering.program import Lowered
 from graphkiln.plan import Buffer, Options, Program, make_plan
 from graphkiln.plan.contiguous import clear_together
 from graphkiln.plan.program import Traits
-from graphkiln.targets import cpu
-from graphkiln.targets.cpu.kernel_frame import Context
-from graphkiln.targets.cpu.kernels import Kernels
+from graphkiln.targets.registry import find_backend
 
 
 def dense(x, width, seed=0):
@@ -207,14 +207,14 @@ def test_concat_of_pieces_whose_sizes_are_checked_only_at_entry():
 
 def run_by_hand(build, traits, feeds):
     """The results of a program of copies between an input, two outputs and other buffers of 16 floats."""
-    target, x = cpu.find_target("native"), Buffer("x0", 64, "input")
-    kernels, outputs = Kernels(Context(target, ())), [Buffer(f"y{n}", 64, "output", n) for n in range(2)]
+    backend, x = find_backend("native"), Buffer("x0", 64, "input")
+    kernels, outputs = backend.kernels((), (), False), [Buffer(f"y{n}", 64, "output", n) for n in range(2)]
     tasks = tuple(plain_launch(kernels.copy(64), "copy", "copy", "copy", [a], [b]) for a, b in build(x, *outputs))
     plan = make_plan(clear_together(Program(tasks, traits=traits), lambda b: clear_launch(kernels, b)), Options())
     graph = graph_of(lambda x: [x, x], [normal(16)])
-    description = describe([Form(graph)], cpu.Weights(), CompileOptions())
-    variant = describe_variant(Form(graph), graph, cpu.Lowered(plan.program), plan, target)
-    image = build_image(cpu.build_entries(plan, description, target), target.machine)
+    description, _ = describe([Specialisation(graph)], CompileOptions())
+    variant = describe_variant(Specialisation(graph), graph, Lowered(plan.program, Phases(())), plan, backend)
+    image = build_image(backend.build_entries(plan, description, variant, False), backend.machine)
     with gk.Executor(gk.Model(Package(replace(description, variants=(variant,)), (image,), ())), 1) as executor:
         return np.array([list(executor.run([feed]).values()) for feed in feeds])
 

@@ -1,17 +1,15 @@
 """Convolutions are finite, infinite or NaN exactly where the direct ones of PyTorch are."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
-from oracle import NARROW, WIDE, graph_of, kinds, normal
+from oracle import NARROW, WIDE, Choosing, graph_of, kinds, normal
 from torch.nn import functional
 
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.ops.nn import convolution_gradients, transposed_convolution
-from graphkiln.targets.cpu.target import Choice
+from graphkiln.targets.cpu.choices import Choice
 
 SAME = [ops.Window(3, 1, 1, 1, 1)] * 2
 tiles = pytest.mark.parametrize(("target", "tile"), [(NARROW, 4), (WIDE, 2)], ids=["4 x 4", "2 x 2"])
@@ -59,7 +57,7 @@ def test_winograd(target, tile):
         return functional.conv2d(channels_first(x), channels_first(weights), padding=1)
 
     graph = graph_of(function, [x, weights, residual])
-    model = gk.compile(graph, target=replace(target, choice=Choice(winograd=tile)), checked=True)
+    model = gk.compile(graph, target=Choosing(target, Choice(winograd=tile)), checked=True)
     assert kinds(model).count("winograd_product") == 2
     for given in (weights, infinite):
         expected = direct(weights) + channels_first(residual).sum(1, keepdim=True), direct(given), direct(infinite)
@@ -78,7 +76,7 @@ def test_winograd_gradients(target, tile):
         ]
 
     graph = graph_of(function, [xs[:2], dys[:2], weights])
-    model = gk.compile(graph, target=replace(target, choice=Choice(winograd=tile)), checked=True)
+    model = gk.compile(graph, target=Choosing(target, Choice(winograd=tile)), checked=True)
     assert "winograd_filter_gradient" in kinds(model)
     for image in range(5):
         for x, dy in ((xs[[0, image]], dys[[0, 0]] / 256), (xs[[0, 0]] / 256, dys[[image, 0]])):

@@ -1,14 +1,14 @@
 """Every choice that tuning can make gives the right answer, and choices are remembered."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import pytest
-from oracle import NARROW, check, graph_of, normal, steps
+from oracle import NARROW, Choosing, check, graph_of, normal, steps
 
 import graphkiln as gk
 from graphkiln import ops
-from graphkiln.targets.cpu.target import Choice
+from graphkiln.targets.cpu.choices import Choice
 
 
 def network(x):
@@ -29,7 +29,7 @@ X = normal(1, 13, 14, 36)
     ],
 )
 def test_each_choice_is_right(choice):
-    check(network, X, target=replace(NARROW, choice=choice))
+    check(network, X, target=Choosing(NARROW, choice))
 
 
 def test_choices_are_cached_and_a_damaged_one_is_made_again(tmp_path, monkeypatch):

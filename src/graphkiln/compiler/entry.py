@@ -52,17 +52,19 @@ def compile(source: Any, options: Options) -> Model:
         with no_fork():  # here, since importing these takes longer than a hit does
             from graphkiln.compiler.pipeline import build_model, read_model
             from graphkiln.llvm import compiling
+            from graphkiln.targets.registry import find_backends
 
         stack.enter_context(compiling(kernels))
-        forms = read_model(source, options)
-        files = sorted({name for form in forms for name in form.graph.files})
+        backends = find_backends(options.target)
+        specialisations = read_model(source, options)
+        files = sorted({name for each in specialisations for name in each.graph.files})
         if entry:
             entry.expect(files)
         elif not files:  # whose constants are mapped, and might change between their hash and their use
-            entry = find_entry(models, key_of_forms, forms, options, stack)
+            entry = find_entry(models, key_of_forms, specialisations, options, stack)
             if entry and (package := entry.load()):
                 return _found(package, STAGES[1:], options)
-        model = build_model(forms, options)
+        model = build_model(specialisations, backends, options)
         if entry:
             entry.save(model._package)
         return model

@@ -8,22 +8,25 @@ from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.compiler.fates import describe_sources
 from graphkiln.compiler.options import Options
-from graphkiln.compiler.specialisations import Form
+from graphkiln.compiler.specialisations import Specialisation
 from graphkiln.compiler.steps import describe_steps
 from graphkiln.format import abi
 from graphkiln.format.description import Default, Description, Image, Package, Port, Variable, Variant
 from graphkiln.format.weights import WeightStore
 from graphkiln.graph import Declaration, Graph, Parameter
+from graphkiln.lowering.backend import Backend
+from graphkiln.lowering.program import Lowered
+from graphkiln.lowering.weights import Weights
 from graphkiln.plan import Plan, launches
 from graphkiln.plan.report import list_buffers, name_buffers, summarise_memory
 from graphkiln.plan.variables import when_written
 from graphkiln.runtime.core.model import Model
-from graphkiln.targets.cpu import Lowered, Target, Weights
 
 
-def describe(forms: Sequence[Form], weights: Weights, options: Options) -> Description:
-    """All that the variants of a model have in common."""
-    graph, donate = forms[-1 if forms[-1].overridable else 0].graph, options.donate
+def describe(specialisations: Sequence[Specialisation], options: Options) -> tuple[Description, Sequence[Array]]:
+    """All that the variants of a model have in common, and the weights that hold its defaults and first values."""
+    general, last, weights = specialisations[0], specialisations[-1], Weights()
+    graph, donate = (last if last.overridable else general).graph, options.donate
     inputs = tuple(Port(x.op.name, x.dtype, x.shape, x.op.layout) for x in graph.inputs if isinstance(x.op, Parameter))
     plain = [port.name for port in inputs if port.layout == "contiguous"]
     if not isinstance(donate, list | tuple | set | frozenset):
@@ -41,9 +44,8 @@ def describe(forms: Sequence[Form], weights: Weights, options: Options) -> Descr
     for port in (port for port in inputs if port.layout == "strided"):
         span, origin, strides = abi.stride_symbols(port.name, len(port.shape))
         symbols += [span, origin, *strides]
-    return Description(
-        inputs, outputs, variables, tuple(symbols), (), images=forms[0].images, frozen=forms[0].graph.frozen
-    )
+    images, frozen = general.images, general.graph.frozen
+    return Description(inputs, outputs, variables, tuple(symbols), (), images=images, frozen=frozen), weights.arrays
 
 
 def _variable(name: str, x: Declaration, weights: Weights) -> Variable:
@@ -78,33 +80,35 @@ def _pair(inputs: tuple[Port, ...], outputs: tuple[Port, ...], in_place: Mapping
     return tuple(paired.values())
 
 
-def describe_variant(form: Form, graph: Graph, lowered: Lowered, plan: Plan, target: Target) -> Variant:
+def describe_variant(
+    specialisation: Specialisation, graph: Graph, lowered: Lowered, plan: Plan, backend: Backend
+) -> Variant:
     placed, names = list(launches(plan.program.tasks)), name_buffers(plan)
-    steps = describe_steps(plan, names)
+    steps, shapes = describe_steps(plan, names), tuple(x.shape for x in graph.outputs)
     return Variant(
-        target=target.name,
-        features=target.flags,
+        target=backend.name,
+        features=backend.flags,
         steps=steps,
         memory=summarise_memory(plan),
         placements=plan.placements,
-        scratch_bytes=lowered.scratch_bytes,
+        scratch_bytes=lowered.phases.scratch_bytes(plan.program, -1),
         streams=plan.streams.count,
         buffers=list_buffers(plan),
-        output_shapes=tuple(x.shape for x in graph.outputs),
+        output_shapes=shapes,
         checks=lowered.checks,
-        measured=lowered.measured,
-        phases=lowered.phases,
+        measured=lowered.phases.measured,
+        phases=lowered.phases.describe(plan.program, shapes),
         cells=lowered.cells,
-        gears=form.gears,
-        overridable=form.overridable,
-        architecture=target.machine.architecture,
+        gears=specialisation.gears,
+        overridable=specialisation.overridable,
+        architecture=backend.machine.architecture,
         weights=tuple(sorted({b.number for launch in placed for b in launch.arguments if b.home == "weight"})),
-        collectives=tuple(n for n, launch in enumerate(placed) if launch.step.kind == "allreduce"),
+        collectives=tuple(n for n, launch in enumerate(placed) if launch.role == "collective"),
         sources=describe_sources(graph.sources, steps, names),
         writes=when_written(plan.program),
     )
 
 
-def assemble(description: Description, built: Sequence[tuple[Variant, Image]], weights: Weights) -> Model:
+def assemble(description: Description, built: Sequence[tuple[Variant, Image]], weights: Sequence[Array]) -> Model:
     variants, images = zip(*built)
-    return Model(Package(replace(description, variants=variants), images, WeightStore(weights.arrays)))
+    return Model(Package(replace(description, variants=variants), images, WeightStore(list(weights))))

@@ -1,68 +1,89 @@
 """Every stage, in order."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import product
 
 from graphkiln import passes
 from graphkiln.base import limits
+from graphkiln.base.dtypes import Array
 from graphkiln.compiler import stages
 from graphkiln.compiler.dump import Dump, open_dump
 from graphkiln.compiler.options import Options
 from graphkiln.compiler.package import assemble, describe, describe_variant
-from graphkiln.compiler.specialisations import Form, read_forms
+from graphkiln.compiler.specialisations import Specialisation, read_specialisations
+from graphkiln.compiler.steps import label_kernels
 from graphkiln.compiler.tuning import Tuner
 from graphkiln.format.description import Description, Image, Variant
+from graphkiln.fusion import fuse
 from graphkiln.graph import Graph, verify
 from graphkiln.llvm import build_image
-from graphkiln.plan import make_plan
+from graphkiln.lowering.backend import Backend, Chooser
+from graphkiln.lowering.launches import clear_launch, commit_launch
+from graphkiln.lowering.phases import measured_symbols
+from graphkiln.lowering.program import lower
+from graphkiln.plan import make_plan, prepare
 from graphkiln.runtime.core.model import Model
-from graphkiln.targets import cpu
 
 
-def read_model(source: object, options: Options) -> list[Form]:
-    # First the options of later stages, so that a mistake in them costs no wait.
-    cpu.find_targets(options.target, options.precision, options.checked)
-    stages.for_the_planner(options)
+def read_model(source: object, options: Options) -> list[Specialisation]:
+    stages.check_options(options)
     stages.announce("read", options)
-    return read_forms(source, options)
+    return read_specialisations(source, options)
 
 
-def build_model(forms: Sequence[Form], options: Options) -> Model:
-    """The model, with a variant for each target and form."""
-    targets, weights = cpu.find_targets(options.target, options.precision, options.checked), cpu.Weights()
-    description, variants = describe(forms, weights, options), []
-    for target, form in product(targets, forms):
-        dump = open_dump(options.dump_ir, target.name + form.suffix if len(targets) * len(forms) > 1 else None)
-        variants.append(_build_variant(form, target, description, weights, options, dump))
+def build_model(specialisations: Sequence[Specialisation], backends: Sequence[Backend], options: Options) -> Model:
+    """The model, with a variant for each back end and specialisation."""
+    (description, weights), variants = describe(specialisations, options), []
+    several = len(backends) * len(specialisations) > 1
+    for backend, each in product(backends, specialisations):
+        dump = open_dump(options.dump_ir, backend.name + each.suffix if several else None)
+        build_trial = partial(_build_trial, backend, options.precision)
+        tuner = Tuner(backend, options.precision, build_trial) if options.tune else None
+        variant, image, weights = _build_variant(each, description, weights, backend, options, tuner, dump)
+        variants.append((variant, image))
     return assemble(description, variants, weights)
 
 
 @limits.counting(reading=False)
 def _build_variant(
-    form: Form, target: cpu.Target, description: Description, weights: cpu.Weights, options: Options, dump: Dump
-) -> tuple[Variant, Image]:
-    dump.stage("read", graph := form.graph)
+    specialisation: Specialisation,
+    description: Description,
+    weights: Sequence[Array],
+    backend: Backend,
+    options: Options,
+    choose: Chooser | None,
+    dump: Dump,
+) -> tuple[Variant, Image, Sequence[Array]]:
+    """It also gives the model's weights so far: the given ones, and then those that it adds."""
+    dump.stage("read", graph := specialisation.graph)
 
     stages.announce("optimise", options)
-    for name, rewrite in graph_passes(target, Tuner(target, _build_candidate) if options.tune else None):
+    for name, rewrite in graph_passes(backend, options.precision, choose):
         dump.stage(name, graph := rewrite(graph))
-        if target.checked:
+        if options.checked:
             verify(graph)
 
     stages.announce("build kernels", options)
-    lowered = cpu.lower(graph, description, target, weights, options.fuse, form.schedules)
+    fused = fuse(graph, backend.fusion_costs, options.fuse)
+    kernels = backend.kernels(description.symbols, measured_symbols(graph), options.checked)
+    lowered = lower(fused, description, kernels, weights, specialisation.schedules)
     dump.stage("groups", lowered.program)
 
     stages.announce("plan memory", options)
-    dump.stage("plan", plan := make_plan(lowered.program, stages.for_the_planner(options, description.inputs)))
+    program = prepare(lowered.program, partial(clear_launch, kernels), partial(commit_launch, kernels))
+    dump.stage("plan", plan := make_plan(program, stages.for_the_planner(options, description.inputs)))
 
     stages.announce("generate code", options)
-    entries, labels = cpu.build_entries(plan, description, target, lowered.measured), cpu.label_kernels(plan)
-    dump.code(entries, target.machine, labels)
-    return describe_variant(form, graph, lowered, plan, target), build_image(entries, target.machine, labels)
+    variant = describe_variant(specialisation, graph, lowered, plan, backend)
+    entries, labels = backend.build_entries(plan, description, variant, options.checked), label_kernels(plan)
+    dump.code(entries, backend.machine, labels)
+    return variant, build_image(entries, backend.machine, labels), program.weights
 
 
-def graph_passes(target: cpu.Target, tuner: Tuner | None = None) -> list[tuple[str, Callable[[Graph], Graph]]]:
+def graph_passes(
+    backend: Backend, precision: str = "f32", choose: Chooser | None = None
+) -> list[tuple[str, Callable[[Graph], Graph]]]:
     return [
         ("widen_halves", passes.widen_halves),
         ("simplify", passes.simplify),
@@ -73,11 +94,15 @@ def graph_passes(target: cpu.Target, tuner: Tuner | None = None) -> list[tuple[s
         ("simplify", passes.simplify),
         ("fold_scales", passes.fold_scales),
         ("join_projections", passes.join_projections),
-        ("select_kernels", lambda graph: cpu.select_kernels(graph, target, tuner)),
+        ("select_kernels", lambda graph: backend.select_kernels(graph, precision, choose)),
         ("simplify", passes.simplify),
         ("materialise_views", passes.materialise_views),
     ]
 
 
-def _build_candidate(graph: Graph, target: cpu.Target) -> Model:
-    return build_model([Form(graph)], Options(target=target, precision=target.precision))  # type: ignore[arg-type]
+def _build_trial(backend: Backend, precision: str, graph: Graph, choose: Chooser) -> tuple[Model, Image]:
+    """One operator with its choice already made, for the tuner to time."""
+    only, options = Specialisation(graph), Options(precision=precision)
+    description, weights = describe([only], options)
+    variant, image, weights = _build_variant(only, description, weights, backend, options, choose, Dump(None))
+    return assemble(description, [(variant, image)], weights), image

@@ -1,4 +1,4 @@
-"""The forms of one source that get a variant each: the general one, one for each gear, and one with no defaults."""
+"""The specialisations of a source, with a variant each: the general one, one for each gear, one without defaults."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,7 +23,7 @@ _MOST_ADDED_GEARS = 7
 
 
 @dataclass(frozen=True)
-class Form:
+class Specialisation:
     graph: Graph
     gears: tuple[Gear, ...] = ()
     overridable: bool = False
@@ -32,12 +32,12 @@ class Form:
 
     @property
     def suffix(self) -> str:
-        """What tells it from the general form."""
+        """What tells it from the general one."""
         return "".join(f"-{gear.symbol}={gear.size}" for gear in self.gears) + "-overridable" * self.overridable
 
 
-def read_forms(source: object, options: Options) -> list[Form]:
-    """The general form comes first, and the one with the most inputs last."""
+def read_specialisations(source: object, options: Options) -> list[Specialisation]:
+    """The general one comes first, and the one with the most inputs last."""
     schedules = read_schedules(options.schedules or ())
     signature = Signature(
         options.shapes or {}, options.dims or {}, options.constants or {}, variables=options.variables
@@ -45,42 +45,42 @@ def read_forms(source: object, options: Options) -> list[Form]:
     general, *special = _read_all(source, signature, options.gears or ())
     images = choose_images(options.image_inputs or {}, general.graph, (options.strided, options.mapped))
 
-    def with_inputs(form: Form) -> Form:
-        graph = set_input_layouts(form.graph, options.strided or (), options.mapped or ())
-        return replace(form, graph=take_frames(graph, images), images=images)
+    def with_inputs(each: Specialisation) -> Specialisation:
+        graph = set_input_layouts(each.graph, options.strided or (), options.mapped or ())
+        return replace(each, graph=take_frames(graph, images), images=images)
 
-    # Schedules name the general form's groups and axes, which the others need not have.
-    return [with_inputs(form) for form in (replace(general, schedules=schedules), *special)]
+    # Schedules name the general one's groups and axes, which the others need not have.
+    return [with_inputs(each) for each in (replace(general, schedules=schedules), *special)]
 
 
-def _read_all(source: object, signature: Signature, gears: Any) -> list[Form]:
+def _read_all(source: object, signature: Signature, gears: Any) -> list[Specialisation]:
     general = read_source(source, signature)
-    forms = [Form(general)]
+    found = [Specialisation(general)]
 
-    def read_gear(sizes: _Sizes) -> Form:
+    def read_gear(sizes: _Sizes) -> Specialisation:
         special = read_source(source, replace(signature, dims={**signature.dims, **dict(sizes)}))
-        return Form(special, tuple(Gear(*pair) for pair in sizes))
+        return Specialisation(special, tuple(Gear(*pair) for pair in sizes))
 
     for sizes in (tried := _gears(gears, general)):
         try:
-            forms.append(read_gear(sizes))
+            found.append(read_gear(sizes))
         except ModelError as error:
             raise OptionError(f"the gear {dict(sizes)} does not suit the model: {error}") from None
     most = len(tried) + _MOST_ADDED_GEARS
-    for form in forms:  # It grows meanwhile, since a gear for one symbol may need another for the next.
-        for name in form.graph.needs_gears:
-            sizes = tuple(sorted([*((gear.symbol, gear.size) for gear in form.gears), (name, 1)]))
+    for each in found:  # It grows meanwhile, since a gear for one symbol may need another for the next.
+        for name in each.graph.needs_gears:
+            sizes = tuple(sorted([*((gear.symbol, gear.size) for gear in each.gears), (name, 1)]))
             if sizes not in tried and len(tried) < most:
                 tried.append(sizes)
-                # If the source cannot take that size either, the form's own check refuses the run.
+                # If the source cannot take that size either, the variant's own check refuses the run.
                 with suppress(ModelError, OptionError):
-                    forms.append(read_gear(sizes))
+                    found.append(read_gear(sizes))
     # Weights that a feed may override cannot be packed ahead, so the usual run has them as constants. If one decides
     # a rank, it stays a constant for good, and a feed that names it is refused.
     with suppress(UnsupportedError):
         if general.defaults:
-            forms.append(Form(read_source(source, replace(signature, overridable=True)), overridable=True))
-    return forms
+            found.append(Specialisation(read_source(source, replace(signature, overridable=True)), overridable=True))
+    return found
 
 
 def _gears(gears: Any, general: Graph) -> list[_Sizes]:

@@ -3,8 +3,18 @@
 from collections.abc import Sequence
 
 from graphkiln import plan
+from graphkiln.base.errors import OptionError, suggest
 from graphkiln.compiler.options import STAGES, Options
 from graphkiln.format.description import Port
+
+_PRECISIONS = ("f32", "bf16")
+
+
+def check_options(options: Options) -> None:
+    """Those of the later stages, so that a mistake in them costs no wait."""
+    if options.precision not in _PRECISIONS:
+        raise OptionError(f"there is no precision {options.precision!r}. {suggest(options.precision, _PRECISIONS)}")
+    for_the_planner(options)
 
 
 def announce(stage: str, options: Options) -> None:

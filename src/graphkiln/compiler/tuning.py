@@ -1,14 +1,15 @@
-"""The option tune=: timing a few forms of each heavy kernel on this machine, and remembering the fastest."""
+"""The option tune=: timing a few versions of each heavy kernel on this machine, and remembering the fastest."""
 
 import hashlib
 import json
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from statistics import median
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -18,13 +19,17 @@ from graphkiln.base.dtypes import F32, I32, U8, Array
 from graphkiln.base.errors import FileError, OptionError
 from graphkiln.base.files import cache_folder, write_atomically
 from graphkiln.base.once import once
+from graphkiln.format.description import Image
 from graphkiln.graph import Graph, Op, Value, parameter
+from graphkiln.lowering.backend import Backend, Chooser
 from graphkiln.ops.primitives.core import concrete
 from graphkiln.passes.matching import unbroadcast
 from graphkiln.runtime.core.executor import Executor
 from graphkiln.runtime.core.model import Model
 from graphkiln.runtime.platform.native import can_run, processor_identity
-from graphkiln.targets.cpu.target import BY_RULE, Choice, Target
+
+# A back end's own frozen dataclass.
+Choice: TypeAlias = Any
 
 _FEWEST_FLOPS = 1 << 21
 _ROUNDS = 9
@@ -35,41 +40,36 @@ _EVICTING_BYTES = 64 << 20
 
 
 class Tuner:
-    """Gives the choice for an operator on its operands. `build` compiles a graph for a target."""
+    """A `Chooser` that picks the fastest candidate. `build` compiles a graph with the given choices."""
 
-    def __init__(self, target: Target, build: Callable[[Graph, Target], Model]) -> None:
-        if not can_run(target.machine.architecture, target.flags):
-            raise OptionError(f"tune= times kernels, and this processor cannot run those for {target.name}")
-        self._target, self._build = replace(target, checked=False), build
-        self._known: dict[str, Choice] = {}
+    def __init__(
+        self, backend: Backend, precision: str, build: Callable[[Graph, Chooser], tuple[Model, Image]]
+    ) -> None:
+        if not can_run(backend.machine.architecture, backend.flags):
+            raise OptionError(f"tune= times kernels, and this processor cannot run those for {backend.name}")
+        self._setting, self._build = (processor_identity(), len(os.sched_getaffinity(0)), backend, precision), build
+        self._known: dict[str, Any] = {}
 
-    def __call__(self, op: Op, inputs: Sequence[Value]) -> Choice:
-        if not isinstance(op, ops.MatMul | ops.Conv) or inputs[0].dtype not in (F32, I32):
-            return BY_RULE
-        if sym.symbols(*(size for x in inputs for size in x.shape)):
-            return BY_RULE
-        depth = inputs[0].shape[-1] if isinstance(op, ops.MatMul) else sym.product(inputs[1].shape[1:])
-        if 2 * sym.nominal(sym.product(op.infer(*inputs).shape) * depth) < _FEWEST_FLOPS:
-            return BY_RULE
+    def __call__(self, op: Op, inputs: Sequence[Value], candidates: Sequence[Choice]) -> Choice:
+        if not _is_worth_timing(op, inputs):
+            return candidates[0]
         operands = [(x.type, unbroadcast(x).shape, ops.is_constant(x)) for x in inputs]
-        key = hashlib.sha256(
-            repr((processor_identity(), len(os.sched_getaffinity(0)), self._target, op, operands)).encode()
-        ).hexdigest()[:32]
+        key = hashlib.sha256(repr((*self._setting, op, operands)).encode()).hexdigest()[:32]
         if key not in self._known:
-            path, candidates = Path(cache_folder(), "tuning", f"{key}.json"), list(_candidates(op, self._target))
+            path = Path(cache_folder(), "tuning", f"{key}.json")
             self._known[key] = _recall(path, candidates) or _remember(path, self._fastest(op, inputs, candidates))
         return self._known[key]
 
     def _fastest(self, op: Op, inputs: Sequence[Value], candidates: Sequence[Choice]) -> Choice:
         graph, executors = _alone(op, inputs), dict[bytes, tuple[Choice, Executor]]()
         for choice in candidates:
-            model = self._build(graph, replace(self._target, choice=choice))
-            if (code := model._package.images[0].code) not in executors:
-                executors[code] = choice, Executor(model)
+            model, image = self._build(graph, always(choice))
+            if image.code not in executors:
+                executors[image.code] = choice, Executor(model)
         feed = [np.ones(concrete(x.shape, {}), x.dtype.numpy) for x in graph.inputs]
         rounds = [[self._time(executor, feed) for _, executor in executors.values()] for _ in range(_ROUNDS)]
         ratios = [median(times[n] / times[0] for times in rounds) for n in range(len(executors))]
-        return list(executors.values())[int(np.argmin(ratios))][0] if min(ratios) < _MARGIN else BY_RULE
+        return list(executors.values())[int(np.argmin(ratios))][0] if min(ratios) < _MARGIN else candidates[0]
 
     def _time(self, executor: Executor, feed: Sequence[Array]) -> int:
         self._ballast.max()
@@ -84,12 +84,17 @@ class Tuner:
         return np.ones(_EVICTING_BYTES, np.uint8)
 
 
-def _candidates(op: Op, target: Target) -> Iterator[Choice]:
-    """The rule, and then one change to it at a time."""
-    yield BY_RULE
-    yield from (Choice(vectors=target.registers // 8 + more) for more in (0, 1))
-    yield from (Choice(rows_outer=True), Choice(rows_outer=False, depth=0), Choice(rows_outer=False, depth=256))
-    yield from (Choice(winograd=side) for side in (0, 2, 4) if isinstance(op, ops.Conv))
+def always(choice: Choice) -> Chooser:
+    return lambda op, inputs, candidates: choice
+
+
+def _is_worth_timing(op: Op, inputs: Sequence[Value]) -> bool:
+    if not isinstance(op, ops.MatMul | ops.Conv) or inputs[0].dtype not in (F32, I32):
+        return False
+    if sym.symbols(*(size for x in inputs for size in x.shape)):
+        return False
+    depth = inputs[0].shape[-1] if isinstance(op, ops.MatMul) else sym.product(inputs[1].shape[1:])
+    return 2 * sym.nominal(sym.product(op.infer(*inputs).shape) * depth) >= _FEWEST_FLOPS
 
 
 def _alone(op: Op, inputs: Sequence[Value]) -> Graph:

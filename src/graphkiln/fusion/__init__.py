@@ -1,6 +1,8 @@
 """Grouping operators into loop nests."""
 
-from graphkiln.fusion.grouping import Anchor, Group, fuse
+from graphkiln.fusion.grouping import Anchor, Group
 from graphkiln.fusion.nest import Nest
+from graphkiln.fusion.regions import Fused, fuse
+from graphkiln.fusion.rules import Costs
 
-__all__ = ["Anchor", "Group", "Nest", "fuse"]
+__all__ = ["Anchor", "Costs", "Fused", "Group", "Nest", "fuse"]

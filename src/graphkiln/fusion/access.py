@@ -9,7 +9,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64
 from graphkiln.format import abi
-from graphkiln.fusion.nest import Nest, Operand, Store, Term, Terms, prune
+from graphkiln.fusion.nest import Argument, Nest, Store, Term, Terms, prune
 from graphkiln.graph import Node, Parameter, Value
 from graphkiln.symbolic import Dim, Symbol
 
@@ -135,11 +135,11 @@ def build_nest(
     return prune(Nest(tuple(axes), frozenset(reduced), operands, tuple(terms.items), written)), inputs
 
 
-def operand_of(x: Value) -> Operand:
+def operand_of(x: Value) -> Argument:
     if not isinstance(x.op, Parameter):
-        return Operand(x.dtype, x.size)
+        return Argument(x.dtype, x.size)
     size = abi.stride_symbols(x.op.name, 0)[0].expr if x.op.layout == "strided" else x.size
-    return Operand(x.dtype, size, x.op.layout)
+    return Argument(x.dtype, size, x.op.layout)
 
 
 def reads_mapped(node: Node) -> bool:

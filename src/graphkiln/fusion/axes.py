@@ -8,7 +8,7 @@ from itertools import product as combinations
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, F64
 from graphkiln.fusion.access import find_split, halves
-from graphkiln.fusion.nest import Nest, Operand, Store, Term, Terms, prune, rebind
+from graphkiln.fusion.nest import Argument, Nest, Store, Term, Terms, prune, rebind
 from graphkiln.symbolic import Dim, Symbol
 
 # A reduction this short is written out, so that vectors can run across its results.
@@ -124,7 +124,7 @@ def split_reduction(nest: Nest, length: int) -> tuple[Nest, Nest] | None:
     slot = sym.flatten([axis.expr for axis in outer], sizes := [sym.extent(axis) for axis in outer])
     partials = {number: len(nest.operands) + n for n, number in enumerate(reductions)}
     pieces = tuple(replace(term, dtype=F64) if _has_wide_total(term) else term for term in nest.terms)
-    operands = (*nest.operands, *(Operand(pieces[number].dtype, sym.product(sizes)) for number in reductions))
+    operands = (*nest.operands, *(Argument(pieces[number].dtype, sym.product(sizes)) for number in reductions))
 
     stores = (*inside, *(Store(operand, slot, number) for number, operand in partials.items()))
     axes = (piece, *(within if axis == long else axis for axis in nest.axes))

@@ -7,7 +7,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.fusion.access import resolve
 from graphkiln.fusion.grouping import Group
-from graphkiln.fusion.nest import Nest, Operand, Store, Term
+from graphkiln.fusion.nest import Argument, Nest, Store, Term
 from graphkiln.graph import Node, Value
 from graphkiln.symbolic import Dim
 
@@ -73,9 +73,9 @@ def redirect(nest: Nest, operand: int, join: Join, piece: int) -> Nest:
     )
 
 
-def copying(x: Value, source: Operand) -> Nest:
+def copying(x: Value, source: Argument) -> Nest:
     """A nest that writes out a value from the buffer that it is, or is a view of."""
     axes = [sym.axis(f"#g{n}", size) for n, size in enumerate(x.shape)]
     offset = sym.flatten([0 if size == 1 else axis.expr for axis, size in zip(axes, x.shape)], x.shape)
     load, real = Term("load", x.dtype, 0, (resolve(x, offset)[1],)), tuple(a for a in axes if sym.extent(a) != 1)
-    return Nest(real, frozenset(), (source, Operand(x.dtype, x.size)), (load,), (Store(1, offset, 0),))
+    return Nest(real, frozenset(), (source, Argument(x.dtype, x.size)), (load,), (Store(1, offset, 0),))

@@ -44,14 +44,14 @@ class Group:
     refusals: tuple[tuple[Node, str], ...]
 
 
-def fuse(graph: Graph, cache_bytes: int, enabled: bool = True) -> list[Group]:
+def find_groups(graph: Graph, costs: rules.Costs, enabled: bool) -> list[Group]:
     """The groups in an order in which they can run. Requires settled views."""
-    return _Grouping(graph, cache_bytes, enabled).run()
+    return _Grouping(graph, costs, enabled).run()
 
 
 class _Grouping:
-    def __init__(self, graph: Graph, cache_bytes: int, enabled: bool) -> None:
-        self.graph, self.cache_bytes, self.enabled = graph, cache_bytes, enabled
+    def __init__(self, graph: Graph, costs: rules.Costs, enabled: bool) -> None:
+        self.graph, self.costs, self.enabled = graph, costs, enabled
         self.position = {node: number for number, node in enumerate(graph.nodes)}
         self.users = readers(graph)
         self.measures = sorted(self.position[x.node] for x in graph.measures)
@@ -105,7 +105,7 @@ class _Grouping:
                 heapq.heappush(pending, position)
 
         follow(anchor.outputs[0])
-        while pending and pending[0] < end and len(taken) < rules.MAX_WEIGHT:
+        while pending and pending[0] < end and len(taken) < self.costs.max_weight:
             node = self.graph.nodes[heapq.heappop(pending)]
             x = node.outputs[0]
             if not (isinstance(node.op, ops.View) and node.op.is_reshape and x.size == node.inputs[0].size):
@@ -143,7 +143,7 @@ class _Grouping:
                     draft.absorb(node)
                     self.register(draft)
                 return
-            reason = rules.illegal(first, node, stored) or rules.unprofitable(first, node, self.cache_bytes)
+            reason = rules.illegal(first, node, stored) or rules.unprofitable(first, node, self.costs)
             if rules.interleaves(first, node) and sum(ops.source_of(y).node in self.home for y in node.inputs) > 1:
                 reason = "other kernels write its pieces in place, and picking among them costs more than a load"
             if self.is_bucket(first):
@@ -172,7 +172,7 @@ class _Grouping:
         reread = len(large) == 1 and large[0].node in self.home and sym.nominal(large[0].nbytes) <= size
         if not reread and not rules.is_positional(node):
             return False
-        return not any(rules.illegal(d, node, False) or rules.unprofitable(d, node, self.cache_bytes) for d in users)
+        return not any(rules.illegal(d, node, False) or rules.unprofitable(d, node, self.costs) for d in users)
 
     def join(self, draft: Draft, node: Node, stored: bool) -> None:
         (x,) = node.outputs
@@ -202,7 +202,7 @@ class _Grouping:
 
     def merge(self, a: Draft, b: Draft, x: Value) -> bool:
         """Merge `b` into the earlier `a`, if that saves reading `x` twice and one place in the order suits both."""
-        if x not in a.wants or x not in b.wants or rules.unlike(a, b):
+        if x not in a.wants or x not in b.wants or rules.unlike(a, b, self.costs):
             return False
         names = {theirs: ours.expr for theirs, ours in zip(b.axes, a.axes)}
         if a.wants[x].keys().isdisjoint(sym.substitute(offset, names) for offset in b.wants[x]):

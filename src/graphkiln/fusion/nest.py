@@ -51,7 +51,7 @@ class Store:
 
 
 @dataclass(frozen=True)
-class Operand:
+class Argument:
     """A buffer that a kernel is handed."""
 
     dtype: DType
@@ -65,7 +65,7 @@ class Nest:
 
     axes: tuple[Symbol, ...]
     reduced: frozenset[Symbol]
-    operands: tuple[Operand, ...]
+    operands: tuple[Argument, ...]
     terms: tuple[Term, ...]
     stores: tuple[Store, ...]
     # Where a schedule has asked for tiles to be cut.

@@ -1,5 +1,7 @@
 """Whether an operator may join a group, and whether it should. Each function gives the reason against, or None."""
 
+from dataclasses import dataclass
+
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.fusion.access import covered_axes, reads_mapped
@@ -8,12 +10,20 @@ from graphkiln.graph import Node
 from graphkiln.ops.primitives.views import MAX_DIVISIONS
 from graphkiln.symbolic import Dim
 
-# Beyond this a loop body spills its registers, and takes long to compile.
-MAX_WEIGHT = 96
-# Costs are in instructions for one element: a byte through memory, and a kernel's launch.
-_BYTE, _LAUNCH = 1, 20_000
-# The rows that share a tile of kept values.
-_TILE_ROWS = 32
+
+@dataclass(frozen=True)
+class Costs:
+    """What fusion knows of a back end."""
+
+    # The cache in which a row must stay between the passes of a reduction.
+    cache_bytes: int
+    # The most elements that one iteration of a group may compute.
+    max_weight: int
+    # In instructions for one element: a byte through memory, and a kernel's launch.
+    byte: int
+    launch: int
+    # The rows that share a tile of kept values.
+    tile_rows: int
 
 
 def no_epilogue(node: Node) -> str | None:
@@ -63,10 +73,10 @@ def illegal(draft: Draft, node: Node, stored: bool) -> str | None:
     return None
 
 
-def unprofitable(draft: Draft, node: Node, cache_bytes: int) -> str | None:
+def unprofitable(draft: Draft, node: Node, costs: Costs) -> str | None:
     x, op = node.outputs[0], node.op
     offsets = draft.wants[x]
-    if draft.weight + len(offsets) * max(1, len(node.inputs) - 2) > MAX_WEIGHT:
+    if draft.weight + len(offsets) * max(1, len(node.inputs) - 2) > costs.max_weight:
         return "the group is full"
     if any(sum(1 for _ in sym.calls(offset)) > MAX_DIVISIONS for offset in offsets):
         return "its index would cost more than its load"
@@ -75,7 +85,9 @@ def unprofitable(draft: Draft, node: Node, cache_bytes: int) -> str | None:
         again = draft.inner is None or x in draft.inner
         again |= not draft.reduced and not sym.symbols(*offsets) >= set(draft.axes)
         return (
-            f"a row of {row:,} bytes would leave the cache between passes" if again and 2 * row > cache_bytes else None
+            f"a row of {row:,} bytes would leave the cache between passes"
+            if again and 2 * row > costs.cache_bytes
+            else None
         )
     if isinstance(op, ops.Concat):
         positions = (sym.unflatten(offset, x.shape)[op.axis] for offset in offsets)
@@ -85,13 +97,15 @@ def unprofitable(draft: Draft, node: Node, cache_bytes: int) -> str | None:
         ops.FUNCTIONS[op.function].cost if isinstance(op, ops.Elementwise) else 4 if isinstance(op, ops.Gather) else 1
     )
     size = sym.nominal(x.size)
-    repeated = cost * (sum(share * _evaluations(draft, offset) for offset, share in offsets.items()) - size)
-    if repeated > (saved := 2 * _BYTE * size * x.dtype.itemsize + _LAUNCH):
+    repeated = cost * (
+        sum(share * _evaluations(draft, offset, costs.tile_rows) for offset, share in offsets.items()) - size
+    )
+    if repeated > (saved := 2 * costs.byte * size * x.dtype.itemsize + costs.launch):
         return f"recomputing it would cost {repeated / saved:.1f} times what its trip through memory does"
     return None
 
 
-def _evaluations(draft: Draft, offset: Dim) -> float:
+def _evaluations(draft: Draft, offset: Dim, tile_rows: int) -> float:
     """How often the element at an offset is computed, given that it is kept while the axes it ignores advance."""
     used = sym.symbols(offset)
     sizes = [(sym.nominal(sym.extent(axis)), axis in used) for axis in draft.axes]
@@ -103,13 +117,13 @@ def _evaluations(draft: Draft, offset: Dim) -> float:
         return total / inside
     while sizes and sizes[-1][1]:
         sizes.pop()
-    return total / max(min(sizes[-1][0], _TILE_ROWS), 1) if sizes and not (draft.reduced or draft.anchor) else total
+    return total / max(min(sizes[-1][0], tile_rows), 1) if sizes and not (draft.reduced or draft.anchor) else total
 
 
-def unlike(a: Draft, b: Draft) -> str | None:
+def unlike(a: Draft, b: Draft, costs: Costs) -> str | None:
     """Why two groups that read one value cannot be one loop."""
     if a.anchor or b.anchor:
         return "one is a kernel of its own"
     if [(sym.extent(x), x in a.reduced) for x in a.axes] != [(sym.extent(x), x in b.reduced) for x in b.axes]:
         return "their axes differ"
-    return "together they are too large" if a.weight + b.weight > MAX_WEIGHT else None
+    return "together they are too large" if a.weight + b.weight > costs.max_weight else None

@@ -1,73 +1,85 @@
-"""A group's kernels as launches: what each reads and writes, and how it is described."""
+"""Kernels as launches: what each reads and writes, and what it does for the model."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.errors import OptionError
-from graphkiln.format.description import Operand, Part, Refusal, Step
 from graphkiln.format.schedule import Schedule
 from graphkiln.fusion import Group, Nest
 from graphkiln.fusion.concat import Join
+from graphkiln.lowering.backend import Chain, GroupKernels, Kernels, Pass
 from graphkiln.ops.primitives.elementwise import DIVISION_BY_ZERO
 from graphkiln.ops.primitives.movement import OUT_OF_RANGE
-from graphkiln.plan import Buffer, Kernel, Launch
+from graphkiln.plan import Buffer, Kernel, Launch, Work
+from graphkiln.plan.program import Access
 from graphkiln.symbolic import Dim
-from graphkiln.targets.cpu.epilogue import Tuned
-from graphkiln.targets.cpu.kernels import Kernels, unless_empty
-from graphkiln.targets.cpu.loops.reductions import last_pass_stores
 
 _CAUSES = {OUT_OF_RANGE: ("gather",), DIVISION_BY_ZERO: ("div", "rem")}
 
 
 def group_launches(
-    kernels: Kernels,
-    group: Group,
-    name: str,
-    schedule: Schedule | None,
-    buffers: Sequence[Buffer],
-    pieces: Mapping[int, tuple[Join, int]],
+    built: GroupKernels, group: Group, name: str, buffers: Sequence[Buffer], pieces: Mapping[int, tuple[Join, int]]
 ) -> Iterator[Launch]:
     """`pieces` has the arguments that are the whole of a concatenation, and the piece that is written into each."""
     assert group.nest is not None
-    flops = group.nest.iterations * sum(term.kind in ("apply", "reduce") for term in group.nest.terms)
-    streamed = own = len(group.anchor.inputs) if group.anchor else 0
-    if group.anchor and isinstance(op := group.anchor.op, Tuned):
-        if schedule:
-            raise OptionError(f"group {name!r} takes no schedule: its loops are those of the {op.label} kernel")
-        views = tuple(ops.as_view(x)[1] for x in group.anchor.inputs)
-        built, flops = kernels.tuned(op, views, group.nest), flops + op.flops(views)
-        streamed = op.streamed or own
-    else:
-        built = kernels.loops(group.nest, schedule)
-    workspaces = built.parts[-1][1].operands[len(buffers) :]
-    spare = (
-        Buffer(f"{name} (workspace)", x.size * x.dtype.itemsize, dtype=x.dtype, shape=(x.size,)) for x in workspaces
+    flops = built.flops + group.nest.iterations * sum(term.kind in ("apply", "reduce") for term in group.nest.terms)
+    own = len(group.anchor.inputs) if group.anchor else 0
+    workspaces = (
+        Buffer(f"{name} (workspace)", x.size * x.dtype.itemsize, dtype=x.dtype, shape=(x.size,))
+        for x in built.passes[-1].nest.operands[len(buffers) :]
     )
-    arguments, shares = (*buffers, *spare), [buffers[n] for n in pieces]
+    arguments, shares = (*buffers, *workspaces), [buffers[n] for n in pieces]
     nodes = tuple(dict.fromkeys(node.origin or node.op.label for node in group.nodes))
     kind = " ".join(dict.fromkeys(node.op.label for node in group.nodes))
-    for kernel, nest in built.parts:
+    for each in built.passes:
+        nest = each.nest
         fused = {term.detail for term in nest.terms if term.kind == "load"}
-        loaded, usual = (sorted({*range(count), *fused}) for count in (own, streamed))
-        failures = tuple(f"{_culprits(group, failure)}: {failure}" for failure in kernel.function.failures)
-        step = Step(name, kind, kernel.strategy, nodes, 0, _traffic(nest, usual), failures)
+        loaded, usual = (sorted({*range(count), *fused}) for count in (own, built.streamed or own))
+        failures = tuple(f"{_culprits(group, failure)}: {failure}" for failure in each.kernel.function.failures)
         stored = dict.fromkeys(store.operand for store in nest.stores)
-        outputs = tuple(_piece(n, *pieces[n]) if n in pieces else _operand(n, arguments[n]) for n in stored)
-        step = replace(step, inputs=_operands(loaded, arguments), outputs=outputs)
-        if nest is built.parts[-1][1]:
-            followed = None if built.order is None else Schedule(name, built.order, built.tile)
-            refusals = tuple(dict.fromkeys(Refusal(n.origin or n.op.label, why) for n, why in group.refusals))
-            absorbed = tuple(sorted({name for node in group.nodes for name in node.absorbed}))
-            step = replace(
-                step, absorbed=absorbed, flops=flops, schedule=followed, loops=built.listing, refusals=refusals
+        outputs = tuple(_piece(n, *pieces[n]) if n in pieces else Access(n, arguments[n]) for n in stored)
+        work = Work(name, kind, nodes, 0, _traffic(nest, usual), failures, _accesses(loaded, arguments), outputs)
+        if each is built.passes[-1]:
+            work = replace(
+                work,
+                flops=flops,
+                absorbed=tuple(sorted({name for node in group.nodes for name in node.absorbed})),
+                schedule=None if built.order is None else Schedule(name, built.order, built.tile),
+                loops=built.listing,
+                refusals=tuple(dict.fromkeys((n.origin or n.op.label, why) for n, why in group.refusals)),
             )
         reads, writes = tuple(arguments[n] for n in loaded), tuple(arguments[store.operand] for store in nest.stores)
-        pairs = ((arguments[result], arguments[operand]) for result, operand in _in_place(nest, own))
+        pairs = ((arguments[result], arguments[operand]) for result, operand in _in_place(each, own))
         in_place = tuple((result, operand) for result, operand in pairs if reads.count(operand) == 1)
-        kernel = unless_empty(kernel, (buffer.size for buffer in writes))
-        yield Launch(kernel, arguments, reads, writes, step, in_place, tuple(b for b in shares if b in writes))
+        kernel = unless_empty(each.kernel, (buffer.size for buffer in writes))
+        yield Launch(kernel, arguments, reads, writes, work, in_place, tuple(b for b in shares if b in writes))
+
+
+def chain_launch(chain: Chain, links: Sequence[Launch]) -> Launch:
+    """One launch for those of a chain's groups."""
+    handed, works = [link.writes[0] for link in links[:-1]], [link.work for link in links]
+    arguments = tuple(dict.fromkeys(b for link in links for b in link.arguments if b not in handed))
+    failures = tuple(dict.fromkeys(text for work in works for text in work.failures))
+
+    def outside(accesses: Iterable[Access], link: Launch) -> Iterator[Access]:
+        buffers = ((x, link.arguments[x.argument]) for x in accesses)
+        return (replace(x, argument=arguments.index(buffer)) for x, buffer in buffers if buffer not in handed)
+
+    work = replace(
+        works[-1],
+        kind=" ".join(work.kind for work in works),
+        nodes=tuple(dict.fromkeys(node for work in works for node in work.nodes)),
+        absorbed=tuple(dict.fromkeys(node for work in works for node in work.absorbed)),
+        flops=sum(work.flops for work in works),
+        bytes_moved=sum(work.bytes_moved for work in works) - 2 * sum(buffer.size for buffer in handed),
+        failures=failures,
+        inputs=tuple({x.argument: x for link in links for x in outside(link.work.inputs, link)}.values()),
+        outputs=tuple(outside(works[-1].outputs, links[-1])),
+    )
+    reads = tuple(b for link in links for b in link.reads if b not in handed)
+    kernel = chain.build(links, arguments, failures)
+    return Launch(kernel, arguments, reads, links[-1].writes, work, shares=links[-1].shares)
 
 
 def plain_launch(
@@ -76,40 +88,45 @@ def plain_launch(
     """A kernel that is no group's. It is handed what it reads and then what it writes, except for cells."""
     arguments = tuple(buffer for buffer in (*reads, *writes) if buffer.home != "cell")
     failures = tuple(text if kind == "check" else f"node {node!r}: {text}" for text in kernel.function.failures)
-    step = Step(name, kind, kernel.strategy, (node,), 0, sum(buffer.size for buffer in arguments), failures)
     numbers, read = range(len(arguments)), sum(buffer.home != "cell" for buffer in reads)
-    step = replace(step, inputs=_operands(numbers[:read], arguments), outputs=_operands(numbers[read:], arguments))
-    return Launch(kernel, arguments, tuple(reads), tuple(writes), step)
+    inputs, outputs = _accesses(numbers[:read], arguments), _accesses(numbers[read:], arguments)
+    work = Work(name, kind, (node,), 0, sum(buffer.size for buffer in arguments), failures, inputs, outputs)
+    return Launch(kernel, arguments, tuple(reads), tuple(writes), work)
 
 
 def clear_launch(kernels: Kernels, buffer: Buffer) -> Launch:
     return plain_launch(kernels.clear(buffer.size), buffer.name, "clear", buffer.name, (), (buffer,))
 
 
-def _operand(number: int, buffer: Buffer) -> Operand:
-    shape = (buffer.size,) if buffer.shape is None else buffer.shape
-    return Operand(buffer.name, number, buffer.dtype, shape, buffer.home == "input")
+def commit_launch(kernels: Kernels) -> Launch:
+    return replace(plain_launch(kernels.commit(), "commit", "commit", "commit", (), ()), role="commit")
 
 
-def _operands(numbers: Iterable[int], arguments: Sequence[Buffer]) -> tuple[Operand, ...]:
+def unless_empty(kernel: Kernel, results: Iterable[Dim]) -> Kernel:
+    """With no chunks when results of these sizes are all empty. Their other axes may be too long to loop over."""
+    wanted = sym.minimum(sum(results), 1)
+    return kernel if wanted == 1 else replace(kernel, chunks=kernel.chunks * wanted)
+
+
+def _accesses(numbers: Iterable[int], arguments: Sequence[Buffer]) -> tuple[Access, ...]:
     """A buffer that is handed over twice is listed once."""
-    return tuple({arguments[n]: _operand(n, arguments[n]) for n in numbers}.values())
+    return tuple({arguments[n]: Access(n, arguments[n]) for n in numbers}.values())
 
 
-def _piece(number: int, join: Join, piece: int) -> Operand:
+def _piece(number: int, join: Join, piece: int) -> Access:
     assert isinstance(join.node.op, ops.Concat)
     axis, x, whole = join.node.op.axis, join.node.inputs[piece], join.node.outputs[0]
     start, source = sum(y.shape[axis] for y in join.node.inputs[:piece]), ops.source_of(x)
-    part = Part(axis, start, start + x.shape[axis])
-    return Operand(source.node.origin or source.op.label, number, whole.dtype, whole.shape, part=part)
+    named = Buffer(source.node.origin or source.op.label, whole.nbytes, dtype=whole.dtype, shape=whole.shape)
+    return Access(number, named, (axis, start, start + x.shape[axis]))
 
 
-def _in_place(nest: Nest, own: int) -> Iterator[tuple[int, int]]:
+def _in_place(each: Pass, own: int) -> Iterator[tuple[int, int]]:
     """(result, operand) where each element of the operand is last read just before the result's replaces it."""
-    offsets: dict[int, set[Dim]] = {}
+    nest, offsets = each.nest, dict[int, set[Dim]]()
     for term in (term for term in nest.terms if term.kind == "load" and term.detail >= own):
         offsets.setdefault(term.detail, set()).add(term.dims[0])
-    for store in last_pass_stores(nest) if nest.reduced else nest.stores:
+    for store in each.last_stores:
         for operand, read in offsets.items():
             if read == {store.offset} and nest.operands[operand].dtype.bits == nest.operands[store.operand].dtype.bits:
                 yield store.operand, operand

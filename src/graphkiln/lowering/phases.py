@@ -14,7 +14,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base import limits
 from graphkiln.format.description import Check, Phase
 from graphkiln.graph import Graph, Node
-from graphkiln.plan import Buffer, Launch, Program, Switch, Task, launches
+from graphkiln.plan import Program, launches
 from graphkiln.symbolic import Dim, Symbol
 
 
@@ -47,8 +47,6 @@ class Phases:
     nodes: list[Node] = field(default_factory=list)
     # By phase, with -1 for the entry.
     checks: dict[int, list[Check]] = field(default_factory=dict)
-    # Every launch reads this and every Measure writes it, so that no order or stream carries one across another.
-    barrier: Buffer = field(default_factory=lambda: Buffer("sizes", 8, "cell"))
     _numbers: dict[Symbol, int] = field(default_factory=dict)
 
     def declare(self, graph: Graph) -> list[Check]:
@@ -74,14 +72,16 @@ class Phases:
         sizes = dict.fromkeys(launch.kernel.scratch_bytes for launch in launches(program.tasks))
         return reduce(sym.maximum, [*(size for size in sizes if self.of(size) == phase), 0])
 
-    def apply(self, program: Program, outputs: Sequence[sym.Shape]) -> tuple[Program, tuple[Phase, ...]]:
-        if not self.nodes:
-            return program, ()
+    def with_pools(self, program: Program) -> Program:
+        """Put each temporary whose size is measured into the pool of its phase."""
         traits = dict(program.traits)
-        for buffer in (buffer for launch in launches(program.tasks) for buffer in launch.arguments):
+        for buffer in (buffer for launch in launches(program.tasks) for buffer in launch.arguments if self.nodes):
             if buffer.home == "arena" and (phase := self.of(buffer.size)) >= 0:
                 traits[buffer] = replace(program.traits_of(buffer), pool=_pool(phase))
-        phases = tuple(
+        return replace(program, traits=traits)
+
+    def describe(self, program: Program, outputs: Sequence[sym.Shape]) -> tuple[Phase, ...]:
+        return tuple(
             Phase(
                 node=node.origin or node.op.label,
                 symbols=tuple(n for n, symbol in enumerate(self.measured) if self._numbers[symbol] == phase),
@@ -92,17 +92,6 @@ class Phases:
             )
             for phase, node in enumerate(self.nodes)
         )
-        return replace(program, tasks=self._fenced(program.tasks), traits=traits), phases
-
-    def _fenced(self, tasks: Sequence[Task]) -> tuple[Task, ...]:
-        def fence(task: Task) -> Task:
-            if isinstance(task, Launch):
-                return replace(task, reads=(*task.reads, self.barrier))
-            if isinstance(task, Switch):
-                return replace(task, blocks=tuple(map(self._fenced, task.blocks)))
-            return replace(task, body=self._fenced(task.body))
-
-        return tuple(map(fence, tasks))
 
 
 def _pool(phase: int) -> str:

@@ -1,60 +1,46 @@
-"""From a graph to a program: a buffer for each value that reaches memory, and launches for each group."""
+"""From a fused graph to a program: a buffer for each value that reaches memory, and launches for each group."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 from graphkiln import ops
-from graphkiln.base.dtypes import BOOL, TOKEN, dtype_of
+from graphkiln.base.dtypes import BOOL, TOKEN, Array, dtype_of
 from graphkiln.base.errors import OptionError, suggest, within
-from graphkiln.format.description import Check, Description, Phase
+from graphkiln.format.description import Check, Description
 from graphkiln.format.schedule import Schedule
-from graphkiln.fusion import Group, fuse
+from graphkiln.fusion import Fused, Group
 from graphkiln.fusion.access import operand_of
-from graphkiln.fusion.concat import Join, copying, find_joins, redirect
+from graphkiln.fusion.concat import Join, copying, redirect
 from graphkiln.graph import Graph, Node, Parameter, Value
-from graphkiln.kernel.builder import OUT_OF_BOUNDS
-from graphkiln.lowering.launches import clear_launch, group_launches, plain_launch
+from graphkiln.lowering.backend import Kernels
+from graphkiln.lowering.launches import chain_launch, group_launches, plain_launch, unless_empty
 from graphkiln.lowering.phases import Phases, measured_symbols
 from graphkiln.lowering.weights import Weights
 from graphkiln.ops.control.measured_sizes import is_measured
 from graphkiln.plan import Buffer, Kernel, Launch, Program, Switch, Task, While
-from graphkiln.plan.contiguous import Groups, clear_together
-from graphkiln.plan.updates import write_over
-from graphkiln.plan.variables import update_in_place
-from graphkiln.symbolic import Dim, Symbol
-from graphkiln.targets.cpu.chains import Chain, find_chains, join_launches
-from graphkiln.targets.cpu.driver import host_kernels as host
-from graphkiln.targets.cpu.kernel_frame import Context
-from graphkiln.targets.cpu.kernels import Kernels
-from graphkiln.targets.cpu.target import Target
-
-# The key of a cell that every collective writes, so that no order or stream lets one pass another.
-_COLLECTIVES = -1 << 32
+from graphkiln.plan.contiguous import Groups
 
 
 @dataclass(frozen=True)
 class Lowered:
-    """A program, and what the runtime must know of its sizes. The checks and scratch are those known at entry."""
+    """A program, and what the runtime must know of its sizes. `checks` are those that it tests at entry."""
 
     program: Program
+    phases: Phases
     checks: tuple[Check, ...] = ()
-    scratch_bytes: Dim = 0
-    measured: tuple[Symbol, ...] = ()
-    phases: tuple[Phase, ...] = ()
     cells: int = 0
 
 
 def lower(
-    graph: Graph,
+    fused: Fused,
     description: Description,
-    target: Target,
-    weights: Weights,
-    fusion: bool,
+    kernels: Kernels,
+    weights: Sequence[Array],
     schedules: Mapping[str, Schedule],
 ) -> Lowered:
-    context = Context(target, description.symbols, measured_symbols(graph))
-    lowering = _Lowering(graph, Kernels(context), weights, fusion, schedules)
+    """The program's weights are the given ones, which other variants use, and then its further ones."""
+    graph, lowering = fused.graph, _Lowering(fused.graph, kernels, Weights(weights), schedules)
     names = [x.op.name for x in graph.inputs if isinstance(x.op, Parameter)]
     ports = [port.name for port in description.inputs]
     inputs = [
@@ -67,27 +53,15 @@ def lower(
     checks = lowering.phases.declare(graph)
     updates = {n: port.updates for n, port in enumerate(description.outputs) if port.updates is not None}
     results = [replace(output, home="arena", number=0) if n in updates else output for n, output in enumerate(outputs)]
-    tasks = lowering.region(graph, inputs, results)
+    tasks = lowering.region(fused, inputs, results)
     for name in schedules:
         if name not in lowering.names:
             raise OptionError(f"schedules= names {name!r}, which is not a group. {suggest(name, lowering.names)}")
-    program = Program(tasks, tuple(weights.arrays), tuple(lowering.groups.accepted))
-    for number, source in updates.items():
-        copy = partial(lowering.copy, graph.outputs[number].node)
-        program = write_over(program, inputs[source], results[number], outputs[number], copy)
-    program = clear_together(program, lambda buffer: clear_launch(lowering.kernels, buffer))
-    program, phases = lowering.phases.apply(program, [x.shape for x in graph.outputs])
-    program = update_in_place(program, _can_fail, lowering.commit)
-    scratch = lowering.phases.scratch_bytes(program, -1)
-    return Lowered(
-        program, (*checks, *lowering.phases.checks.get(-1, ())), scratch, context.measured, phases, len(lowering.cells)
-    )
-
-
-def _can_fail(launch: Launch) -> bool:
-    """Those that write a cell may call the host, which can run out of memory or lose a rank."""
-    calls_host = any(buffer.home == "cell" for buffer in launch.writes)
-    return calls_host or any(failure != OUT_OF_BOUNDS for failure in launch.kernel.function.failures)
+    for n, source in updates.items():
+        copy = lowering.copy(graph.outputs[n].node, results[n], outputs[n])
+        tasks += (replace(copy, writes=(outputs[n], inputs[source])),)
+    phases, program = lowering.phases, Program(tasks, tuple(lowering.weights.arrays), tuple(lowering.groups.accepted))
+    return Lowered(phases.with_pools(program), phases, (*checks, *phases.checks.get(-1, ())), len(lowering.cells))
 
 
 def _holding(name: str, x: Value) -> Buffer:
@@ -97,16 +71,13 @@ def _holding(name: str, x: Value) -> Buffer:
 
 
 class _Lowering:
-    def __init__(
-        self, graph: Graph, kernels: Kernels, weights: Weights, fusion: bool, schedules: Mapping[str, Schedule]
-    ) -> None:
-        self.kernels, self.weights, self.fusion, self.schedules = kernels, weights, fusion, schedules
-        self.banded_kernels = Kernels(replace(kernels.context, banded=True))
+    def __init__(self, graph: Graph, kernels: Kernels, weights: Weights, schedules: Mapping[str, Schedule]) -> None:
+        self.kernels, self.weights, self.schedules = kernels, weights, schedules
         self.names: dict[str, int] = {}
         self.constants: dict[Value, Buffer] = {}
         self.buffers: dict[Value, Buffer] = {}
         self.cells: dict[int, Buffer] = {}
-        self.groups, self.phases = Groups(), Phases(kernels.context.measured)
+        self.groups, self.phases = Groups(), Phases(measured_symbols(graph))
         self.variables = {
             name: Buffer(name, x.first.nbytes, "variable", n, dtype_of(x.first.dtype), x.first.shape)
             for n, (name, x) in enumerate(graph.variables.items())
@@ -134,26 +105,25 @@ class _Lowering:
         return name
 
     def region(
-        self, graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer], top: bool = True
+        self, fused: Fused, inputs: Sequence[Buffer], outputs: Sequence[Buffer], top: bool = True
     ) -> tuple[Task, ...]:
         """The tasks of a graph that reads and writes these buffers in place."""
+        graph, tasks = fused.graph, list[Task]()
         # Regions may have nodes in common, which each computes into buffers of its own.
         outer, self.buffers = self.buffers, dict(zip(graph.inputs, inputs, strict=True))
         self.buffers.update(zip(map(ops.source_of, graph.outputs), outputs, strict=True))
-        target = self.kernels.context.target
-        groups, tasks = fuse(graph, target.l2_bytes, self.fusion), list[Task]()
-        joins = find_joins(groups, graph.outputs) if self.fusion else {}
-        joins = {group: join for group, join in joins.items() if self.may_join(join, () if top else outputs)}
+        joins = {group: join for group, join in fused.joins.items() if self.may_join(join, () if top else outputs)}
         pieces = {x: (j, n) for j in joins.values() if not j.contiguous for n, x in enumerate(j.sources) if x}
-        chains = find_chains(groups, {*map(ops.source_of, graph.outputs)}, target) if self.fusion else []
+        chains = self.kernels.chains(fused.groups, {*map(ops.source_of, graph.outputs)}) if fused.enabled else []
         linked = {group: chain for chain in chains for group in chain.groups}
-        for group in groups:
+        for group in fused.groups:
             if group in joins:
                 tasks += self.join(group, joins[group])
-            elif group in linked:
-                tasks += [self.chain(linked[group], pieces)] if group is linked[group].groups[-1] else []
-            else:
-                tasks += self.launch(group, pieces) if group.nest else self.single(group.nodes[0])
+            elif group not in linked:
+                tasks += self.launch(group, pieces) if group.nest else self.single(group.nodes[0], fused.regions)
+            elif group is (chain := linked[group]).groups[-1]:
+                links = [launch for link in chain.groups for launch in self.launch(link, pieces, chained=True)]
+                tasks.append(chain_launch(chain, links))
         self.buffers = outer
         return tuple(tasks)
 
@@ -163,10 +133,10 @@ class _Lowering:
         # whose size is measured has no memory yet when its first pieces are made.
         return whole not in results and not is_measured(*(x.size for x in join.node.inputs))
 
-    def nested(self, node: Node, graph: Graph, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> tuple[Task, ...]:
-        checks = self.phases.declare(graph)
-        first = [self.plain(host.check_kernel(checks, self.kernels.context), "check", node, (), ())] if checks else []
-        return (*first, *self.region(graph, inputs, outputs, top=False))
+    def nested(self, node: Node, fused: Fused, inputs: Sequence[Buffer], outputs: Sequence[Buffer]) -> tuple[Task, ...]:
+        checks = self.phases.declare(fused.graph)
+        first = [self.plain(self.kernels.check(checks), "check", node, (), ())] if checks else []
+        return (*first, *self.region(fused, inputs, outputs, top=False))
 
     def plain(self, kernel: Kernel, kind: str, node: Node, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> Launch:
         return plain_launch(kernel, self.name(node), kind, node.origin or node.op.label, reads, writes)
@@ -174,10 +144,7 @@ class _Lowering:
     def copy(self, node: Node, source: Buffer, destination: Buffer) -> Launch:
         return self.plain(self.kernels.copy(source.size), "copy", node, [source], [destination])
 
-    def commit(self, cell: Buffer) -> Launch:
-        return plain_launch(host.commit_kernel(self.kernels.context), "commit", "commit", "commit", (), (cell,))
-
-    def launch(self, group: Group, pieces: Mapping[Value, tuple[Join, int]]) -> Iterator[Launch]:
+    def launch(self, group: Group, pieces: Mapping[Value, tuple[Join, int]], chained: bool = False) -> Iterator[Launch]:
         nest, arguments, shares = group.nest, [self.buffer(x) for x in group.inputs], {}
         assert nest is not None
         for x in group.outputs:
@@ -185,20 +152,17 @@ class _Lowering:
                 shares[len(arguments)] = pieces[x]
                 nest, x = redirect(nest, len(arguments), *pieces[x]), pieces[x][0].node.outputs[0]
             arguments.append(self.buffer(x))
-        yield from self.launches(replace(group, nest=nest), arguments, shares)
+        yield from self.launches(replace(group, nest=nest), arguments, shares, chained)
 
     def launches(
-        self, group: Group, arguments: Sequence[Buffer], shares: Mapping[int, tuple[Join, int]]
+        self, group: Group, arguments: Sequence[Buffer], shares: Mapping[int, tuple[Join, int]], chained: bool = False
     ) -> Iterator[Launch]:
         if any(x.size != 0 for x in group.outputs):
             name = self.name(group.nodes[-1])
-            yield from group_launches(self.kernels, group, name, self.schedules.get(name), arguments, shares)
-
-    def chain(self, chain: Chain, pieces: Mapping[Value, tuple[Join, int]]) -> Launch:
-        usual, self.kernels = self.kernels, self.banded_kernels
-        parts = [launch for group in chain.groups for launch in self.launch(group, pieces)]
-        self.kernels = usual
-        return join_launches(chain, parts, usual.context)
+            if (schedule := self.schedules.get(name)) and group.anchor:
+                label = group.anchor.op.label
+                raise OptionError(f"group {name!r} takes no schedule: its loops are those of the {label} kernel")
+            yield from group_launches(self.kernels.group(group, schedule, chained), group, name, arguments, shares)
 
     def join(self, group: Group, join: Join) -> Iterator[Launch]:
         """Copy just the pieces of a concatenation that were not written in place."""
@@ -213,41 +177,38 @@ class _Lowering:
                     replace(group, nest=nest), [self.buffer(x), whole if shares else member], shares
                 )
 
-    def single(self, node: Node) -> Iterator[Task]:
+    def single(self, node: Node, regions: Mapping[Graph, Fused]) -> Iterator[Task]:
         """The tasks of a node that is no loop nest."""
         inputs, outputs = ([self.buffer(x) for x in xs if x.dtype is not TOKEN] for xs in (node.inputs, node.outputs))
-        context, label = self.kernels.context, node.op.label
-        copy = partial(self.copy, node)
+        copy, label = partial(self.copy, node), node.op.label
+
+        def effect(reads: Sequence[Buffer], writes: Sequence[Buffer], number: int = 0) -> Launch:
+            return self.plain(self.kernels.effect(node.op, inputs, outputs, number), label, node, reads, writes)
+
         match node.op:
             case ops.Routine() as op:
                 types = (tuple(x.type for x in values) for values in (node.inputs, node.outputs))
                 with within(f"node {node.origin!r}"):
-                    kernel = self.kernels.routine(op, *types)
+                    kernel = unless_empty(self.kernels.routine(op, *types), (x.size for x in node.outputs))
                 yield self.plain(kernel, label, node, inputs, outputs)
             case ops.Read(name):
                 yield copy(self.variables[name], outputs[0])
             case ops.Write(name):
                 yield copy(inputs[0], self.variables[name])
             case ops.Measure(symbols):
-                kernel = host.measure_kernel(symbols, self.phases.of(symbols[0].expr), context)
-                yield self.plain(kernel, label, node, inputs, [self.phases.barrier])
+                yield replace(effect(inputs, [], self.phases.of(symbols[0].expr)), role="measure")
             case ops.Put(key):
-                kernel = host.put_kernel(self.cell(key).number, inputs[1].size, context)
-                yield self.plain(kernel, label, node, inputs[:2], [*outputs, self.cell(key)])
+                yield effect(inputs[:2], [*outputs, self.cell(key)], self.cell(key).number)
             case ops.Get(key):
-                kernel = host.get_kernel(self.cell(key).number, outputs[0].size, context)
-                yield self.plain(kernel, label, node, [inputs[0], self.cell(key)], outputs)
-            case ops.Entropy(key, seeded):
-                kernel = host.entropy_kernel(self.cell(key).number, seeded, context)
-                yield self.plain(kernel, label, node, [], [*outputs, self.cell(key)])
+                yield effect([inputs[0], self.cell(key)], outputs, self.cell(key).number)
+            case ops.Entropy(key):
+                yield effect([], [*outputs, self.cell(key)], self.cell(key).number)
             case ops.Rank():
-                yield self.plain(host.rank_kernel(context), label, node, [], outputs)
+                yield effect([], outputs)
             case ops.AllReduce():
-                kernel = host.all_reduce_kernel(node.outputs[0].dtype, node.outputs[0].size, context)
-                launch = self.plain(kernel, label, node, inputs[:1], [*outputs, self.cell(_COLLECTIVES)])
-                yield replace(launch, in_place=((outputs[0], inputs[0]),))
+                yield replace(effect(inputs[:1], outputs), in_place=((outputs[0], inputs[0]),), role="collective")
             case ops.Branch(arms):
-                yield Switch(inputs[0], tuple(self.nested(node, arm, inputs[1:], outputs) for arm in arms))
+                yield Switch(inputs[0], tuple(self.nested(node, regions[arm], inputs[1:], outputs) for arm in arms))
             case ops.Loop(body):
                 state = [Buffer(f"{node.origin} (go)", 1, dtype=BOOL, shape=()), *outputs]
                 following = [
@@ -255,7 +216,7 @@ class _Lowering:
                     for buffer in state
                 ]
                 yield from map(copy, inputs, state)
-                tasks = self.nested(node, body, [*outputs, *inputs[len(state) :]], following)
+                tasks = self.nested(node, regions[body], [*outputs, *inputs[len(state) :]], following)
                 yield While(state[0], (*tasks, *map(copy, following, state)))
             case op:
                 assert isinstance(op, ops.Start), f"nothing lowers {label}"

@@ -40,9 +40,16 @@ def _bases(array: Array) -> list[Any]:
 
 
 class Weights:
-    def __init__(self) -> None:
-        self.arrays: list[Array] = []
+    """Numbers distinct weights, after the `earlier` ones that another collection has given."""
+
+    def __init__(self, earlier: Sequence[Array] = ()) -> None:
+        self.arrays = list(earlier)
         self._alike: dict[tuple[int, bytes], list[int]] = {}
+        for number, block in enumerate(earlier):
+            self._like(block).append(number)
+
+    def _like(self, block: Array) -> list[int]:
+        return self._alike.setdefault((block.size, block[:: block.size // _SAMPLES | 1].tobytes()), [])
 
     def add(self, array: Array) -> int:
         """The number of a weight with these bytes. It is a copy, which no change to the source reaches."""
@@ -52,7 +59,7 @@ class Weights:
             np.copyto(array, source)
             drop_pages(source)
         block = array.reshape(-1).view(np.uint8)
-        alike = self._alike.setdefault((block.size, block[:: block.size // _SAMPLES | 1].tobytes()), [])
+        alike = self._like(block)
         for number in alike:
             if np.array_equal(self.arrays[number], block):
                 return number

@@ -2,8 +2,8 @@
 
 from graphkiln.plan.memory import Plan
 from graphkiln.plan.options import Options
-from graphkiln.plan.planner import make_plan
-from graphkiln.plan.program import Buffer, Kernel, Launch, Program, Switch, Task, While, launches
+from graphkiln.plan.planner import make_plan, prepare
+from graphkiln.plan.program import Buffer, Kernel, Launch, Program, Switch, Task, While, Work, launches
 
 __all__ = [
     "Buffer",
@@ -15,6 +15,8 @@ __all__ = [
     "Switch",
     "Task",
     "While",
+    "Work",
     "launches",
     "make_plan",
+    "prepare",
 ]

@@ -35,6 +35,7 @@ def check_plan(plan: Plan) -> None:
         _check_traits(plan, addresses, values)
         _simulate(plan, addresses)
         _check_races(plan, addresses)
+    _check_edges(plan)
 
 
 def _used(tasks: Sequence[Task]) -> Iterator[tuple[Buffer, bool, bool]]:
@@ -202,17 +203,10 @@ def _check_races(plan: Plan, addresses: _Addresses) -> None:
     if len(set(streams.stream)) < 2:
         return
     count = max(streams.stream) + 1
-    # For each task of each stream: how many tasks of every stream are done once it is.
-    done = [[np.zeros(count, np.int64)] for _ in range(count)]
     # For each stretch of addresses and each stream: the last task that read it, wrote it, or shared in `sharer`.
     read, written, shared = (np.zeros((addresses.stretches, count), np.int64) for _ in range(3))
     sharer = np.full(addresses.stretches, _NOBODY)
-    for n, (task, stream, waits) in enumerate(zip(plan.program.tasks, streams.stream, streams.waits)):
-        for other, until in waits:
-            _need(0 <= other < count and 0 < until < len(done[other]), f"task {n} waits for a task that comes after it")
-        clock = np.max([done[stream][-1], *(done[other][until] for other, until in waits)], 0)
-        clock[stream] += 1
-        done[stream].append(clock)
+    for n, (task, stream, clock) in enumerate(zip(plan.program.tasks, streams.stream, _clocks(plan))):
         for buffer, writes, shares in _used([task]):
             for part in addresses.parts(buffer):
                 span = addresses.span[part]
@@ -223,3 +217,25 @@ def _check_races(plan: Plan, addresses: _Addresses) -> None:
                 ordered = all((last[span] <= clock).all() for last in rivals)
                 _need(ordered, f"task {n} races with another for {addresses.buffers[part].name}")
                 (shared if shares else written if writes else read)[span, stream] = clock[stream]
+
+
+def _check_edges(plan: Plan) -> None:
+    """Each edge of the program is kept by a stream or by a chain of waits."""
+    clocks = _clocks(plan) if plan.program.edges else []
+    for earlier, later in plan.program.edges:
+        stream = plan.streams.stream[earlier]
+        _need(clocks[earlier][stream] <= clocks[later][stream], f"task {later} does not wait for task {earlier}")
+
+
+def _clocks(plan: Plan) -> list[Array]:
+    """For each task: how many tasks of every stream are done once it is."""
+    count, clocks = max(plan.streams.stream) + 1, []
+    done = [[np.zeros(count, np.int64)] for _ in range(count)]
+    for n, (stream, waits) in enumerate(zip(plan.streams.stream, plan.streams.waits)):
+        for other, until in waits:
+            _need(0 <= other < count and 0 < until < len(done[other]), f"task {n} waits for a task that comes after it")
+        clock = np.max([done[stream][-1], *(done[other][until] for other, until in waits)], 0)
+        clock[stream] += 1
+        done[stream].append(clock)
+        clocks.append(clock)
+    return clocks

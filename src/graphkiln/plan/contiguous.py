@@ -94,4 +94,5 @@ def clear_together(program: Program, clear: Callable[[Buffer], Launch]) -> Progr
         groups.join(whole, members, abi.ALIGNMENT)
         traits[whole] = replace(program.traits_of(whole), pool=pool)
         first.append(clear(whole))
-    return replace(program, tasks=(*first, *program.tasks), groups=tuple(groups.accepted), traits=traits)
+    edges = frozenset((a + len(first), b + len(first)) for a, b in program.edges)
+    return replace(program, tasks=(*first, *program.tasks), groups=tuple(groups.accepted), traits=traits, edges=edges)

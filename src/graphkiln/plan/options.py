@@ -53,7 +53,7 @@ def apply_traits(program: Program, options: Options) -> Program:
     """Give the buffers that the named nodes write what the options ask for."""
     written: dict[str, list[Buffer]] = {}
     for launch in launches(program.tasks):
-        for node in launch.step.nodes:
+        for node in launch.work.nodes:
             written.setdefault(node, []).extend(b for b in launch.writes if b.home == "arena")
     # A buffer is called after the node whose result it holds. No kernel runs a concatenation that is made in place.
     results = [

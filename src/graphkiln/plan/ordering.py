@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from graphkiln import symbolic as sym
-from graphkiln.plan.program import Buffer, Launch, Program
+from graphkiln.plan.program import Buffer, Launch, Program, launches
 
 # The ready tasks that each partial order tries, earliest first.
 _CHOICES = 12
 
 
 def dependencies(program: Program) -> list[set[int]]:
-    """For each task, the earlier ones that write what it uses, or read what it writes."""
+    """For each task, the earlier ones that write what it uses, read what it writes, or have an edge to it."""
     writers: dict[Buffer, list[int]] = defaultdict(list)
     readers: dict[Buffer, list[int]] = defaultdict(list)
     found, shared = [], list[set[Buffer]]()
@@ -32,7 +32,23 @@ def dependencies(program: Program) -> list[set[int]]:
         for buffer in reads:
             readers[buffer].append(number)
         found.append(before - {number})
+    for earlier, later in program.edges:
+        found[later].add(earlier)
     return found
+
+
+def order_effects(program: Program) -> Program:
+    """Add the edges that keep every task on its side of each measure, and the collectives in one order on all ranks."""
+    edges, since_measure, measure, collective = set(program.edges), list[int](), list[int](), list[int]()
+    for number, task in enumerate(program.tasks):
+        roles, before = {launch.role for launch in launches([task])}, measure
+        since_measure.append(number)
+        if "measure" in roles:
+            before, since_measure, measure = since_measure[:-1], [number], [number]
+        if "collective" in roles:
+            before, collective = before + collective, [number]
+        edges.update((earlier, number) for earlier in before)
+    return replace(program, edges=frozenset(edges))
 
 
 # Tasks from the newest back.
@@ -101,6 +117,6 @@ def reorder(program: Program, steps: int) -> Program:
             update_ready(prefix)
     order, link = [], beam[0].last
     while link:
-        order.append(program.tasks[link[0]])
+        order.append(link[0])
         link = link[1]
-    return replace(program, tasks=tuple(reversed(order)))
+    return program.in_order(reversed(order))

@@ -1,20 +1,32 @@
 """From a program to a checked plan: order, streams, then memory."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
 from graphkiln.base.errors import OptionError
 from graphkiln.plan.checker import check_plan
+from graphkiln.plan.contiguous import clear_together
 from graphkiln.plan.memory import Plan, assign_memory
 from graphkiln.plan.options import Options, apply_traits
-from graphkiln.plan.ordering import reorder
-from graphkiln.plan.program import Program
+from graphkiln.plan.ordering import order_effects, reorder
+from graphkiln.plan.program import Buffer, Launch, Program
 from graphkiln.plan.report import alive_at_the_peak
 from graphkiln.plan.streams import assign_streams
+from graphkiln.plan.updates import write_over_inputs
+from graphkiln.plan.variables import update_in_place
 
 # Steps of the search for an order, by priority. They count work and not time, so that plans are reproducible.
 _ORDER_STEPS = {"speed": 2_000, "memory": 200_000}
 _NAMED = 12
+
+
+def prepare(program: Program, clear: Callable[[Buffer], Launch], commit: Callable[[], Launch]) -> Program:
+    """The passes that settle which tasks there are, and which must wait for which."""
+    program = write_over_inputs(program)
+    program = clear_together(program, clear)
+    program = order_effects(program)
+    return update_in_place(program, commit)
 
 
 def make_plan(program: Program, options: Options) -> Plan:

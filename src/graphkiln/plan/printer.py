@@ -12,11 +12,11 @@ def print_program(program: Program) -> str:
     """Each launch with the buffers that it reads and writes, and the loops of its group."""
 
     def details(launch: Launch) -> Iterator[str]:
-        step, kernel = launch.step, launch.kernel
+        work, kernel = launch.work, launch.kernel
         yield f"{kernel.strategy}; {kernel.chunks} chunks; {kernel.scratch_bytes} bytes of scratch"
-        yield f"nodes {', '.join(map(repr, step.nodes))}"
-        yield from step.loops
-        yield from (f"not {refusal.node!r}: {refusal.reason}" for refusal in step.refusals)
+        yield f"nodes {', '.join(map(repr, work.nodes))}"
+        yield from work.loops
+        yield from (f"not {node!r}: {reason}" for node, reason in work.refusals)
 
     return _tasks(program.tasks, details)
 
@@ -39,7 +39,7 @@ def _tasks(tasks: Sequence[Task], details: Callable[..., Iterator[str]]) -> str:
     for task in tasks:
         if isinstance(task, Launch):
             reads, writes = (", ".join(map(_buffer, dict.fromkeys(used))) for used in (task.reads, task.writes))
-            lines.append(f"{writes} = {task.step.kind}({reads})")
+            lines.append(f"{writes} = {task.work.kind}({reads})")
             lines += [f"    {line}" for line in details(task)]
             continue
         for arm, block in enumerate(task.blocks):

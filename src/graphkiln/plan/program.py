@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import U8, Array, DType
 from graphkiln.base.once import once
 from graphkiln.format import abi
-from graphkiln.format.description import Step
+from graphkiln.format.schedule import Schedule
 from graphkiln.kernel import Function
 from graphkiln.symbolic import Dim, Shape
 
@@ -71,6 +71,39 @@ class Kernel:
     strategy: str
 
 
+@dataclass(frozen=True)
+class Access:
+    """The tensor in a launch's argument. `buffer` is the one that lowering made for it, wherever it lies in the end."""
+
+    argument: int
+    buffer: Buffer
+    # (axis, start, stop), if just this piece of a concatenation is written.
+    piece: tuple[int, Dim, Dim] | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a launch does for the model, and what that costs. A status n from its kernel means `failures[n - 1]`."""
+
+    group: str
+    kind: str
+    nodes: tuple[str, ...]
+    flops: Dim = 0
+    bytes_moved: Dim = 0
+    failures: tuple[str, ...] = ()
+    inputs: tuple[Access, ...] = ()
+    outputs: tuple[Access, ...] = ()
+    # A group's last launch has the rest: nodes that passes merged in, its loops, and (neighbour, why it stayed out).
+    absorbed: tuple[str, ...] = ()
+    schedule: Schedule | None = None
+    loops: tuple[str, ...] = ()
+    refusals: tuple[tuple[str, str], ...] = ()
+
+
+# A measure gives symbols their values, a collective meets the other ranks, and past a commit nothing stops the run.
+Role: TypeAlias = Literal["compute", "measure", "collective", "commit"]
+
+
 @dataclass(frozen=True, eq=False)
 class Launch:
     """`in_place` lists the (result, operand) pairs that may have one address.
@@ -82,9 +115,10 @@ class Launch:
     arguments: tuple[Buffer, ...]
     reads: tuple[Buffer, ...]
     writes: tuple[Buffer, ...]
-    step: Step
+    work: Work
     in_place: tuple[tuple[Buffer, Buffer], ...] = ()
     shares: tuple[Buffer, ...] = ()
+    role: Role = "compute"
 
 
 @dataclass(frozen=True, eq=False)
@@ -112,10 +146,19 @@ Task = Launch | Switch | While
 
 @dataclass(frozen=True)
 class Program:
+    """An edge (a, b) makes task number b wait for the earlier task a, whether or not they share a buffer."""
+
     tasks: tuple[Task, ...]
     weights: tuple[Array, ...] = ()
     groups: tuple[Contiguous, ...] = ()
     traits: Mapping[Buffer, Traits] = field(default_factory=dict)
+    edges: frozenset[tuple[int, int]] = frozenset()
+
+    def in_order(self, order: Iterable[int]) -> Program:
+        """With the tasks of these numbers. One that is left out takes its edges with it."""
+        places = {old: new for new, old in enumerate(order)}
+        edges = frozenset((places[a], places[b]) for a, b in self.edges if a in places and b in places)
+        return replace(self, tasks=tuple(self.tasks[n] for n in places), edges=edges)
 
     def traits_of(self, buffer: Buffer) -> Traits:
         return self.traits.get(buffer, _USUAL)

@@ -54,5 +54,5 @@ def assign_streams(program: Program, most: int) -> Streams:
 
 
 def _duration(task: Task) -> float:
-    steps = (launch.step for launch in launches([task]))
-    return sum(_LAUNCH + max(_FLOP * sym.nominal(s.flops), _BYTE * sym.nominal(s.bytes_moved)) for s in steps)
+    works = (launch.work for launch in launches([task]))
+    return sum(_LAUNCH + max(_FLOP * sym.nominal(w.flops), _BYTE * sym.nominal(w.bytes_moved)) for w in works)

@@ -10,10 +10,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Literal
 
+from graphkiln.kernel.builder import OUT_OF_BOUNDS
 from graphkiln.plan.ordering import dependencies
-from graphkiln.plan.program import Buffer, Launch, Program, Switch, Task, launches, renamed
-
-_COMMITTED = "committed"
+from graphkiln.plan.program import Buffer, Launch, Program, launches, renamed
 
 
 class _Precedence:
@@ -63,9 +62,13 @@ def _reach(starts: Iterable[int], edges: list[set[int]]) -> set[int]:
     return found
 
 
-def update_in_place(
-    program: Program, can_fail: Callable[[Launch], bool], commit: Callable[[Buffer], Launch]
-) -> Program:
+def _can_fail(launch: Launch) -> bool:
+    """Measures, collectives and writers of cells may call the host, which can run out of memory or lose a rank."""
+    calls_host = launch.role != "compute" or any(buffer.home == "cell" for buffer in launch.writes)
+    return calls_host or any(failure != OUT_OF_BOUNDS for failure in launch.kernel.function.failures)
+
+
+def update_in_place(program: Program, commit: Callable[[], Launch]) -> Program:
     """The writes follow a `commit`, which follows all that may fail or never end. So a run writes all or none."""
     tasks = list(program.tasks)
     readers, writers = defaultdict[Buffer, set[int]](set), defaultdict[Buffer, set[int]](set)
@@ -77,7 +80,7 @@ def update_in_place(
     if not variables:
         return program
     precedence, grouped = _Precedence(program), {b for group in program.groups for b in (group.whole, *group.members)}
-    guards = {n for n, task in enumerate(tasks) if not isinstance(task, Launch) or can_fail(task)}
+    guards = {n for n, task in enumerate(tasks) if not isinstance(task, Launch) or _can_fail(task)}
     gate = precedence.add(guards)
     homes, dropped, guarded = dict[Buffer, Buffer](), set[int](), set[int]()
 
@@ -113,38 +116,23 @@ def update_in_place(
         if precedence.put_after(last, {gate}):
             guarded.add(last)
 
+    edges = program.edges
     if guarded:
         # A time-out should count for as long as it can: for a training step, until the loss is known.
         outputs = {n for buffer, own in writers.items() if buffer.home == "output" for n in own} - guarded - dropped
         guards |= {n for n in sorted(outputs) if precedence.put_after(gate, {n})}
-        # Later stages find the order of tasks from what they use, so each of these hands the next a cell.
-        passed, committed = {n: Buffer("passed", 0, "cell") for n in sorted(guards)}, Buffer(_COMMITTED, 0, "cell")
-        for number, cell in passed.items():
-            tasks[number] = _also_writing(tasks[number], cell)
-        for number in guarded:
-            task = tasks[number]
-            assert isinstance(task, Launch)
-            tasks[number] = replace(task, reads=(*task.reads, committed))
-        tasks.append(replace(commit(committed), reads=tuple(passed.values())))
+        edges |= {(n, gate) for n in guards} | {(gate, n) for n in guarded}
+        tasks.append(commit())
     else:
         dropped.add(gate)
-    return replace(program, tasks=tuple(renamed(tasks[n], homes) for n in precedence.order() if n not in dropped))
-
-
-def _also_writing(task: Task, cell: Buffer) -> Task:
-    if isinstance(task, Launch):
-        return replace(task, writes=(*task.writes, cell))
-    blocks = tuple(tuple(_also_writing(x, cell) for x in block[:1]) + block[1:] for block in task.blocks)
-    return replace(task, blocks=blocks) if isinstance(task, Switch) else replace(task, body=blocks[0])
+    program = replace(program, tasks=tuple(renamed(task, homes) for task in tasks), edges=edges)
+    return program.in_order(n for n in precedence.order() if n not in dropped)
 
 
 def when_written(program: Program) -> Literal["never", "committed", "freely"]:
     """Of a program that `update_in_place` has given."""
-    writers = [x for x in launches(program.tasks) if any(buffer.home == "variable" for buffer in x.writes)]
-    if not writers:
-        return "never"
-    return (
-        "committed"
-        if all(any(b.name == _COMMITTED and b.home == "cell" for b in x.reads) for x in writers)
-        else "freely"
-    )
+    tasks = [(n, launch) for n, task in enumerate(program.tasks) for launch in launches([task])]
+    writers = {n for n, launch in tasks if any(buffer.home == "variable" for buffer in launch.writes)}
+    commits = {n for n, launch in tasks if launch.role == "commit"}
+    guarded = {later for earlier, later in program.edges if earlier in commits}
+    return "never" if not writers else "committed" if writers <= guarded else "freely"

@@ -5,17 +5,19 @@ are ordinary kernels: each is given an address for its band that is so shifted t
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64, U8
 from graphkiln.format import abi
-from graphkiln.format.description import Operand
-from graphkiln.fusion import Group, nest
+from graphkiln.fusion import Group
+from graphkiln.fusion.nest import Argument
 from graphkiln.graph import Value
 from graphkiln.kernel import Pointer, Reg, maximum
+from graphkiln.lowering.backend import Chain
 from graphkiln.plan import Buffer, Kernel, Launch
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.epilogue import Banding, Tuned
@@ -37,7 +39,7 @@ class _Link:
 
 
 @dataclass(frozen=True)
-class Chain:
+class _Bands:
     """The last link's rows go in bands of `band` lines of `line` rows. `room` is the most rows that the others hold."""
 
     links: tuple[_Link, ...]
@@ -46,15 +48,10 @@ class Chain:
     chunks: int
     room: tuple[int, ...]
 
-    @property
-    def groups(self) -> list[Group]:
-        return [link.group for link in self.links]
 
-
-def find_chains(groups: Sequence[Group], pinned: Collection[Value], target: Target) -> list[Chain]:
-    """`pinned` are the values that must lie whole in memory, whoever reads them."""
-    readers = Counter(ops.source_of(x) for group in groups for x in group.inputs)
-    open_ends: dict[Value, Chain] = {}
+def find_chains(groups: Sequence[Group], pinned: Collection[Value], context: Context) -> list[Chain]:
+    target, readers = context.target, Counter(ops.source_of(x) for group in groups for x in group.inputs)
+    open_ends: dict[Value, _Bands] = {}
     for group in groups:
         if not (link := _link(group)) or not (alone := _chain((link,), target)):
             continue
@@ -65,7 +62,8 @@ def find_chains(groups: Sequence[Group], pinned: Collection[Value], target: Targ
         if longer:
             del open_ends[x]
         open_ends[group.outputs[0]] = longer or alone
-    return [chain for chain in open_ends.values() if len(chain.links) > 1]
+    found = (bands for bands in open_ends.values() if len(bands.links) > 1)
+    return [Chain([link.group for link in bands.links], partial(_kernel, bands, context)) for bands in found]
 
 
 def _link(group: Group) -> _Link | None:
@@ -81,7 +79,7 @@ def _link(group: Group) -> _Link | None:
     return None if any(t.kind == "load" and t.detail == 0 for t in group.nest.terms) else _Link(group, banding)
 
 
-def _chain(links: tuple[_Link, ...], target: Target) -> Chain | None:
+def _chain(links: tuple[_Link, ...], target: Target) -> _Bands | None:
     """With the longest band at which all that it keeps fits in most of L2."""
     rows, fewest = links[-1].banding.rows, max(link.banding.fewest for link in links)
     line = next((link.banding.line for link in reversed(links) if link.banding.line > 1), 0)
@@ -99,7 +97,7 @@ def _chain(links: tuple[_Link, ...], target: Target) -> Chain | None:
         spans = (_ranges(links, n * line, min(n + band, lines) * line) for n in range(lines if len(links) > 1 else 1))
         room = tuple(map(max, zip(*([sym.nominal(end - first) for first, end in span[:-1]] for span in spans))))
         if sum(count * link.row_bytes for count, link in zip(room, links)) <= spare:
-            return Chain(links, line, band, chunks, room)
+            return _Bands(links, line, band, chunks, room)
     return None
 
 
@@ -111,55 +109,23 @@ def _ranges(links: Sequence[_Link], first: Dim, end: Dim) -> list[tuple[Dim, Dim
     return ranges
 
 
-def join_launches(chain: Chain, parts: Sequence[Launch], context: Context) -> Launch:
-    """One launch for those of the links, whose kernels were built for bands."""
-    handed = [part.writes[0] for part in parts[:-1]]
-    arguments = tuple(dict.fromkeys(b for part in parts for b in part.arguments if b not in handed))
-    failures = tuple(dict.fromkeys(text for part in parts for text in part.step.failures))
-    reads = tuple(b for part in parts for b in part.reads if b not in handed)
-    kernel = _kernel(chain, parts, arguments, handed, failures, context)
-
-    def outside(part: Launch, operands: Sequence[Operand]) -> Iterator[Operand]:
-        buffers = ((x, part.arguments[x.argument]) for x in operands)
-        return (replace(x, argument=arguments.index(buffer)) for x, buffer in buffers if buffer not in handed)
-
-    steps = [part.step for part in parts]
-    step = replace(
-        steps[-1],
-        kind=" ".join(step.kind for step in steps),
-        strategy=kernel.strategy,
-        nodes=tuple(dict.fromkeys(node for step in steps for node in step.nodes)),
-        absorbed=tuple(dict.fromkeys(node for step in steps for node in step.absorbed)),
-        flops=sum(step.flops for step in steps),
-        bytes_moved=sum(step.bytes_moved for step in steps) - 2 * sum(buffer.size for buffer in handed),
-        failures=failures,
-        inputs=tuple({x.argument: x for part in parts for x in outside(part, part.step.inputs)}.values()),
-        outputs=tuple(outside(parts[-1], steps[-1].outputs)),
-    )
-    return Launch(kernel, arguments, reads, parts[-1].writes, step, shares=parts[-1].shares)
-
-
 def _kernel(
-    chain: Chain,
-    parts: Sequence[Launch],
-    arguments: Sequence[Buffer],
-    handed: Sequence[Buffer],
-    failures: Sequence[str],
-    context: Context,
+    chain: _Bands, context: Context, parts: Sequence[Launch], arguments: Sequence[Buffer], failures: Sequence[str]
 ) -> Kernel:
-    shell = KernelFrame("chain", [nest.Operand(U8, buffer.size) for buffer in arguments], context)
-    k, lines, sizes = shell.k, chain.links[-1].banding.rows // chain.line, [link.row_bytes for link in chain.links]
+    handed = [part.writes[0] for part in parts[:-1]]
+    kernel = KernelFrame("chain", [Argument(U8, buffer.size) for buffer in arguments], context)
+    k, lines, sizes = kernel.k, chain.links[-1].banding.rows // chain.line, [link.row_bytes for link in chain.links]
     for text in failures:  # so that they have the step's numbers
         k.require(k.value(True), text)
-    bands = [shell.tile(U8, rows * size + abi.ALIGNMENT) for rows, size in zip(chain.room, sizes)]
-    scratch = shell.tile(U8, max(sym.nominal(part.kernel.scratch_bytes) for part in parts))
+    bands = [kernel.tile(U8, rows * size + abi.ALIGNMENT) for rows, size in zip(chain.room, sizes)]
+    scratch = kernel.tile(U8, max(sym.nominal(part.kernel.scratch_bytes) for part in parts))
     table = k.local(I64, 1 + max(len(part.arguments) for part in parts))
-    table[0] = (shell.frame + abi.Frame.SLOTS).address.bitcast(I64)
-    for (chunk,) in shell.items([chain.chunks]):
+    table[0] = (kernel.frame + abi.Frame.SLOTS).address.bitcast(I64)
+    for (chunk,) in kernel.items([chain.chunks]):
         held = [(k.variable(0), k.variable(0)) for _ in handed]
         stop = k.index((chunk + 1) * lines // chain.chunks)
         for start in k.range(k.index(chunk * lines // chain.chunks), stop, chain.band):
-            places = dict(zip(arguments, shell.operands))
+            places = dict(zip(arguments, kernel.operands))
             ranges = _ranges(
                 chain.links, start * chain.line, k.index(sym.minimum(start + chain.band, stop), 1) * chain.line
             )
@@ -174,9 +140,9 @@ def _kernel(
                 for slot, buffer in enumerate(part.arguments, 1):
                     table[slot] = places[buffer].address.bitcast(I64)
                 status = k.call(part.kernel.function, table, fresh << 32 | end, scratch)
-                for code, text in enumerate(part.step.failures, 1):
+                for code, text in enumerate(part.work.failures, 1):
                     k.require(status != code, text)
-    return shell.finish(f"a chain of {len(parts)} kernels, in bands of {chain.band * chain.line} rows")
+    return kernel.finish(f"a chain of {len(parts)} kernels, in bands of {chain.band * chain.line} rows")
 
 
 def _move(source: Pointer, destination: Pointer, size: Reg) -> None:

@@ -7,7 +7,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64, U8, DType
 from graphkiln.base.once import once
 from graphkiln.format import abi
-from graphkiln.fusion.nest import Operand
+from graphkiln.fusion.nest import Argument
 from graphkiln.kernel import ADDRESS, Builder, Pointer, Reg
 from graphkiln.llvm import start_compiling
 from graphkiln.plan import Kernel
@@ -29,6 +29,8 @@ class Context:
     target: Target
     symbols: tuple[Symbol, ...]
     measured: tuple[Symbol, ...] = ()
+    # Test every memory access, and fill fresh memory with NaN.
+    checked: bool = False
     # Whether a kernel is a link of a chain, and gets a range of rows in the place of a chunk.
     banded: bool = False
 
@@ -41,9 +43,9 @@ class Context:
 class KernelFrame:
     """A kernel being built. Its arguments are the address of the symbols' values, and then each operand's."""
 
-    def __init__(self, name: str, operands: Sequence[Operand], context: Context) -> None:
+    def __init__(self, name: str, operands: Sequence[Argument], context: Context) -> None:
         self.target, self.banded = context.target, context.banded
-        self.k = k = Builder(name, checked=context.target.checked)
+        self.k = k = Builder(name, checked=context.checked)
         arguments, self._chunk, self._scratch = k.pointer(ADDRESS), k.parameter(I64), k.pointer(U8)
         values = Pointer(arguments[0], I64)
         self.frame = values + -abi.Frame.SLOTS

@@ -1,88 +1,113 @@
 """The kernels of one model. Equal groups get the same kernel, so it is built and compiled once."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import cache
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import U8
+from graphkiln.format.description import Check
 from graphkiln.format.schedule import Schedule
+from graphkiln.fusion import Group
 from graphkiln.fusion.axes import longest_reduced, normalise, split_reduction
-from graphkiln.fusion.nest import Nest, Operand, Store, Term
+from graphkiln.fusion.nest import Argument, Nest, Store, Term
 from graphkiln.fusion.schedules import apply_schedule, axis_name, listing, tileable
-from graphkiln.graph import Type
+from graphkiln.graph import Op, Type, Value
+from graphkiln.lowering.backend import Chain, GroupKernels, Pass
 from graphkiln.ops.primitives.routines import Tensor
-from graphkiln.plan import Kernel
+from graphkiln.plan import Buffer, Kernel
 from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu.chains import find_chains
+from graphkiln.targets.cpu.driver import host_kernels as host
 from graphkiln.targets.cpu.epilogue import Tuned
 from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame
 from graphkiln.targets.cpu.loops.elementwise import default_tile, map_kernel
-from graphkiln.targets.cpu.loops.reductions import column_block, reduce_kernel
+from graphkiln.targets.cpu.loops.reductions import column_block, last_pass_stores, reduce_kernel
 from graphkiln.targets.cpu.loops.staging import copy_the_rest
 
 # A reduction is split when it makes fewer items than this, into pieces of about this many elements.
 _FEW_ITEMS, _PIECE = 16, 1 << 16
 
 
-@dataclass(frozen=True)
-class Built:
-    """The kernels that run a group, in turn. Operands beyond the group's own are their workspaces."""
-
-    parts: tuple[tuple[Kernel, Nest], ...]
-    listing: tuple[str, ...]
-    # The schedule that was followed. A tuned kernel has none.
-    order: tuple[str, ...] | None = None
-    tile: str | None = None
-
-
-def unless_empty(kernel: Kernel, results: Iterable[Dim]) -> Kernel:
-    """With no chunks when results of these sizes are all empty. Their other axes may be too long to loop over."""
-    wanted = sym.minimum(sum(results), 1)
-    return kernel if wanted == 1 else replace(kernel, chunks=kernel.chunks * wanted)
-
-
-class Kernels:
+class CpuKernels:
     def __init__(self, context: Context) -> None:
-        self.context = context
-        self.tuned, self._normalise, self._loops = cache(self._tuned), cache(normalise), cache(self._build_loops)
-        self.routine = cache(self._routine)
+        self.context, self._banded = context, replace(context, banded=True)
+        self._tuned, self._routine = cache(self._build_tuned), cache(self._build_routine)
+        self._normalise, self._loops = cache(normalise), cache(self._build_loops)
 
-    def _routine(self, op: ops.Routine, inputs: tuple[Type, ...], outputs: tuple[Type, ...]) -> Kernel:
-        types = (*inputs, *outputs)
-        shell = KernelFrame(op.label, [Operand(x.dtype, sym.product(x.shape)) for x in types], self.context)
-        tensors = [Tensor(pointer, x.shape) for pointer, x in zip(shell.operands, types)]
-        op.emit(shell, tensors[: len(inputs)], tensors[len(inputs) :])
-        return unless_empty(shell.finish("a routine of its own"), (sym.product(x.shape) for x in outputs))
-
-    def _tuned(self, op: Tuned, views: tuple[ops.View, ...], epilogue: Nest) -> Built:
-        return Built(((op.kernel(views, epilogue, self.context), epilogue),), listing(epilogue))
-
-    def loops(self, nest: Nest, schedule: Schedule | None = None) -> Built:
-        nest = self._normalise(nest)
+    def group(self, group: Group, schedule: Schedule | None, chained: bool) -> GroupKernels:
+        assert group.nest is not None
+        if group.anchor and isinstance(op := group.anchor.op, Tuned):
+            return self._tuned(op, tuple(ops.as_view(x)[1] for x in group.anchor.inputs), group.nest, chained)
+        nest = self._normalise(group.nest)
         return self._loops(apply_schedule(nest, schedule) if schedule else nest)
 
+    def chains(self, groups: Sequence[Group], pinned: Collection[Value]) -> Sequence[Chain]:
+        return find_chains(groups, pinned, self.context)
+
+    def routine(self, op: ops.Routine, inputs: tuple[Type, ...], outputs: tuple[Type, ...]) -> Kernel:
+        return self._routine(op, inputs, outputs)
+
+    def effect(self, op: Op, inputs: Sequence[Buffer], outputs: Sequence[Buffer], number: int) -> Kernel:
+        match op:
+            case ops.Measure(symbols):
+                return host.measure_kernel(symbols, number, self.context)
+            case ops.Put():
+                return host.put_kernel(number, inputs[1].size, self.context)
+            case ops.Get():
+                return host.get_kernel(number, outputs[0].size, self.context)
+            case ops.Entropy(_, seeded):
+                return host.entropy_kernel(number, seeded, self.context)
+            case ops.AllReduce():
+                return host.all_reduce_kernel(outputs[0].dtype, sym.product(outputs[0].shape or ()), self.context)
+        assert isinstance(op, ops.Rank)
+        return host.rank_kernel(self.context)
+
+    def check(self, checks: Sequence[Check]) -> Kernel:
+        return host.check_kernel(checks, self.context)
+
+    def commit(self) -> Kernel:
+        return host.commit_kernel(self.context)
+
     def copy(self, size: Dim) -> Kernel:
-        """A kernel that copies this many bytes from its first operand to its second."""
         axis = sym.axis("#byte", size)
         load, store = Term("load", U8, 0, (axis.expr,)), Store(1, axis.expr, 0)
-        return self.loops(Nest((axis,), frozenset(), (Operand(U8, size),) * 2, (load,), (store,))).parts[0][0]
+        return self._only(Nest((axis,), frozenset(), (Argument(U8, size),) * 2, (load,), (store,)))
 
     def clear(self, size: Dim) -> Kernel:
         axis = sym.axis("#byte", size)
         zero, store = Term("number", U8, b"\0"), Store(0, axis.expr, 0)
-        return self.loops(Nest((axis,), frozenset(), (Operand(U8, size),), (zero,), (store,))).parts[0][0]
+        return self._only(Nest((axis,), frozenset(), (Argument(U8, size),), (zero,), (store,)))
 
-    def _build_loops(self, nest: Nest) -> Built:
+    def _only(self, nest: Nest) -> Kernel:
+        return self._loops(self._normalise(nest)).passes[0].kernel
+
+    def _build_routine(self, op: ops.Routine, inputs: tuple[Type, ...], outputs: tuple[Type, ...]) -> Kernel:
+        types = (*inputs, *outputs)
+        frame = KernelFrame(op.label, [Argument(x.dtype, sym.product(x.shape)) for x in types], self.context)
+        tensors = [Tensor(pointer, x.shape) for pointer, x in zip(frame.operands, types)]
+        op.emit(frame, tensors[: len(inputs)], tensors[len(inputs) :])
+        return frame.finish("a routine of its own")
+
+    def _build_tuned(self, op: Tuned, views: tuple[ops.View, ...], epilogue: Nest, banded: bool) -> GroupKernels:
+        only = Pass(op.kernel(views, epilogue, self._banded if banded else self.context), epilogue, epilogue.stores)
+        return GroupKernels((only,), listing(epilogue), flops=op.flops(views), streamed=op.streamed)
+
+    def _build_loops(self, nest: Nest) -> GroupKernels:
         if not any(term.kind == "reduce" for term in nest.terms):
             nest = replace(nest, reduced=frozenset())
         *copies, main = copy_the_rest(nest)
-        parts = (*copies, *self._split(main))
-        kernels = tuple(((reduce_kernel if part.reduced else map_kernel)(part, self.context), part) for part in parts)
+        passes = tuple(map(self._pass, (*copies, *self._split(main))))
         tile = nest.tile or (
             next(iter(tileable(nest)), None) if nest.reduced else default_tile(main, self.context.target)
         )
-        return Built(kernels, listing(nest), tuple(map(axis_name, nest.axes)), axis_name(tile) if tile else None)
+        return GroupKernels(passes, listing(nest), tuple(map(axis_name, nest.axes)), axis_name(tile) if tile else None)
+
+    def _pass(self, nest: Nest) -> Pass:
+        if nest.reduced:
+            return Pass(reduce_kernel(nest, self.context), nest, last_pass_stores(nest))
+        return Pass(map_kernel(nest, self.context), nest, nest.stores)
 
     def _split(self, nest: Nest) -> tuple[Nest, ...]:
         """Split a long reduction with few results, by its shape alone: the sum's order is the same on any threads."""

@@ -1,18 +1,19 @@
 """Choosing a kernel for each heavy operator, and putting its operands in the form that it reads."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BF16, F32, I32, U16, U32
-from graphkiln.graph import Graph, Node, Op, Value, label_new_nodes
+from graphkiln.graph import Graph, Node, Value, label_new_nodes
+from graphkiln.lowering.backend import Chooser
 from graphkiln.ops.nn.convolution_gradients import WeightGradient
 from graphkiln.passes import rewrite
 from graphkiln.passes.layout import memory_order
 from graphkiln.passes.matching import unbroadcast
 from graphkiln.targets.cpu.attention.kernel import TiledAttention
 from graphkiln.targets.cpu.attention.masks import OUT_OF_SIGHT, key_ranges, mask_formula
+from graphkiln.targets.cpu.choices import BY_RULE, Choice, candidates
 from graphkiln.targets.cpu.conv import select as convolution
 from graphkiln.targets.cpu.gemm.kernel import Gemm
 from graphkiln.targets.cpu.gemm.paired_steps import pack_weights
@@ -26,7 +27,7 @@ from graphkiln.targets.cpu.operands import (
     one_of_each,
     with_contiguous_rows,
 )
-from graphkiln.targets.cpu.target import Choice, Target
+from graphkiln.targets.cpu.target import Target
 
 _Heavy = ops.MatMul | ops.Conv | ops.Pool | ops.Attention | WeightGradient
 # In bf16, a table of at least this many elements counts as a weight.
@@ -35,28 +36,28 @@ _LARGE_TABLE = 1 << 14
 _FEW_KEYS = 64
 
 
-def select_kernels(graph: Graph, target: Target, tuner: Callable[[Op, Sequence[Value]], Choice] | None = None) -> Graph:
+def select_kernels(graph: Graph, target: Target, precision: str, choose: Chooser | None) -> Graph:
     def rule(node: Node, old: Node) -> Value | None:
-        if isinstance(node.op, ops.Gather) and target.precision == "bf16":
+        if isinstance(node.op, ops.Gather) and precision == "bf16":
             return _narrow_lookup(node.op, *node.inputs)
         if not isinstance(node.op, _Heavy):
             return None
         inputs = [ops.widen(x) for x in node.inputs]
-        tuned = replace(target, choice=tuner(node.op, inputs)) if tuner else target
-        return ops.cast(_select(node.op, inputs, tuned), node.outputs[0].dtype)
+        choice = choose(node.op, inputs, candidates(node.op, target)) if choose else BY_RULE
+        return ops.cast(_select(node.op, inputs, target, precision, choice), node.outputs[0].dtype)
 
     return rewrite(graph, rule)
 
 
-def _select(op: _Heavy, inputs: list[Value], target: Target) -> Value:
+def _select(op: _Heavy, inputs: list[Value], target: Target, precision: str, choice: Choice) -> Value:
     if isinstance(op, ops.Attention):
-        return _attention(op, target, *inputs)
+        return _attention(op, target, precision, *inputs)
     if isinstance(op, ops.MatMul):
-        return _matmul(inputs[0], inputs[1], target)
+        return _matmul(inputs[0], inputs[1], target, precision, choice)
     if isinstance(op, ops.Conv):
-        return convolution.convolve(op, inputs[0], inputs[1], target)
+        return convolution.convolve(op, inputs[0], inputs[1], target, precision, choice)
     if isinstance(op, WeightGradient):
-        return convolution.weight_gradient(op, inputs[0], inputs[1], target)
+        return convolution.weight_gradient(op, inputs[0], inputs[1], target, precision, choice)
     return convolution.pool(op, inputs[0])
 
 
@@ -66,9 +67,9 @@ def _narrow_lookup(op: ops.Gather, table: Value, *indices: Value) -> Value | Non
     return ops.cast(ops.apply(op, ops.constant(known, BF16), *indices), F32)
 
 
-def _matmul(a: Value, b: Value, target: Target) -> Value:
+def _matmul(a: Value, b: Value, target: Target, precision: str, choice: Choice) -> Value:
     shape, distinct = (*a.shape[:-1], b.shape[-1]), one_of_each(b, 2)
-    if b.shape[-1] == 1 or not (factors := choose_factors(a, distinct, target, zero_per_row=True)):
+    if b.shape[-1] == 1 or not (factors := choose_factors(a, distinct, target, precision, zero_per_row=True)):
         columns = ops.unsqueeze(ops.move_axis(b, -1, -2), [-3])
         return ops.reduce("add", ops.unsqueeze(a, [-2]) * columns, [-1], keepdims=False)
     if a.dtype is F32 and is_lying(a) and not ops.is_constant(b) and distinct.shape == b.shape:
@@ -77,16 +78,16 @@ def _matmul(a: Value, b: Value, target: Target) -> Value:
     a, b, product = factors.left, factors.right, factors.product
     # Trailing batch axes along which b repeats are just more rows.
     rank = max((axis + 1 for axis, size in enumerate(b.shape[:-2]) if size != 1), default=0)
-    product, (panels, *outliers) = pack_weights(ops.squeeze(b, range(rank, b.rank - 2)), target, 1, product)
+    product, (panels, *outliers) = pack_weights(ops.squeeze(b, range(rank, b.rank - 2)), target, choice, 1, product)
     panels = ops.broadcast_to(panels, a.shape[:rank] + panels.shape[rank:])
     # Floats are read one at a time, so an input that is not to be copied can keep whatever strides it has.
     in_place = product.pack == 1 and layout_of(a) == "strided" and matrix_strides(ops.as_view(a)[1])
-    gemm = Gemm(shape, b.shape[-1], product=product, choice=target.choice)
+    gemm = Gemm(shape, b.shape[-1], product=product, choice=choice)
     result = ops.apply(gemm, a if in_place else with_contiguous_rows(a), panels, *outliers)
     return factors.corrected(result, lambda: ops.reduce("add", distinct, [-2]))
 
 
-def _attention(op: ops.Attention, target: Target, q: Value, k: Value, v: Value, *rest: Value) -> Value:
+def _attention(op: ops.Attention, target: Target, precision: str, q: Value, k: Value, v: Value, *rest: Value) -> Value:
     def readable(x: Value) -> Value:
         return x if is_direct(x) and matrix_strides(ops.as_view(x)[1]) else with_contiguous_rows(x)
 
@@ -99,7 +100,7 @@ def _attention(op: ops.Attention, target: Target, q: Value, k: Value, v: Value, 
     order = memory_order(q)
     heads_inside = q.rank > 2 and order is not None and order.index(q.rank - 2) < order.index(q.rank - 3)
     product = FLOATS
-    if target.precision == "bf16" and "bf16" in target.extensions and q.shape[-1] % 2 == 0:
+    if precision == "bf16" and "bf16" in target.extensions and q.shape[-1] % 2 == 0:
         product, (q, k, v) = Product(BF16, BF16, target.lowering("bf16")), (recast(x, BF16) for x in (q, k, v))
         k, v = with_contiguous_rows(k), _in_pairs_of_rows(v)
     masks, sinks = rest[: len(op.fills)], rest[len(op.fills) :]

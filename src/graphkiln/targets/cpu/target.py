@@ -1,18 +1,15 @@
 """What the back end knows about a processor."""
 
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import cast
 
 from graphkiln.base.errors import OptionError, UnsupportedError, suggest
 from graphkiln.kernel.dots import Lowering
 from graphkiln.llvm import BASELINES, Machine
 from graphkiln.runtime.platform.native import can_run
 
-_PRECISIONS = ("f32", "bf16")
 _TRIPLE = "x86_64-unknown-linux-gnu"
 _V3_FLAGS = ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe")
 _V4_FLAGS = (*_V3_FLAGS, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
@@ -26,21 +23,6 @@ _EXTENSIONS = {
 
 
 @dataclass(frozen=True)
-class Choice:
-    """What tuning found best for one matmul or convolution. None leaves a matter to the rules."""
-
-    # The width of a panel, and the side of a Winograd tile, or 0 for direct convolution.
-    vectors: int | None = None
-    winograd: int | None = None
-    # As in `Blocks`, with a depth of 0 to take it whole.
-    rows_outer: bool | None = None
-    depth: int | None = None
-
-
-BY_RULE = Choice()
-
-
-@dataclass(frozen=True)
 class Target:
     """`flags` are the features that its code needs, as Linux spells them. Cache sizes are bytes for one core."""
 
@@ -51,11 +33,7 @@ class Target:
     l1_bytes: int
     l2_bytes: int
     cores: int = 8
-    # Test every memory access, and fill fresh memory with NaN.
-    checked: bool = False
-    precision: str = "f32"
     extensions: tuple[str, ...] = ()
-    choice: Choice = BY_RULE
 
     @property
     def lanes(self) -> int:
@@ -91,18 +69,6 @@ for _name, _extension in (("x86-64-v3", "vnni"), ("x86-64-v4", "vnni"), ("x86-64
     TARGETS[f"{_name}+{_extension}"] = _extended(TARGETS[_name], _extension)
 # By which the compile cache tells whether a program has edited the table.
 BUILT_IN_TARGETS = dict(TARGETS)
-
-
-def find_targets(names: str | Target | Sequence[str | Target], precision: str, checked: bool) -> list[Target]:
-    """One target or a list of them, without repeats."""
-    if precision not in _PRECISIONS:
-        raise OptionError(f"there is no precision {precision!r}. {suggest(precision, _PRECISIONS)}")
-    found: dict[str, Target] = {}
-    for target in map(find_target, names if isinstance(names, list | tuple) else [cast(str, names)]):
-        found.setdefault(target.name, replace(target, precision=precision, checked=checked))
-    if not found:
-        raise OptionError(f"target= needs at least one of native, {', '.join(TARGETS)}")
-    return list(found.values())
 
 
 def find_target(name: str | Target) -> Target:

@@ -14,7 +14,7 @@ from graphkiln.compiler import compile
 from graphkiln.compiler.pipeline import graph_passes
 from graphkiln.graph import Graph
 from graphkiln.runtime.core.executor import Executor
-from graphkiln.targets.cpu import find_targets
+from graphkiln.targets.registry import find_backends
 from graphkiln.tools.accuracy import agrees
 from graphkiln.tools.verify.anatomy import Anatomy, feed_for
 
@@ -109,10 +109,10 @@ def find_stage(trial: Trial, piece: Graph) -> str:
 def _after_each_stage(trial: Trial, piece: Graph) -> Iterator[tuple[str, dict[str, Array] | None]]:
     """A graph is evaluated in NumPy until kernels are chosen for it. Then it runs, with one more stage each time."""
     stage, graph = "read", piece
-    (target, *_) = find_targets(trial.options.get("target", "native"), "f32", False)
+    (backend, *_) = find_backends(trial.options.get("target", "native"))
     try:
         yield stage, trial.evaluate(graph)
-        for name, rewrite in graph_passes(target):
+        for name, rewrite in graph_passes(backend):
             if name == "select_kernels":
                 break
             stage, graph = f"the pass {name}", rewrite(graph)

@@ -11,6 +11,7 @@ from graphkiln.graph.ir import Operand
 from graphkiln.ops.nn.convolution_gradients import WeightGradient
 from graphkiln.passes.layout import memory_order
 from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu.choices import Choice
 from graphkiln.targets.cpu.conv import winograd
 from graphkiln.targets.cpu.conv.depthwise import MAX_TAPS, Sliding
 from graphkiln.targets.cpu.gemm.kernel import Gemm
@@ -40,7 +41,7 @@ def _can_slide(windows: Sequence[ops.Window]) -> bool:
     return isinstance(taps := windows[-1].size, int) and taps <= MAX_TAPS
 
 
-def convolve(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
+def convolve(op: ops.Conv, x: Value, weights: Value, target: Target, precision: str, choice: Choice) -> Value:
     shape, groups, rank = op.infer(x, weights).shape, op.groups, len(op.windows)
     outputs, depthwise = shape[-1] // groups, groups > 1 and weights.shape[-1] == 1 and _can_slide(op.windows)
     # float32 holds every integer up to 2**24.
@@ -49,17 +50,17 @@ def convolve(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
         wide = wide if outputs == 1 else ops.copy(ops.along(wide, -1, shape[-1], lambda channel: channel // outputs))
         taps = ops.copy(ops.move_axis(ops.squeeze(ops.cast(weights, F32), [-1]), 0, -1))
         return ops.cast(ops.apply(Sliding("add", op.windows, "depthwise"), channels_last(wide), taps), x.dtype)
-    tile = winograd.choose_tile(op.windows, groups, x, shape[-1], ops.is_constant(weights), target)
+    tile = winograd.choose_tile(op.windows, groups, x, shape[-1], ops.is_constant(weights), target, precision, choice)
     if tile and winograd.can_transform(weights):
         if x.dtype is F32:
-            return winograd.convolve(op, channels_last(x), weights, tile, target)
+            return winograd.convolve(op, channels_last(x), weights, tile, target, choice)
         # Its sums are four times the true ones until the end.
         if x.shape[-1] % 2 == 0 and sums_stay_below(1 << 29, x, weights, sym.product(weights.shape[1:])):
-            return winograd.convolve(op, channels_last(recast(x, I16)), weights, tile, target)
+            return winograd.convolve(op, channels_last(recast(x, I16)), weights, tile, target, choice)
 
     # The filters are [groups, *window, channels, outputs], and the rows [groups, batch, *positions, *window, channels].
     filters = ops.reindex(weights, (groups, *weights.shape[1:], outputs), lambda g, *i: (g * outputs + i[-1], *i[:-1]))
-    if not (factors := choose_factors(x, filters, target, zero_per_row=False)):
+    if not (factors := choose_factors(x, filters, target, precision, zero_per_row=False)):
         rows = _rows(channels_last(x), op, 0)
         products = ops.unsqueeze(rows, [-1]) * ops.unsqueeze(filters, range(1, rank + 2))
         total = ops.reduce("add", products, range(rank + 2, rows.rank), keepdims=False)
@@ -71,8 +72,8 @@ def convolve(op: ops.Conv, x: Value, weights: Value, target: Target) -> Value:
         rows, packed = ops.move_axis(_rows(x, op, 0), -1, rank + 2), ops.move_axis(packed, -2, 1)
     else:
         rows = _rows(channels_last(x), op, 0 if zero is None else ops.reshape(zero, ()))
-    product, panels = pack_weights(packed, target, rank + 1, factors.product)
-    result = ops.apply(Gemm(shape, outputs, rank + 1, True, "conv", product, target.choice), rows, *panels)
+    product, panels = pack_weights(packed, target, choice, rank + 1, factors.product)
+    result = ops.apply(Gemm(shape, outputs, rank + 1, True, "conv", product, choice), rows, *panels)
     return factors.corrected(result, lambda: ops.reduce("add", weights, range(1, weights.rank), keepdims=False))
 
 
@@ -81,7 +82,7 @@ def _rows(x: Value, op: ops.Conv, fill: Operand) -> Value:
     return ops.reindex(cells, (op.groups, *cells.shape[:-1], each), lambda g, *i: (*i[:-1], g * each + i[-1]))
 
 
-def weight_gradient(op: WeightGradient, x: Value, dy: Value, target: Target) -> Value:
+def weight_gradient(op: WeightGradient, x: Value, dy: Value, target: Target, precision: str, choice: Choice) -> Value:
     windows, groups, rank = op.windows, op.groups, len(op.windows)
     outputs, inputs, window = dy.shape[-1] // groups, x.shape[-1] // groups, [w.size for w in op.windows]
 
@@ -94,7 +95,7 @@ def weight_gradient(op: WeightGradient, x: Value, dy: Value, target: Target) -> 
         seen = ops.reindex(cells, shape, lambda *i: (*i[:-2], i[-1] // outputs * inputs + i[-2]))
         total = ops.reduce("add", seen * ops.unsqueeze(dy, range(rank + 1, 2 * rank + 2)), range(rank + 1), False)
         return ops.transpose(total, [rank + 1, rank, *range(rank)])
-    if tile := winograd.choose_tile(windows, groups, x, outputs, False, target):
+    if tile := winograd.choose_tile(windows, groups, x, outputs, False, target, precision, choice):
         return winograd.weight_gradient(windows, channels_last(x), channels_last(dy), tile, target)
     whole, last, dy = op.infer(x, dy).shape, windows[-1], by_group(channels_last(dy), outputs)
     if groups > 1 or sym.nominal(inputs) >= target.lanes or last.dilation > 1:

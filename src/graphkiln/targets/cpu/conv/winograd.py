@@ -21,6 +21,7 @@ from graphkiln.kernel import Reg, fma, select
 from graphkiln.ops.nn.convolution import slid
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Shape
+from graphkiln.targets.cpu.choices import Choice
 from graphkiln.targets.cpu.conv import winograd_fallback as fallback
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.gemm.kernel import Gemm
@@ -46,7 +47,14 @@ _LARGEST_WEIGHT = 1e30
 
 
 def choose_tile(
-    windows: Sequence[ops.Window], groups: int, x: Value, outputs: Dim, fixed: bool, target: Target
+    windows: Sequence[ops.Window],
+    groups: int,
+    x: Value,
+    outputs: Dim,
+    fixed: bool,
+    target: Target,
+    precision: str,
+    choice: Choice,
 ) -> int | None:
     """The `m` at which Winograd is fastest, if it clearly beats direct convolution. `fixed` filters are constants."""
     if groups != 1 or [(w.size, w.stride, w.dilation) for w in windows] != [(3, 1, 1)] * 2:
@@ -55,8 +63,8 @@ def choose_tile(
     integers = x.dtype is I32 and fixed and "vnni" not in target.extensions
     if not (x.dtype is F32 or integers) or sym.symbols(x.shape[-1], outputs):
         return None
-    if target.choice.winograd is not None:
-        return min(target.choice.winograd, 2) if integers else target.choice.winograd
+    if choice.winograd is not None:
+        return min(choice.winograd, 2) if integers else choice.winograd
     batch, height, width, results = map(sym.nominal, slid(x.shape, windows, outputs))
     inputs = sym.nominal(x.shape[-1])
 
@@ -70,7 +78,7 @@ def choose_tile(
 
     best = 2 if integers else min(_PAIRS, key=cost)
     # Winograd stays in float32, since it would magnify the rounding of bfloat16, whose products take half the time.
-    halved = fixed and not integers and target.precision == "bf16" and "bf16" in target.extensions
+    halved = fixed and not integers and precision == "bf16" and "bf16" in target.extensions
     return best if cost(best) < _MARGIN * cost(1) / (1 + halved) else None
 
 
@@ -79,13 +87,13 @@ def can_transform(weights: Value) -> bool:
     return known is None or bool(known.min() > -_LARGEST_WEIGHT and known.max() < _LARGEST_WEIGHT)
 
 
-def convolve(op: ops.Conv, x: Value, weights: Value, m: int, target: Target) -> Value:
+def convolve(op: ops.Conv, x: Value, weights: Value, m: int, target: Target, choice: Choice) -> Value:
     """`x` must be strided, with contiguous channels. Integer ones are int16, and have an even number of those."""
     shape, points, outputs = op.infer(x, weights).shape, (m + 2) ** 2, weights.shape[0]
     product = FLOATS if x.dtype is F32 else Product(I16, I16, target.lowering("vnni"))
-    panels, grid = _evaluate_filters(weights, m, product, target), _grid(shape, m)
+    panels, grid = _evaluate_filters(weights, m, product, target, choice), _grid(shape, m)
     tiles = ops.apply(_Spread(m, grid, before := tuple(w.before for w in op.windows)), x)
-    gemm = Gemm((tiles.shape[0], points * outputs), outputs, 1, True, "winograd_product", product, target.choice)
+    gemm = Gemm((tiles.shape[0], points * outputs), outputs, 1, True, "winograd_product", product, choice)
     products = ops.apply(gemm, ops.move_axis(tiles, 1, 0), panels)
     if x.dtype is not F32:
         originals = []
@@ -109,16 +117,16 @@ def _grid(shape: Shape, m: int) -> Shape:
     return shape[0], sym.ceildiv(shape[1], m), sym.ceildiv(shape[2], m)
 
 
-def _evaluate_filters(weights: Value, m: int, product: Product, target: Target) -> Value:
+def _evaluate_filters(weights: Value, m: int, product: Product, target: Target, choice: Choice) -> Value:
     """The packed panels of each point."""
     both_axes, inputs = np.kron(_filter_matrix(m), _filter_matrix(m)), weights.shape[-1]
     if (filters := ops.array_of(weights)) is not None:
         evaluated = both_axes @ filters.transpose(1, 2, 3, 0).reshape(9, -1)
         evaluated = evaluated if product == FLOATS else np.rint(evaluated * (1 << _FRACTION_BITS))
         known = ops.constant(evaluated.reshape(len(both_axes), -1, filters.shape[0]), product.right)
-        return pack_panels(known, target, 1, product)
+        return pack_panels(known, target, choice, 1, product)
     # The taps of each row of a panel make a panel themselves, of a GEMM that leaves its results packed.
-    taps = pack_panels(ops.transpose(weights, (3, 1, 2, 0)), target, 3)
+    taps = pack_panels(ops.transpose(weights, (3, 1, 2, 0)), target, choice, 3)
     panels, _, width = taps.shape
     gemm = Gemm((len(both_axes), panels * inputs * width), panels * inputs * width, name="winograd_filters")
     evaluated_now = ops.apply(gemm, ops.constant(both_axes, F32), ops.reshape(taps, (panels * inputs, 9, width)))

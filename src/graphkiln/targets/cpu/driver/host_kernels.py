@@ -7,7 +7,7 @@ from graphkiln.base.dtypes import I64, U8, DType
 from graphkiln.format import abi
 from graphkiln.format.abi import Cell, Frame, Request
 from graphkiln.format.description import Check
-from graphkiln.fusion.nest import Operand
+from graphkiln.fusion.nest import Argument
 from graphkiln.kernel import Operand as Number
 from graphkiln.kernel import Pointer, maximum, select
 from graphkiln.plan import Kernel
@@ -16,7 +16,7 @@ from graphkiln.targets.cpu.driver.callbacks import call_python, follow
 from graphkiln.targets.cpu.driver.threads import waiting
 from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame
 
-_POSITION = Operand(I64, 1)
+_POSITION = Argument(I64, 1)
 
 
 def _ask_host(shell: KernelFrame, request: Request, number: Number, size: Number = 0) -> None:
@@ -25,7 +25,7 @@ def _ask_host(shell: KernelFrame, request: Request, number: Number, size: Number
 
 
 def measure_kernel(symbols: Sequence[Symbol], phase: int, context: Context) -> Kernel:
-    shell = KernelFrame("measure", [Operand(I64, len(symbols))], context)
+    shell = KernelFrame("measure", [Argument(I64, len(symbols))], context)
     for number, symbol in enumerate(symbols):
         follow(shell.frame[Frame.MEASURED])[context.measured.index(symbol)] = shell.operands[0][number]
     _ask_host(shell, Request.LAY_OUT, phase)
@@ -61,7 +61,7 @@ def _copy(shell: KernelFrame, source: Pointer, destination: Pointer, size: Dim) 
 
 def put_kernel(number: int, size: Dim, context: Context) -> Kernel:
     """Takes the position, the tensor's bytes and the resulting position."""
-    shell = KernelFrame("put", [_POSITION, Operand(U8, size), _POSITION], context)
+    shell = KernelFrame("put", [_POSITION, Argument(U8, size), _POSITION], context)
     (wanted, source, result), cell = shell.operands, _cell(shell, number)
     result[0] = position = select(wanted[0] < 0, cell[Cell.USED], wanted[0])
     with shell.k.when((end := position + size) > cell[Cell.CAPACITY]):
@@ -72,7 +72,7 @@ def put_kernel(number: int, size: Dim, context: Context) -> Kernel:
 
 
 def get_kernel(number: int, size: Dim, context: Context) -> Kernel:
-    shell = KernelFrame("get", [_POSITION, Operand(U8, size)], context)
+    shell = KernelFrame("get", [_POSITION, Argument(U8, size)], context)
     (wanted, destination), cell = shell.operands, _cell(shell, number)
     inside = (wanted[0] >= 0) & (wanted[0] <= cell[Cell.USED] - size)
     shell.k.require(inside | (shell.k.value(size) == 0), "a value is read that was never made")
@@ -82,7 +82,7 @@ def get_kernel(number: int, size: Dim, context: Context) -> Kernel:
 
 def all_reduce_kernel(dtype: DType, size: Dim, context: Context) -> Kernel:
     """Takes the addend, the sum and the number of ranks."""
-    shell = KernelFrame("all_reduce", [Operand(dtype, size), Operand(dtype, size), _POSITION], context)
+    shell = KernelFrame("all_reduce", [Argument(dtype, size), Argument(dtype, size), _POSITION], context)
     (source, destination, ranks), wish = shell.operands, shell.k.local(I64, len(abi.Sum))
     wish[abi.Sum.SOURCE], wish[abi.Sum.DESTINATION] = source.address.bitcast(I64), destination.address.bitcast(I64)
     wish[abi.Sum.ELEMENTS], wish[abi.Sum.DTYPE] = shell.k.value(size), ord(dtype.numpy.char)

@@ -7,7 +7,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, I64, U8
 from graphkiln.format import abi
 from graphkiln.format.abi import Frame, Team
-from graphkiln.format.description import Description, Step
+from graphkiln.format.description import Description
 from graphkiln.kernel import Builder, Function, Pointer, Reg
 from graphkiln.plan import Buffer, Launch, Plan, Switch, Task, launches
 from graphkiln.plan.variables import when_written
@@ -15,17 +15,14 @@ from graphkiln.symbolic import Symbol
 from graphkiln.targets.cpu.driver import threads
 from graphkiln.targets.cpu.driver.callbacks import follow
 from graphkiln.targets.cpu.driver.fit import fit_entry
-from graphkiln.targets.cpu.target import Target
 
 # LLVM's time grows faster than a function does, so a long plan is cut into functions of this many tasks.
 _SEGMENT = 64
 _LARGE_WEIGHT = 128 << 10
 
 
-def build_entries(
-    plan: Plan, description: Description, target: Target, measured: Sequence[Symbol] = ()
-) -> list[Function]:
-    driver = _Driver(plan, description, measured, target.checked)
+def build_entries(plan: Plan, description: Description, measured: Sequence[Symbol], checked: bool) -> list[Function]:
+    driver = _Driver(plan, description, measured, checked)
     k = Builder("main")
     frame = k.pointer(I64)
     entries = [threads.worker()]
@@ -50,17 +47,6 @@ def build_entries(
     if description.variables:
         entries.append(fit_entry(main, driver.slots))
     return [main, *entries]
-
-
-def label_kernels(plan: Plan) -> dict[Function, str]:
-    """What assembly and profilers call each kernel: after the first group that uses it, and how many others do."""
-    users: dict[Function, list[Step]] = {}
-    for launch in launches(plan.program.tasks):
-        users.setdefault(launch.kernel.function, []).append(launch.step)
-    return {
-        function: f"{function.name}:{first.group}" + f":and_{len(others)}_more" * bool(others)
-        for function, (first, *others) in users.items()
-    }
 
 
 def _proceed(status: Reg) -> None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from graphkiln import symbolic as sym
 from graphkiln.symbolic import Dim
-from graphkiln.targets.cpu.target import Choice, Target
+from graphkiln.targets.cpu.choices import Choice
+from graphkiln.targets.cpu.target import Target
 
 # With fewer tiles of rows to a panel than this, fetching the panel takes longer than using it.
 _FEWEST_TILES = 16

@@ -12,12 +12,12 @@ from graphkiln.graph import Type, Value
 from graphkiln.kernel import Builder, Pointer, Reg
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Shape
+from graphkiln.targets.cpu.choices import BY_RULE, Choice
 from graphkiln.targets.cpu.epilogue import Banding, Epilogue, Tuned
 from graphkiln.targets.cpu.gemm.blocking import Blocks, Extent, choose_blocks
 from graphkiln.targets.cpu.gemm.microkernel import MAX_ROWS, Lookahead, Run, multiply, tile_rows
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product
 from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame, block
-from graphkiln.targets.cpu.target import BY_RULE, Choice
 
 # Narrow weights are widened once into scratch memory if this many tiles read them, and else by each tile.
 _TILES_TO_WIDEN = 4

@@ -11,6 +11,7 @@ import numpy as np
 from graphkiln import ops
 from graphkiln.base.dtypes import I32, U8
 from graphkiln.graph import Value
+from graphkiln.targets.cpu.choices import Choice
 from graphkiln.targets.cpu.gemm.panels import pack_panels, panel_width
 from graphkiln.targets.cpu.gemm.products import Product
 from graphkiln.targets.cpu.target import Target
@@ -21,13 +22,15 @@ _MOST_OUTLIERS = 0.08
 _FEWEST_STEPS = 32
 
 
-def pack_weights(b: Value, target: Target, depth_rank: int, product: Product) -> tuple[Product, list[Value]]:
+def pack_weights(
+    b: Value, target: Target, choice: Choice, depth_rank: int, product: Product
+) -> tuple[Product, list[Value]]:
     """A GEMM's product and right operands: its panels, and perhaps (their outlying steps, the numbers of those)."""
     known = ops.array_of(b)
     if product.left is not U8 or product.lowering != "paired" or known is None or known.shape[-2] % 8:
-        return product, [pack_panels(b, target, depth_rank, product)]
+        return product, [pack_panels(b, target, choice, depth_rank, product)]
     joined, columns = replace(product, joined=True), known.shape[-1]
-    width = panel_width(columns, target, joined)
+    width = panel_width(columns, target, choice, joined)
     padded = np.pad(known.reshape(-1, columns), [(0, 0), (0, -columns % width)])
     # [two steps, which of them, half of the step, element of the half, panel, column]
     steps = padded.reshape(-1, 2, 2, 2, padded.shape[1] // width, width)
@@ -35,11 +38,11 @@ def pack_weights(b: Value, target: Target, depth_rank: int, product: Product) ->
     outlying = ((highest > 128) | (lowest < -128)).any((1, 3)).T
     count, single = int(outlying.sum(1).max()), known.size == np.prod(known.shape[-1 - depth_rank :])
     if not single or 2 * len(steps) < _FEWEST_STEPS or count > _MOST_OUTLIERS * 2 * len(steps):
-        return product, [pack_panels(b, target, depth_rank, product)]
+        return product, [pack_panels(b, target, choice, depth_rank, product)]
     apart, numbers = np.zeros((len(outlying), count, width, 4), np.int8), np.zeros((len(outlying), count), np.int32)
     for panel, flags in enumerate(outlying):
         (found,) = flags.nonzero()
         apart[panel, : len(found)] = steps[found, 1, :, :, panel].reshape(-1, 4, width).swapaxes(1, 2)
         numbers[panel, : len(found)], steps[found, 1, :, :, panel] = 2 * found + 1, 0
-    panels = pack_panels(ops.constant(padded[:, :columns].reshape(known.shape)), target, depth_rank, joined)
+    panels = pack_panels(ops.constant(padded[:, :columns].reshape(known.shape)), target, choice, depth_rank, joined)
     return joined, [panels, *([ops.constant(apart), ops.constant(numbers, I32)] if count else [])]

@@ -11,6 +11,7 @@ from graphkiln.kernel import Reg
 from graphkiln.lowering.weights import blank, drop_pages
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu.choices import Choice
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.gemm.microkernel import panel_vectors
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product
@@ -21,17 +22,17 @@ from graphkiln.targets.cpu.target import Target
 _ROWS, _RUN = 16, 512
 
 
-def panel_width(columns: Dim, target: Target, product: Product) -> int:
-    return (target.choice.vectors or panel_vectors(max(sym.nominal(columns), 1), target, product)) * target.lanes
+def panel_width(columns: Dim, target: Target, choice: Choice, product: Product) -> int:
+    return (choice.vectors or panel_vectors(max(sym.nominal(columns), 1), target, product)) * target.lanes
 
 
-def pack_panels(b: Value, target: Target, depth_rank: int = 1, product: Product = FLOATS) -> Value:
+def pack_panels(b: Value, target: Target, choice: Choice, depth_rank: int = 1, product: Product = FLOATS) -> Value:
     """[*batch, *depth, columns] as [*batch, panels, steps, width], in memory. Constants are packed at compile time.
 
     The elements of a column that one step takes lie together, and count toward the width.
     """
     batch, depth, columns = b.shape[: -1 - depth_rank], sym.product(b.shape[-1 - depth_rank : -1]), b.shape[-1]
-    width = panel_width(columns, target, product)
+    width = panel_width(columns, target, choice, product)
     panels, (source, view) = sym.ceildiv(columns, width), ops.as_view(b)
     plain = not isinstance(source.op, ops.View) and (
         not isinstance(source.op, Parameter) or source.op.layout == "contiguous"

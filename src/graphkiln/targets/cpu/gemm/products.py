@@ -78,11 +78,11 @@ class Factors:
         return result if self.zero is None else result - ops.cast(self.zero, I32) * sums()
 
 
-def choose_factors(a: Value, b: Value, target: Target, zero_per_row: bool) -> Factors | None:
+def choose_factors(a: Value, b: Value, target: Target, precision: str, zero_per_row: bool) -> Factors | None:
     """For a [..., depth] and b [..., depth, columns], unless no GEMM can multiply them."""
     known = ops.array_of(b)
     if a.dtype is F32:
-        if target.precision == "f32" or known is None:
+        if precision == "f32" or known is None:
             return Factors(FLOATS, a, b)
         if "bf16" not in target.extensions:
             return Factors(Product(F32, BF16), a, ops.constant(known, BF16))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from graphkiln import symbolic as sym
 from graphkiln.fusion.axes import stride
-from graphkiln.fusion.nest import Nest, Operand, Store, Term
+from graphkiln.fusion.nest import Argument, Nest, Store, Term
 from graphkiln.kernel import Pointer
 from graphkiln.symbolic import Dim, Symbol
 from graphkiln.targets.cpu.kernel_frame import KernelFrame
@@ -52,7 +52,7 @@ def copy_the_rest(nest: Nest) -> list[Nest]:
         {nest.terms[n].detail for n in mapped_loads(nest) if joined or nested or not _fits_a_tile(nest, n)}
     )
     places = {operand: len(nest.operands) + n for n, operand in enumerate(awkward)}
-    operands = (*nest.operands, *(Operand(nest.operands[n].dtype, nest.operands[n].size) for n in awkward))
+    operands = (*nest.operands, *(Argument(nest.operands[n].dtype, nest.operands[n].size) for n in awkward))
     copies = []
     for source, place in places.items():
         axis = sym.axis("#a0", operands[source].size)

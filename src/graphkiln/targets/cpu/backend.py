@@ -1,0 +1,48 @@
+"""The CPU as a `Backend`."""
+
+from dataclasses import dataclass
+
+from graphkiln.format.description import Description, Variant
+from graphkiln.fusion import Costs
+from graphkiln.graph import Graph
+from graphkiln.kernel import Function
+from graphkiln.llvm import Machine
+from graphkiln.lowering.backend import Chooser, Kernels
+from graphkiln.plan import Plan
+from graphkiln.symbolic import Symbol
+from graphkiln.targets.cpu.driver.main import build_entries
+from graphkiln.targets.cpu.kernel_frame import Context
+from graphkiln.targets.cpu.kernels import CpuKernels
+from graphkiln.targets.cpu.select import select_kernels
+from graphkiln.targets.cpu.target import Target
+
+
+@dataclass(frozen=True)
+class CpuBackend:
+    target: Target
+
+    @property
+    def name(self) -> str:
+        return self.target.name
+
+    @property
+    def flags(self) -> tuple[str, ...]:
+        return self.target.flags
+
+    @property
+    def machine(self) -> Machine:
+        return self.target.machine
+
+    @property
+    def fusion_costs(self) -> Costs:
+        # Beyond this weight a loop body spills its registers, and takes long to compile.
+        return Costs(cache_bytes=self.target.l2_bytes, max_weight=96, byte=1, launch=20_000, tile_rows=32)
+
+    def select_kernels(self, graph: Graph, precision: str, choose: Chooser | None) -> Graph:
+        return select_kernels(graph, self.target, precision, choose)
+
+    def kernels(self, symbols: tuple[Symbol, ...], measured: tuple[Symbol, ...], checked: bool) -> Kernels:
+        return CpuKernels(Context(self.target, symbols, measured, checked))
+
+    def build_entries(self, plan: Plan, description: Description, variant: Variant, checked: bool) -> list[Function]:
+        return build_entries(plan, description, variant.measured, checked)
