@@ -62,7 +62,8 @@ class Runner:
         self.intake = Intake(description, self._weights)
         self.outlet = Outlet(description, allocator, self._cache)
         self.workspace = workspace = Workspace(description, self._loaded, threads, allocator)
-        self._host = Host(workspace, ranks) if any(v.phases or v.cells for v in description.variants) else None
+        needs_host = any(v.phases or v.cells or v.collectives for v in description.variants)
+        self._host = Host(workspace, ranks) if needs_host else None
         self._geometries: dict[object, Geometry] = {}
         for slot, state in enumerate(variables.values(), workspace.slots.variables):
             workspace.frame[slot] = address_of(state)
