@@ -10,7 +10,7 @@ from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.forks import no_fork
 from graphkiln.base.limits import needing_memory
 from graphkiln.compiler.cache import find_entry, open_caches
-from graphkiln.compiler.keys import key_of_forms, key_of_source
+from graphkiln.compiler.keys import key_of_graphs, key_of_source
 from graphkiln.compiler.options import STAGES, Options
 from graphkiln.format.description import Package
 from graphkiln.runtime.core.model import Model
@@ -61,7 +61,7 @@ def compile(source: Any, options: Options) -> Model:
         if entry:
             entry.expect(files)
         elif not files:  # whose constants are mapped, and might change between their hash and their use
-            entry = find_entry(models, key_of_forms, specialisations, options, stack)
+            entry = find_entry(models, key_of_graphs, specialisations, options, stack)
             if entry and (package := entry.load()):
                 return _found(package, STAGES[1:], options)
         model = build_model(specialisations, backends, options)

@@ -106,9 +106,9 @@ def key_of_source(source: Any, options: Options) -> Key:
     raise NoKeyError(f"a {type(source).__name__} has no bytes")
 
 
-def key_of_forms(forms: object, options: Options) -> Key:
+def key_of_graphs(graphs: object, options: Options) -> Key:
     """From the graphs that a front end has made of any source, in which the constant inputs are folded."""
-    return _key(forms, dataclasses.replace(options, constants=None))
+    return _key(graphs, dataclasses.replace(options, constants=None))
 
 
 def _key(model: object, options: Options) -> Key:

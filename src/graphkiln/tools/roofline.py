@@ -13,7 +13,7 @@ from graphkiln.compiler import compile
 from graphkiln.format.description import Step
 from graphkiln.graph import Graph, Type, Value, parameter
 from graphkiln.kernel import fma
-from graphkiln.ops.primitives.routines import Tensor, Workshop
+from graphkiln.ops.primitives.routines import KernelContext, Tensor
 from graphkiln.runtime.core.executor import Executor
 from graphkiln.runtime.subscribers.profiler import KernelTime
 from graphkiln.targets.cpu.gemm.microkernel import Run, multiply, tile_rows
@@ -67,10 +67,10 @@ class _Spin(ops.Routine):
     def infer(self, *inputs: Value) -> Type:
         return Type(self.product.total, (_ITEMS, 16))
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k, lanes, product = workshop.k, workshop.lanes, self.product
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, lanes, product = context.k, context.lanes, self.product
         left, right = (inputs[0].data.viewed(dtype.storage) for dtype in (product.left, product.right))
-        for (item,) in workshop.items([_ITEMS]):
+        for (item,) in context.items([_ITEMS]):
             sums = [[k.variable(2 * i + j, product.total, lanes) for j in range(2)] for i in range(self.rows)]
             factor = left.load(0, lanes)
             for _ in k.range(_STEPS // _RUN):

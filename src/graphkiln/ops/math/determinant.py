@@ -13,7 +13,7 @@ from graphkiln.kernel import select
 from graphkiln.ops.primitives.core import apply, require
 from graphkiln.ops.primitives.elementwise import cast
 from graphkiln.ops.primitives.reductions import widen
-from graphkiln.ops.primitives.routines import Routine, Tensor, Workshop
+from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class Determinant(Routine):
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
         return np.asarray(np.linalg.det(arrays[0].astype(np.float64)), arrays[0].dtype)
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k, (x,), (y,) = workshop.k, inputs, outputs
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, (x,), (y,) = context.k, inputs, outputs
         n = x.shape[-1]
-        matrix = workshop.tile(F64, n * n)
-        for (item,) in workshop.items([sym.product(y.shape)], n * n * n):
+        matrix = context.tile(F64, n * n)
+        for (item,) in context.items([sym.product(y.shape)], n * n * n):
             for i in k.range(n * n):
                 matrix[i] = x.data[item * n * n + i].to(F64)
             product = k.variable(1.0, F64)

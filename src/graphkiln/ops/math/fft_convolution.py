@@ -14,7 +14,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F64, I64, Array
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import Builder, Pointer, Reg, fma
-from graphkiln.ops.primitives.routines import Routine, Tensor, Workshop
+from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 from graphkiln.symbolic import Dim
 
 # Each block of signals computes the twiddle factors and the filter's spectrum, which cost as much as a signal or two.
@@ -40,22 +40,22 @@ class EvenConvolution(Routine):
         y = np.fft.ifft(np.fft.fft(x, len(circular)) * np.fft.fft(circular))[:, : len(h)]
         return np.stack([y.real, y.imag], -1).astype(arrays[0].dtype)
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k, (x, h), (y,) = workshop.k, inputs, outputs
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, (x, h), (y,) = context.k, inputs, outputs
         (signals, n, _), dtype = x.shape, x.data.dtype
-        lanes = workshop.lanes * 32 // dtype.bits
+        lanes = context.lanes * 32 // dtype.bits
         room = 4 * n + 2 * lanes
         twiddles, response, work = (
-            _Planes(workshop.tile(dtype, room), workshop.tile(dtype, room), lanes) for _ in range(3)
+            _Planes(context.tile(dtype, room), context.tile(dtype, room), lanes) for _ in range(3)
         )
         blocks = sym.minimum(sym.ceildiv(signals, _SIGNALS_IN_A_BLOCK), _MOST_BLOCKS)
-        for (block,) in workshop.items([blocks], 64 * _SIGNALS_IN_A_BLOCK * n):
+        for (block,) in context.items([blocks], 64 * _SIGNALS_IN_A_BLOCK * n):
             size = k.variable(2 * lanes, I64)
             with k.loop():
                 k.break_if(size.value >= 2 * n - 1)
                 size.value *= 2
             m = k.index(size.value, 2 * lanes)
-            _fill_twiddles(workshop, twiddles, m)
+            _fill_twiddles(context, twiddles, m)
             _read(k, response, h.data, n, m)
             for lag in k.range(1, n):
                 response.real[m - lag], response.imaginary[m - lag] = response.real[lag], response.imaginary[lag]
@@ -107,13 +107,13 @@ def _read(k: Builder, planes: _Planes, pairs: Pointer, n: Dim, m: Dim) -> None:
         planes[at] = k.shuffle(both, both, range(0, 2 * lanes, 2)), k.shuffle(both, both, range(1, 2 * lanes, 2))
 
 
-def _fill_twiddles(workshop: Workshop, twiddles: _Planes, m: Dim) -> None:
+def _fill_twiddles(context: KernelContext, twiddles: _Planes, m: Dim) -> None:
     """Element half + j is exp(-i pi j / half), for each power of two `half` from a vector's length up to m / 2."""
-    k, lanes = workshop.k, twiddles.lanes
+    k, lanes = context.k, twiddles.lanes
     step = 2 * math.pi / k.value(m).to(F64)
     for at in k.range(0, m // 2, lanes):
         angles = (k.iota(lanes, F64) + k.value(at).to(F64)) * step
-        real, imaginary = (workshop.compute(name, angles).to(twiddles.real.dtype) for name in ("cos", "sin"))
+        real, imaginary = (context.compute(name, angles).to(twiddles.real.dtype) for name in ("cos", "sin"))
         twiddles[m // 2 + at] = real, -imaginary
     for number in k.range(1, m // 2 // lanes):
         at, even = m // 2 - number * lanes, range(0, 2 * lanes, 2)

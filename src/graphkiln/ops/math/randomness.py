@@ -13,7 +13,7 @@ from graphkiln.graph import Type, Value
 from graphkiln.ops.control.measured_sizes import Entropy, Scope
 from graphkiln.ops.primitives.core import apply, concrete
 from graphkiln.ops.primitives.elementwise import cos, log, sqrt
-from graphkiln.ops.primitives.routines import Routine, Tensor, Workshop
+from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 from graphkiln.ops.primitives.views import narrow, squeeze
 from graphkiln.symbolic import Dim, Shape
 
@@ -45,10 +45,10 @@ class Uniform(Routine):
         bits = self._bits(arrays[0].astype(np.uint64), np.arange(math.prod(shape), dtype=np.uint64))
         return np.asarray(bits * 0.5**self._precision, self.type.dtype.numpy).reshape(shape)
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k, size = workshop.k, sym.product(self.type.shape)
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, size = context.k, sym.product(self.type.shape)
         key = inputs[0].data[0].bitcast(U64)
-        for (block,) in workshop.items([sym.ceildiv(size, _BLOCK)], 8 * _BLOCK):
+        for (block,) in context.items([sym.ceildiv(size, _BLOCK)], 8 * _BLOCK):
             for i in k.range(block * _BLOCK, sym.minimum((block + 1) * _BLOCK, size)):
                 bits = self._bits(key, k.value(i).bitcast(U64)).bitcast(I64)
                 outputs[0].data[i] = bits.to(self.type.dtype) * 0.5**self._precision

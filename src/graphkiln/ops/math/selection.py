@@ -14,7 +14,7 @@ from graphkiln.ops.primitives.cumulative import cumulate
 from graphkiln.ops.primitives.elementwise import cast, equal, is_nan, not_equal, remainder
 from graphkiln.ops.primitives.movement import concat, take
 from graphkiln.ops.primitives.reductions import reduce, widen
-from graphkiln.ops.primitives.routines import Routine, Tensor, Workshop
+from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 from graphkiln.ops.primitives.scattering import scatter
 from graphkiln.ops.primitives.sorting import sort, sort_rows
 from graphkiln.ops.primitives.views import (
@@ -41,8 +41,8 @@ class Compact(Routine):
         found = np.flatnonzero(arrays[0]).astype(np.int64)
         return np.pad(found, (0, arrays[0].size - found.size)), np.array(found.size, np.int64)
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k, (mask,), (positions, count) = workshop.k, inputs, outputs
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, (mask,), (positions, count) = context.k, inputs, outputs
         found = k.variable(0)
         for i in k.range(mask.shape[0]):
             # Every position is written, and kept only by moving on, so that there is no branch to mispredict.

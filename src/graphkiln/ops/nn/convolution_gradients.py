@@ -17,7 +17,7 @@ from graphkiln.ops.primitives.core import apply, concrete, require
 from graphkiln.ops.primitives.elementwise import cast
 from graphkiln.ops.primitives.movement import pad
 from graphkiln.ops.primitives.reductions import widen
-from graphkiln.ops.primitives.routines import Routine, Tensor, Workshop
+from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 from graphkiln.ops.primitives.views import full, move_axis, reindex, reshape, with_shape
 from graphkiln.symbolic import Dim, Shape
 
@@ -123,10 +123,10 @@ class MaxPoolGradient(Routine):
             best, chosen = np.where(wins, seen, best), np.where(wins, at, chosen)
         return np.bincount(chosen[chosen >= 0], dy[chosen >= 0], x.size).reshape(x.shape).astype(x.dtype)
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k, lanes, (x, dy), (dx,) = workshop.k, workshop.lanes, inputs, outputs
-        channels, pixels, width = x.shape[-1], sym.product(x.shape[1:-1]), _POOL_VECTORS * workshop.lanes
-        for image, block in workshop.items([x.shape[0], sym.ceildiv(channels, width)], 8 * pixels * width):
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, lanes, (x, dy), (dx,) = context.k, context.lanes, inputs, outputs
+        channels, pixels, width = x.shape[-1], sym.product(x.shape[1:-1]), _POOL_VECTORS * context.lanes
+        for image, block in context.items([x.shape[0], sym.ceildiv(channels, width)], 8 * pixels * width):
             count = width if channels % width == 0 else k.index(sym.minimum(channels - block * width, width), 1, width)
             source, result = (tensor.data + (image * pixels * channels + block * width) for tensor in (x, dx))
             for pixel in k.range(pixels):

@@ -9,7 +9,7 @@ from graphkiln.graph import Type, Value
 from graphkiln.ops.control.measured_sizes import Scope
 from graphkiln.ops.primitives.core import apply, require, scalar_of
 from graphkiln.ops.primitives.elementwise import lift
-from graphkiln.ops.primitives.routines import Routine, Tensor, Workshop
+from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 from graphkiln.ops.primitives.views import reshape
 from graphkiln.symbolic import Condition
 
@@ -29,8 +29,8 @@ class Check(Routine):
             raise RunError(self.problem)
         return (~arrays[0]).astype(I64.numpy)
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        workshop.k.require(inputs[0].data[0], self.problem)
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        context.k.require(inputs[0].data[0], self.problem)
         outputs[0].data[0] = 0
 
 

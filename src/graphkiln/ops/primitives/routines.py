@@ -18,8 +18,8 @@ class Tensor:
     shape: Shape
 
 
-class Workshop(Protocol):
-    """What a target gives a routine to work with."""
+class KernelContext(Protocol):
+    """All that a routine knows of the machine. Each back end supplies one."""
 
     k: Builder
 
@@ -43,6 +43,6 @@ class Workshop(Protocol):
 class Routine(Op):
     """A frozen dataclass with `infer`, `evaluate` and `emit`. `k.require(condition, text)` reports bad data."""
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Build the code that writes every element of the outputs."""
         raise NotImplementedError

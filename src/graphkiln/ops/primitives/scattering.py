@@ -12,7 +12,7 @@ from graphkiln.ops.primitives.core import apply, require
 from graphkiln.ops.primitives.elementwise import cast
 from graphkiln.ops.primitives.movement import OUT_OF_RANGE, pick_map, picked_offsets
 from graphkiln.ops.primitives.reductions import UFUNCS, Combiner, widen
-from graphkiln.ops.primitives.routines import Routine, Tensor, Workshop
+from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 from graphkiln.ops.primitives.views import axes_of, broadcast_to, index_of, unsqueeze
 from graphkiln.symbolic import Dim, Shape, Symbol
 
@@ -48,8 +48,8 @@ class Scatter(Routine):
             flat[offsets] = updates.ravel()
         return flat.reshape(data.shape)
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k, lanes, (data, updates, *indices), result = workshop.k, workshop.lanes, inputs, outputs[0].data
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, lanes, (data, updates, *indices), result = context.k, context.lanes, inputs, outputs[0].data
         for start, count in k.tiles(sym.product(data.shape), lanes):
             result.store(start, data.data.load(start, lanes, count), count)
         lead = next(axis for axis in range(len(self.shape) + 1) if self._is_row(axis, indices))
@@ -73,7 +73,7 @@ class Scatter(Routine):
             for start, count in k.tiles(width, lanes):
                 new = row.load(start, lanes, count)
                 if self.combiner:
-                    new = workshop.compute(self.combiner, to.load(start, lanes, count), new)
+                    new = context.compute(self.combiner, to.load(start, lanes, count), new)
                 to.store(start, new, count)
 
         with k.when(k.value(sym.product(self.shape)) > 0):

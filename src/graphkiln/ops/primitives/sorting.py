@@ -12,7 +12,7 @@ from graphkiln.kernel import Index, Pointer, Reg, minimum, select
 from graphkiln.ops.primitives.core import apply, concrete, normalize_axis, require
 from graphkiln.ops.primitives.movement import gather
 from graphkiln.ops.primitives.reductions import widen
-from graphkiln.ops.primitives.routines import Routine, Tensor, Workshop
+from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 from graphkiln.ops.primitives.views import move_axis
 from graphkiln.symbolic import Dim
 
@@ -36,8 +36,8 @@ class Entries:
     capacity: Dim
 
     @classmethod
-    def allocate(cls, workshop: Workshop, capacity: Dim) -> "Entries":
-        return cls(workshop.tile(I64, 2 * capacity), workshop.tile(I64, 2 * capacity), capacity)
+    def allocate(cls, context: KernelContext, capacity: Dim) -> "Entries":
+        return cls(context.tile(I64, 2 * capacity), context.tile(I64, 2 * capacity), capacity)
 
     def sort(self, count: Index) -> None:
         """Merge sort the first `count` pairs by key, bottom up, with no branch that depends on the keys."""
@@ -83,12 +83,12 @@ class Sort(Routine):
             order = np.argsort(x, kind="stable")
         return np.asarray(order[..., :count], np.int64)
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k, (x,), (order,), count = workshop.k, inputs, outputs, self.count
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, (x,), (order,), count = context.k, inputs, outputs, self.count
         size = x.shape[-1]
         # Elements that beat the worst one kept gather until there are twice as many as needed, and are then sorted.
-        entries = Entries.allocate(workshop, sym.minimum(2 * count + 8, size))
-        for (row,) in workshop.items([sym.product(x.shape[:-1])], 8 * size + 128 * count):
+        entries = Entries.allocate(context, sym.minimum(2 * count + 8, size))
+        for (row,) in context.items([sym.product(x.shape[:-1])], 8 * size + 128 * count):
             with k.when(k.value(count) > 0):
                 seen, held, worst, full = k.variable(0), k.variable(0), k.variable(0), k.variable(False)
                 with k.loop():
@@ -118,10 +118,10 @@ class SortRows(Routine):
         (x,) = arrays
         return np.asarray(np.lexsort(x.T[::-1]) if x.size else np.arange(len(x)), np.int64)
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k, (x,), (order,) = workshop.k, inputs, outputs
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, (x,), (order,) = context.k, inputs, outputs
         rows, width = x.shape
-        entries = Entries.allocate(workshop, rows)
+        entries = Entries.allocate(context, rows)
         for i in k.range(rows):
             entries.positions[i] = i
         for column in k.range(width):

@@ -17,7 +17,7 @@ from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import Pointer, Reg, minimum
 from graphkiln.ops.primitives.core import SeesStorage, concrete
-from graphkiln.ops.primitives.routines import Routine, Tensor, Workshop
+from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 from graphkiln.ops.primitives.user_numbers import Blocks, Number, plain_type
 from graphkiln.symbolic import Dim, Expr, Shape
 
@@ -75,8 +75,8 @@ class UserKernel(Routine, SeesStorage):
                 raise ModelError(f"the reference gives the shape {list(x.shape)} for an output that is {type_}")
         return results
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k = Kernel(workshop, self.checked)
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k = Kernel(context, self.checked)
         tensors = [
             Buffer(k, x.data, x.shape, role, f"{role} {number}")
             for role, group in (("input", inputs), ("output", outputs))
@@ -93,13 +93,13 @@ class UserKernel(Routine, SeesStorage):
 class Kernel:
     """What a user's function builds its code with. docs/extending.md describes the methods."""
 
-    def __init__(self, workshop: Workshop, checked: bool) -> None:
-        self._workshop, self._k, self._checked, self._blocks = workshop, workshop.k, checked, Blocks(workshop)
+    def __init__(self, context: KernelContext, checked: bool) -> None:
+        self._context, self._k, self._checked, self._blocks = context, context.k, checked, Blocks(context)
         self._loops, self._shared, self._written, self._in_items = 0, False, False, False
 
     @property
     def lanes(self) -> int:
-        return self._workshop.lanes
+        return self._context.lanes
 
     def items(self, *counts: Dim, work: Dim = 1) -> Iterator[Any]:
         if self._shared or len(self._blocks.open) > 1:
@@ -107,7 +107,7 @@ class Kernel:
         if self._written:
             raise ModelError(_OUTSIDE_ITEMS)
         self._shared = True
-        for index in self._workshop.items(sizes_from(counts), *sizes_from([work])):
+        for index in self._context.items(sizes_from(counts), *sizes_from([work])):
             with self._block():
                 numbers = tuple(self._blocks.wrap(self._k.value(i)) for i in index)
                 self._in_items = True
@@ -154,7 +154,7 @@ class Kernel:
         if self._shared or len(self._blocks.open) > 1:
             raise ModelError("k.scratch must come before k.items, outside any loop or branch")
         sizes = sizes_from(shape)
-        return Buffer(self, self._workshop.tile(plain_type(dtype), sym.product(sizes)), sizes, "scratch", "scratch")
+        return Buffer(self, self._context.tile(plain_type(dtype), sym.product(sizes)), sizes, "scratch", "scratch")
 
     @contextmanager
     def _arm(self, branch: AbstractContextManager[None]) -> Iterator[None]:

@@ -12,7 +12,7 @@ from graphkiln.base.dtypes import BOOL, I64, DType, dtype_of
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.kernel import Reg, select
 from graphkiln.ops.primitives.elementwise import DIVISION_BY_ZERO
-from graphkiln.ops.primitives.routines import Workshop
+from graphkiln.ops.primitives.routines import KernelContext
 from graphkiln.symbolic import Expr
 
 # By the name of NumPy's ufunc.
@@ -49,7 +49,7 @@ def plain_type(dtype: Any) -> DType:
 class Blocks:
     """The loops and branches that are open while a kernel is built. A value ends with the block that made it."""
 
-    workshop: Workshop
+    context: KernelContext
     open: list[object] = field(default_factory=lambda: [object()])
 
     def wrap(self, register: Reg) -> Number:
@@ -60,7 +60,7 @@ class Blocks:
             raise ModelError("a value is used outside the loop or branch that made it. Carry it out in k.variable.")
 
     def register(self, x: Any, dtype: DType | None = None) -> Reg:
-        k = self.workshop.k
+        k = self.context.k
         if isinstance(x, Number):
             self.check(x._block)
             register = x._register
@@ -131,7 +131,7 @@ class Number:
             raise _unsupported(function.__name__)
         dtype = plain_type(np.result_type(*(kind() if isinstance(kind := _kind(x), type) else kind for x in args[1:])))
         operands = map(self._blocks.register, args, (BOOL, dtype, dtype))
-        return self._blocks.wrap(self._blocks.workshop.compute("select", *operands))
+        return self._blocks.wrap(self._blocks.context.compute("select", *operands))
 
     def _apply(self, ufunc: np.ufunc, operands: Sequence[Any]) -> Number:
         blocks, name = self._blocks, ufunc.__name__
@@ -140,7 +140,7 @@ class Number:
         for x in operands:
             blocks.register(x)
         dtypes = ufunc.resolve_dtypes((*map(_kind, operands), None))[:-1]
-        dtype, k = plain_type(np.result_type(*dtypes)), blocks.workshop.k
+        dtype, k = plain_type(np.result_type(*dtypes)), blocks.context.k
         if dtype is BOOL and not name.startswith(("bitwise", "invert", "equal", "not_equal")):
             raise ModelError(f"a kernel has no {name} of bool. Convert it with astype.")
         registers = k.unify(*(blocks.register(x, dtype) for x in operands))
@@ -149,8 +149,8 @@ class Number:
         if name in ("floor", "ceil") and not dtype.is_float:
             return self
         if name in _FUNCTIONS:
-            return blocks.wrap(blocks.workshop.compute(_FUNCTIONS[name], *registers))
-        return blocks.wrap(_floor_division(blocks.workshop, *registers)[name == "remainder"])
+            return blocks.wrap(blocks.context.compute(_FUNCTIONS[name], *registers))
+        return blocks.wrap(_floor_division(blocks.context, *registers)[name == "remainder"])
 
     __add__, __radd__ = _operators(np.add)
     __sub__, __rsub__ = _operators(np.subtract)
@@ -171,13 +171,13 @@ class Number:
     __ne__: Any = _operator(np.not_equal)
 
 
-def _floor_division(workshop: Workshop, a: Reg, b: Reg) -> tuple[Reg, Reg]:
+def _floor_division(context: KernelContext, a: Reg, b: Reg) -> tuple[Reg, Reg]:
     """The quotient rounded down, and its remainder. The hardware rounds toward zero."""
     if not a.dtype.is_float:
-        workshop.k.require(b != 0, DIVISION_BY_ZERO)
-    rest = workshop.compute("rem", a, b)
-    quotient, past = workshop.compute("div", a - rest, b), (rest != 0) & ((rest < 0) != (b < 0))
-    quotient = workshop.compute("round", quotient) if a.dtype.is_float else quotient
+        context.k.require(b != 0, DIVISION_BY_ZERO)
+    rest = context.compute("rem", a, b)
+    quotient, past = context.compute("div", a - rest, b), (rest != 0) & ((rest < 0) != (b < 0))
+    quotient = context.compute("round", quotient) if a.dtype.is_float else quotient
     return select(past, quotient - 1, quotient), select(past, rest + b, rest)
 
 

@@ -10,7 +10,7 @@ from graphkiln.base.dtypes import BOOL, F32, I64, Array
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import Pointer, Reg, maximum, minimum
 from graphkiln.ops.primitives.core import concrete
-from graphkiln.ops.primitives.routines import Routine, Tensor, Workshop
+from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 from graphkiln.ops.primitives.sorting import Entries, sort_key
 from graphkiln.symbolic import Dim
 
@@ -44,12 +44,12 @@ class Suppress(Routine):
                 left = left[~(common / (areas[left] + areas[best] - common) > overlap)]
         return result
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k, (boxes, scores, overlap, *threshold), count = workshop.k, inputs, self.count
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, (boxes, scores, overlap, *threshold), count = context.k, inputs, self.count
         images, classes, size = scores.shape
-        entries = Entries.allocate(workshop, size)
-        kept = [workshop.tile(F32, count) for _ in range(4)]
-        for image, label in workshop.items([images, classes], 16 * size):
+        entries = Entries.allocate(context, size)
+        kept = [context.tile(F32, count) for _ in range(4)]
+        for image, label in context.items([images, classes], 16 * size):
             row, candidates, taken = image * classes + label, k.variable(0), k.variable(0)
             for i in k.range(size):
                 score = scores.data[row * size + i]
@@ -62,7 +62,7 @@ class Suppress(Routine):
                 k.break_if((rank.value >= candidates.value) | (taken.value >= count))
                 number = entries.positions[rank.value]
                 box = [(boxes.data + image * size * 4)[number * 4 + side] for side in range(4)]
-                with k.when(~_overlaps(box, kept, k.index(taken.value), overlap.data[0], workshop.lanes)):
+                with k.when(~_overlaps(box, kept, k.index(taken.value), overlap.data[0], context.lanes)):
                     for sides, side in zip(kept, box):
                         sides[taken.value] = side
                     result[taken.value] = number

@@ -12,7 +12,7 @@ from graphkiln.base.dtypes import F32, F64, I32, I64, U8, U32, Array
 from graphkiln.format.images import IDENTITY, RECIPE_LENGTH, RECIPE_PARTS, Recipe
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import Builder, Pointer, Reg, fma, maximum, minimum, rint, select
-from graphkiln.ops.primitives.routines import Routine, Tensor, Workshop
+from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 from graphkiln.symbolic import Dim, Shape
 
 
@@ -47,10 +47,10 @@ class Preprocess(Routine):
             chosen = np.rint(chosen).clip(np.iinfo(dtype.numpy).min, np.iinfo(dtype.numpy).max)
         return np.asarray(chosen, dtype.numpy)
 
-    def emit(self, workshop: Workshop, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        k, lanes, (batch, channels, height, width) = workshop.k, workshop.lanes, self._sizes
+    def emit(self, context: KernelContext, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        k, lanes, (batch, channels, height, width) = context.k, context.lanes, self._sizes
         spare = k.local(U8, 4)
-        for n, row in workshop.items([batch, height], 16 * width):
+        for n, row in context.items([batch, height], 16 * width):
             recipe = self.recipe or _unflatten(
                 [inputs[1].data[n * RECIPE_LENGTH + i] for i in range(RECIPE_LENGTH)],
                 lambda number: k.index(number.to(I64), None),
