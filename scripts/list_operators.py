@@ -75,19 +75,23 @@ def describe(domain: str, name: str, opsets: range) -> str:
     return "; ".join(spans)
 
 
+def _is_built_in(rule: object) -> bool:
+    return ".operators." in rule.__module__ or rule.__module__.startswith("graphkiln.ops.")
+
+
 def aten_section() -> str:
     # Operators on sizes, and a user's own, join the registry from elsewhere.
     own = [
         name
         for (name, _), rule in [*aten_op.adapters.items(), *complex_op.adapters.items()]
-        if ".torch.operators" in getattr(rule, "func", rule).__module__
+        if _is_built_in(getattr(rule, "func", rule))
     ]
     names = sorted({name.split(".")[1] for name in own if name.startswith("aten.")}, key=lambda n: (n.lstrip("_"), n))
     return ATEN + fill(", ".join(f"`{name}`" for name in names), 120) + "\n"
 
 
 def mindir_section() -> str:
-    own = {name for (name, _), rule in mindir_op.adapters.items() if ".mindir.operators" in rule.__module__}
+    own = {name for (name, _), rule in mindir_op.adapters.items() if _is_built_in(rule)}
     names = sorted(own | set(STRUCTURAL), key=str.lower)
     return MINDIR + fill(", ".join(f"`{name}`" for name in names), 120) + "\n"
 

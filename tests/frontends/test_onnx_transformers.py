@@ -10,7 +10,6 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx import import_model
-from graphkiln.passes.attention import match_attention
 
 
 def heads(x, count):
@@ -52,15 +51,14 @@ def decoder_step(batch, length, past):
     return *model_of("Attention", operands, 3, is_causal=1, q_num_heads=4, kv_num_heads=2), [y, keys, values]
 
 
-def test_grouped_heads_reach_one_attention_as_views():
+def test_grouped_heads_reach_one_attention_unrepeated():
     graph = import_model(decoder_step(1, 1, 1)[0], Signature())
     program = gk.compile(decoder_step(1, 1, 1)[0])
     for sizes in [(2, 5, 0), (1, 1, 9), (3, 20, 100)]:
         _, feed, want = decoder_step(*sizes)
         close(list(program.run(feed).values()), want)
-    found = [match_attention(node.outputs[0]) for node in graph.nodes]
-    (attention,) = (ops.source_of(y).node for y in found if y is not None)
-    assert all(ops.source_of(x).shape[1] == 2 for x in attention.inputs[1:3])
+    (attention,) = (node for node in graph.nodes if isinstance(node.op, ops.Attention))
+    assert all(x.shape[1] == 2 for x in attention.inputs[1:3])
 
 
 def test_a_nan_is_not_taken_for_a_masked_row():

@@ -6,8 +6,9 @@ from oracle import both_widths, check, graph_of, normal
 
 from graphkiln import ops
 from graphkiln.ops import Window
-from graphkiln.ops.nn import convolution_gradients, gradients, norms
-from graphkiln.ops.nn.attention import attend, band
+from graphkiln.ops.nn import activations, convolution_gradients, norms, softmax
+from graphkiln.ops.nn.attention import CAUSAL, attend
+from graphkiln.ops.nn.dropout import keep_mask
 
 
 def run(function, *arrays):
@@ -86,11 +87,11 @@ def test_norms(axes):
 
     def backward(dy, x, gain):
         centre, variance = norms.moments(x, axes)
-        return norms.norm_gradients(dy, x, centre, norms.inverse_deviation(variance, 1e-5), gain, axes, (0, 1))
+        return norms.layer_norm_gradients(dy, x, centre, norms.inverse_deviation(variance, 1e-5), gain, axes, (0, 1))
 
     arrays = [normal(4, 5, 19) + 3, normal(1, 1, 19)]
     check_gradient(forward, lambda *operands: backward(*operands)[0], arrays)
-    check_gradient(forward, lambda *operands: backward(*operands)[1], arrays, 1)
+    check_gradient(forward, lambda *operands: ops.unsqueeze(backward(*operands)[1], [0, 1]), arrays, 1)
 
 
 def test_the_moments_of_an_empty_batch_read_nothing():
@@ -106,31 +107,31 @@ def test_a_small_variance_survives_a_large_mean():
 @pytest.mark.parametrize(
     ("forward", "backward"),
     [
-        (ops.softmax, lambda dy, x: gradients.softmax_gradient(dy, ops.softmax(x), -1)),
-        (ops.log_softmax, lambda dy, x: gradients.log_softmax_gradient(dy, ops.log_softmax(x), -1)),
-        (ops.gelu, gradients.gelu_gradient),
-        (ops.gelu_tanh, lambda dy, x: gradients.gelu_gradient(dy, x, tanh=True)),
+        (ops.softmax, lambda dy, x: softmax.softmax_gradient(dy, ops.softmax(x), -1)),
+        (ops.log_softmax, lambda dy, x: softmax.log_softmax_gradient(dy, ops.log_softmax(x), -1)),
+        (ops.gelu, activations.gelu_gradient),
+        (ops.gelu_tanh, lambda dy, x: activations.gelu_gradient(dy, x, approximate=True)),
+        (activations.swish, activations.swish_gradient),
+        (activations.mish, activations.mish_gradient),
+        (activations.hard_swish, activations.hard_swish_gradient),
     ],
 )
 def test_activations(forward, backward):
     check_gradient(forward, backward, [3 * normal(6, 21)])
 
 
-@pytest.mark.parametrize("number", range(3))
-def test_attention(number):
-    def masks():
-        return [band(13, 13, 0, None, 0)]
-
+@pytest.mark.parametrize(("number", "softcap"), [(0, 0), (1, 0), (2, 0), (1, 1.5)])
+def test_attention(number, softcap):
     check_gradient(
-        lambda q, k, v: attend(q, k, v, masks()).output,
-        lambda dy, q, k, v: gradients.attention_gradients(dy, q, k, v, masks())[number],
+        lambda q, k, v: attend(q, k, v, softcap=softcap, window=CAUSAL).output,
+        lambda dy, q, k, v: attend(q, k, v, softcap=softcap, window=CAUSAL).gradients(dy)[number],
         [normal(2, 4, 13, 8), normal(2, 2, 13, 8, seed=1), normal(2, 2, 13, 8, seed=2)],
         number,
     )
 
 
 def test_keep_masks_have_the_chance_asked_for_and_are_independent():
-    model = check(lambda key: [gradients.keep_mask((200, 500), keep, key, 3) for keep in (0.75, 0.0, 1.0)], np.array(0))
+    model = check(lambda key: [keep_mask((200, 500), keep, key, 3) for keep in (0.75, 0.0, 1.0)], np.array(0))
     (first, never, always), (second, *_) = (model.run([key]).values() for key in (0, 1))
     assert always.all() and not never.any()
     assert first.mean() == pytest.approx(0.75, abs=0.005)

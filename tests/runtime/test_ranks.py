@@ -18,7 +18,7 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln.base.dtypes import BF16, F32
 from graphkiln.ops.control.variables import State
-from graphkiln.ops.nn.gradients import keep_mask
+from graphkiln.ops.nn.dropout import keep_mask
 
 # Shared memory between the ranks, and the loopback for the launcher, whatever the machine's name resolves to.
 LOCAL = {"MPIR_CVAR_CH4_NETMOD": "ofi", "FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo", "HYDRA_IFACE": "lo"}

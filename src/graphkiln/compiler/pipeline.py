@@ -89,7 +89,7 @@ def graph_passes(
         ("simplify", passes.simplify),
         ("recognise", passes.recognise),
         ("fuse_quantised_products", passes.fuse_quantised_products),
-        ("decompose", passes.decompose),
+        ("decompose", lambda graph: passes.decompose(graph, backend.claims)),
         ("propagate_layouts", passes.propagate_layouts),
         ("simplify", passes.simplify),
         ("fold_scales", passes.fold_scales),

@@ -9,7 +9,7 @@ from graphkiln.format.description import Check, Description, Variant
 from graphkiln.format.schedule import Schedule
 from graphkiln.fusion import Costs, Group, Nest
 from graphkiln.fusion.nest import Store
-from graphkiln.graph import Graph, Op, Type, Value
+from graphkiln.graph import Graph, Node, Op, Type, Value
 from graphkiln.kernel import Function
 from graphkiln.llvm import Machine
 from graphkiln.plan import Buffer, Kernel, Launch, Plan
@@ -99,8 +99,11 @@ class Backend(Protocol):
     @property
     def fusion_costs(self) -> Costs: ...
 
+    def claims(self, node: Node) -> bool:
+        """Whether `select_kernels` has a kernel for this composite. The others are decomposed before it."""
+
     def select_kernels(self, graph: Graph, precision: str, choose: Chooser | None) -> Graph:
-        """A pass that replaces matmuls, convolutions, pools and attention by anchors or by plain loops."""
+        """A pass that replaces matmuls, convolutions, pools and claimed composites by anchors or by plain loops."""
 
     def kernels(self, symbols: tuple[Symbol, ...], measured: tuple[Symbol, ...], checked: bool) -> Kernels:
         """For a variant with these symbols from its inputs and from data. `checked` ones test every memory access."""

@@ -1,6 +1,7 @@
 """Finding attention: a matmul of the softmax of a matmul, however an exporter scaled, masked and reshaped it."""
 
 import math
+from dataclasses import replace
 
 from graphkiln import ops
 from graphkiln.base.dtypes import F32
@@ -10,6 +11,18 @@ from graphkiln.passes.matching import either_way, operands, unbroadcast, unresha
 # A mask, and the score that stands where it is false, or None if it is added.
 Mask = tuple[Value, float | None]
 _MAX_MASKS = 4
+
+
+def simplify_attention(y: Value) -> Value | None:
+    """A front end's own attention, with the factor of its queries in its scale, and without masks that do nothing."""
+    if not isinstance(op := y.op, ops.Attention):
+        return None
+    (q, factor), (k, v, *rest) = unscaled(y.node.inputs[0]), y.node.inputs[1:]
+    masks = [(mask, fill) for mask, fill in zip(rest, op.fills) if not _is_idle(mask, fill)]
+    inputs = (q, k, v, *(mask for mask, _ in masks), *rest[len(op.fills) :])
+    if inputs == y.node.inputs or not math.isfinite(op.scale * factor):
+        return None
+    return ops.apply(replace(op, scale=op.scale * factor, fills=tuple(fill for _, fill in masks)), *inputs)
 
 
 def match_attention(y: Value) -> Value | None:

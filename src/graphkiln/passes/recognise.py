@@ -1,12 +1,13 @@
 """Finding softmax, layer norm, GELU and attention among elementary operators."""
 
 import math
+from collections.abc import Callable
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32
 from graphkiln.graph import Graph, Node, Value
-from graphkiln.passes.attention import match_attention
+from graphkiln.passes.attention import match_attention, simplify_attention
 from graphkiln.passes.matching import either_way, operands, unbroadcast, unscaled
 from graphkiln.passes.rewrite import rewrite
 
@@ -26,16 +27,18 @@ def recognise(graph: Graph) -> Graph:
     def rule(node: Node, old: Node) -> Value | None:
         if len(node.outputs) != 1 or (x := node.outputs[0]).dtype is not F32:
             return None
-        return _gelu(x) or _softmax(x) or _layer_norm(x) or match_attention(x)
+        return _gelu(x) or _softmax(x) or _layer_norm(x) or match_attention(x) or simplify_attention(x)
 
     return rewrite(graph, rule)
 
 
-def decompose(graph: Graph) -> Graph:
-    """Ensures that no composite is left."""
-    return rewrite(
-        graph, lambda node, _: node.op.decompose(*node.inputs) if isinstance(node.op, ops.Composite) else None
-    )
+def decompose(graph: Graph, claims: Callable[[Node], bool] = lambda node: False) -> Graph:
+    """Ensures that the only composites left are those that the back end `claims`, having kernels for them."""
+
+    def rule(node: Node, old: Node) -> Value | None:
+        return node.op.decompose(*node.inputs) if isinstance(node.op, ops.Composite) and not claims(node) else None
+
+    return rewrite(graph, rule)
 
 
 def _gelu(y: Value) -> Value | None:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln import graph as ir
+from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
 from graphkiln.base.calls import explain_calls
@@ -17,6 +18,7 @@ from graphkiln.frontends.jit.array import Traced, record
 from graphkiln.frontends.jit.operands import Rule, element_type
 from graphkiln.frontends.jit.shapes import as_array
 from graphkiln.frontends.jit.tape import Recording, Slot, Tape
+from graphkiln.ops.nn import activations
 from graphkiln.symbolic import Dim
 
 # One number for all spatial axes, or one for each. An entry of a padding may also be (before, after).
@@ -63,20 +65,20 @@ class Graph:
         return self._apply("sigmoid", layers.sigmoid, x)
 
     def relu(self, x: Traced) -> Traced:
-        return self._apply("relu", layers.relu, x)
+        return self._apply("relu", activations.relu, x)
 
     @explain_calls
     def gelu(self, x: Traced, *, approximate: bool = False) -> Traced:
         """With `approximate`, the form that uses tanh."""
-        return self._apply("gelu", layers.gelu, x, approximate)
+        return self._apply("gelu", activations.gelu, x, approximate)
 
     @explain_calls
     def softmax(self, x: Traced, axis: int = -1) -> Traced:
-        return self._apply("softmax", layers.softmax, x, axis)
+        return self._apply("softmax", ops.softmax, x, axis)
 
     @explain_calls
     def log_softmax(self, x: Traced, axis: int = -1) -> Traced:
-        return self._apply("log_softmax", layers.log_softmax, x, axis)
+        return self._apply("log_softmax", ops.log_softmax, x, axis)
 
     @explain_calls
     def layer_norm(

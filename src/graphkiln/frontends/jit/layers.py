@@ -20,22 +20,6 @@ def sigmoid(x: Value) -> Value:
     return ops.sigmoid(x)
 
 
-def relu(x: Value) -> Value:
-    return ops.maximum(x, 0)
-
-
-def gelu(x: Value, approximate: bool) -> Value:
-    return ops.gelu_tanh(x) if approximate else ops.gelu(x)
-
-
-def softmax(x: Value, axis: int) -> Value:
-    return ops.softmax(x, axis)
-
-
-def log_softmax(x: Value, axis: int) -> Value:
-    return ops.log_softmax(x, axis)
-
-
 def arange(size: Any) -> Value:
     if isinstance(size := size_of(size), int):
         size = max(size, 0)

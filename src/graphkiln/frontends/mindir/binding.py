@@ -18,6 +18,7 @@ from graphkiln.frontends.mindir.reader import Node
 from graphkiln.frontends.mindir.registry import Ints, Ref, Shape, Values, mindir_op
 from graphkiln.frontends.mindir.trees import Token, map_leaves
 from graphkiln.graph import Value
+from graphkiln.graph.ir import Operand
 from graphkiln.ops.control.measured_sizes import NotKnownError
 from graphkiln.symbolic import Dim
 
@@ -122,6 +123,8 @@ def _read(machine: Machine, x: Any) -> Any:
 
 def _kind(parameter: inspect.Parameter) -> tuple[Any, bool]:
     """A parameter's annotation less any `| None`, and whether it had that."""
+    if parameter.annotation == Operand:
+        return float, False
     if get_origin(kind := parameter.annotation) not in (Union, UnionType) or NoneType not in get_args(kind):
         return kind, False
     return Union[tuple(x for x in get_args(kind) if x is not NoneType)], True  # noqa: UP007

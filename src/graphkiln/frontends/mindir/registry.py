@@ -12,6 +12,7 @@ a constant, a `Dim` for a host integer that is symbolic, and a tuple for a tuple
     Ints, Shape      A tuple of host integers, even when the file gives a tensor or a single number. Ints must be
                      known at compile time; a Shape may hold symbols. `| None` lets None through.
     int, float, bool A host number, even when the file gives a constant tensor of one element. `| None` likewise.
+    Operand          As float. So a function of `ops.nn` with settings can be an adapter as it is.
     Ref              A handle on a parameter, for an operator that writes it: read its `value`, and call `store`.
 
 Anything else arrives as it is, but for a parameter, which is read. It must be of the annotated class, if there is one.

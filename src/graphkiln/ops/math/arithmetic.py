@@ -155,7 +155,3 @@ def logaddexp(a: Value, b: Value) -> Value:
 
 def is_inf(x: Value) -> Value:
     return equal(abs(x), math.inf) if x.dtype.is_float else full(x.shape, False, BOOL)
-
-
-def softplus(x: Value) -> Value:
-    return maximum(x, 0) + log1p(exp(-abs(x)))

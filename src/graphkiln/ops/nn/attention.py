@@ -1,47 +1,131 @@
-"""Attention and rotary embedding, on tensors of [batch, heads, sequence, features].
-
-Attention is spelt as matmul, scale, masks, softmax and matmul, which a pass turns into one tiled kernel.
-"""
+"""Attention and its gradients. Front ends call `attend`, on tensors of [batch, heads, sequence, features]."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce as fold
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL
+from graphkiln.base.dtypes import BOOL, Array
 from graphkiln.base.errors import ModelError
-from graphkiln.graph import Value
+from graphkiln.graph import Type, Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops.primitives.composites import softmax
-from graphkiln.ops.primitives.contractions import matmul
-from graphkiln.ops.primitives.core import require
-from graphkiln.ops.primitives.elementwise import cast, lift, not_equal, sqrt, tanh, where
+from graphkiln.ops.nn.softmax import Softmax, softmax_gradient
+from graphkiln.ops.primitives.composites import Composite, fitted
+from graphkiln.ops.primitives.contractions import matmul, precise
+from graphkiln.ops.primitives.core import apply, array_of, require
+from graphkiln.ops.primitives.elementwise import cast, is_nan, lift, not_equal, sqrt, tanh, where
 from graphkiln.ops.primitives.movement import concat
 from graphkiln.ops.primitives.reductions import reduce, widen
 from graphkiln.ops.primitives.views import (
     along,
+    broadcast_shapes,
     broadcast_to,
     iota,
     move_axis,
     narrow,
     reshape,
-    split,
     transpose,
     unsqueeze,
+    with_shape,
 )
 from graphkiln.symbolic import Dim
 
+# How many keys before its own position a query sees, and how many after it. None is all of them.
+Reach: TypeAlias = tuple[int | None, int | None]
+UNLIMITED: Reach = (None, None)
+CAUSAL: Reach = (None, 0)
 
-@dataclass(frozen=True)
-class Attended:
-    """Each stage of attention, in at least float32. Those that nothing uses cost nothing."""
+
+class Stages(NamedTuple):
+    """The matrices of queries by keys that attention goes through."""
 
     scores: Value
     capped: Value
     masked: Value
     weights: Value
-    output: Value
+
+
+@dataclass(frozen=True)
+class Attention(Composite):
+    """softmax(scale * q k') v, for q [*batch, s, d], k [*batch, t, d] and v [*batch, t, e].
+
+    The last axis of the batch is the heads. Keys and values may have fewer, each for a group of neighbouring heads.
+    With a `cap`, the scores are cap * tanh(scale * q k'). With `zero_nan`, a row of weights that is NaN, as a wholly
+    masked one is, counts as zeros. The further operands are, in this order:
+
+    - A mask [*batch, s, t] for each of `fills`, applied to the scores in turn. A float mask is added. Where a bool
+      mask is false, the score is replaced by the fill.
+    - With `sinks`, the score [*batch, 1, 1] of one more key, whose value is zero.
+    - With a limited `window`, the position among the keys of the first query, which broadcasts to [*batch, 1, 1].
+    """
+
+    scale: float
+    fills: tuple[float | None, ...] = ()
+    zero_nan: bool = False
+    cap: float | None = None
+    sinks: bool = False
+    window: Reach = UNLIMITED
+
+    def infer(self, *inputs: Value) -> Type:
+        q, _, v, *_ = inputs
+        return Type(q.dtype, (*q.shape[:-1], v.shape[-1]))
+
+    def effort(self, *inputs: Value) -> int:
+        return 8 * sym.nominal(sym.product(inputs[0].shape[:-1]) * inputs[1].shape[-2])
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        q, k, v, *rest = arrays
+        if q.ndim > 2:
+            k, v = (x.repeat(q.shape[-3] // max(x.shape[-3], 1), -3) for x in (k, v))
+        scores = self.scale * precise(q) @ precise(k).swapaxes(-1, -2)
+        # Scores round to the operands' type, in which a large mask swallows them.
+        scores = (scores if self.cap is None else self.cap * np.tanh(scores)).astype(q.dtype)
+        for mask, fill in zip(rest, self.fills):
+            scores = scores + mask if fill is None else np.where(mask, scores, fill)
+        if self.window != UNLIMITED:
+            left, right = (math.inf if n is None else n for n in self.window)
+            ahead = np.arange(k.shape[-2]) - (np.arange(q.shape[-2])[:, None] + rest[-1])
+            scores = np.where((-left <= ahead) & (ahead <= right), scores, -np.inf)
+        sinks = [np.broadcast_to(rest[len(self.fills)], (*q.shape[:-1], 1))] if self.sinks else []
+        scores = precise(np.concatenate([scores, *sinks], -1))
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        weights = (weights / weights.sum(-1, keepdims=True))[..., : k.shape[-2]]
+        return np.asarray((np.nan_to_num(weights) if self.zero_nan else weights) @ precise(v)).astype(q.dtype)
+
+    def decompose(self, x: Value, *rest: Value) -> Value:
+        return matmul(self.stages(x, *rest).weights, _for_each_head(rest[1], x))
+
+    def plain(self, q: Value, k: Value, v: Value, *rest: Value) -> tuple["Attention", list[Value]]:
+        """The same with a view of the keys and values for every head, and with the window as a last mask."""
+        op, others = replace(self, window=UNLIMITED), list(rest)
+        if self.window != UNLIMITED:
+            seen = band(q.shape[-2], k.shape[-2], others.pop(), *self.window)
+            if (known := array_of(seen)) is None or not known.all():
+                others.insert(len(op.fills), broadcast_to(seen, (*q.shape[:-1], k.shape[-2])))
+                op = replace(op, fills=(*op.fills, -math.inf))
+        return op, [q, _for_each_head(k, q), _for_each_head(v, q), *others]
+
+    def stages(self, *inputs: Value) -> Stages:
+        op, (q, k, _, *rest) = self.plain(*inputs)
+        scores = masked = capped = matmul(q, move_axis(k, -1, -2)) * op.scale
+        if op.cap is not None:
+            masked = capped = tanh(scores) * op.cap
+            scores *= op.cap
+        for mask, fill in zip(rest, op.fills):
+            masked = masked + mask if fill is None else where(mask, masked, fill)
+        row = concat([masked, broadcast_to(rest[-1], (*q.shape[:-1], 1))], -1) if op.sinks else masked
+        weights = narrow(Softmax(q.rank - 1).decompose(row), -1, 0, k.shape[-2])
+        return Stages(scores, capped, masked, where(is_nan(weights), 0, weights) if op.zero_nan else weights)
+
+
+def _for_each_head(x: Value, q: Value) -> Value:
+    if x.shape[:-2] == q.shape[:-2]:
+        return x
+    return along(x, -3, q.shape[-3], lambda head: head // sym.maximum(q.shape[-3] // x.shape[-3], 1))
 
 
 def split_heads(x: Value, heads: int) -> Value:
@@ -56,21 +140,54 @@ def merge_heads(x: Value) -> Value:
     return reshape(transpose(x, (0, 2, 1, 3)), (batch, length, heads * features))
 
 
-def share_heads(x: Value, heads: Dim) -> Value:
-    """The view in which each head is repeated for a group of neighbours, to make `heads` in all."""
-    if (own := x.shape[1]) == heads:
-        return x
-    problem = f"cannot share {own} heads among {heads}"
-    x = require(x, sym.at_most(1, own), problem)
-    x = require(x, sym.equal(heads % own, 0), problem)
-    return along(x, 1, heads, lambda head: head // sym.maximum(heads // own, 1))
-
-
 def band(queries: Dim, keys: Dim, offset: Operand, left: int | None, right: int | None) -> Value:
     """Whether each key is at most `left` before each query and `right` after it. Query 0 stands at key `offset`."""
     ahead = iota((queries, keys), lambda i, j: j - i) - lift(offset)
     limits = [*([] if left is None else [ahead >= -left]), *([] if right is None else [ahead <= right])]
     return fold(Value.__and__, limits)
+
+
+@dataclass(frozen=True)
+class Attended:
+    """What can be had of one attention, in at least float32. Only `output` avoids a matrix of queries by keys."""
+
+    op: Attention
+    inputs: Sequence[Value]
+    # Which queries give a result and not zeros, if not all do.
+    live: Value | None
+    # The scale, if it is symbolic, and so has gone into the queries.
+    early_scale: Value | None
+
+    def _if_live(self, x: Value) -> Value:
+        return x if self.live is None else where(self.live, x, 0)
+
+    @property
+    def output(self) -> Value:
+        empty = any(0 in x.shape for x in self.inputs[:3])
+        return self._if_live(self.op.decompose(*self.inputs) if empty else apply(self.op, *self.inputs))
+
+    @property
+    def stages(self) -> Stages:
+        stages = self.op.stages(*self.inputs)
+        return stages._replace(weights=self._if_live(stages.weights))
+
+    def mix(self, weights: Value) -> Value:
+        """The output under other weights, such as those that dropout leaves."""
+        return self._if_live(matmul(weights, _for_each_head(self.inputs[2], self.inputs[0])))
+
+    def gradients(self, dy: Value) -> list[Value]:
+        """Of the queries, keys and values. The weights are computed again, so the forward pass keeps none."""
+        (q, k, v), dy, stages, cap = self.inputs[:3], self._if_live(widen(dy)), self.stages, self.op.cap
+        slope = self.op.scale if cap is None else self.op.scale * (cap - stages.capped * stages.capped / cap)
+        scores = softmax_gradient(matmul(dy, move_axis(_for_each_head(v, q), 2, 3)), stages.weights, -1) * slope
+
+        def per_own_head(x: Value, like: Value) -> Value:
+            shared = reshape(x, (x.shape[0], like.shape[1], x.shape[1] // like.shape[1], *x.shape[2:]))
+            return reduce("add", shared, [2], keepdims=False)
+
+        dq = matmul(scores, _for_each_head(k, q))
+        dk, dv = matmul(move_axis(scores, 2, 3), q), matmul(move_axis(stages.weights, 2, 3), dy)
+        return [dq if self.early_scale is None else dq * self.early_scale, per_own_head(dk, k), per_own_head(dv, v)]
 
 
 def attend(
@@ -81,50 +198,51 @@ def attend(
     scale: float | None = None,
     softcap: float = 0,
     sinks: Value | None = None,
+    window: Reach = UNLIMITED,
+    offset: Operand = 0,
+    zero_if_masked: bool = False,
 ) -> Attended:
     """Keys and values may have fewer heads than queries. A bool mask says which keys count; any other is added.
 
-    `sinks` is the score, for each head, of one more key whose value is zero.
+    `sinks` is the score, for each head, of one more key whose value is zero. For the `window`, query 0 stands at key
+    `offset`. A query that is left no key gives NaN, or zeros with `zero_if_masked`.
     """
+    q, k, v = _checked(q, k, v)
+    early_scale, shape = None, (*q.shape[:3], k.shape[2])
+    if scale is None and isinstance(features := q.shape[3], int):
+        scale = 1 / math.sqrt(features) if features else math.inf
+    elif scale is None:
+        early_scale, scale = 1 / sqrt(lift(q.shape[3], q.dtype)), 1
+        q *= early_scale
+    inputs = [q, k, v, *(broadcast_to(mask if mask.dtype is BOOL else cast(mask, q.dtype), shape) for mask in masks)]
+    if sinks is not None:
+        inputs.append(broadcast_to(unsqueeze(cast(sinks, q.dtype), [-2, -1]), (*shape[:2], 1, 1)))
+    if window != UNLIMITED:
+        inputs.append(fitted(lift(offset), (*shape[:2], 1, 1)))
+    live = None
+    if zero_if_masked:
+        # Asking the masks, and not the weights, keeps a NaN in the data a NaN.
+        seen = [mask if mask.dtype is BOOL else not_equal(mask, -math.inf) for mask in masks]
+        allowed = fold(Value.__and__, seen if window == UNLIMITED else [*seen, band(*shape[2:], offset, *window)])
+        live = reduce("max", allowed, [-1]) if allowed.rank else allowed
+    fills, cap = tuple(-math.inf if mask.dtype is BOOL else None for mask in masks), softcap if softcap > 0 else None
+    return Attended(
+        Attention(scale / (cap or 1), fills, False, cap, sinks is not None, window), inputs, live, early_scale
+    )
+
+
+def _checked(q: Value, k: Value, v: Value) -> list[Value]:
+    """In one type, and with the sizes that they share spelt alike."""
+    problem = f"cannot attend with the queries {q.type}, keys {k.type} and values {v.type}"
     if any(x.rank != 4 or not x.dtype.is_float for x in (q, k, v)):
-        raise ModelError(f"cannot attend with the queries {q.type}, keys {k.type} and values {v.type}")
-    q = widen(q)
-    k, v = (share_heads(cast(x, q.dtype), q.shape[1]) for x in (k, v))
-    factor = 1 / sqrt(lift(q.shape[3], q.dtype)) if scale is None else scale
-    scores = matmul(q, move_axis(k, 2, 3)) * factor
-    masked = capped = tanh(scores / softcap) * softcap if softcap > 0 else scores
-    for mask in masks:
-        if mask.dtype is BOOL:
-            masked = where(broadcast_to(mask, scores.shape), masked, -math.inf)
-        else:
-            masked += broadcast_to(cast(mask, q.dtype), scores.shape)
-    if sinks is None:
-        weights = softmax(masked)
-    else:
-        extra = broadcast_to(unsqueeze(cast(sinks, q.dtype), [-2, -1]), (*scores.shape[:3], 1))
-        weights = narrow(softmax(concat([masked, extra], 3)), 3, 0, scores.shape[3])
-    return Attended(scores, capped, masked, weights, matmul(weights, v))
-
-
-def sees_a_key(masks: Sequence[Value]) -> Value:
-    """Whether the masks leave each query any key. Asking them, and not the weights, keeps a NaN in the data a NaN."""
-    allowed = fold(Value.__and__, (mask if mask.dtype is BOOL else not_equal(mask, -math.inf) for mask in masks))
-    return reduce("max", allowed, [-1]) if allowed.rank else allowed
-
-
-def rotate(x: Value, cos: Value, sin: Value, interleaved: bool) -> Value:
-    """Turn pairs of the leading features by angles given as [batch, sequence, pairs].
-
-    A pair is two neighbours if `interleaved`, and otherwise one feature from each half of those that turn.
-    """
-    if x.rank != 4 or cos.rank != 3 or not x.dtype.is_float:
-        raise ModelError(f"cannot rotate {x.type} by the angles {list(cos.shape)}")
-    pairs = cos.shape[2]
-    turning, rest = split(x, 3, [2 * pairs, x.shape[3] - 2 * pairs])
-    wide, step = widen(turning), 2 if interleaved else 1
-    a, b = (narrow(wide, 3, start, pairs, step) for start in (0, 1 if interleaved else pairs))
-    cos, sin = (broadcast_to(unsqueeze(cast(table, wide.dtype), [1]), a.shape) for table in (cos, sin))
-    halves = [cast(half, x.dtype) for half in (a * cos - b * sin, a * sin + b * cos)]
-    if interleaved:
-        halves = [reshape(concat([unsqueeze(half, [4]) for half in halves], 4), turning.shape)]
-    return concat([*halves, rest], 3)
+        raise ModelError(problem)
+    q, (batch,), heads = widen(q), broadcast_shapes(q.shape[:1], k.shape[:1], v.shape[:1]), q.shape[1]
+    features = k.shape[3] if isinstance(k.shape[3], int) else q.shape[3]
+    results = []
+    for x, matrix in ((q, (q.shape[2], features)), (k, (k.shape[2], features)), (v, (k.shape[2], v.shape[3]))):
+        if (own := x.shape[1]) != heads:
+            x = require(x, sym.at_most(1, own), unshared := f"cannot share {own} heads among {heads}")
+            x = require(x, sym.equal(heads % own, 0), unshared)
+        x = with_shape(cast(x, q.dtype), (*x.shape[:2], *matrix), problem)
+        results.append(broadcast_to(x, (batch, own, *matrix)))
+    return results

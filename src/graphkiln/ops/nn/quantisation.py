@@ -1,9 +1,11 @@
 """Linear quantisation, and exact products of 8-bit integers. Scales and zero points broadcast against the data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from graphkiln.base.dtypes import F32, F64, I8, I32, U8, DType
+import numpy as np
+
+from graphkiln.base.dtypes import F32, F64, I8, I32, U8, Array, DType
 from graphkiln.graph import Type, Value
 from graphkiln.ops.nn.convolution import Window, conv
 from graphkiln.ops.primitives.composites import Composite
@@ -45,6 +47,10 @@ class Dequantise(Composite):
 
     def infer(self, *inputs: Value) -> Type:
         return Type(F32, inputs[0].shape)
+
+    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
+        codes, scale, zero = (x.astype(np.float64) for x in arrays)
+        return np.asarray((codes - zero) * scale, np.float32)
 
     def decompose(self, x: Value, *rest: Value) -> Value:
         return centred(x, rest[1], F32) * rest[0]

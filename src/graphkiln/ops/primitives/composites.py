@@ -1,19 +1,29 @@
-"""Operators with one decomposition, which all front ends share. They keep their names for passes to match on."""
+"""Operators that keep their identity through the passes, and that any back end can run as primitives."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
 
-from graphkiln.base.dtypes import Array, dtype_of
+import numpy as np
+
+from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import ModelError
-from graphkiln.graph import Graph, Op, Type, Value, parameter
-from graphkiln.ops.evaluator import evaluate
-from graphkiln.ops.primitives.core import apply, normalize_axis
-from graphkiln.ops.primitives.elementwise import cast, elementwise, equal, log1p, sqrt, where
-from graphkiln.ops.primitives.reductions import mean, reduce, widen
+from graphkiln.graph import Op, Type, Value
+from graphkiln.ops.primitives.contractions import precise
+from graphkiln.ops.primitives.views import broadcast_to
+from graphkiln.symbolic import Shape
 
 
 class Composite(Op):
+    """Its meaning is stated twice, and neither statement uses the other, so that a test can compare them.
+
+    The function that makes the node checks the operands. By default the result has the type of the first.
+    """
+
+    def reference(self, x: Array, *rest: Array) -> Array:
+        """The definition, in NumPy. Floats come as float64."""
+        raise NotImplementedError
+
     def decompose(self, x: Value, *rest: Value) -> Value:
+        """The same in primitives, with no composite among them, for a back end that does not claim the node."""
         raise NotImplementedError
 
     def infer(self, *inputs: Value) -> Type:
@@ -22,57 +32,10 @@ class Composite(Op):
         return inputs[0].type
 
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
-        inputs = tuple(parameter("x", dtype_of(array.dtype), array.shape) for array in arrays)
-        return evaluate(Graph(inputs, (self.decompose(*inputs),)), arrays)[0]
+        return np.asarray(self.reference(*map(precise, arrays))).astype(arrays[0].dtype)
 
 
-@dataclass(frozen=True)
-class Softmax(Composite):
-    axis: int
-
-    def decompose(self, x: Value, *rest: Value) -> Value:
-        wide = widen(x)
-        weights = elementwise("exp_nonpositive", wide - reduce("max", wide, [self.axis]))
-        return cast(weights * (1 / reduce("add", weights, [self.axis])), x.dtype)
-
-
-@dataclass(frozen=True)
-class LayerNorm(Composite):
-    """Zero mean and unit variance along the axes. Gain and bias are ordinary operators after it."""
-
-    axes: tuple[int, ...]
-    epsilon: float
-
-    def decompose(self, x: Value, *rest: Value) -> Value:
-        wide = widen(x)
-        centred = wide - mean(wide, self.axes)
-        return cast(centred * (1 / sqrt(mean(centred * centred, self.axes) + self.epsilon)), x.dtype)
-
-
-def softmax(x: Value, axis: int = -1) -> Value:
-    return apply(Softmax(normalize_axis(axis, x.rank)), x)
-
-
-def log_softmax(x: Value, axis: int = -1) -> Value:
-    wide = widen(x)
-    shifted = wide - reduce("max", wide, [axis])
-    # The largest term is 1, and would swallow small ones, which are all there is to a confident prediction's loss.
-    largest = equal(shifted, 0)
-    rest = reduce("add", where(largest, 0, elementwise("exp_nonpositive", shifted)), [axis])
-    ties = reduce("add", cast(largest, wide.dtype), [axis]) - 1
-    return cast(shifted - log1p(rest + ties), x.dtype)
-
-
-def layer_norm(x: Value, axes: Iterable[int], epsilon: float) -> Value:
-    return apply(LayerNorm(tuple(sorted({normalize_axis(axis, x.rank) for axis in axes})), epsilon), x)
-
-
-def batch_norm(x: Value, gain: Value, bias: Value, centre: Value, variance: Value, epsilon: float) -> Value:
-    """The inference form, as one multiply and one add, which fold into a convolution before it.
-
-    The statistics must broadcast against `x`.
-    """
-    wide = widen(x)
-    gain, bias, centre, variance = (cast(v, wide.dtype) for v in (gain, bias, centre, variance))
-    scale = gain / sqrt(variance + epsilon)
-    return cast(wide * scale + (bias - centre * scale), x.dtype)
+def fitted(x: Value, shape: Shape) -> Value:
+    """`x`, provided that it broadcasts to the shape. It stays small unless that takes a check at run time."""
+    plain = x.rank <= len(shape) and all(have in (1, want) for have, want in zip(x.shape[::-1], shape[::-1]))
+    return x if plain else broadcast_to(x, shape)

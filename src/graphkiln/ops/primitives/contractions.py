@@ -1,4 +1,4 @@
-"""Matrix multiplication and attention."""
+"""Matrix multiplication."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -29,40 +29,6 @@ class MatMul(Op):
     def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
         a, b = arrays
         return np.asarray(precise(a) @ precise(b)).astype(a.dtype)
-
-
-@dataclass(frozen=True)
-class Attention(Op):
-    """softmax(scale * q k') v, for q [*batch, s, d], k [*batch, t, d] and v [*batch, t, e].
-
-    Further operands are masks [*batch, s, t], applied to the scores in turn. A float mask is added. Where a bool
-    mask is false, the score is replaced by that mask's entry in `fills`. With `zero_nan`, a row of weights that
-    is NaN, as a wholly masked one is, counts as zeros. With a `cap`, the scores are cap * tanh(scale * q k').
-    With `sinks`, a last operand [*batch, 1, 1] is the score of one more key, whose value is zero.
-    """
-
-    scale: float
-    fills: tuple[float | None, ...] = ()
-    zero_nan: bool = False
-    cap: float | None = None
-    sinks: bool = False
-
-    def infer(self, *inputs: Value) -> Type:
-        q, _, v, *_ = inputs
-        return Type(q.dtype, (*q.shape[:-1], v.shape[-1]))
-
-    def evaluate(self, sizes: Mapping[str, int], *arrays: Array) -> Array:
-        q, k, v, *masks = arrays
-        sinks = [np.broadcast_to(masks.pop(), (*q.shape[:-1], 1))] if self.sinks else []
-        scores = self.scale * precise(q) @ precise(k).swapaxes(-1, -2)
-        # Scores round to the operands' type, in which a large mask swallows them.
-        scores = (scores if self.cap is None else self.cap * np.tanh(scores)).astype(q.dtype)
-        for mask, fill in zip(masks, self.fills, strict=True):
-            scores = scores + mask if fill is None else np.where(mask, scores, fill)
-        scores = precise(np.concatenate([scores, *sinks], -1))
-        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
-        weights = (weights / weights.sum(-1, keepdims=True))[..., : k.shape[-2]]
-        return np.asarray((np.nan_to_num(weights) if self.zero_nan else weights) @ precise(v)).astype(q.dtype)
 
 
 def matmul(a: Value, b: Value) -> Value:

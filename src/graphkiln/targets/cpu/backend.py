@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from graphkiln.format.description import Description, Variant
 from graphkiln.fusion import Costs
-from graphkiln.graph import Graph
+from graphkiln.graph import Graph, Node
 from graphkiln.kernel import Function
 from graphkiln.llvm import Machine
 from graphkiln.lowering.backend import Chooser, Kernels
@@ -13,7 +13,7 @@ from graphkiln.symbolic import Symbol
 from graphkiln.targets.cpu.driver.main import build_entries
 from graphkiln.targets.cpu.kernel_frame import Context
 from graphkiln.targets.cpu.kernels import CpuKernels
-from graphkiln.targets.cpu.select import select_kernels
+from graphkiln.targets.cpu.select import claims, select_kernels
 from graphkiln.targets.cpu.target import Target
 
 
@@ -37,6 +37,9 @@ class CpuBackend:
     def fusion_costs(self) -> Costs:
         # Beyond this weight a loop body spills its registers, and takes long to compile.
         return Costs(cache_bytes=self.target.l2_bytes, max_weight=96, byte=1, launch=20_000, tile_rows=32)
+
+    def claims(self, node: Node) -> bool:
+        return claims(node)
 
     def select_kernels(self, graph: Graph, precision: str, choose: Chooser | None) -> Graph:
         return select_kernels(graph, self.target, precision, choose)

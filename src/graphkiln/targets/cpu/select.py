@@ -1,5 +1,6 @@
 """Choosing a kernel for each heavy operator, and putting its operands in the form that it reads."""
 
+import math
 from collections.abc import Sequence
 
 from graphkiln import ops
@@ -36,6 +37,11 @@ _LARGE_TABLE = 1 << 14
 _FEW_KEYS = 64
 
 
+def claims(node: Node) -> bool:
+    op = node.op
+    return isinstance(op, ops.Attention) and node.outputs[0].dtype is F32 and math.isfinite(op.scale * (op.cap or 1))
+
+
 def select_kernels(graph: Graph, target: Target, precision: str, choose: Chooser | None) -> Graph:
     def rule(node: Node, old: Node) -> Value | None:
         if isinstance(node.op, ops.Gather) and precision == "bf16":
@@ -51,6 +57,7 @@ def select_kernels(graph: Graph, target: Target, precision: str, choose: Chooser
 
 def _select(op: _Heavy, inputs: list[Value], target: Target, precision: str, choice: Choice) -> Value:
     if isinstance(op, ops.Attention):
+        op, inputs = op.plain(*inputs)
         return _attention(op, target, precision, *inputs)
     if isinstance(op, ops.MatMul):
         return _matmul(inputs[0], inputs[1], target, precision, choice)

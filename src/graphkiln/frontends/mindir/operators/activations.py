@@ -4,61 +4,56 @@ from collections.abc import Callable
 from typing import Any
 
 from graphkiln import ops
-from graphkiln.frontends.mindir.operators.arithmetic import register_binary, register_real, register_unary
-from graphkiln.frontends.mindir.operators.codes import TypeCode, decode, dtype_or, length_of, per_channel
+from graphkiln.frontends.mindir.operators.arithmetic import register_binary, register_real
+from graphkiln.frontends.mindir.operators.codes import TypeCode, decode, dtype_or, length_of
 from graphkiln.frontends.mindir.registry import Ints, Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops.math.arithmetic import softplus
-from graphkiln.ops.nn import gradients
+from graphkiln.ops.nn import activations
+from graphkiln.ops.nn.channels import per_channel
+from graphkiln.ops.nn.softmax import log_softmax_gradient, softmax_gradient
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 _FAST_GELU = 1.702
 
 
-def _hard_sigmoid(x: Value) -> Value:
-    return ops.clip(x * (1 / 6) + 0.5, 0, 1)
-
-
-def _swish_slope(x: Value) -> Value:
-    gate = ops.sigmoid(x)
-    return gate + x * gate * (1 - gate)
-
-
-def _mish_slope(x: Value) -> Value:
-    gate = ops.tanh(softplus(x))
-    return gate + x * (1 - gate * gate) * ops.sigmoid(x)
-
-
 _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
-    "FastGeLU": lambda x: x * ops.sigmoid(x * _FAST_GELU),
+    "FastGeLU": lambda x: activations.swish(x, _FAST_GELU),
     "GeLU": ops.gelu_tanh,
-    "HSigmoid": _hard_sigmoid,
-    "HSwish": lambda x: x * _hard_sigmoid(x),
-    "Mish MishExt": lambda x: x * ops.tanh(softplus(x)),
+    "HSigmoid": activations.hard_sigmoid,
+    "HSwish": activations.hard_swish,
+    "Mish MishExt": activations.mish,
     "ReLU6": lambda x: ops.clip(x, 0, 6),
-    "SeLU SeLUExt": lambda x: ops.where(x < 0, ops.expm1(x) * _SELU_ALPHA, x) * _SELU_SCALE,
-    "SiLU": lambda x: x * ops.sigmoid(x),
+    "SeLU SeLUExt": lambda x: activations.elu(x, _SELU_ALPHA, _SELU_SCALE),
+    "SiLU": activations.swish,
     "Sigmoid": ops.sigmoid,
-    "Softplus": softplus,
-    "Softsign": lambda x: x / (1 + abs(x)),
+    "Softplus": activations.softplus,
+    "Softsign": activations.softsign,
     "Tanh": ops.tanh,
 }
 _GRADIENTS: dict[str, Callable[[Value, Value], Value]] = {
     "EluGrad": lambda dy, y: ops.where(y < 0, dy * (y + 1), dy),
-    "FastGeLUGrad": lambda dy, x: dy * _swish_slope(x * _FAST_GELU),
-    "HSigmoidGrad": lambda dy, x: ops.where(abs(x) < 3, dy * (1 / 6), 0),
-    "HSwishGrad": lambda dy, x: ops.where(x <= -3, 0, ops.where(x >= 3, dy, dy * (x * (1 / 3) + 0.5))),
-    "MishGradExt": lambda dy, x: dy * _mish_slope(x),
+    "FastGeLUGrad": lambda dy, x: activations.swish_gradient(dy, x * _FAST_GELU),
+    "HSigmoidGrad": activations.hard_sigmoid_gradient,
+    "HSwishGrad": activations.hard_swish_gradient,
+    "MishGradExt": activations.mish_gradient,
     "ReLU6Grad": lambda dy, x: ops.where((x > 0) & (x <= 6), dy, 0),
     "ReluGrad": lambda dy, y: ops.where(y > 0, dy, 0),
     "SeluGrad": lambda dy, y: dy * ops.where(y > 0, _SELU_SCALE, y + _SELU_ALPHA * _SELU_SCALE),
-    "SiLUGrad": lambda dy, x: dy * _swish_slope(x),
-    "SigmoidGrad": lambda y, dy: dy * y * (1 - y),
+    "SiLUGrad": activations.swish_gradient,
+    "SigmoidGrad": lambda y, dy: activations.sigmoid_gradient(dy, y),
     "SoftplusGrad": lambda dy, x: dy * ops.sigmoid(x),
-    "TanhGrad": lambda y, dy: dy * (1 - y * y),
+    "TanhGrad": lambda y, dy: activations.tanh_gradient(dy, y),
 }
 
-register_unary("ReLU", lambda x: ops.maximum(x, 0))
+mindir_op("CeLU")(activations.celu)
+mindir_op("Elu", "EluExt")(activations.elu)
+mindir_op("EluGradExt")(activations.elu_gradient)
+mindir_op("HardtanhGrad")(activations.clip_gradient)
+mindir_op("LeakyReLUExt")(activations.leaky_relu)
+mindir_op("ReLU")(activations.relu)
+mindir_op("SoftmaxBackward")(softmax_gradient)
+mindir_op("SoftplusExt")(activations.scaled_softplus)
+mindir_op("SoftplusGradExt")(activations.scaled_softplus_gradient)
 for _names, _function in _FUNCTIONS.items():
     register_real(_names, _function)
 for _names, _gradient in _GRADIENTS.items():
@@ -67,7 +62,7 @@ for _names, _gradient in _GRADIENTS.items():
 
 @mindir_op("GeLUGrad")
 def gelu_tanh_gradient(dy: Value, x: Value, y: Any) -> Value:
-    return gradients.gelu_gradient(dy, x, tanh=True)
+    return activations.gelu_gradient(dy, x, approximate=True)
 
 
 def _is_tanh(code: int) -> bool:
@@ -76,37 +71,17 @@ def _is_tanh(code: int) -> bool:
 
 @mindir_op("GeluExt")
 def gelu(x: Value, approximate: int = 0) -> Value:
-    return ops.gelu_tanh(x) if _is_tanh(approximate) else ops.gelu(x)
+    return activations.gelu(x, _is_tanh(approximate))
 
 
 @mindir_op("GeluGradExt")
 def gelu_gradient(dy: Value, x: Value, approximate: int = 0) -> Value:
-    return gradients.gelu_gradient(dy, x, _is_tanh(approximate))
-
-
-@mindir_op("Elu", "EluExt")
-def elu(x: Value, alpha: float = 1.0) -> Value:
-    return ops.where(x < 0, ops.expm1(x) * alpha, x)
-
-
-@mindir_op("EluGradExt")
-def elu_gradient(dy: Value, x: Value, alpha: float, is_result: bool) -> Value:
-    return ops.where(x > 0, dy, dy * (x + alpha if is_result else ops.exp(x) * alpha))
-
-
-@mindir_op("CeLU")
-def celu(x: Value, alpha: float) -> Value:
-    return ops.where(x < 0, ops.expm1(x / alpha) * alpha, x)
-
-
-@mindir_op("LeakyReLUExt")
-def leaky_relu(x: Value, slope: float) -> Value:
-    return ops.where(x < 0, x * slope, x)
+    return activations.gelu_gradient(dy, x, _is_tanh(approximate))
 
 
 @mindir_op("LeakyReLUGradExt")
 def leaky_relu_gradient(dy: Value, x: Value, slope: float, is_result: bool) -> Value:
-    return ops.where(x > 0, dy, dy * slope)
+    return activations.leaky_relu_gradient(dy, x, slope)
 
 
 def _slopes(weights: Value, x: Value) -> Value:
@@ -115,34 +90,19 @@ def _slopes(weights: Value, x: Value) -> Value:
 
 @mindir_op("PReLU")
 def prelu(x: Value, weights: Value) -> Value:
-    return ops.where(x < 0, x * _slopes(weights, x), x)
+    return activations.leaky_relu(x, _slopes(weights, x))
 
 
 @mindir_op("PReLUGrad")
 def prelu_gradient(dy: Value, x: Value, weights: Value) -> Values:
     axes = [axis for axis in range(x.rank) if axis != 1 or weights.size == 1]
     total = ops.reduce("add", ops.where(x > 0, 0, dy * x), axes)
-    return ops.where(x > 0, dy, dy * _slopes(weights, x)), ops.reshape(total, weights.shape)
-
-
-@mindir_op("SoftplusExt")
-def softplus_ext(x: Value, beta: float, threshold: float) -> Value:
-    return ops.where(x * beta > threshold, x, softplus(x * beta) / beta)
-
-
-@mindir_op("SoftplusGradExt")
-def softplus_gradient(dy: Value, x: Value, beta: float, threshold: float) -> Value:
-    return ops.where(x * beta > threshold, dy, dy * ops.sigmoid(x * beta))
+    return activations.leaky_relu_gradient(dy, x, _slopes(weights, x)), ops.reshape(total, weights.shape)
 
 
 @mindir_op("Hardtanh")
 def hard_tanh(x: Value, low: float, high: float) -> Value:
     return ops.clip(x, low, high)
-
-
-@mindir_op("HardtanhGrad")
-def hard_tanh_gradient(dy: Value, x: Value, low: float, high: float) -> Value:
-    return ops.where((x > low) & (x < high), dy, 0)
 
 
 @mindir_op("HShrink")
@@ -162,7 +122,7 @@ def shrink_gradient(dy: Value, x: Value, limit: float) -> Value:
 
 @mindir_op("LogSigmoid")
 def log_sigmoid(x: Value) -> Values:
-    return -softplus(-x), x
+    return -activations.softplus(-x), x
 
 
 @mindir_op("LogSigmoidGrad")
@@ -184,7 +144,7 @@ def glu(x: Value, axis: int) -> Value:
 def glu_gradient(dy: Value, x: Value, axis: int) -> Value:
     a, b = _halves(x, axis)
     gate = ops.sigmoid(b)
-    return ops.concat([dy * gate, dy * a * gate * (1 - gate)], axis)
+    return ops.concat([dy * gate, activations.sigmoid_gradient(dy * a, gate)], axis)
 
 
 @mindir_op("Softmax")
@@ -192,11 +152,6 @@ def softmax(x: Value, axes: Ints) -> Value:
     for axis in axes:
         x = ops.softmax(x, axis)
     return x
-
-
-@mindir_op("SoftmaxBackward")
-def softmax_gradient(dy: Value, y: Value, axis: int) -> Value:
-    return gradients.softmax_gradient(dy, y, axis)
 
 
 @mindir_op("LogSoftmax", "LogSoftmaxExt")
@@ -207,5 +162,5 @@ def log_softmax(x: Value, axis: int | None, dtype: TypeCode = None) -> Value:
 
 
 @mindir_op("LogSoftmaxGrad")
-def log_softmax_gradient(y: Value, dy: Value, axis: int) -> Value:
-    return gradients.log_softmax_gradient(dy, y, axis)
+def log_softmax_backward(y: Value, dy: Value, axis: int) -> Value:
+    return log_softmax_gradient(dy, y, axis)

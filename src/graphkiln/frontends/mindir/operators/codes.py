@@ -42,11 +42,6 @@ def channel_axis(code: Code) -> int:
     return -1 if decode(_CHANNELS_LAST, code, "data format") else 1
 
 
-def per_channel(vector: Value, x: Value, axis: int = 1) -> Value:
-    axis = ops.normalize_axis(axis, x.rank)
-    return ops.reshape(vector, (x.shape[axis], *[1] * (x.rank - axis - 1)))
-
-
 def length_of(x: Value, axis: int) -> Dim:
     return x.shape[ops.normalize_axis(axis, x.rank)]
 
@@ -69,10 +64,6 @@ def paired(**lists: Sequence[Any]) -> list[tuple[Any, ...]]:
         lengths = ", ".join(f"`{name}` has {len(items)}" for name, items in lists.items())
         raise ModelError(f"these must have as many items as each other, but {lengths}")
     return list(zip(*lists.values()))
-
-
-def other_axes(x: Value, axis: int) -> list[int]:
-    return [other for other in range(x.rank) if other != ops.normalize_axis(axis, x.rank)]
 
 
 def _wider(a: DType, b: DType) -> DType:

@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.mindir.operators.codes import Code, channel_axis, decode, other_axes, per_channel
+from graphkiln.frontends.mindir.operators.codes import Code, channel_axis, decode
 from graphkiln.frontends.mindir.registry import Ints, Shape, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops import Window
 from graphkiln.ops.nn import convolution_gradients
+from graphkiln.ops.nn.channels import other_axes, per_channel
 from graphkiln.ops.nn.pooling import overhang
 from graphkiln.ops.nn.transposed_convolution import spread_length
 

@@ -7,7 +7,7 @@ from graphkiln.base.dtypes import BOOL
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.mindir.registry import Shape, Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops.nn.gradients import keep_mask
+from graphkiln.ops.nn.dropout import keep_mask
 
 
 def _mask(shape: Shape, keep: float, draw: Callable[[], Value], seed: int = 0) -> Value:

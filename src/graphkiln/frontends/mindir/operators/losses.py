@@ -5,10 +5,12 @@ from typing import Any
 from graphkiln import ops
 from graphkiln.base.dtypes import I64
 from graphkiln.frontends.mindir.operators.arithmetic import xlogy
-from graphkiln.frontends.mindir.operators.codes import Code, length_of, per_channel, reduction_of
+from graphkiln.frontends.mindir.operators.codes import Code, length_of, reduction_of
 from graphkiln.frontends.mindir.registry import Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops.math.arithmetic import sign, softplus
+from graphkiln.ops.math.arithmetic import sign
+from graphkiln.ops.nn.activations import softplus
+from graphkiln.ops.nn.channels import per_channel
 from graphkiln.ops.nn.losses import nll_gradient, nll_loss, nll_weight
 
 # What MindSpore adds to a probability before it takes the logarithm.

@@ -4,9 +4,10 @@ from typing import Any
 
 from graphkiln import ops
 from graphkiln.frontends.mindir.operators.arithmetic import scaled
-from graphkiln.frontends.mindir.operators.codes import Code, channel_axis, other_axes, per_channel, promote
+from graphkiln.frontends.mindir.operators.codes import Code, channel_axis, promote
 from graphkiln.frontends.mindir.registry import mindir_op
 from graphkiln.graph import Value
+from graphkiln.ops.nn.channels import add_bias, bias_gradient
 
 
 @mindir_op("MatMul", "MatMulExt", "BatchMatMul", "BatchMatMulExt", "Mm", "Mv", "Dot")
@@ -35,9 +36,9 @@ def outer(a: Value, b: Value) -> Value:
 
 @mindir_op("BiasAdd")
 def bias_add(x: Value, bias: Value, format: Code) -> Value:
-    return x + per_channel(bias, x, channel_axis(format))
+    return add_bias(x, bias, channel_axis(format))
 
 
 @mindir_op("BiasAddGrad")
-def bias_gradient(dy: Value, format: Code) -> Value:
-    return ops.cast(ops.reduce("add", ops.widen(dy), other_axes(dy, channel_axis(format)), keepdims=False), dy.dtype)
+def bias_add_gradient(dy: Value, format: Code) -> Value:
+    return bias_gradient(dy, channel_axis(format))

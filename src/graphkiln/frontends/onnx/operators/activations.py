@@ -8,22 +8,23 @@ from graphkiln.frontends.onnx.operators.arithmetic import as_float
 from graphkiln.frontends.onnx.operators.shapes import flatten
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.math import arithmetic
+from graphkiln.ops.nn import activations
 
-
-@onnx_op("Relu")
-def relu(x: Value) -> Value:
-    return ops.maximum(x, 0)
+onnx_op("HardSwish")(activations.hard_swish)
+onnx_op("Mish")(activations.mish)
+onnx_op("Relu")(activations.relu)
+onnx_op("Softplus")(activations.softplus)
+onnx_op("Softsign")(activations.softsign)
 
 
 @onnx_op("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return ops.where(x < 0, x * alpha, x)
+    return activations.leaky_relu(x, alpha)
 
 
 @onnx_op("PRelu", since=7)
 def prelu(x: Value, slope: Value) -> Value:
-    return ops.where(x < 0, x * ops.broadcast_to(slope, x.shape), x)
+    return activations.leaky_relu(x, ops.broadcast_to(slope, x.shape))
 
 
 @onnx_op("ThresholdedRelu")
@@ -34,52 +35,32 @@ def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @onnx_op("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return ops.where(x < 0, ops.expm1(x) * alpha, x)
+    return activations.elu(x, alpha)
 
 
 @onnx_op("Selu", since=6)
 def selu(x: Value, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Value:
-    return elu(x, alpha=alpha) * gamma
+    return activations.elu(x, alpha, gamma)
 
 
 @onnx_op("Celu")
 def celu(x: Value, *, alpha: float = 1.0) -> Value:
-    return ops.where(x < 0, ops.expm1(x / alpha) * alpha, x)
+    return activations.celu(x, alpha)
 
 
 @onnx_op("Gelu")
 def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
-    return ops.gelu_tanh(x) if approximate == "tanh" else ops.gelu(x)
+    return activations.gelu(x, approximate == "tanh")
 
 
 @onnx_op("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return ops.clip(x * alpha + beta, 0, 1)
-
-
-@onnx_op("HardSwish")
-def hard_swish(x: Value) -> Value:
-    return x * hard_sigmoid(x, alpha=1 / 6)
+    return activations.hard_sigmoid(x, alpha, beta)
 
 
 @onnx_op("Swish")
 def swish(x: Value, *, alpha: float = 1.0) -> Value:
-    return x * ops.sigmoid(x if alpha == 1 else x * alpha)
-
-
-@onnx_op("Softplus")
-def softplus(x: Value) -> Value:
-    return arithmetic.softplus(x)
-
-
-@onnx_op("Softsign")
-def softsign(x: Value) -> Value:
-    return x / (1 + abs(x))
-
-
-@onnx_op("Mish")
-def mish(x: Value) -> Value:
-    return x * ops.tanh(softplus(x))
+    return activations.swish(x, alpha)
 
 
 @onnx_op("Shrink")

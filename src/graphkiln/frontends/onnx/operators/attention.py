@@ -10,7 +10,8 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops.nn.attention import attend, band, merge_heads, rotate, sees_a_key, split_heads
+from graphkiln.ops.nn.attention import attend, merge_heads, split_heads
+from graphkiln.ops.nn.rotary import rotate
 from graphkiln.symbolic import Dim
 
 
@@ -52,6 +53,7 @@ def attention(
     left_window_size: int = -1,
     right_window_size: int = -1,
     opset: int,
+    output_count: int,
 ) -> list[Value]:
     if min(left_window_size, right_window_size) < -1:
         raise ModelError(f"a window's size must be -1 or more, not {min(left_window_size, right_window_size)}")
@@ -71,13 +73,10 @@ def attention(
     # Causality alone leaves every query the first key.
     may_see_none = bool(masks) or left_window_size >= 0
     left, right = (None if n < 0 else n for n in (left_window_size, 0 if is_causal else right_window_size))
-    if (left, right) != (None, None):
-        masks.append(band(length, total, offset, left, right))
 
-    result = attend(queries, keys, values, masks, scale, softcap)
-    y, weights = (ops.where(sees_a_key(masks), x, 0) if may_see_none else x for x in (result.output, result.weights))
-    shown = (result.scores, result.capped, result.masked, weights)[qk_matmul_output_mode]
-    return [ops.cast(y if q.rank == 4 else merge_heads(y), q.dtype), keys, values, ops.cast(shown, q.dtype)]
+    result = attend(queries, keys, values, masks, scale, softcap, None, (left, right), offset, may_see_none)
+    y = ops.cast(result.output if q.rank == 4 else merge_heads(result.output), q.dtype)
+    return [y, keys, values, *([ops.cast(result.stages[qk_matmul_output_mode], q.dtype)] if output_count > 3 else [])]
 
 
 def _covering(mask: Value, keys: Dim) -> Value:

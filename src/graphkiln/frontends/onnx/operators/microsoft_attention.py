@@ -15,7 +15,8 @@ from graphkiln.frontends.onnx.operators.microsoft_layers import DOMAIN, plus, re
 from graphkiln.frontends.onnx.operators.norms import rms_norm
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.nn.attention import attend, band, merge_heads, rotate, split_heads
+from graphkiln.ops.nn.attention import CAUSAL, UNLIMITED, Attended, attend, band, merge_heads, split_heads
+from graphkiln.ops.nn.rotary import rotate
 from graphkiln.ops.primitives.movement import within
 from graphkiln.symbolic import Dim, Shape
 
@@ -43,20 +44,27 @@ def _kept(mask: Value, batch: Dim, length: Dim, total: Dim) -> Value:
     return ops.unsqueeze(mask, range(1, 5 - mask.rank)) > 0
 
 
-def _masks(
-    q: Value, k: Value, mask: Value | None, bias: Value | None, fill: float, causal_from: Dim | None
-) -> list[Value]:
+def _attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    mask: Value | None,
+    bias: Value | None,
+    fill: float,
+    scale: float,
+    causal_from: Dim | None,
+) -> Attended:
     (batch, _, length, _), total = q.shape, k.shape[2]
     masks = [] if bias is None else [bias]
     if mask is not None:
         masks.append(ops.where(_kept(mask, batch, length, total), 0, ops.lift(fill, ops.widen(q).dtype)))
-    if causal_from is not None:
-        seen = band(length, total, causal_from, None, 0)
-        if causal_from + length != total:
-            # The last query sees every key, even if there are more new keys than queries.
-            seen |= ops.iota((length, 1), lambda i, _: i) >= length - 1
-        masks.append(seen)
-    return masks
+    if causal_from is None:
+        return attend(q, k, v, masks, scale or None)
+    if causal_from + length == total:
+        return attend(q, k, v, masks, scale or None, window=CAUSAL, offset=causal_from)
+    # The last query sees every key, even if there are more new keys than queries.
+    seen = band(length, total, causal_from, *CAUSAL) | (ops.iota((length, 1), lambda i, _: i) >= length - 1)
+    return attend(q, k, v, [*masks, seen], scale or None)
 
 
 @onnx_op("Attention", domain=DOMAIN)
@@ -88,8 +96,8 @@ def attention(
     if past is not None:
         k, v = after_past(k, v, *(ops.squeeze(half, [0]) for half in ops.split(past, 0, [1, 1])))
     causal_from = k.shape[2] - q.shape[2] if unidirectional == 1 else None
-    masks = _masks(q, k, mask_index, attention_bias, mask_filter_value, causal_from)
-    y = ops.cast(merge_heads(attend(q, k, v, masks, scale or None).output), x.dtype)
+    result = _attend(q, k, v, mask_index, attention_bias, mask_filter_value, scale, causal_from)
+    y = ops.cast(merge_heads(result.output), x.dtype)
     return [y] if output_count < 2 else [y, ops.concat([ops.unsqueeze(k, [0]), ops.unsqueeze(v, [0])], 0)]
 
 
@@ -110,6 +118,7 @@ def multi_head_attention(
     unidirectional: int = 0,
     scale: float = 0.0,
     mask_filter_value: float = -10000.0,
+    output_count: int,
 ) -> list[Value]:
     _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if key is None:
@@ -123,10 +132,10 @@ def multi_head_attention(
         # Keys that come divided into heads are an earlier call's, and have their bias already.
         k, v = (k, v) if key is not None and key.rank == 4 else shifted
     k, v = after_past(k, v, past_key, past_value)
-    offset = 0 if past_key is None else past_key.shape[2]
-    masks = _masks(q, k, key_padding_mask, attention_bias, mask_filter_value, offset if unidirectional == 1 else None)
-    result = attend(q, k, v, masks, scale or None)
-    return [ops.cast(merge_heads(result.output), query.dtype), k, v, ops.cast(result.masked, query.dtype)]
+    causal_from = None if unidirectional != 1 else 0 if past_key is None else past_key.shape[2]
+    result = _attend(q, k, v, key_padding_mask, attention_bias, mask_filter_value, scale, causal_from)
+    y = ops.cast(merge_heads(result.output), query.dtype)
+    return [y, k, v, *([ops.cast(result.stages.masked, query.dtype)] if output_count > 3 else [])]
 
 
 def _unpacked(x: Value, count: int) -> list[Value]:
@@ -211,10 +220,10 @@ def group_query_attention(
 
     masks = [ops.iota([total]) < valid, *([] if attention_bias is None else [attention_bias])]
     windowed = causal and local_window_size >= 0
-    if causal:
-        masks[0] &= band(length, total, before, local_window_size - 1 if windowed else None, 0)
+    window = (local_window_size - 1, 0) if windowed else CAUSAL if causal else UNLIMITED
     sinks = ops.full([num_heads], 0, q.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
-    y = attend(q, ops.narrow(k, 2, 0, total), ops.narrow(v, 2, 0, total), masks, scale or None, softcap, sinks).output
+    keys, values = (ops.narrow(x, 2, 0, total) for x in (k, v))
+    y = attend(q, keys, values, masks, scale or None, softcap, sinks, window, before).output
     if windowed:
         # A query gives zeros if its window is empty, or lies wholly in the padding.
         padding = ops.maximum(ops.iota((length, 1), lambda i, _: i + 1) - valid, 0)

@@ -3,10 +3,11 @@
 from graphkiln import ops
 from graphkiln.base.dtypes import I32
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.onnx.operators.activations import swish
 from graphkiln.frontends.onnx.operators.norms import layer_norm, rms_norm
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops.nn.activations import swish
+from graphkiln.ops.nn.norms import axes_from, inverse_rms
 
 DOMAIN = "com.microsoft"
 
@@ -41,7 +42,7 @@ def fast_gelu(x: Value, bias: Value | None = None) -> Value:
 
 @onnx_op("QuickGelu", domain=DOMAIN)
 def quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
-    return swish(x, alpha=alpha)
+    return swish(x, alpha)
 
 
 @onnx_op("FusedMatMul", domain=DOMAIN)
@@ -68,9 +69,8 @@ def fused_matmul(
 def simplified_layer_norm(
     x: Value, gain: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> list[Value]:
-    wide = ops.widen(_floating(x))
-    square = ops.mean(wide * wide, range(ops.normalize_axis(axis, x.rank), x.rank))
-    return [rms_norm(x, gain, axis=axis, epsilon=epsilon, stash_type=stash_type), 1 / ops.sqrt(square + epsilon)]
+    inverse = inverse_rms(_floating(x), axes_from(axis, x), epsilon)
+    return [rms_norm(x, gain, axis=axis, epsilon=epsilon, stash_type=stash_type), inverse]
 
 
 @onnx_op("SkipLayerNormalization", domain=DOMAIN)

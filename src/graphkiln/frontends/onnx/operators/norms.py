@@ -1,26 +1,17 @@
 """Normalisation."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 from graphkiln import ops
 from graphkiln.base.dtypes import F64
-from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.base.errors import UnsupportedError
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops.nn.norms import grouped
-
-
-def per_channel(vector: Value, x: Value) -> Value:
-    """A vector with one element for each channel of x [batch, channels, *space], shaped to broadcast against it."""
-    if x.rank < 2 or vector.rank != 1:
-        raise ModelError(f"{list(vector.shape)} is not one number for each channel of {list(x.shape)}")
-    return ops.reshape(vector, (x.shape[1], *[1] * (x.rank - 2)))
-
-
-def _variance(x: Value, centre: Value, axes: Sequence[int]) -> Value:
-    return ops.mean((ops.widen(x) - centre) ** 2, axes)
+from graphkiln.ops.math.statistics import vector_norm
+from graphkiln.ops.nn import norms
+from graphkiln.ops.nn.channels import other_axes, per_channel
+from graphkiln.ops.nn.norms import axes_from, grouped, inverse_deviation, statistics
 
 
 def _stashed(x: Value, stash_type: int) -> Value:
@@ -49,9 +40,7 @@ def batch_norm(
     gain, bias, centre, spread = (per_channel(v, x) if spatial else ops.reshape(v, x.shape[1:]) for v in given)
     running = []
     if training_mode:
-        axes = [0, *range(2, x.rank)]
-        centre = ops.mean(ops.widen(x), axes)
-        spread = _variance(x, centre, axes)
+        centre, spread = statistics(x, other_axes(x))
         for old, new in ((mean, centre), (variance, spread)):
             running.append(old * momentum + ops.cast(ops.reshape(new, old.shape), old.dtype) * (1 - momentum))
     return [ops.reshape(ops.batch_norm(x, gain, bias, centre, spread, epsilon), shape), *running]
@@ -84,32 +73,33 @@ def layer_norm(
     stash_type: int = 1,
     output_count: int,
 ) -> list[Value]:
-    axes, stashed = range(ops.normalize_axis(axis, x.rank), x.rank), _stashed(x, stash_type)
+    axes, stashed = axes_from(axis, x), _stashed(x, stash_type)
     result = ops.cast(ops.layer_norm(stashed, axes, epsilon), x.dtype) * ops.broadcast_to(gain, x.shape)
     result = result if bias is None else result + ops.broadcast_to(bias, x.shape)
     if output_count == 1:
         return [result]
-    centre = ops.mean(ops.widen(stashed), axes)
-    inverse_deviation = 1 / ops.sqrt(_variance(stashed, centre, axes) + epsilon)
-    return [result, *(ops.cast(v, element_type(stash_type)) for v in (centre, inverse_deviation))]
+    centre, variance = statistics(stashed, axes)
+    return [result, *(ops.cast(v, element_type(stash_type)) for v in (centre, inverse_deviation(variance, epsilon)))]
 
 
 @onnx_op("RMSNormalization")
 def rms_norm(x: Value, gain: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Value:
-    axes, wide = range(ops.normalize_axis(axis, x.rank), x.rank), ops.widen(_stashed(x, stash_type))
-    normal = wide * (1 / ops.sqrt(ops.mean(wide * wide, axes) + epsilon))
+    normal = ops.rms_norm(ops.widen(_stashed(x, stash_type)), axes_from(axis, x), epsilon)
     return ops.cast(normal, gain.dtype) * ops.broadcast_to(gain, x.shape)
 
 
 @onnx_op("MeanVarianceNormalization")
 def mean_variance_norm(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
-    over, wide = axes or range(x.rank), ops.widen(x)
-    centre = ops.mean(wide, over)
-    return ops.cast((wide - centre) / (ops.sqrt(_variance(wide, centre, over)) + epsilon), x.dtype)
+    centre, variance = statistics(x, axes or range(x.rank))
+    return ops.cast((ops.widen(x) - centre) / (ops.sqrt(variance) + epsilon), x.dtype)
 
 
 @onnx_op("LpNormalization")
 def lp_norm(x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
-    wide = ops.widen(x)
-    norm = ops.reduce("add", abs(wide), [axis]) if p == 1 else ops.sqrt(ops.reduce("add", wide * wide, [axis]))
-    return ops.cast(ops.where(ops.equal(norm, 0), 0, wide / norm), x.dtype)
+    norm = vector_norm(x, p, [axis])
+    return ops.cast(ops.where(ops.equal(norm, 0), 0, ops.widen(x) / norm), x.dtype)
+
+
+@onnx_op("LRN")
+def local_response_norm(x: Value, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int) -> Value:
+    return norms.local_response_norm(x, size, bias, alpha / (size or 1), beta)

@@ -5,11 +5,11 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import CODED, F8E8M0, F32, F64, I8, I16, I32, U8, U16, DType
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.operators.microsoft_layers import DOMAIN
-from graphkiln.frontends.onnx.operators.norms import per_channel
 from graphkiln.frontends.onnx.operators.windows import AutoPad, conv_windows
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
+from graphkiln.ops.nn.channels import per_channel
 from graphkiln.ops.nn.quantisation import dequantise, integer_conv, integer_matmul, quantise
 
 _CODES = {I8, U8, I16, U16, I32, *(dtype for dtype in CODED if dtype.bits <= 8)} - {F8E8M0}

@@ -6,9 +6,10 @@ from typing import Literal
 
 from graphkiln import ops
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.frontends.onnx.operators.activations import elu, hard_sigmoid, leaky_relu, relu, softplus, softsign
+from graphkiln.frontends.onnx.operators.activations import leaky_relu
 from graphkiln.frontends.onnx.registry import Floats, Strings, onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops.nn.activations import elu, hard_sigmoid, relu, softplus, softsign
 from graphkiln.ops.nn.recurrent import Activation, Cell, gru_cell, lstm_cell, recur, rnn_cell
 from graphkiln.ops.primitives.movement import within
 from graphkiln.symbolic import Shape

@@ -7,11 +7,11 @@ from typing import Literal, TypeAlias
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.onnx.operators.norms import per_channel
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
 from graphkiln.ops import Window
 from graphkiln.ops.nn import transposed_convolution
+from graphkiln.ops.nn.channels import per_channel
 from graphkiln.ops.nn.pooling import cell_counts, offsets_of_maxima, overhang, round_up
 from graphkiln.ops.vision import grid_sampling
 from graphkiln.symbolic import Shape
@@ -251,16 +251,3 @@ def lp_pool(
 @onnx_op("GlobalLpPool", since=2)
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
     return _lp_norm(x, p, lambda powers: ops.reduce("add", powers, range(2, x.rank)))
-
-
-@onnx_op("LRN")
-def local_response_norm(x: Value, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int) -> Value:
-    if size < 1 or x.rank < 2:
-        raise ModelError(f"cannot normalise {list(x.shape)} over {size} channels")
-    wide = ops.move_axis(ops.widen(x), 1, -1)
-    squares = ops.pad(wide * wide, [(0, 0)] * (x.rank - 1) + [((size - 1) // 2, size // 2)])
-    near = ops.reindex(squares, (*wide.shape[:-1], size, x.shape[1]), lambda *i: (*i[:-2], i[-2] + i[-1]))
-    base = bias + alpha / size * ops.reduce("add", near, [-2], keepdims=False)
-    # The usual exponent is two square roots, at a fraction of the cost of a power.
-    root = ops.sqrt(base)
-    return ops.move_axis(ops.cast(wide / (root * ops.sqrt(root) if beta == 0.75 else base**beta), x.dtype), -1, 1)

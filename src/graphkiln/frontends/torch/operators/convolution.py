@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from graphkiln import ops
-from graphkiln.frontends.torch.operators.operands import Ints, Results, aten, per_axis, per_channel
+from graphkiln.frontends.torch.operators.operands import Ints, Results, aten, per_axis
 from graphkiln.graph import Value
 from graphkiln.ops import Window
 from graphkiln.ops.nn import convolution_gradients, transposed_convolution
+from graphkiln.ops.nn.channels import per_channel
 from graphkiln.symbolic import Shape
 
 

@@ -102,11 +102,6 @@ def at_least_vector(x: Value) -> Value:
     return x if x.rank else ops.unsqueeze(x, [0])
 
 
-def per_channel(x: Value, like: Value) -> Value:
-    """A vector, to broadcast along axis 1 of `like` and in its type."""
-    return ops.reshape(ops.cast(x, like.dtype), (1, x.size, *[1] * (like.rank - 2)))
-
-
 def per_axis(items: int | Ints, rank: int) -> list[int]:
     """One number stands for every axis."""
     items = [items] if isinstance(items, int) else list(items)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL, DType
+from graphkiln.base.dtypes import DType
 from graphkiln.frontends.torch.operators.operands import DTypes, Results, aten, converted, scaled
 from graphkiln.frontends.torch.operators.randomness import Draw, dropout
 from graphkiln.frontends.torch.operators.reductions import vector_norm
@@ -14,7 +14,7 @@ from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
 from graphkiln.ops.math.arranging import flat
 from graphkiln.ops.math.extremes import log_sum_exp
-from graphkiln.ops.nn import attention, gradients
+from graphkiln.ops.nn import attention
 from graphkiln.symbolic import Shape
 
 
@@ -81,11 +81,9 @@ def pdist(x: Value, p: float = 2, *, scope: ops.Scope) -> Value:
     return ops.reshape(ops.take(flat(cdist(x, x, p, None)), above, 0), [count * (count - 1) // 2])
 
 
-def _masks(q: Value, k: Value, mask: Value | None, causal: bool) -> list[Value]:
-    return [
-        *([] if mask is None else [mask]),
-        *([attention.band(q.shape[2], k.shape[2], 0, None, 0)] if causal else []),
-    ]
+def _attend(q: Value, k: Value, v: Value, mask: Value | None, causal: bool, scale: float | None) -> attention.Attended:
+    masks, window = [] if mask is None else [mask], attention.CAUSAL if causal else attention.UNLIMITED
+    return attention.attend(q, k, v, masks, scale, window=window, zero_if_masked=bool(masks))
 
 
 def _as_heads(x: Value, batch: Shape) -> Value:
@@ -111,13 +109,8 @@ def attend(
     outer = (*batch, q.shape[-3]) if enable_gqa else ops.broadcast_shapes(*(x.shape[:-2] for x in (q, k, v)))
     queries, keys, values = (_as_heads(x, batch) for x in (ops.broadcast_to(q, outer + q.shape[-2:]), k, v))
     mask = _as_heads(attn_mask, batch) if attn_mask is not None and len(batch) > 1 else attn_mask
-    masks = _masks(queries, keys, mask, is_causal)
-    stages = attention.attend(queries, keys, values, masks, scale)
-    y = stages.output
-    if dropout_p:
-        weights, _ = dropout(stages.weights, dropout_p, True, draw=draw)
-        y = ops.matmul(weights, attention.share_heads(ops.cast(values, y.dtype), y.shape[1]))
-    y = y if mask is None else ops.where(attention.sees_a_key(masks), y, 0)
+    attended = _attend(queries, keys, values, mask, is_causal, scale)
+    y = attended.mix(dropout(attended.stages.weights, dropout_p, True, draw=draw)[0]) if dropout_p else attended.output
     return ops.reshape(ops.cast(y, q.dtype), outer + y.shape[2:])
 
 
@@ -135,7 +128,7 @@ def flash_attend(
     result: DTypes,
 ) -> Results:
     y = attend(q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=True, draw=draw)
-    scores = attention.attend(q, k, v, _masks(q, k, attn_mask, is_causal), scale).masked
+    scores = _attend(q, k, v, attn_mask, is_causal, scale).stages.masked
     totals = ops.squeeze(log_sum_exp(scores, [3]), [3])
     return converted([y, ops.where(ops.equal(totals, -math.inf), 0, totals)], result)
 
@@ -154,9 +147,4 @@ def flash_attend_backward(
     attn_mask: Value | None = None,
     scale: float | None = None,
 ) -> Sequence[Value]:
-    masks = _masks(q, k, attn_mask, is_causal)
-    if attn_mask is not None:
-        # A query that sees no key has no gradient. It is shown all of them, or its weights would be NaN.
-        sees = attention.sees_a_key(masks)
-        dy, masks = ops.where(sees, dy, 0), [ops.where(sees, mask, mask.dtype is BOOL) for mask in masks]
-    return gradients.attention_gradients(dy, q, k, v, masks, scale)
+    return [ops.cast(d, q.dtype) for d in _attend(q, k, v, attn_mask, is_causal, scale).gradients(dy)]

@@ -12,7 +12,7 @@ from graphkiln.frontends.torch.operators.operands import aten, typed, working_ty
 from graphkiln.graph import Type, Value
 from graphkiln.graph.ir import Operand
 from graphkiln.ops.math import randomness
-from graphkiln.ops.nn import gradients
+from graphkiln.ops.nn.dropout import keep_mask
 from graphkiln.symbolic import Dim, Shape
 
 Draw: TypeAlias = Callable[[], Value]
@@ -91,7 +91,7 @@ def multinomial(
 @aten("bernoulli")
 def bernoulli(x: Value, chance: Operand | None = None, *, draw: Draw, generator: object = None) -> Value:
     _refuse(generator)
-    return ops.cast(gradients.keep_mask(x.shape, x if chance is None else chance, draw()), x.dtype)
+    return ops.cast(keep_mask(x.shape, x if chance is None else chance, draw()), x.dtype)
 
 
 @aten("rrelu_with_noise_functional")
@@ -115,7 +115,7 @@ def random_relu(
 def dropout(x: Value, chance: float, train: bool | None, *, draw: Draw) -> tuple[Value, Value]:
     if train is False or chance == 0:
         return x, ops.broadcast_to(ops.lift(True), x.shape)
-    kept = gradients.keep_mask(x.shape, 1 - chance, draw())
+    kept = keep_mask(x.shape, 1 - chance, draw())
     return dropout_backward(x, kept, 0 if chance == 1 else 1 / (1 - chance)), kept
 
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from graphkiln import ops
-from graphkiln.frontends.torch.operators.activations import relu
 from graphkiln.frontends.torch.operators.operands import Ints, aten
 from graphkiln.frontends.torch.operators.products import linear
 from graphkiln.frontends.torch.operators.randomness import Draw, dropout
 from graphkiln.graph import Value
+from graphkiln.ops.nn.activations import relu
 from graphkiln.ops.nn.recurrent import Cell, gru_cell, lstm_cell, recur, rnn_cell
 
 _GRU = gru_cell(ops.sigmoid, ops.tanh, linear_before_reset=True)
