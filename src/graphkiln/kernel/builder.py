@@ -8,14 +8,19 @@
 
 A Python loop over `range` unrolls; one over `k.range` or `k.tiles` runs at run time. Indices are symbolic
 expressions, so what their ranges prove costs nothing.
+
+The builder computes each value once, and before every loop that does not change it. LLVM is not asked to do either.
 """
 
 from __future__ import annotations
 
 import builtins
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import attrgetter
 from typing import Any, TypeAlias
 
 from graphkiln import symbolic as sym
@@ -24,13 +29,7 @@ from graphkiln.kernel import ir
 from graphkiln.symbolic import Dim, Expr, Symbol
 
 OUT_OF_BOUNDS = "memory access out of bounds"
-
-
-def _identity(x: ir.Operand) -> object:
-    if isinstance(x, ir.Register):
-        return x.number
-    # Numbers go by their text, since 0.0 == -0.0.
-    return x.type, x.value if isinstance(x.value, ir.Function) else repr(x.value)
+_DEPTH = attrgetter("scope.depth")
 
 
 class Builder:
@@ -39,35 +38,42 @@ class Builder:
     def __init__(self, name: str, *, checked: bool = False) -> None:
         self.name, self.checked = name, checked
         self._parameters: list[ir.Register] = []
-        self._body: ir.Block = []
-        self._block = self._body
+        self._scope = self._top = Scope([])
+        # For each loop that is being built, the scope whose last statement it is.
+        self._outside: list[Scope] = []
         self._registers = 0
         self._failures: list[Any] = []
-        # Results that can be used again here: those of this block and the blocks round it.
+        # Earlier results, by what they were computed from. Each can be used again while its scope is open.
         self._known: dict[Any, Reg] = {}
-        # For symbols that nothing has bound: how to load one, where in the body that goes, and those that have been.
-        self._load: Callable[[Symbol], Reg] | None = None
-        self._loads_end, self._loaded = 0, dict[Symbol, Reg]()
+        self._atoms: dict[sym.Atom, Reg] = {}
+        self._constants: dict[Any, Reg] = {}
+        self._bound: dict[Symbol, Reg] = {}
         # What symbols were bound to before this block bound them again.
         self._hidden: dict[Symbol, Reg] = {}
+        # For symbols that nothing has bound: how to load one, and where in the body that goes.
+        self._load: Callable[[Symbol], Reg] | None = None
+        self._loads_end = 0
 
     def finish(self, *, shared: bool = False) -> ir.Function:
-        return ir.Function(self.name, tuple(self._parameters), self._body, tuple(self._failures), shared)
+        return ir.Function(self.name, tuple(self._parameters), self._top.block, tuple(self._failures), shared)
 
     # Values
 
     def parameter(self, dtype: DType) -> Reg:
         self._parameters.append(self._register(ir.Type(dtype)))
-        return Reg(self, self._parameters[-1])
+        return Reg(self, self._parameters[-1], self._top)
 
     def pointer(self, dtype: DType) -> Pointer:
         """The next parameter, as a pointer."""
         return Pointer(self.parameter(ir.ADDRESS), dtype)
 
     def constant(self, value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Reg:
-        if isinstance(value, Sequence):
-            return Reg(self, ir.Literal(ir.Type(dtype, len(value)), tuple(value) if len(value) > 1 else value[0]))
-        return Reg(self, ir.Literal(ir.Type(dtype, lanes), value))
+        if not isinstance(value, int | float) and isinstance(value, Sequence):
+            value, lanes = tuple(value) if len(value) > 1 else value[0], len(value)
+        # Numbers go by their text, since 0.0 == -0.0.
+        if (found := self._constants.get(key := (repr(value), dtype, lanes))) is None:
+            found = self._constants[key] = Reg(self, ir.Literal(ir.Type(dtype, lanes), value), self._top)
+        return found
 
     def value(self, x: Operand, dtype: DType | None = None, lanes: int = 1) -> Reg:
         """`x` in a register of this type, stretched to at least `lanes`. A register's own type must match."""
@@ -86,9 +92,14 @@ class Builder:
         return self.pure("splat", ir.Type(x.dtype, lanes), x)
 
     def unify(self, *operands: Operand, lanes: int = 1) -> list[Reg]:
-        types = [x.operand.type for x in operands if isinstance(x, Reg)] or [self.value(operands[0]).operand.type]
-        common = ir.Type(types[0].dtype, max(lanes, *[type_.lanes for type_ in types]))
-        return [x if isinstance(x, Reg) and x.operand.type == common else self.value(x, *common) for x in operands]
+        typed = [x for x in operands if isinstance(x, Reg)] or [self.value(operands[0])]
+        dtype = typed[0].dtype
+        for x in typed:
+            lanes = x.lanes if x.lanes > lanes else lanes
+        return [
+            x if isinstance(x, Reg) and x.dtype is dtype and x.lanes == lanes else self.value(x, dtype, lanes)
+            for x in operands
+        ]
 
     def variable(self, first: Operand, dtype: DType | None = None, lanes: int = 1) -> Variable:
         return Variable(self.value(first, dtype, lanes))
@@ -108,44 +119,54 @@ class Builder:
         return name.expr
 
     def bind(self, name: Symbol, value: Reg) -> None:
-        if name in self._known:
-            self._hidden.setdefault(name, self._known[name])
-        self._known[name] = value
+        if name in self._bound:
+            self._hidden.setdefault(name, self._bound[name])
+            self._atoms.clear()
+        self._bound[name] = value
 
     def bind_lazily(self, load: Callable[[Symbol], Reg]) -> None:
         """Load here, outside any block, whichever unbound symbols later code uses. A model may have thousands."""
-        self._load, self._loads_end = load, len(self._body)
+        self._load, self._loads_end = load, len(self._top.block)
 
     def _symbol(self, name: Symbol) -> Reg:
-        if name in self._known or not self._load:
-            return self._known[name]
-        if name not in self._loaded:
-            outer, self._block, self._known = (self._block, self._known), [], {}
-            self._loaded[name] = self._load(name)
-            self._body[self._loads_end : self._loads_end] = self._block
-            self._loads_end += len(self._block)
-            self._block, self._known = outer
-        return self._loaded[name]
+        if (found := self._bound.get(name)) is None or not found.scope.is_open:
+            assert self._load, f"{name} is not bound"
+            saved = self._scope, self._outside, self._known
+            self._scope, self._outside, self._known = Scope(loads := []), [], {}
+            found = self._bound[name] = self._load(name)
+            self._top.block[self._loads_end : self._loads_end] = loads
+            self._loads_end += len(loads)
+            self._scope, self._outside, self._known = saved
+        return found
 
     def compute(self, x: Dim, values: Mapping[Symbol, Reg]) -> Reg:
         """The value of an expression. `values`, which may be vectors, take precedence over bound symbols."""
         if not isinstance(x, Expr):
             return self.constant(x, I64)
-        total = None
+        parts, constant = self.summands(x, values)
+        total = reduce(Reg.__add__, parts)
+        return total + constant if constant else total
+
+    def summands(self, x: Expr, values: Mapping[Symbol, Reg]) -> tuple[list[Reg], int]:
+        """The terms of `x` that vary, those that change least often first, and its constant term."""
+        parts = []
         for monomial, factor in x.ordered():
-            term = None
-            for atom in monomial:
-                part = self._atom(atom, values)
-                term = part if term is None else term * part
-            term = self.constant(factor, I64) if term is None else term if factor == 1 else term * factor
-            total = term if total is None else total + term
-        assert total is not None
-        return total
+            if monomial:
+                first, *others = sorted([self._atom(atom, values) for atom in monomial], key=_DEPTH)
+                parts.append(reduce(Reg.__mul__, others, first if factor == 1 else first * factor))
+        return sorted(parts, key=_DEPTH), x.terms.get((), 0)
 
     def _atom(self, atom: sym.Atom, values: Mapping[Symbol, Reg]) -> Reg:
         if isinstance(atom, Symbol):
             return values[atom] if atom in values else self._symbol(atom)
         assert isinstance(atom, sym.Call)
+        if values and not atom.free.isdisjoint(values):
+            return self._call(atom, values)
+        if (found := self._atoms.get(atom)) is None or not found.scope.is_open:
+            found = self._atoms[atom] = self._call(atom, {})
+        return found
+
+    def _call(self, atom: sym.Call, values: Mapping[Symbol, Reg]) -> Reg:
         a, b = self.compute(atom.a, values), self.compute(atom.b, values)
         if atom.op in ("min", "max"):
             return minimum(a, b) if atom.op == "min" else maximum(a, b)
@@ -229,7 +250,8 @@ class Builder:
             position = counter.value
             self.break_if(position >= end)
             yield self.index(position, low if isinstance(low, int) else None, stop - 1)
-            counter.value = position + step
+            # LLVM takes longer to study how addresses follow a counter than over all else, and finds little to save.
+            counter.value = self.emit("opaque", ir.Type(I64), position + step)
 
     def tiles(self, size: Dim, tile: int) -> Iterator[tuple[Dim, Dim]]:
         """(start, count) of the whole tiles of range(size), in a loop, and then of the rest if there can be one."""
@@ -246,9 +268,11 @@ class Builder:
     @contextmanager
     def loop(self) -> Iterator[None]:
         """Repeat until `break_if` or `leave`."""
-        self._block.append(statement := ir.Loop())
+        self._scope.block.append(statement := ir.Loop())
+        self._outside.append(self._scope)
         with self._inside(statement.body):
             yield
+        self._outside.pop()
 
     def break_if(self, condition: Reg) -> None:
         with self.when(condition):
@@ -256,14 +280,14 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Reg) -> Iterator[None]:
-        self._block.append(statement := ir.If(condition.operand))
+        self._scope.block.append(statement := ir.If(condition.operand))
         with self._inside(statement.then):
             yield
 
     @contextmanager
     def otherwise(self) -> Iterator[None]:
         """The other arm of the `when` that has just ended."""
-        statement = self._block[-1]
+        statement = self._scope.block[-1]
         assert isinstance(statement, ir.If)
         with self._inside(statement.otherwise):
             yield
@@ -285,7 +309,8 @@ class Builder:
         return self.emit("call", ir.Type(I64), callee, *values)
 
     def address_of(self, function: ir.Function) -> Reg:
-        return Reg(self, ir.Literal(ir.Type(ir.ADDRESS), function))
+        literal = Reg(self, ir.Literal(ir.Type(ir.ADDRESS), function), self._top)
+        return self._constants.setdefault(function, literal)
 
     def pause(self) -> None:
         """Tell the processor that this is a spin loop."""
@@ -313,18 +338,28 @@ class Builder:
 
     def pure(self, op: str, type_: ir.Type, *operands: Reg, detail: Any = None) -> Reg:
         """An instruction whose result depends on its operands alone, so that an earlier one can stand in."""
-        key = (op, type_, detail, *[_identity(x.operand) for x in operands])
-        if (result := self._known.get(key)) is None:
-            result = self._known[key] = self.emit(op, type_, *operands, detail=detail)
+        key = (op, type_, detail, *[x.key for x in operands])
+        if (result := self._known.get(key)) is None or not result.scope.is_open:
+            depth = max(map(_DEPTH, operands))
+            if depth < self._scope.depth and not (op in ("div", "rem") and _can_trap(operands[1])):
+                result = self._emit_in(self._outside[depth], op, type_, operands, detail)
+            else:
+                result = self._emit_in(self._scope, op, type_, operands, detail)
+            self._known[key] = result
         return result
 
     def emit(self, op: str, type_: ir.Type, *operands: Reg, detail: Any = None) -> Reg:
-        result = self._register(type_)
-        self._block.append(ir.Instruction(op, result, tuple([x.operand for x in operands]), detail))
-        return Reg(self, result)
+        return self._emit_in(self._scope, op, type_, operands, detail)
 
     def effect(self, op: str, *operands: Reg, detail: Any = None) -> None:
-        self._block.append(ir.Instruction(op, None, tuple([x.operand for x in operands]), detail))
+        self._scope.block.append(ir.Instruction(op, None, tuple([x.operand for x in operands]), detail))
+
+    def _emit_in(self, scope: Scope, op: str, type_: ir.Type, operands: Sequence[Reg], detail: Any) -> Reg:
+        """At the end of the current scope, or before the loop that an outer one ends with."""
+        result = self._register(type_)
+        instruction = ir.Instruction(op, result, tuple([x.operand for x in operands]), detail)
+        scope.block.insert(len(scope.block) - (scope is not self._scope), instruction)
+        return Reg(self, result, scope)
 
     def _register(self, type_: ir.Type) -> ir.Register:
         self._registers += 1
@@ -332,32 +367,44 @@ class Builder:
 
     @contextmanager
     def _inside(self, block: ir.Block) -> Iterator[None]:
-        outer, count = (self._block, self._hidden), len(self._known)
-        self._block, self._hidden = block, {}
+        saved = self._scope, self._hidden
+        self._scope, self._hidden = Scope(block, len(self._outside)), {}
         yield
-        self._known.update(self._hidden)
-        while len(self._known) > count:
-            self._known.popitem()
-        self._block, self._hidden = outer
+        self._scope.is_open = False
+        if self._hidden:
+            self._bound.update(self._hidden)
+            self._atoms.clear()
+        self._scope, self._hidden = saved
 
 
-@dataclass(frozen=True, eq=False)
+def _can_trap(divisor: Reg) -> bool:
+    """Such a division stays where it is, behind whatever test guards it."""
+    known = divisor.operand.value if isinstance(divisor.operand, ir.Literal) else None
+    return divisor.dtype.is_integer and not (isinstance(known, int) and 0 < known < 1 << divisor.dtype.bits - 1)
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    """A block that is being built, inside so many loops. Its values can be used until it is closed."""
+
+    block: ir.Block
+    depth: int = 0
+    is_open: bool = True
+
+
 class Reg:
     """A scalar or a vector in a register. Scalars and Python numbers stretch to fit the other operand.
 
     Integer `//` and `%` round toward zero, as the hardware does, and the divisor must be valid.
     """
 
-    k: Builder
-    operand: ir.Operand
+    __slots__ = ("dtype", "k", "key", "lanes", "operand", "scope")
 
-    @property
-    def dtype(self) -> DType:
-        return self.operand.type.dtype
-
-    @property
-    def lanes(self) -> int:
-        return self.operand.type.lanes
+    def __init__(self, k: Builder, operand: ir.Operand, scope: Scope) -> None:
+        self.k, self.operand, self.scope = k, operand, scope
+        self.dtype, self.lanes = operand.type
+        # Equal values have equal keys, since the builder makes each constant once.
+        self.key = operand.number if isinstance(operand, ir.Register) else -id(self)
 
     def to(self, dtype: DType) -> Reg:
         """Convert by value. Floats truncate and saturate into integers, with NaN as 0; integers wrap."""
@@ -371,6 +418,8 @@ class Reg:
         """The same bits as another type. The lanes follow from its width."""
         if dtype is self.dtype:
             return self
+        if isinstance(self.operand, ir.Literal) and {self.dtype, dtype} == {I64, U64}:
+            return self.k.constant(self.operand.value, dtype, self.lanes)
         return self.k.pure("bitcast", ir.Type(dtype, self.lanes * self.dtype.bits // dtype.bits), self)
 
     def __bool__(self) -> bool:
@@ -495,9 +544,10 @@ def _extreme(order: str, a: Operand, b: Operand) -> Reg:
     x, y = k.unify(a, b)
     if isinstance(y.operand, ir.Literal):
         x, y = y, x
-    # This select is one instruction and passes y's NaN on. The test of x folds away when x is a constant.
+    # This select is one instruction and passes y's NaN on.
     best = select(k.compare(order, x, y), x, y)
-    return select(x != x, x, best) if x.dtype.is_float else best
+    is_number = isinstance(x.operand, ir.Literal) and isinstance(x.operand.value, int | float)
+    return best if not x.dtype.is_float or (is_number and not math.isnan(x.operand[1])) else select(x != x, x, best)
 
 
 def sqrt(x: Reg) -> Reg:
@@ -538,7 +588,7 @@ class Variable:
         self._k.effect("set", self._cell, self._k.value(new, self._type.dtype, self._type.lanes))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Pointer:
     """The address of an element. `span` is the byte range of its buffer, which checked mode enforces."""
 
@@ -547,15 +597,16 @@ class Pointer:
     span: tuple[Reg, Reg] | None = None
 
     def __add__(self, index: Index) -> Pointer:
-        if isinstance(index, int) and index == 0:
-            return self
-        k = self.address.k
-        step = k.value(index).to(I64)
-        address = k.pure("offset", ir.Type(ir.ADDRESS, step.lanes), self.address, step, detail=self.dtype.itemsize)
-        return Pointer(address, self.dtype, self.span)
+        k, address = self.address.k, self.address
+        # A step for each term, so that only those that change are taken in a loop, and neighbours share all but one.
+        parts, rest = k.summands(index, {}) if isinstance(index, Expr) else ([], index)
+        for step in parts if isinstance(rest, int) and rest == 0 else [*parts, k.value(rest)]:
+            type_ = ir.Type(ir.ADDRESS, max(step.lanes, address.lanes))
+            address = k.pure("offset", type_, address, step.to(I64), detail=self.dtype.itemsize)
+        return self if address is self.address else Pointer(address, self.dtype, self.span)
 
     def viewed(self, dtype: DType) -> Pointer:
-        return replace(self, dtype=dtype)
+        return Pointer(self.address, dtype, self.span)
 
     def within(self, elements: Index) -> Pointer:
         """The same address, as the start of a buffer of this many elements."""

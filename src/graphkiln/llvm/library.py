@@ -16,8 +16,8 @@ import llvmlite.binding as llvm
 
 from graphkiln.base.forks import no_fork
 
-# Kernels arrive vectorised and unrolled. The light pipeline is for variables, constants and loop invariants.
-_PASSES = ()
+# Kernels arrive vectorised and unrolled, with their loop invariants hoisted, so a few passes are enough.
+_PASSES = ("SROA", "SimplifyCFG", "LoopRotate", "InstCombine", "SimplifyCFG")
 _CODE_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
 # All that decides an object, besides its text and the machine.
 SETTINGS = repr((llvmlite.__version__, llvm.llvm_version_info, _PASSES, _CODE_OPTIONS))
@@ -79,7 +79,9 @@ def _optimised(text: str, machine: Machine) -> Iterator[tuple[Any, llvm.TargetMa
                 raise RuntimeError(f"LLVM refuses generated code: {message}")
         # A pass builder serves one run, which leaves pointers to its own stack in it.
         builder = owned(_call("CreatePassBuilder", target, _tuning()), "DisposePassBuilder")
-        passes = owned(_call("buildPerModuleDefaultPipeline", builder, 1), "DisposeNewModulePassManger")
+        passes = owned(_call("CreateNewModulePassManager"), "DisposeNewModulePassManger")
+        for name in _PASSES:
+            _call(f"module_Add{name}Pass", passes)
         _call("RunNewModulePassManager", passes, module, builder)
         yield module, target
 
@@ -116,9 +118,7 @@ def _initialise() -> None:
 
 @cache
 def _tuning() -> llvm.PipelineTuningOptions:
-    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
-    return tuning
+    return llvm.create_pipeline_tuning_options()
 
 
 def _call(name: str, *arguments: Any) -> Any:

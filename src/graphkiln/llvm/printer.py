@@ -203,6 +203,9 @@ class _FunctionPrinter:
                     ("u" if detail == "ne" else "o") if kind == 0 else "" if detail in ("eq", "ne") else " su"[kind]
                 )
                 return f"{'fcmp' if kind == 0 else 'icmp'} {prefix}{detail} {typed[0]}, {pairs[1][1]}"
+            case "opaque":
+                # The hint means nothing here, but no pass sees through it, and it takes no instruction.
+                return self.intrinsic(type_, "expect.i64", *pairs, ("i64", "0"))
             case "select":
                 return f"select {', '.join(typed)}"
             case "byte_pairs":

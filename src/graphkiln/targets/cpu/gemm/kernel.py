@@ -1,21 +1,22 @@
 """GEMM, which also runs every convolution that is not depthwise: there the rows are a view of sliding windows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import F32, U8
+from graphkiln.base.dtypes import F32, I64, U8
 from graphkiln.fusion import Nest
 from graphkiln.graph import Type, Value
-from graphkiln.kernel import Builder, Pointer, Reg
+from graphkiln.kernel import Builder, Index, Pointer, Reg, Variable
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Shape
 from graphkiln.targets.cpu.choices import BY_RULE, Choice
 from graphkiln.targets.cpu.epilogue import Banding, Epilogue, Tuned
 from graphkiln.targets.cpu.gemm.blocking import Blocks, Extent, choose_blocks
-from graphkiln.targets.cpu.gemm.microkernel import MAX_ROWS, Lookahead, Run, multiply, tile_rows
+from graphkiln.targets.cpu.gemm.microkernel import MAX_ROWS, Lookahead, Run, multiply, multiply_out_of_line, tile_rows
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product
 from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame, block
 
@@ -23,6 +24,8 @@ from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame, block
 _TILES_TO_WIDEN = 4
 # With fewer sums in a tile, each waits for its own last product.
 _FEWEST_SUMS = 7
+# A call costs a tile about as much as a few steps, which is lost among this many.
+_STEPS_PER_CALL = 1024
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,11 @@ class Gemm(Tuned):
         return Banding(rows, rows, fewest=MAX_ROWS)
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
-        shell = KernelFrame(self.name, epilogue.operands, context)
-        tiles = _Tiles(self, views, shell, Epilogue(shell, epilogue))
+        frame = KernelFrame(self.name, epilogue.operands, context)
+        tiles = _Tiles(self, views, frame, Epilogue(frame, epilogue))
         order = tiles.cover_band() if context.banded else tiles.cover_all()
         kind = f" of {self.product}" * (self.product != FLOATS)
-        return shell.finish(f"{tiles.most} x {tiles.width} register tiles{kind}, {order}")
+        return frame.finish(f"{tiles.most} x {tiles.width} register tiles{kind}, {order}")
 
 
 @dataclass(frozen=True)
@@ -81,41 +84,44 @@ class _Piece:
 
 
 class _Tiles:
-    def __init__(self, op: Gemm, views: tuple[ops.View, ...], shell: KernelFrame, finish: Epilogue) -> None:
+    def __init__(self, op: Gemm, views: tuple[ops.View, ...], frame: KernelFrame, finish: Epilogue) -> None:
         a, b = views[:2]
         self.outliers = views[3].shape[1] if len(views) > 2 else 0
-        self.op, self.a, self.b, self.shell, self.k, self.finish = op, a, b, shell, shell.k, finish
+        self.op, self.a, self.b, self.frame, self.k, self.finish = op, a, b, frame, frame.k, finish
         *self.batch, self.panels, self.steps, pitch = b.shape
         self.pitch, self.width = sym.nominal(pitch), sym.nominal(pitch) // op.product.pack
         self.row_shape, self.runs = a.shape[len(self.batch) : -op.depth_rank], _runs(a, op.depth_rank, op.product.pack)
         self.rows = sym.product(self.row_shape)
-        self.most = tile_rows(self.width // shell.lanes, shell.target, op.product)
+        self.most = tile_rows(self.width // frame.lanes, frame.target, op.product)
         # Tiles that each lie within one line of an image have their rows at fixed distances, and need one address.
-        heights = range(self.most, _FEWEST_SUMS - 1, -1) if self.width == shell.lanes else [self.most]
+        heights = range(self.most, _FEWEST_SUMS - 1, -1) if self.width == frame.lanes else [self.most]
         self.in_line = next((n for n in heights if self.row_shape and self.row_shape[-1] % n == 0), None)
         self.most = self.in_line or self.most
-        self.last_sums = self.k.local(op.product.total, self.most * self.width)
+        self.spilled, self.distances = (
+            self.k.local(op.product.total, self.most * self.width),
+            self.k.local(I64, self.most),
+        )
 
     def cover_band(self) -> str:
-        k, (begin, end) = self.k, self.shell.band()
+        k, (begin, end) = self.k, self.frame.band()
         for start in k.range(begin, end, self.most):
             # The last tile overlaps the one before it, and so needs no code of its own.
             first = k.index(sym.minimum(start, end - self.most), 0, self.rows - self.most)
             for panel in k.range(self.panels):
-                self.tile([0] * len(self.batch), first, self.most, panel, self.whole([0] * len(self.batch), panel))
+                self.tile([0] * len(self.batch), (first, self.most, 1), panel, self.whole([0] * len(self.batch), panel))
         return "rows streamed"
 
     def cover_all(self) -> str:
         k, tiles, step_bytes = self.k, sym.ceildiv(self.rows, self.most), self.pitch * self.op.product.right.itemsize
         size = Extent(sym.product(self.batch), tiles, self.most, self.panels, self.steps, step_bytes)
-        blocks = choose_blocks(size, self.shell.target, self.op.choice)
+        blocks = choose_blocks(size, self.frame.target, self.op.choice)
         trips = self.trips_in_a_piece(blocks)
         steps = self.steps // self.runs[0].trips * trips if trips else self.steps
         tile_size = self.most * self.width
-        kept = self.shell.tile(self.op.product.total, sym.ceildiv(tiles, blocks.rows) * tile_size if trips else 0)
+        kept = self.frame.tile(self.op.product.total, sym.ceildiv(tiles, blocks.rows) * tile_size if trips else 0)
         widens = self.op.product.left is F32 and self.op.product.right is not F32
         widens = widens and sym.nominal(tiles // blocks.rows) >= _TILES_TO_WIDEN
-        wide = self.shell.tile(F32, widens * steps * self.width * (self.panels if blocks.rows_outer else 1))
+        wide = self.frame.tile(F32, widens * steps * self.width * (self.panels if blocks.rows_outer else 1))
         for index, (first_tile, last_tile), (first_panel, last_panel) in self.blocks(blocks, tiles):
             if blocks.rows_outer:
                 start = self.whole(index, 0)
@@ -123,8 +129,8 @@ class _Tiles:
                 for tile in k.range(first_tile, last_tile):
                     for panel in k.range(self.panels):
                         piece = replace(start, source=start.source + panel * steps * self.pitch)
-                        for first, height in _tile_of(k, tile, self.rows, self.most):
-                            self.tile(index, first, height, panel, piece)
+                        for rows in _tile_of(k, tile, self.rows, self.most):
+                            self.tile(index, rows, panel, piece)
                 continue
             # The tiles share out the fetching of the next piece between them.
             share = k.index(sym.ceildiv(step_bytes, tiles // blocks.rows))
@@ -137,8 +143,8 @@ class _Tiles:
                         start_at = following + (tile - first_tile) * length * share
                         ahead = None if tiles == 1 else Lookahead(start_at, share)
                         own = replace(piece, kept=kept + (tile - first_tile) * tile_size) if trips else piece
-                        for first, height in _tile_of(k, tile, self.rows, self.most):
-                            self.tile(index, first, height, panel, own, ahead)
+                        for rows in _tile_of(k, tile, self.rows, self.most):
+                            self.tile(index, rows, panel, own, ahead)
         return f"{'rows' if blocks.rows_outer else 'panels'} streamed" + f" in pieces of {steps}" * bool(trips)
 
     def blocks(self, blocks: Blocks, tiles: Dim) -> Iterator[tuple[list[Dim], list[Dim], list[Dim]]]:
@@ -148,7 +154,7 @@ class _Tiles:
         inside = self.op.side_by_side and blocks.rows_outer
         order = 1 if blocks.rows_first else -1
         grid = [blocks.rows, *self.batch, 1] if inside else [*self.batch, *[blocks.rows, blocks.columns][::order]]
-        for item in self.shell.items(grid, work):
+        for item in self.frame.items(grid, work):
             index, (down, across) = (item[1:-1], (item[0], 0)) if inside else (item[:-2], item[-2:][::order])
             own_tiles = [self.k.index(n * tiles // blocks.rows) for n in (down, down + 1)]
             own_panels = [self.k.index(n * self.panels // blocks.columns) for n in (across, across + 1)]
@@ -164,7 +170,7 @@ class _Tiles:
         return -(-trips // (count * together)) * together if count > 1 else None
 
     def whole(self, index: list[Dim], panel: Dim) -> _Piece:
-        return _Piece(self.shell.operands[1] + self.b.at([*index, panel, 0, 0]), self.op.product, self.runs)
+        return _Piece(self.frame.operands[1] + self.b.at([*index, panel, 0, 0]), self.op.product, self.runs)
 
     def pieces(self, panel: _Piece, trips: int | None) -> Iterator[tuple[_Piece, Dim]]:
         """Loop over the pieces of a panel, each with its steps."""
@@ -180,7 +186,7 @@ class _Tiles:
             yield _Piece(source, panel.product, runs, number * trips * outer.stride, None, *ends), own * each
 
     def widened(self, piece: _Piece, wide: Pointer, steps: Dim) -> _Piece:
-        lanes = self.shell.lanes
+        lanes = self.frame.lanes
         for step in self.k.range(steps):
             for j in range(self.width // lanes):
                 vector = piece.product.vector(piece.source + step * self.width, j, lanes)
@@ -188,58 +194,81 @@ class _Tiles:
         return replace(piece, source=wide, product=FLOATS)
 
     def tile(
-        self, index: list[Dim], first: Dim, height: Dim, panel: Dim, piece: _Piece, ahead: Lookahead | None = None
+        self, index: list[Dim], rows: tuple[Dim, Dim, float], panel: Dim, piece: _Piece, ahead: Lookahead | None = None
     ) -> None:
-        k, op, lanes, width = self.k, self.op, self.shell.lanes, self.width
+        """`rows` is the first row, the height, and the share of all tiles that have such a height."""
+        k, op, lanes, (first, height, share) = self.k, self.op, self.frame.lanes, rows
         number = sym.flatten(index, self.batch)
         top, left = (first, number * op.columns) if op.side_by_side else (number * self.rows + first, 0)
-        count = height if isinstance(height, int) else self.most - 1
-        rows = [sym.unflatten(first + sym.minimum(i, height - 1), self.row_shape) for i in range(count)]
-        if self.in_line and len(self.row_shape) > 1 and not self.shell.banded:
-            rows = [(*rows[0][:-1], rows[0][-1] + i) for i in range(count)]
-        starts = [self.a.at([*index, *row, *[0] * op.depth_rank]) for row in rows]
-        origin = self.shell.operands[0] + (starts[0] + piece.offset)
-        lines = [origin + (start - starts[0]) for start in starts]
-        if isinstance(height, int):
-            for column, counts in _panel_of(k, panel, op.columns, width, lanes):
-                sums = self.sums(lines, len(counts), panel, piece, ahead)
+        origin, distance = self.locate(index, first)
+        origin += piece.offset
+        steps = sym.nominal(piece.runs[-1].trips) if piece.runs else 0
+        for column, counts, part in _panel_of(k, panel, op.columns, self.width, lanes):
+            if isinstance(height, int) and share * part * _STEPS_PER_CALL > steps:
+                sums = self.sums([origin + distance(i) for i in range(height)], len(counts), panel, piece, ahead)
                 with _when(k, piece.is_last):
                     self.finish.tile(top, left + column, sums, counts)
-            return
-        # The heights that a last tile may have share one epilogue, or the code would be several times as long.
-        for candidate in range(1, self.most):
-            with k.when(k.value(height) == candidate):
-                for i, totals in enumerate(self.sums(lines[:candidate], width // lanes, panel, piece, ahead)):
-                    for j, total in enumerate(totals):
-                        self.last_sums.store(i * width + j * lanes, total)
-        with _when(k, piece.is_last):
-            for column, counts in _panel_of(k, panel, op.columns, width, lanes):
-                for row in k.range(height):
-                    for j, live in enumerate(counts):
-                        total = self.last_sums.load(row * width + j * lanes, lanes)
-                        self.finish(top + row, left + column + j * lanes, total, live)
+                continue
+            size = len(counts) * lanes
+            for row in k.range(height):
+                self.distances[row] = distance(row)
+                self.spilled.store(row * size, k.constant(0, piece.product.total, size))
+            add = partial(multiply_out_of_line, self.spilled, height, len(counts), lanes, self.distances)
+            for offset, runs, source, product in self.products(panel, piece):
+                add(origin + offset, runs, source, self.pitch, ahead if runs is piece.runs else None, product)
+            for row in k.range(height):
+                totals = [k.variable(self.spilled.load(row * size + at, lanes)) for at in range(0, size, lanes)]
+                self.carry([totals], row, piece)
+                with _when(k, piece.is_last):
+                    self.finish.tile(top + row, left + column, [[total.value for total in totals]], counts)
+
+    def locate(self, index: list[Dim], first: Dim) -> tuple[Pointer, Callable[[Dim], Index]]:
+        """An address in the left operand, and how far from it each row of the tile from `first` starts."""
+        k, row, depth = self.k, sym.axis("#row", self.rows), [0] * self.op.depth_rank
+        formula = self.a.at([*index, *sym.unflatten(row.expr, self.row_shape), *depth])
+        if parts := sym.linear(formula, row):
+            return self.frame.operands[0] + (parts[0] * first + parts[1]), lambda i: i * parts[0]
+
+        def start(i: Dim) -> Reg:
+            return k.compute(formula, {row: k.value(first + i)})
+
+        pixel = ops.axes_of(self.a.shape)[-self.op.depth_rank - 1]
+        if self.in_line and not self.frame.banded and (parts := sym.linear(self.a.offset, pixel)):
+            if sym.symbols(parts[0]).isdisjoint(ops.axes_of(self.a.shape)):
+                return self.frame.operands[0] + start(0), lambda i: i * parts[0]
+        return self.frame.operands[0], start
+
+    def products(self, panel: Dim, piece: _Piece) -> Iterator[tuple[Dim, list[Run], Pointer, Product]]:
+        """What a tile adds up: the piece, and then each outlier. (offset along the rows, runs, weights, product)."""
+        yield 0, piece.runs, piece.source, piece.product
+        k = self.k
+        with _when(k, piece.is_last if self.outliers != 0 else None):
+            for number in k.range(panel * self.outliers, (panel + 1) * self.outliers):
+                step = k.index(self.frame.operands[3][number], 0, self.steps - 1)
+                trips = sym.unflatten(step, [run.trips for run in self.runs])
+                offset = k.index(sum(trip * run.stride for trip, run in zip(trips, self.runs)) - piece.offset, None)
+                yield offset, [], self.frame.operands[2] + number * self.pitch, replace(piece.product, joined=False)
 
     def sums(
         self, lines: list[Pointer], vectors: int, panel: Dim, piece: _Piece, ahead: Lookahead | None
     ) -> list[list[Reg]]:
-        k, lanes = self.k, self.shell.lanes
-        sums = [[k.variable(0, piece.product.total, lanes) for _ in range(vectors)] for _ in lines]
-        multiply(sums, lines, piece.runs, piece.source, self.pitch, ahead, piece.product)
-        with _when(k, piece.is_last if self.outliers != 0 else None):
-            for number in k.range(panel * self.outliers, (panel + 1) * self.outliers):
-                step = k.index(self.shell.operands[3][number], 0, self.steps - 1)
-                trips = sym.unflatten(step, [run.trips for run in self.runs])
-                offset = k.index(sum(trip * run.stride for trip, run in zip(trips, self.runs)) - piece.offset, None)
-                weights, single = self.shell.operands[2] + number * self.pitch, replace(piece.product, joined=False)
-                multiply(sums, [line + offset for line in lines], [], weights, self.pitch, None, single)
-        if piece.kept and piece.is_first is not None:
-            places = [(i * self.width + j * lanes, total) for i, row in enumerate(sums) for j, total in enumerate(row)]
-            with k.when(~piece.is_first):
-                for at, total in places:
-                    total.value += piece.kept.load(at, lanes)
-            for at, total in places:
-                piece.kept.store(at, total.value)
+        sums = [[self.k.variable(0, piece.product.total, self.frame.lanes) for _ in range(vectors)] for _ in lines]
+        for offset, runs, source, product in self.products(panel, piece):
+            own = ahead if runs is piece.runs else None
+            multiply(sums, [line + offset for line in lines], runs, source, self.pitch, own, product)
+        self.carry(sums, 0, piece)
         return [[total.value for total in row] for row in sums]
+
+    def carry(self, sums: list[list[Variable]], first: Dim, piece: _Piece) -> None:
+        """Add what the earlier pieces left for these rows of a tile, and leave the totals for the next."""
+        if piece.kept and piece.is_first is not None:
+            kept, lanes = piece.kept + first * self.width, self.frame.lanes
+            places = [(i * self.width + j * lanes, total) for i, row in enumerate(sums) for j, total in enumerate(row)]
+            with self.k.when(~piece.is_first):
+                for at, total in places:
+                    total.value += kept.load(at, lanes)
+            for at, total in places:
+                kept.store(at, total.value)
 
 
 def _when(k: Builder, condition: Reg | None) -> AbstractContextManager[None]:
@@ -259,28 +288,33 @@ def _runs(a: ops.View, rank: int, pack: int) -> list[Run]:
     return runs if pack == 1 else [*runs[:-1], Run(runs[-1].trips // pack, pack)]
 
 
-def _tile_of(k: Builder, tile: Dim, rows: Dim, most: int) -> Iterator[tuple[Dim, Dim]]:
-    """(first row, rows) of a numbered tile, in a branch for the taller ones and one for the shorter."""
+def _tile_of(k: Builder, tile: Dim, rows: Dim, most: int) -> Iterator[tuple[Dim, Dim, float]]:
+    """(first row, rows, share of the tiles) of a numbered tile, in a branch for the taller and one for the shorter."""
     if isinstance(rows, int):
-        height, taller = divmod(rows, -(-rows // most))
+        height, taller = divmod(rows, tiles := -(-rows // most))
         first = k.index(tile * height + sym.minimum(tile, taller))
-        for own, chosen in [(height + 1, k.value(tile) < taller), (height, k.value(tile) >= taller)][not taller :]:
-            with k.when(chosen):
-                yield first, own
+        if taller:
+            with k.when(k.value(tile) < taller):
+                yield first, height + 1, taller / tiles
+        with k.otherwise() if taller else nullcontext():
+            yield first, height, 1 - taller / tiles
         return
-    with k.when(k.value(rows - tile * most) >= most):
-        yield k.index(tile * most), most
-    with k.otherwise():
-        yield k.index(tile * most), k.index(rows - tile * most, 1, most - 1)
+    first = k.index(tile * most)
+    with k.when((left := k.value(rows) - first) >= most):
+        yield first, most, 1
+    if rows % most != 0:
+        with k.otherwise():
+            yield first, k.index(left, 1, most - 1), 0
 
 
-def _panel_of(k: Builder, panel: Dim, columns: Dim, width: int, lanes: int) -> Iterator[tuple[Dim, list[Dim]]]:
-    """(first column, live lanes of each vector) of a panel, in a branch for whole ones and one for the last."""
+def _panel_of(k: Builder, panel: Dim, columns: Dim, width: int, lanes: int) -> Iterator[tuple[Dim, list[Dim], float]]:
+    """(first column, live lanes of each vector, share of the panels), in a branch for whole ones and the last."""
     whole, rest = columns // width, columns % width
     if whole != 0:
-        with k.when(k.value(panel) < whole if rest != 0 else k.value(True)):
-            yield k.index(panel, 0, whole - 1) * width, [lanes] * (width // lanes)
+        with _when(k, k.value(panel) < whole if rest != 0 else None):
+            yield k.index(panel, 0, whole - 1) * width, [lanes] * (width // lanes), 1
     if rest != 0:
-        with k.when(k.value(panel) >= whole):
+        with _when(k, k.value(panel) >= whole if whole != 0 else None):
             counts = [sym.minimum(sym.maximum(rest - start, 0), lanes) for start in range(0, width, lanes)]
-            yield whole * width, [count for count in counts if count != 0]
+            share = 1 / (whole + 1) if isinstance(whole, int) else 1
+            yield whole * width, [count for count in counts if count != 0], share

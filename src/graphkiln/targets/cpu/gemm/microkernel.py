@@ -2,9 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 
 from graphkiln import symbolic as sym
-from graphkiln.kernel import Builder, Pointer, Variable
+from graphkiln.base.dtypes import I64, U8
+from graphkiln.kernel import ADDRESS, Builder, Function, Pointer, Variable
+from graphkiln.kernel.builder import OUT_OF_BOUNDS
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product
 from graphkiln.targets.cpu.target import Target
@@ -94,15 +98,77 @@ def multiply(
         values = [[total.value for total in row] for row in sums]
         lanes = values[0][0].lanes
         first, start = panel + steps[0][0] * pitch, steps[0]
+        starts = [row + start[1] for row in rows]
         for taken in (steps[n : n + 1 + product.joined] for n in range(0, len(steps), 1 + product.joined)):
             lines = [first + (depth - start[0]) * pitch for depth, _ in taken]
             vectors = [[product.vector(line, j, lanes) for line in lines] for j in range(len(values[0]))]
-            for row, totals in zip(rows, values):
-                elements = [product.element(row + start[1] + (offset - start[1]), lanes) for _, offset in taken]
+            offsets = [offset - start[1] for _, offset in taken]
+            for row, totals in zip(starts, values):
+                elements = [product.element(row + offset, lanes) for offset in offsets]
                 totals[:] = [product.add(total, list(zip(elements, own))) for own, total in zip(vectors, totals)]
         for variables, totals in zip(sums, values):
             for variable, total in zip(variables, totals):
                 variable.value = total
+
+
+def multiply_out_of_line(
+    sums: Pointer,
+    height: Dim,
+    vectors: int,
+    lanes: int,
+    rows: Pointer,
+    origin: Pointer,
+    runs: Sequence[Run],
+    panel: Pointer,
+    pitch: int,
+    ahead: Lookahead | None,
+    product: Product,
+) -> None:
+    """Like `multiply`, by a call to a function that kernels share, for tiles that do not repay code of their own.
+
+    `sums` is [height, vectors, lanes] in memory. `rows` says how far each row lies from `origin`.
+    """
+    k, (*outer, inner) = sums.address.k, runs or [Run(1, 0)]
+    heights = range(height, height + 1) if isinstance(height, int) else range(1, int(sym.bounds(height)[1]) + 1)
+    function = _tile_function(heights, vectors, lanes, pitch, product, inner.stride == product.pack, k.checked)
+    ahead = ahead or Lookahead(panel.viewed(U8), 0)
+    for depth, offset in _trips(k, outer, inner.trips):
+        operands = origin + offset, panel + depth * pitch, ahead.start + depth * ahead.step
+        spans = [end for operand in operands[:2] for end in operand.span or ()]
+        status = k.call(function, sums, height, rows, *operands, ahead.step, inner.trips, inner.stride, *spans)
+        if k.checked:
+            k.require(status == 0, OUT_OF_BOUNDS)
+
+
+@cache
+def _tile_function(
+    heights: range, vectors: int, lanes: int, pitch: int, product: Product, dense: bool, checked: bool
+) -> Function:
+    k = Builder(f"tile_{heights[-1]}x{vectors * lanes}", checked=checked)
+    memory, height, rows = k.pointer(product.total), k.parameter(I64), k.pointer(I64)
+    origin, panel, ahead = k.pointer(product.left.storage), k.pointer(product.right.storage), k.pointer(U8)
+    step, trips, stride = (k.index(k.parameter(I64), low) for low in (0, 0, None))
+    if checked:
+        origin.span, panel.span = ((k.parameter(ADDRESS), k.parameter(ADDRESS)) for _ in range(2))
+    for own in heights:
+        with k.when(height == own):
+            places = [[memory + (i * vectors + j) * lanes for j in range(vectors)] for i in range(own)]
+            sums = [[k.variable(place.load(0, lanes)) for place in row] for row in places]
+            lines, run = [origin + rows[i] for i in range(own)], Run(trips, product.pack if dense else stride)
+            multiply(sums, lines, [run], panel, pitch, Lookahead(ahead, step), product)
+            for place, total in zip(chain(*places), chain(*sums)):
+                place.store(0, total.value)
+    return k.finish()
+
+
+def _trips(k: Builder, runs: Sequence[Run], steps: Dim) -> Iterator[tuple[Dim, Dim]]:
+    """Loop over runs whose innermost trips each take so many steps: (row of the panel, offset along the rows)."""
+    if not runs:
+        yield 0, 0
+        return
+    for depth, offset in _trips(k, runs[:-1], runs[-1].trips * steps):
+        for trip in k.range(runs[-1].trips):
+            yield depth + trip * steps, offset + trip * runs[-1].stride
 
 
 def _steps(
@@ -115,8 +181,8 @@ def _steps(
         yield [(depth + n, offset + sum(i * r.stride for i, r in zip(index, runs))) for n, index in enumerate(indices)]
     elif len(runs) > 1:
         inner = sym.product(run.trips for run in runs[1:])
-        for trip in k.range(runs[0].trips):
-            yield from _steps(k, runs[1:], unroll, depth + trip * inner, offset + trip * runs[0].stride)
+        for rows, along in _trips(k, runs[:1], inner):
+            yield from _steps(k, runs[1:], unroll, depth + rows, offset + along)
     else:
         stride, whole = runs[0].stride, total // unroll * unroll
         for trip in k.range(total // unroll):
