@@ -1,14 +1,19 @@
 import os
+import resource
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import pytest
-from small_models import BIAS, dense, dense_reference, floats, packages_imported_by, pair
+from capped import limited
+from small_models import BIAS, dense, dense_reference, floats, packages_imported_by, pair, parse
 
 import graphkiln as gk
+from graphkiln.compiler import pipeline
+from graphkiln.targets.cpu.target import TARGETS
 
 X = floats(3, 8)
 
@@ -27,7 +32,36 @@ def path(tmp_path):
     return tmp_path / "dense.onnx"
 
 
-def test_python_opts_in(path, own_cache, tmp_path):
+@pytest.fixture
+def builds(monkeypatch):
+    """It grows with each model that is not found in the cache."""
+    made, real = [], pipeline.build_model
+    monkeypatch.setattr(pipeline, "build_model", lambda *arguments: made.append(1) or real(*arguments))
+    return made
+
+
+def test_it_is_on_by_default_and_a_hit_is_the_same_model(path, own_cache, tmp_path, builds):
+    stages = [], []
+    first, second = (gk.compile(path, progress=lambda *stage, seen=seen: seen.append(stage)) for seen in stages)
+    assert len(builds) == 1 and stages[0] == stages[1]
+    assert first.weights.keys() == second.weights.keys()
+    first.save(tmp_path / "first.kiln")
+    second.save(tmp_path / "second.kiln")
+    assert (tmp_path / "first.kiln").read_bytes() == (tmp_path / "second.kiln").read_bytes()
+    assert not any(x.stat().st_mode & 0o077 for x in (own_cache / "models", *own_cache.glob("models/[!.]*")))
+    with pytest.raises(gk.OptionError, match="progress="):
+        gk.compile(path, progress=3)
+
+
+def test_it_can_be_turned_off(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("GRAPHKILN_CACHE", str(tmp_path / "unused"))
+    gk.compile(path, cache=False)
+    monkeypatch.setenv("GRAPHKILN_CACHE_BYTES", "0")
+    gk.compile(path)
+    assert not (tmp_path / "unused").exists()
+
+
+def test_it_can_be_a_folder_of_the_users(path, own_cache, tmp_path):
     assert compiles(path, cache=False) and not (own_cache / "models").exists()
     assert [compiles(path), compiles(path), compiles(path, cache=False)] == [True, False, True]
     assert [compiles(dense(), cache=tmp_path / "mine") for _ in range(2)] == [True, False]
@@ -85,14 +119,95 @@ def test_a_model_that_changes_while_it_compiles_is_not_stored(path, own_cache):
     assert compiles(path)
 
 
-def test_registered_operators_bypass_it(path):
+def test_registered_operators_are_seen(path):
     assert compiles(path)
-    gk.register_op("onnx", "Relu")(lambda x: x * 0 - 1)
+    value = []
+    gk.register_op("onnx", "Relu")(lambda x: x * 0 + value[-1])
     try:
-        assert (gk.compile(path, cache=True).run([X])["y"] == -1).all()
+        for number in (-1, -2):
+            value.append(number)
+            assert (gk.compile(path).run([X])["y"] == number).all()
     finally:
         gk.unregister_op("onnx", "Relu")
     assert not compiles(path)
+
+
+def test_operators_that_a_program_declares_are_seen(tmp_path):
+    onnx.save(parse("m (float[2] x) => (float[2] y) { y = Scale2(x) }"), tmp_path / "m.onnx")
+    program = """if True:
+        import sys, numpy as np, graphkiln as gk
+        from graphkiln.frontends.onnx.registry import onnx_op
+        from graphkiln.graph import Value
+
+        @onnx_op("Scale2")
+        def scale(x: Value) -> Value:
+            return x * factor
+
+        for factor in (2.0, 3.0):
+            assert gk.compile(sys.argv[1]).run([np.ones(2, np.float32)])["y"][0] == factor
+    """
+    subprocess.run([sys.executable, "-c", program, tmp_path / "m.onnx"], check=True)
+    with pytest.raises(gk.UnsupportedError, match="Scale2"):
+        gk.compile(tmp_path / "m.onnx")
+
+
+def test_edits_to_the_table_of_targets_are_seen(path, monkeypatch):
+    assert gk.compile(path, target="x86-64-v3").description.targets == ("x86-64-v3",)
+    monkeypatch.setitem(TARGETS, "x86-64-v3", replace(TARGETS["x86-64-v3"], name="edited"))
+    assert gk.compile(path, target="x86-64-v3").description.targets == ("edited",)
+
+
+def test_a_graph_is_keyed_by_all_of_its_constants(builds):
+    def run(table, zero):
+        g = gk.Graph()
+        g.output("y", (g.input("x", "float32", (100, 100)) + table) * zero)
+        return gk.compile(g).run([np.ones((100, 100), np.float32)])["y"]
+
+    table = floats(100, 100)
+    (changed := table.copy())[-1, -1] += 1
+    cases = [(table, 2.0), (table.copy(), 2.0), (changed, 2.0), (table.T, 2.0), (table, 0.0), (table, -0.0)]
+    counts = []
+    for constant, factor in cases:
+        assert run(constant, factor).tobytes() == ((1 + constant) * np.float32(factor)).tobytes()
+        counts.append(len(builds))
+    assert counts == [1, 1, 2, 3, 4, 5]
+
+
+def test_pytorch_programs_and_training_steps_are_kept(builds):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    module, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.5)), torch.from_numpy(X)
+
+    def loss(seed):
+        optimizer = torch.optim.SGD(module.parameters(), 0.1)
+        return float(gk.compile_training(module, torch.nn.MSELoss(), optimizer, (x, x), seed=seed).run([X, X])["loss"])
+
+    assert loss(1) == loss(1) != loss(2) and len(builds) == 2
+    for step, count in ((0, 3), (0, 3), (1, 4)):
+        module[0].bias.data += step
+        (y,) = gk.compile(torch.export.export(module.eval(), (x,))).run([X]).values()
+        np.testing.assert_allclose(y, module(x).detach(), atol=1e-5)
+        assert len(builds) == count
+
+
+def test_a_large_entry_is_finished_after_compile_returns(tmp_path, builds):
+    """By an exit, or while the next compilation waits. The source may be gone by then."""
+    model = parse("m (int64[n] ids) => (float[n, 8] y) { y = Gather(table, ids) }", table=(table := floats(5 << 17, 8)))
+    for name in ("first.onnx", "second.onnx"):
+        onnx.save(model, tmp_path / name)
+    program = "import os, graphkiln as gk; gk.compile(sys.argv[1]); os.unlink(sys.argv[1])"
+    assert "llvmlite" in packages_imported_by(program, tmp_path / "first.onnx")[1]
+    for options, count in (({}, 0), ({"fuse": False}, 1), ({"fuse": False}, 1)):
+        y = gk.compile(tmp_path / "second.onnx", **options).run([np.array([-1])])["y"]
+        assert (y == table[-1]).all() and len(builds) == count
+    folders, outside = packages_imported_by(program, tmp_path / "second.onnx")
+    assert not {"graph", "ops", "llvm", "targets"} & folders and not {"onnx", "llvmlite"} & outside
+
+
+def test_a_full_disk_only_costs_time(path, tmp_path):
+    with limited(resource.RLIMIT_FSIZE, 100):
+        assert compiles(path, cache=tmp_path / "full")
+    assert not [x for x in (tmp_path / "full").rglob("*") if x.is_file()]
 
 
 @pytest.mark.parametrize("suffix", ["kiln", "json"])

@@ -7,21 +7,23 @@ whatever is read must have a checksum. A store that cannot be read or written on
 import os
 import re
 import stat
+import threading
 import time
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from graphkiln.base.errors import FileError
+from graphkiln.base.errors import FileError, KilnError
 from graphkiln.base.files import write_atomically
+from graphkiln.base.forks import no_fork
 
 # Only files with such names are ever deleted, since the folder may be the user's.
 _ENTRY, _PARTIAL = re.compile(r"[0-9a-f]{64}\.(kiln|json|o)"), re.compile(r"\.graphkiln-.*\.partial")
-# What a killed process was writing is deleted after this long.
-_ABANDONED_SECONDS = 3600
+# What a killed process was writing is waited for this long, and deleted after that long.
+_PROMISED_SECONDS, _ABANDONED_SECONDS = 3, 3600
 # No file takes less of a disk.
 _BLOCK = 4096
 # Writers append a byte to this file for each block, so its length tells when the folder is worth a scan.
@@ -65,6 +67,28 @@ class Store:
             # A new tally knows nothing of the files that were there before it.
             if tally.tell() == blocks or tally.tell() * _BLOCK > self.most_bytes:
                 self._evict(int(self.most_bytes * _KEPT))
+
+    def create_later(self, name: str, write: Callable[[BinaryIO], None]) -> None:
+        """Write a file on a thread, which an exit or a fork waits for. So does `wait_for`, in any process."""
+
+        def work() -> None:
+            with no_fork(), suppress(OSError, KilnError, MemoryError), ExitStack() as stack:
+                stack.callback(self._promise(name).unlink)
+                write(stack.enter_context(self.create(name)))
+
+        self._promise(name).touch(0o600)
+        try:
+            threading.Thread(target=work, name="graphkiln-cache", daemon=False).start()
+        except RuntimeError:  # the system may refuse a thread
+            work()
+
+    def wait_for(self, name: str) -> None:
+        with suppress(OSError):
+            while abs(time.time() - self._promise(name).stat().st_mtime) < _PROMISED_SECONDS:
+                time.sleep(0.01)
+
+    def _promise(self, name: str) -> Path:
+        return self.folder / f".graphkiln-{name}.partial"
 
     def _evict(self, most_bytes: int) -> None:
         found = []

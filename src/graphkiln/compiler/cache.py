@@ -10,6 +10,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ from graphkiln.format.file import read_cached, write_cached
 _DEFAULT_BYTES = 4 << 30
 # Kernels get one part in this many, and models the rest.
 _KERNEL_SHARE = 16
+# Writing more weights than this would add noticeably to a compilation.
+_WRITTEN_AT_ONCE = 16 << 20
 
 
 def open_caches(options: Options) -> tuple[Store | None, Store | None]:
@@ -90,20 +93,26 @@ class Entry:
         with _tolerant():
             if listing := self._store.read(f"{self._outline}.json"):
                 self.expect(json.loads(listing))
+                self._store.wait_for(name := self._name())
                 with replaceable():
-                    package = read_cached(self._store.folder / (name := self._name()))
+                    package = read_cached(self._store.folder / name)
                 self._store.touch(name)
                 return package
         return None
 
-    def save(self, package: Package) -> None:
+    def save(self, package: Package, wait: bool) -> None:
         with _tolerant():
-            if sum(package.weights.sizes) < self._store.most_bytes:
-                name = self._name()
-                if not self._has_changed():
-                    with self._store.create(name) as file:
-                        write_cached(package, file)
-                    self._store.write(f"{self._outline}.json", json.dumps(self._names).encode())
+            if (size := sum(package.weights.sizes)) >= self._store.most_bytes:
+                return
+            name = self._name()
+            if self._has_changed():
+                return
+            if wait or size < _WRITTEN_AT_ONCE:
+                with self._store.create(name) as file:
+                    write_cached(package, file)
+            else:
+                self._store.create_later(name, partial(write_cached, package))
+            self._store.write(f"{self._outline}.json", json.dumps(self._names).encode())
 
     def _name(self) -> str:
         if self._external is None:

@@ -44,11 +44,12 @@ def compile(source: Any, options: Options) -> Model:
     docs/options.md describes the options.
     """
     models, kernels = open_caches(options)
+    # Whoever asks for the cache can tell a hit by its silence, and finds the entry there on return.
+    asked = bool(options.cache)
     with needing_memory("compile the model"), ExitStack() as stack:
         entry = find_entry(models, key_of_source, source, options, stack)
         if entry and (package := entry.load()):
-            # Whoever asks for the cache by name can tell a hit by its silence.
-            return _found(package, () if options.cache else STAGES, options)
+            return _found(package, () if asked else STAGES, options)
         with no_fork():  # here, since importing these takes longer than a hit does
             from graphkiln.compiler.pipeline import build_model, read_model
             from graphkiln.llvm import compiling
@@ -66,7 +67,7 @@ def compile(source: Any, options: Options) -> Model:
                 return _found(package, STAGES[1:], options)
         model = build_model(specialisations, backends, options)
         if entry:
-            entry.save(model._package)
+            entry.save(model._package, wait=asked)
         return model
 
 
