@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from graphkiln.base.errors import OptionError
-from graphkiln.cli.options import AsJson, Constants, Dims, Shapes
-from graphkiln.cli.syntax import parse_constants, parse_dims, parse_shapes
+from graphkiln.cli.options import AsJson
 from graphkiln.cli.terminal import print_json, print_line
-from graphkiln.tools.models import is_compiled
+from graphkiln.tools.models import Options, is_compiled
 
 if TYPE_CHECKING:
     from graphkiln.compiler.check import Verdict
@@ -25,9 +24,7 @@ _TITLES = {
 
 def check(
     source: Annotated[Path, typer.Argument(metavar="MODEL", help="The source model.")],
-    shape: Shapes = None,
-    dim: Dims = None,
-    constant: Constants = None,
+    options: Options,
     as_json: AsJson = False,
 ) -> None:
     """List every unsupported operator, type and attribute, without compiling or reading the weights."""
@@ -38,8 +35,7 @@ def check(
         )
     from graphkiln.compiler.check import check  # here, so that commands on a .kiln file never load the compiler
 
-    shapes, dims, constants = parse_shapes(shape or []), parse_dims(dim or []), parse_constants(constant or [])
-    verdict = check(source, shapes=shapes, dims=dims, constants=constants)
+    verdict = check(source, **options)
     if as_json:
         print_json(verdict)
     else:

@@ -192,7 +192,7 @@ def inspect(
             print_line(f"Wrote {', '.join(map(str, drawn))}.")
 
 
-app.command()(check)
+app.command()(with_compile_options(check, ("shapes", "dims", "constants")))
 app.command()(verify)
 app.command()(report)
 app.command()(plan)

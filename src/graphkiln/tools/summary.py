@@ -1,6 +1,6 @@
 """What a compiled model takes, gives, runs and needs, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from graphkiln.format.description import Memory, Port, Refusal, Step
 from graphkiln.format.schedule import Schedule
@@ -104,17 +104,5 @@ def _tensor(port: Port) -> Tensor:
 
 
 def _kernel(step: Step) -> Kernel:
-    flops, moved = _plain(step.flops), _plain(step.bytes_moved)
-    return Kernel(
-        step.group,
-        step.kind,
-        step.strategy,
-        step.nodes,
-        flops,
-        moved,
-        step.schedule,
-        step.loops,
-        step.refusals,
-        step.stream,
-        step.absorbed,
-    )
+    shown = {field.name: getattr(step, field.name) for field in fields(Kernel)}
+    return Kernel(**shown | {"flops": _plain(step.flops), "bytes_moved": _plain(step.bytes_moved)})

@@ -6,7 +6,7 @@ import re
 from functools import cache
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf import descriptor_pb2, message_factory, text_format
 
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.base.reading import Kind, read_file
@@ -130,6 +130,4 @@ def _message_class() -> Any:
         block.field.add(name=key, number=number, type=f"TYPE_{kind.upper()}", label="LABEL_OPTIONAL", **named)
     whole = file.message_type.add(name="Configuration")
     whole.field.add(name="aipp_op", number=1, type="TYPE_MESSAGE", label="LABEL_REPEATED", type_name=".aipp_op")
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Configuration"))
+    return message_factory.GetMessages([file])["Configuration"]

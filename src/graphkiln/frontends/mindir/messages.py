@@ -2,7 +2,7 @@
 
 from typing import Any, TypeAlias
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from google.protobuf import descriptor_pb2, message_factory
 
 # Their classes are made at run time, so a type checker knows nothing of them.
 Message: TypeAlias = Any
@@ -39,10 +39,8 @@ def _declare() -> Any:
                 field.type, field.type_name = field.TYPE_MESSAGE, f".mindir.{kind}"
             else:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
-    # A pool of its own cannot clash with MindSpore's, should a program import both.
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("mindir.Model"))
+    # They get a pool of their own, which cannot clash with MindSpore's, should a program import both.
+    return message_factory.GetMessages([file])["mindir.Model"]
 
 
 Model = _declare()
