@@ -16,7 +16,7 @@ FUSION ?= $(HOME)/.cache/graphkiln-fusion
 
 COMPARE = .venv-bench/bin/python benchmarks/compare.py --threads $(THREADS) --precision $(PRECISION) --rounds $(ROUNDS)
 
-.PHONY: demo test test-lowest bench models
+.PHONY: demo test test-all test-lowest bench models
 
 demo: .venv-demo/installed
 	.venv-demo/bin/graphkiln demo
@@ -26,7 +26,10 @@ test: .venv-test/installed
 	.venv-test/bin/ruff format --check .
 	.venv-test/bin/mypy
 	.venv-test/bin/lint-imports
-	.venv-test/bin/pytest -n auto
+	.venv-test/bin/pytest -n auto --dist worksteal -m "not slow"
+
+test-all: test
+	.venv-test/bin/pytest -n auto --dist worksteal -m slow
 
 # The tests that lean most on the dependencies: the commands, the readers of models, checkpoints and the narrow types.
 LOWEST_TESTS = $(addprefix tests/, cli/test_main.py cli/test_check.py cli/test_compile.py cli/test_run.py \

@@ -1,6 +1,7 @@
 """What the passes do together, seen in the kernels of compiled models. tests/passes has each pass by itself."""
 
 import numpy as np
+import pytest
 from oracle import check, graph_of, kinds, normal, steps
 from small_models import parse
 
@@ -46,6 +47,7 @@ def test_heads_are_split_and_merged_in_the_addressing_of_attention():
     assert kinds(check(layer, normal(2, 7, 24))) == ["matmul", "attention", "matmul"]
 
 
+@pytest.mark.slow
 def test_a_chain_of_scales_longer_than_pythons_stack():
     def function(x):
         for _ in range(1200):

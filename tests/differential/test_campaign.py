@@ -37,11 +37,13 @@ def supported_operators():
     return found
 
 
+@pytest.mark.slow
 def test_every_operator_is_generated_and_survives_the_passes(tmp_path):
     rows = run_campaign(tmp_path / "log", 0, seeds_for_all_recipes(), "--interpreted")
     assert supported_operators() - {name for row in rows for name in row["operators"]} == RANDOM
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 1, 2])
 def test_generated_code_agrees_with_the_references(tmp_path, first):
     rows = run_campaign(tmp_path / "log", 3 * first, seeds_for_all_recipes(), "--step", 9)
@@ -60,6 +62,7 @@ def test_a_read_of_one_byte_outside_a_block_is_reported(flush_end):
     assert (len(inside), verdict.kind, verdict.detail) == (100, "signal", "SIGSEGV")
 
 
+@pytest.mark.slow
 def test_a_planted_fault_is_found_and_shrunk_to_its_node():
     def has_sine(case):
         return len(case.model.graph.node) > 2 and any(node.op_type == "Sin" for node in case.model.graph.node)

@@ -105,6 +105,7 @@ def test_strategy(target, function, shapes, strategy):
     assert strategy in step.strategy
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "axes"), [((10_000_000,), [0]), ((2_500_000, 4), [0]), ((2, 5_000_000), [1])])
 @pytest.mark.parametrize("uniform", [True, False])
 def test_a_mean_of_ten_million_values_is_accurate(shape, axes, uniform):

@@ -138,6 +138,7 @@ def test_no_flipped_bit_changes_a_variable(tmp_path):
         assert refused > len(sound) // 8
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 @pytest.mark.parametrize("nameless", [True, False])
 def test_killed_saves_leave_no_litter(tmp_path, monkeypatch, nameless):

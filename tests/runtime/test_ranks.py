@@ -117,6 +117,7 @@ assert total.tolist() == [2, 1]
         assert_close(actual, ((a + b) / (2 if number >= 8 else 1)).astype(a.dtype), 1e-2 if number == 3 else 2e-5)
 
 
+@pytest.mark.slow
 def test_two_ranks_train_a_pytorch_module_as_pytorch_does_alone(job, tmp_path):
     import torch
     from safetensors.torch import load_file
@@ -158,6 +159,7 @@ FAILURES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", FAILURES)
 def test_a_rank_that_fails_ends_the_job(job, failure):
     action, message = FAILURES[failure]
@@ -177,17 +179,20 @@ executor.run([x, index, y])
     assert status != 0 and message in output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["", "from mpi4py import MPI"], ids=["before MPI starts", "after"])
 def test_a_rank_that_fails_before_it_has_an_executor_ends_the_job(job, start):
     status, output = job(f"{start}\ngk.Executor(gk.load('absent.kiln' if rank else 'model.kiln'))")
     assert status != 0 and "absent.kiln" in output
 
 
+@pytest.mark.slow
 def test_a_rank_that_never_starts_mpi_is_not_awaited_for_ever(job):
     status, output = job("rank or gk.Executor(gk.load('model.kiln'))", GRAPHKILN_RANK_TIMEOUT="1")
     assert status != 0 and "Alarm" in output
 
 
+@pytest.mark.slow
 def test_ranks_with_other_models_are_refused(job, tmp_path):
     regression(4, WHOLE).save(tmp_path / "other.kiln")
     status, output = job("gk.Executor(gk.load('other.kiln' if rank else 'model.kiln'))")
@@ -202,6 +207,7 @@ def test_a_job_without_mpi4py_is_refused(monkeypatch):
     assert gk.Executor(regression(4)).ranks == 1
 
 
+@pytest.mark.slow
 def test_the_training_example(job, tmp_path):
     example = str(Path(__file__).parents[2] / "examples" / "train.py")
     status, output = job(f"import runpy\nsys.argv[1:] = ['--epochs=10']\nrunpy.run_path({example!r}, None, '__main__')")
@@ -211,6 +217,7 @@ def test_the_training_example(job, tmp_path):
     assert "optimizer.lr" in load_file(tmp_path / "digits.safetensors")
 
 
+@pytest.mark.slow
 def test_ranks_draw_masks_of_their_own(job, tmp_path):
     state = State(seed=5)
     gk.compile(state.close(graph_of(lambda x: keep_mask(x.shape, 0.5, state.draw()), [normal(64)]))).save(

@@ -244,6 +244,7 @@ def test_a_model_with_no_kernels(page, tmp_path):
     expect(page.locator("#memory")).to_contain_text("no temporary buffers")
 
 
+@pytest.mark.slow
 def test_5000_kernels(page, tmp_path):
     """Compiling so many would take long, so one is repeated, with a far edge to each of the last half."""
     model = gk.compile(graph_of(lambda x: dense(dense(x, "a"), "b"), [normal(8, 16)]))

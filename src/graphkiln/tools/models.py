@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphkiln.base.errors import FileError, OptionError
 from graphkiln.base.files import local_path
-from graphkiln.base.overwrites import announce
+from graphkiln.base.overwrites import announce, note_read
 from graphkiln.format.file import MAGIC, read_package
 from graphkiln.runtime.core.model import Model
 
@@ -33,6 +33,8 @@ def is_compiled(path: Path) -> bool:
 def compile_source(source: "Path | Graph", options: Options, progress: Progress | None = None) -> Model:
     if isinstance(source, Path) and is_compiled(source):
         raise OptionError(f"{source} is a .kiln file, so it is already compiled. Give the model that it came from.")
+    if isinstance(source, Path):
+        note_read(local_path(source))  # so that an output of the same name is refused before any work
     from graphkiln.compiler import compile  # here, so that commands on a .kiln file never load the compiler
 
     return compile(source, progress=progress, **{"cache": True, **options})
