@@ -2,7 +2,6 @@
 
 import random
 import time
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,9 +11,8 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.compiler.options import Options as CompileOptions
-from graphkiln.compiler.package import describe, describe_variant
+from graphkiln.compiler.package import assemble, describe, describe_variant
 from graphkiln.compiler.specialisations import Specialisation
-from graphkiln.format.description import Package
 from graphkiln.llvm import build_image
 from graphkiln.lowering.launches import clear_launch, plain_launch
 from graphkiln.lowering.phases import Phases
@@ -215,7 +213,7 @@ def run_by_hand(build, traits, feeds):
     description, _ = describe([Specialisation(graph)], CompileOptions())
     variant = describe_variant(Specialisation(graph), graph, Lowered(plan.program, Phases(())), plan, backend)
     image = build_image(backend.build_entries(plan, description, variant, False), backend.machine)
-    with gk.Executor(gk.Model(Package(replace(description, variants=(variant,)), (image,), ())), 1) as executor:
+    with gk.Executor(assemble(description, [(variant, image)], ()), 1) as executor:
         return np.array([list(executor.run([feed]).values()) for feed in feeds])
 
 
