@@ -10,6 +10,8 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.jit.operands import Like, axes_of, promote, size_of, tensor
 from graphkiln.graph import Value
 from graphkiln.ops.control.primitives import Body
+from graphkiln.ops.nn import spatial
+from graphkiln.ops.nn.norms import affine
 
 
 def erf(x: Value) -> Value:
@@ -27,9 +29,8 @@ def arange(size: Any) -> Value:
 
 
 def layer_norm(x: Value, gain: Like, bias: Like, axis: Any, epsilon: float) -> Value:
-    y = ops.layer_norm(x, axes_of(axis, x.rank), float(epsilon))
-    y = y if gain is None else y * tensor(gain, x.dtype)
-    return y if bias is None else y + tensor(bias, x.dtype)
+    factors = (None if v is None else tensor(v, x.dtype) for v in (gain, bias))
+    return affine(ops.layer_norm(x, axes_of(axis, x.rank), float(epsilon)), *factors)
 
 
 def _windows(x: Value, size: Any, stride: Any, padding: Any, dilation: Any) -> list[ops.Window]:
@@ -52,8 +53,7 @@ def conv(x: Value, weights: Value, bias: Like, stride: Any, padding: Any, dilati
 
 
 def max_pool(x: Value, size: Any, stride: Any, padding: Any, dilation: Any) -> Value:
-    windows = _windows(x, size, size if stride is None else stride, padding, dilation)
-    return ops.move_axis(ops.pool("max", ops.move_axis(x, 1, -1), windows), -1, 1)
+    return spatial.max_pool(x, _windows(x, size, size if stride is None else stride, padding, dilation))
 
 
 def _keep_constants(body: Body, captured: Sequence[Value]) -> Body:

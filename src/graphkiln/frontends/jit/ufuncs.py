@@ -14,7 +14,8 @@ from graphkiln.frontends.jit.operands import Like, Rules, element_type, promote,
 from graphkiln.frontends.jit.products import matmul
 from graphkiln.graph import Value
 from graphkiln.ops.math import arithmetic
-from graphkiln.ops.math.arithmetic import floor_divmod, logarithm
+from graphkiln.ops.math.arithmetic import floor_divmod
+from graphkiln.ops.math.functions import named
 
 implements = Rules()
 
@@ -42,6 +43,9 @@ COMPARISONS: dict[str, Callable[..., Value]] = {
 
 # By name, so that SciPy's need no import.
 UFUNCS: dict[str, Callable[..., Any]] = COMPARISONS | {
+    **named("copysign square sqrt reciprocal hypot maximum minimum fmax fmin floor ceil trunc rint exp exp2 expm1 log"),
+    **named("log2 log10 log1p logaddexp sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh arcsinh arccosh"),
+    **named("arctanh erf isnan isinf isfinite"),
     "add": lambda a, b: a | b if a.dtype is BOOL else a + b,
     "subtract": operator.sub,
     "multiply": lambda a, b: a & b if a.dtype is BOOL else a * b,
@@ -58,47 +62,9 @@ UFUNCS: dict[str, Callable[..., Any]] = COMPARISONS | {
     "absolute": lambda x: x if x.dtype.kind in ("bool", "uint") else abs(x),
     "fabs": abs,
     "sign": arithmetic.sign,
-    "copysign": arithmetic.copysign,
-    "square": lambda x: x * x,
-    "sqrt": ops.sqrt,
-    "reciprocal": lambda x: 1 / x,
-    "hypot": arithmetic.hypot,
-    "maximum": ops.maximum,
-    "minimum": ops.minimum,
-    "fmax": arithmetic.fmax,
-    "fmin": arithmetic.fmin,
-    "floor": arithmetic.round_down,
-    "ceil": arithmetic.round_up,
-    "trunc": arithmetic.trunc,
-    "rint": ops.rint,
-    "exp": ops.exp,
-    "exp2": lambda x: 2**x,
-    "expm1": ops.expm1,
-    "log": ops.log,
-    "log2": logarithm(2),
-    "log10": logarithm(10),
-    "log1p": ops.log1p,
-    "logaddexp": arithmetic.logaddexp,
-    "sin": ops.sin,
-    "cos": ops.cos,
-    "tan": ops.tan,
-    "arcsin": ops.asin,
-    "arccos": ops.acos,
-    "arctan": ops.atan,
-    "arctan2": arithmetic.atan2,
-    "sinh": ops.sinh,
-    "cosh": ops.cosh,
-    "tanh": ops.tanh,
-    "arcsinh": ops.asinh,
-    "arccosh": ops.acosh,
-    "arctanh": ops.atanh,
     **dict.fromkeys(["deg2rad", "radians"], lambda x: x * (math.pi / 180)),
     **dict.fromkeys(["rad2deg", "degrees"], lambda x: x * (180 / math.pi)),
-    "erf": ops.erf,
     "expit": ops.sigmoid,
-    "isnan": ops.is_nan,
-    "isinf": arithmetic.is_inf,
-    "isfinite": arithmetic.is_finite,
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,

@@ -8,6 +8,7 @@ A translation's signature is its whole declaration:
   an attribute of the same name, which is accepted too. Annotated `List`, it is a sequence, and `Item` is anything.
 - Keyword-only parameters are attributes, annotated `int`, `float`, `str`, a `Literal`, `Ints`, `Floats`, `Array`,
   `Subgraph` or `TypeProto`. Any other attribute on a node is refused, unless it states the standard's default.
+- `**attributes: Unpack[SomeTypedDict]` declares attributes that several operators share. It gets those that are given.
 - The keywords `opset`, `output_count` and `scope` receive the version of the node's domain, how many outputs it
   has, and the `ops.Scope` in which to measure sizes.
 
@@ -19,7 +20,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -90,7 +91,13 @@ class Operator:
 
     @once
     def parameters(self) -> dict[str, inspect.Parameter]:
-        return dict(inspect.signature(self.translation).parameters)
+        found = dict(inspect.signature(self.translation).parameters)
+        for rest in [p for p in found.values() if p.kind is p.VAR_KEYWORD]:
+            (group,) = get_args(found.pop(rest.name).annotation)
+            for name, kind in get_type_hints(group).items():
+                default = rest.empty if name in group.__required_keys__ else None
+                found[name] = inspect.Parameter(name, rest.KEYWORD_ONLY, default=default, annotation=kind)
+        return found
 
 
 _DECLARED: dict[tuple[str, str], list[Operator]] = {}

@@ -1,6 +1,6 @@
 """The updates of torch.optim's SGD, Adam and AdamW. Their state and learning rates become variables."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from graphkiln import ops
-from graphkiln.base.dtypes import F32, F64
+from graphkiln.base.dtypes import F64
 from graphkiln.base.errors import UnsupportedError
 from graphkiln.frontends.torch.storage import Values
 from graphkiln.frontends.torch.tensors import to_array
 from graphkiln.graph import Value, label_new_nodes
+from graphkiln.ops import optimisers
 from graphkiln.ops.control.variables import State
 from graphkiln.ops.primitives.core import concrete
 
@@ -29,13 +30,14 @@ class _Update:
     rate: Value
     step: Value
 
-    def advance(self, slot: str, change: Callable[[Value], Value]) -> Value:
-        """Change one of the optimiser's tensors for this parameter, and give its new value."""
+    def read(self, slot: str) -> Value:
+        """One of the optimiser's tensors for this parameter."""
         name, like, first = f"optimizer.{slot}.{self.name}", self.like, self.saved.get(slot)
         zeros = np.broadcast_to(np.zeros((), like.dtype.numpy), concrete(like.shape, {}))
-        new = change(ops.widen(self.state.declare(name, zeros if first is None else to_array(first), True)))
-        self.state[name] = ops.cast(new, like.dtype)
-        return new
+        return ops.widen(self.state.declare(name, zeros if first is None else to_array(first), True))
+
+    def write(self, slot: str, new: Value) -> None:
+        self.state[f"optimizer.{slot}.{self.name}"] = ops.cast(new, self.like.dtype)
 
     def steps_before(self) -> Value:
         """Those before compiling are a variable too, so that a checkpoint holds them."""
@@ -50,8 +52,9 @@ def _sgd(update: _Update, x: Value, gradient: Value) -> Value:
         share = ops.lift(1 - dampening, x.dtype)
         if dampening:
             share = ops.where(ops.equal(update.steps_before(), 0), 1, share)  # the first gradient is not dampened
-        velocity = update.advance("momentum_buffer", lambda old: momentum * old + share * gradient)
-        direction = gradient + momentum * velocity if update.settings["nesterov"] else velocity
+        old, nesterov = update.read("momentum_buffer"), update.settings["nesterov"]
+        direction, velocity = optimisers.momentum(gradient, old, momentum, share, nesterov)
+        update.write("momentum_buffer", velocity)
     return x - ops.cast(update.rate, x.dtype) * direction
 
 
@@ -61,18 +64,17 @@ def _adam(update: _Update, x: Value, gradient: Value) -> Value:
         x *= ops.cast(1 - update.rate * decay, x.dtype)
     elif decay:
         gradient += decay * x
-    mean = update.advance("exp_avg", lambda old: old + (1 - beta1) * (gradient - old))
-    squares = update.advance("exp_avg_sq", lambda old: beta2 * old + (1 - beta2) * gradient * gradient)
-    largest = (
-        update.advance("max_exp_avg_sq", lambda old: ops.maximum(old, squares))
-        if update.settings["amsgrad"]
-        else squares
-    )
-    count = ops.cast(update.steps_before() + 1, F64)
-    size, correction = (
+    slots = ["exp_avg", "exp_avg_sq", *(["max_exp_avg_sq"] if update.settings["amsgrad"] else [])]
+    old, count = [*map(update.read, slots)], ops.cast(update.steps_before() + 1, F64)
+    rate, root_scale = (
         ops.cast(y, x.dtype) for y in (update.rate / (1 - beta1**count), 1 / ops.sqrt(1 - beta2**count))
     )
-    return x - size * mean / (ops.sqrt(largest) * correction + float(update.settings["eps"]))
+    averages = optimisers.interpolated, optimisers.blended
+    adam = optimisers.Adam(beta1, beta2, float(update.settings["eps"]), averages, root_scale=root_scale)
+    step, *state = adam.step(gradient, rate, *old)
+    for slot, new in zip(slots, state):
+        update.write(slot, new)
+    return x - step
 
 
 _RULES: dict[type, Callable[[_Update, Value, Value], Value]] = {
@@ -96,13 +98,6 @@ def check_optimiser(optimizer: object) -> None:
             "the optimizer has a learning-rate scheduler, which a compiled step would not follow. Compile before you "
             "attach it, and pass on each new rate: executor.assign({'optimizer.lr': scheduler.get_last_lr()[0]})"
         )
-
-
-def clip_by_norm(gradients: Sequence[Value], limit: float) -> list[Value]:
-    """As torch.nn.utils.clip_grad_norm_."""
-    squares = [ops.reshape(ops.reduce("add", (wide := ops.cast(g, F32)) * wide), [1]) for g in gradients]
-    factor = ops.minimum(limit / (ops.sqrt(ops.reduce("add", ops.concat(squares, 0), keepdims=False)) + 1e-6), 1)
-    return [gradient * ops.cast(factor, gradient.dtype) for gradient in gradients]
 
 
 def apply_gradients(

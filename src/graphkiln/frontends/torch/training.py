@@ -13,7 +13,7 @@ from graphkiln.base.errors import KilnError, ModelError, OptionError, Unsupporte
 from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs
 from graphkiln.frontends.torch.eager_check import check_step
 from graphkiln.frontends.torch.interpreter import Context, interpret, refuse_unsupported
-from graphkiln.frontends.torch.optimisers import apply_gradients, check_optimiser, clip_by_norm
+from graphkiln.frontends.torch.optimisers import apply_gradients, check_optimiser
 from graphkiln.frontends.torch.python_state import find_places
 from graphkiln.frontends.torch.step import Step, TracedPart
 from graphkiln.frontends.torch.storage import Owners, Values
@@ -22,6 +22,7 @@ from graphkiln.frontends.torch.tracer import Trace
 from graphkiln.graph import Graph, Parameter, label_new_nodes
 from graphkiln.ops.control.collectives import all_reduce
 from graphkiln.ops.control.variables import State
+from graphkiln.ops.optimisers import clip_by_norm
 
 
 def import_step(

@@ -223,7 +223,8 @@ def attend(
     if zero_if_masked:
         # Asking the masks, and not the weights, keeps a NaN in the data a NaN.
         seen = [mask if mask.dtype is BOOL else not_equal(mask, -math.inf) for mask in masks]
-        allowed = fold(Value.__and__, seen if window == UNLIMITED else [*seen, band(*shape[2:], offset, *window)])
+        seen += [] if window == UNLIMITED else [band(shape[2], shape[3], offset, *window)]
+        allowed = fold(Value.__and__, seen)
         live = reduce("max", allowed, [-1]) if allowed.rank else allowed
     fills, cap = tuple(-math.inf if mask.dtype is BOOL else None for mask in masks), softcap if softcap > 0 else None
     return Attended(

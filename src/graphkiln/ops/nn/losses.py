@@ -1,13 +1,16 @@
-"""Losses."""
+"""Losses and their gradients."""
 
 from typing import Literal
 
 from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
-from graphkiln.ops.primitives.elementwise import cast, equal, lift, not_equal, where
+from graphkiln.ops.math.arithmetic import sign
+from graphkiln.ops.nn.activations import softplus
+from graphkiln.ops.nn.norms import affine
+from graphkiln.ops.primitives.elementwise import cast, equal, lift, log, maximum, not_equal, sigmoid, where
 from graphkiln.ops.primitives.movement import gather, take
-from graphkiln.ops.primitives.reductions import reduce, widen
+from graphkiln.ops.primitives.reductions import mean, reduce, widen
 from graphkiln.ops.primitives.views import broadcast_to, full, iota, reshape, unsqueeze
 
 Reduction = Literal["none", "sum", "mean"]
@@ -51,3 +54,44 @@ def nll_gradient(dy: Value, log_p: Value, labels: Value, weights: Value | None, 
         share *= reshape(cast(weights, dy.dtype), (log_p.shape[1], *[1] * (log_p.rank - 2)))
     labels = unsqueeze(cast(labels, I64), [1])
     return where(equal(iota(log_p.shape, lambda *i: i[1]), where(equal(labels, ignored), -1, labels)), share, 0)
+
+
+def reduced(losses: Value, reduction: Reduction) -> Value:
+    if reduction == "none":
+        return losses
+    if reduction == "mean":
+        return mean(losses, keepdims=False)
+    return cast(reduce("add", widen(losses), keepdims=False), losses.dtype)
+
+
+def reduced_gradient(dy: Value, slopes: Value, reduction: Reduction) -> Value:
+    """Given the slope of each term of a loss, as the functions below give them."""
+    return slopes * (dy / slopes.size if reduction == "mean" else dy)
+
+
+def smooth_l1(error: Value, beta: float) -> Value:
+    gap = abs(error)
+    return where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta)
+
+
+def smooth_l1_slope(error: Value, beta: float) -> Value:
+    return where(abs(error) < beta, error / beta, sign(error))
+
+
+def binary_cross_entropy(p: Value, target: Value, tiny: float) -> Value:
+    """`tiny` is added to each probability before its logarithm is taken."""
+    wide, truth = widen(p), widen(target)
+    return cast(-(truth * log(wide + tiny) + (1 - truth) * log(1 - wide + tiny)), p.dtype)
+
+
+def binary_cross_entropy_slope(p: Value, target: Value, tiny: float) -> Value:
+    return cast(widen(p - target) / maximum(widen(p * (1 - p)), tiny), p.dtype)
+
+
+def logistic_loss(x: Value, target: Value, positive: Value | None) -> Value:
+    """The binary cross entropy of logits. `positive` weighs the positive class."""
+    return (1 - target) * softplus(x) + affine(target, positive) * softplus(-x)
+
+
+def logistic_slope(x: Value, target: Value, positive: Value | None) -> Value:
+    return (1 - target) * sigmoid(x) - affine(target, positive) * sigmoid(-x)

@@ -20,11 +20,15 @@ def overhang(window: Window, length: Dim, positions: Dim) -> Dim:
     return sym.maximum((positions - 1) * window.stride + window.reach - window.before - length, 0)
 
 
-def round_up(window: Window, length: Dim) -> Window:
+def _round_up(window: Window, length: Dim) -> Window:
     """For ceil_mode: keep a last position that hangs over the end, unless it starts in the padding."""
     slack = length + window.before + window.after - window.reach
     positions = sym.minimum(sym.ceildiv(slack, window.stride) + 1, sym.ceildiv(length + window.before, window.stride))
     return replace(window, after=overhang(window, length, positions))
+
+
+def rounded_up(windows: Sequence[Window], space: Shape, ceil_mode: int) -> list[Window]:
+    return list(map(_round_up, windows, space) if ceil_mode else windows)
 
 
 def offsets_of_maxima(x: Value, maxima: Value, windows: Sequence[Window]) -> Value:
@@ -46,7 +50,7 @@ def offsets_of_maxima(x: Value, maxima: Value, windows: Sequence[Window]) -> Val
 def cell_counts(space: Shape, windows: Sequence[Window], dtype: DType, stated: Sequence[Window] = ()) -> Value:
     """How many cells each window covers, to broadcast against [batch, *positions, channels].
 
-    Padding counts only as far as `stated` has it, which are the windows before `round_up`.
+    Padding counts only as far as `stated` has it, which are the windows before `rounded_up`.
     """
     if stated:
         afters = [sym.minimum(old.after, new.after) for old, new in zip(stated, windows)]

@@ -10,8 +10,9 @@ from graphkiln.base.dtypes import BOOL, F32, F64
 from graphkiln.frontends.mindir.operators.codes import TypeCode, decode, dtype_or, promote, real
 from graphkiln.frontends.mindir.registry import Values, mindir_op
 from graphkiln.graph import Value
-from graphkiln.ops.math import arithmetic, special
-from graphkiln.ops.math.arithmetic import floor_divmod, fmod, is_inf, logaddexp, logarithm, sign, trunc
+from graphkiln.ops.math import arithmetic
+from graphkiln.ops.math.arithmetic import floor_divmod, fmod, is_inf, sign, trunc
+from graphkiln.ops.math.functions import named
 
 
 def _add(a: Value, b: Value) -> Value:
@@ -40,52 +41,27 @@ def _truth(x: Value) -> Value:
 
 # Each key is the names of one function. These make floats of integers.
 _REAL: dict[str, Callable[[Value], Value]] = {
+    **named("Atanh Cos Cosh Digamma Erf Erfc Erfinv Exp Exp2 Expm1 Lgamma Log Log10 Log1p Log2 Rsqrt Sin Sinh Sqrt"),
+    **named("Tan"),
     "ACos AcosExt": ops.acos,
     "Acosh AcoshExt": ops.acosh,
     "Asin AsinExt": ops.asin,
     "Asinh AsinhExt": ops.asinh,
     "Atan AtanExt": ops.atan,
-    "Atanh": ops.atanh,
-    "Cos": ops.cos,
-    "Cosh": ops.cosh,
-    "Digamma": special.digamma,
-    "Erf": ops.erf,
-    "Erfc": special.erfc,
-    "Erfinv": special.erf_inverse,
-    "Exp": ops.exp,
-    "Exp2": lambda x: 2**x,
-    "Expm1": ops.expm1,
-    "Lgamma": special.log_gamma,
-    "Log": ops.log,
-    "Log10": logarithm(10),
-    "Log1p": ops.log1p,
-    "Log2": logarithm(2),
     "Reciprocal Inv": lambda x: 1 / x,
-    "Rsqrt": lambda x: 1 / ops.sqrt(x),
-    "Sin": ops.sin,
-    "Sinh": ops.sinh,
-    "Sqrt": ops.sqrt,
-    "Tan": ops.tan,
 }
 _UNARY: dict[str, Callable[[Value], Value]] = {
-    "Abs": operator.abs,
+    **named("Abs Ceil Floor IsFinite IsInf Neg Square Trunc"),
     "BitwiseNot Invert": operator.invert,
-    "Ceil": arithmetic.round_up,
-    "Floor": arithmetic.round_down,
     "Identity Clone Contiguous Copy": lambda x: x,
-    "IsFinite": arithmetic.is_finite,
-    "IsInf": is_inf,
     "IsNan": lambda x: ops.is_nan(real(x)),
     "LogicalNot": lambda x: ~_truth(x),
-    "Neg": operator.neg,
     "Sign": sign,
-    "Square": lambda x: x * x,
-    "Trunc": trunc,
 }
 # Either operand may be a host number.
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
+    **named("Sub Maximum Minimum LogAddExp"),
     "Add AddV2": _add,
-    "Sub": operator.sub,
     "Mul Muls": lambda a, b: a & b if a.dtype is BOOL else a * b,
     "Div Divs": _true_divide,
     "RealDiv": operator.truediv,
@@ -95,12 +71,9 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "FloorMod RemainderTensorTensor RemainderTensorScalar RemainderScalarTensor": lambda a, b: floor_divmod(a, b)[1],
     "Mod FmodTensor FmodScalar": fmod,
     "Pow PowTensorScalar PowScalarTensor": ops.power,
-    "Maximum": ops.maximum,
-    "Minimum": ops.minimum,
     "SquaredDifference": lambda a, b: (a - b) * (a - b),
     "Atan2 Atan2Ext": lambda y, x: arithmetic.atan2(real(y), real(x)),
     "Xlogy XLogYScalarOther XLogYScalarSelf": xlogy,
-    "LogAddExp": logaddexp,
     "Equal EqScalar": ops.equal,
     "NotEqual": ops.not_equal,
     "Greater": operator.gt,

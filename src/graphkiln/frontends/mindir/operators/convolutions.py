@@ -1,19 +1,17 @@
-"""Convolution. The primitives have channels last, so each of these sits between views."""
+"""Convolution."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 from graphkiln import ops
-from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.mindir.operators.codes import Code, channel_axis, decode
 from graphkiln.frontends.mindir.registry import Ints, Shape, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops import Window
-from graphkiln.ops.nn import convolution_gradients
-from graphkiln.ops.nn.channels import other_axes, per_channel
-from graphkiln.ops.nn.pooling import overhang
+from graphkiln.ops.nn.channels import add_bias
+from graphkiln.ops.nn.spatial import conv, conv_gradients, input_gradient, same_padding, space_of, weight_gradient
 from graphkiln.ops.nn.transposed_convolution import spread_length
 
 # The windows over some space, given the size of the kernel.
@@ -47,8 +45,7 @@ def sliding(strides: Ints, dilations: Ints, mode: Code, pads: Ints = ()) -> Slid
         if mode == "valid":
             return windows
         if mode == "same":
-            totals = [overhang(w, n, sym.ceildiv(n, w.stride)) for w, n in zip(windows, space)]
-            return [replace(w, before=total // 2, after=total - total // 2) for w, total in zip(windows, totals)]
+            return same_padding(windows, space)
         if len(pads) != 2 * rank or min(pads) < 0:
             raise ModelError(f"{list(pads)} cannot be the padding of {rank} axes")
         return [replace(w, before=before, after=after) for w, before, after in zip(windows, pads[::2], pads[1::2])]
@@ -56,26 +53,17 @@ def sliding(strides: Ints, dilations: Ints, mode: Code, pads: Ints = ()) -> Slid
     return over
 
 
-def space_of(shape: Shape, axis: int) -> Shape:
-    return shape[2:] if axis == 1 else shape[1:-1]
-
-
 def _conv(x: Value, weights: Value, over: Sliding, groups: int, axis: int = 1) -> Value:
-    windows = over(space_of(x.shape, axis), space_of(weights.shape, axis))
-    x, weights = (ops.move_axis(t, axis, -1) for t in (x, weights))
-    return ops.move_axis(ops.conv(x, weights, windows, groups), -1, axis)
+    return conv(x, weights, None, over(space_of(x.shape, axis), space_of(weights.shape, axis)), groups, axis)
 
 
 def _input_gradient(dy: Value, weights: Value, shape: Shape, over: Sliding, groups: int, axis: int = 1) -> Value:
-    windows = over(space := space_of(shape, axis), space_of(weights.shape, axis))
-    dy, weights = (ops.move_axis(t, axis, -1) for t in (dy, weights))
-    return ops.move_axis(convolution_gradients.conv_input_gradient(dy, weights, windows, groups, space), -1, axis)
+    space = space_of(shape, axis)
+    return input_gradient(dy, weights, over(space, space_of(weights.shape, axis)), groups, space, axis)
 
 
 def _weight_gradient(dy: Value, x: Value, shape: Shape, over: Sliding, groups: int, axis: int = 1) -> Value:
-    windows = over(space_of(x.shape, axis), space_of(shape, axis))
-    x, dy = (ops.move_axis(t, axis, -1) for t in (x, dy))
-    return ops.move_axis(convolution_gradients.conv_weight_gradient(x, dy, windows, groups), -1, axis)
+    return weight_gradient(dy, x, over(space_of(x.shape, axis), space_of(shape, axis)), groups, axis)
 
 
 def _register(name: str, function: Callable[..., Value], swapped: bool = False) -> None:
@@ -139,10 +127,6 @@ def conv_3d_transpose(
     return _input_gradient(x, weights, (*x.shape[:2], *space), over, group)
 
 
-def _biased(y: Value, bias: Value | None) -> Value:
-    return y if bias is None else y + per_channel(bias, y)
-
-
 def _padded(weights: Value, stride: Ints, padding: Ints, dilation: Ints) -> Sliding:
     return sliding(stride, dilation, "pad", both_sides(padding, weights.rank - 2))
 
@@ -151,23 +135,23 @@ def _padded(weights: Value, stride: Ints, padding: Ints, dilation: Ints) -> Slid
 def conv_ext(x: Value, w: Value, bias: Value | None, stride: Ints, padding: Ints, dilation: Ints, groups: int) -> Value:
     if x.rank == w.rank - 1:
         return ops.squeeze(conv_ext(ops.unsqueeze(x, [0]), w, bias, stride, padding, dilation, groups), [0])
-    return _biased(_conv(x, w, _padded(w, stride, padding, dilation), groups), bias)
+    return add_bias(_conv(x, w, _padded(w, stride, padding, dilation), groups), bias)
 
 
 @mindir_op("Conv1DPadding", "Conv2DPadding", "Conv3DPadding")
 def conv_padding(x: Value, w: Value, bias: Value | None, stride: Ints, mode: int, dilation: Ints, groups: int) -> Value:
-    return _biased(_conv(x, w, sliding(stride, dilation, mode), groups), bias)
+    return add_bias(_conv(x, w, sliding(stride, dilation, mode), groups), bias)
 
 
 @mindir_op("ConvTranspose2D")
 def conv_transpose(
     x: Value, w: Value, bias: Value | None, stride: Ints, padding: Ints, extras: Ints, groups: int, dilation: Ints
 ) -> Value:
-    return _biased(_transposed(x, w, _padded(w, stride, padding, dilation), extras, groups), bias)
+    return add_bias(_transposed(x, w, _padded(w, stride, padding, dilation), extras, groups), bias)
 
 
 @mindir_op("ConvolutionGrad")
-def conv_gradients(
+def convolution_gradients(
     dy: Value,
     x: Value,
     w: Value,
@@ -179,8 +163,6 @@ def conv_gradients(
     extras: Any,
     groups: int,
     wanted: Any,
-) -> Sequence[Value]:
-    over, total = _padded(w, stride, padding, dilation), ops.reduce("add", dy, other_axes(dy, 1), keepdims=False)
-    if transposed:
-        return _conv(dy, w, over, groups), _weight_gradient(x, dy, w.shape, over, groups), total
-    return _input_gradient(dy, w, x.shape, over, groups), _weight_gradient(dy, x, w.shape, over, groups), total
+) -> Sequence[Value | None]:
+    windows = _padded(w, stride, padding, dilation)(x.shape[2:], w.shape[2:])
+    return conv_gradients(dy, x, w, windows, groups, transposed, [True] * 3)

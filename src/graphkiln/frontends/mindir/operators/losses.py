@@ -9,29 +9,21 @@ from graphkiln.frontends.mindir.operators.codes import Code, length_of, reductio
 from graphkiln.frontends.mindir.registry import Values, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops.math.arithmetic import sign
-from graphkiln.ops.nn.activations import softplus
+from graphkiln.ops.nn import losses
 from graphkiln.ops.nn.channels import per_channel
 from graphkiln.ops.nn.losses import nll_gradient, nll_loss, nll_weight
+from graphkiln.ops.nn.norms import affine
 
 # What MindSpore adds to a probability before it takes the logarithm.
 _TINY = 1e-12
 
 
-def _reduced(losses: Value, reduction: Code) -> Value:
-    if (how := reduction_of(reduction)) == "none":
-        return losses
-    if how == "mean":
-        return ops.mean(losses, keepdims=False)
-    return ops.cast(ops.reduce("add", ops.widen(losses), keepdims=False), losses.dtype)
+def _reduced(terms: Value, reduction: Code, weights: Value | None = None) -> Value:
+    return losses.reduced(affine(terms, weights), reduction_of(reduction))
 
 
-def _spread(dy: Value, slopes: Value, reduction: Code) -> Value:
-    """The gradient of a reduced loss, given that of each of its terms."""
-    return slopes * (dy / slopes.size if reduction_of(reduction) == "mean" else dy)
-
-
-def _weighted(x: Value, weights: Value | None) -> Value:
-    return x if weights is None else x * weights
+def _spread(dy: Value, slopes: Value, reduction: Code, weights: Value | None = None) -> Value:
+    return losses.reduced_gradient(dy, affine(slopes, weights), reduction_of(reduction))
 
 
 def _is_label(scores: Value, labels: Value) -> Value:
@@ -91,13 +83,12 @@ def absolute_error_gradient(dy: Value, x: Value, target: Value, reduction: Code)
 
 @mindir_op("SmoothL1Loss")
 def smooth_l1(x: Value, target: Value, beta: float, reduction: Code) -> Value:
-    gap = abs(x - target)
-    return _reduced(ops.where(gap < beta, 0.5 * gap * gap / beta, gap - 0.5 * beta), reduction)
+    return _reduced(losses.smooth_l1(x - target, beta), reduction)
 
 
 @mindir_op("SmoothL1LossGrad")
 def smooth_l1_gradient(x: Value, target: Value, dy: Value, beta: float, reduction: Code) -> Value:
-    return _spread(dy, ops.where(abs(x - target) < beta, (x - target) / beta, sign(x - target)), reduction)
+    return _spread(dy, losses.smooth_l1_slope(x - target, beta), reduction)
 
 
 @mindir_op("L2Loss")
@@ -107,31 +98,26 @@ def half_sum_of_squares(x: Value) -> Value:
 
 @mindir_op("BinaryCrossEntropy")
 def binary_cross_entropy(p: Value, target: Value, weights: Value | None, reduction: Code) -> Value:
-    wide, truth = ops.widen(p), ops.widen(target)
-    losses = -(truth * ops.log(wide + _TINY) + (1 - truth) * ops.log(1 - wide + _TINY))
-    return _reduced(_weighted(ops.cast(losses, p.dtype), weights), reduction)
+    return _reduced(losses.binary_cross_entropy(p, target, _TINY), reduction, weights)
 
 
 @mindir_op("BinaryCrossEntropyGrad")
 def binary_cross_entropy_gradient(p: Value, target: Value, dy: Value, weights: Value | None, reduction: Code) -> Value:
-    slopes = ops.widen(p - target) / ops.maximum(ops.widen(p * (1 - p)), _TINY)
-    return _spread(dy, _weighted(ops.cast(slopes, p.dtype), weights), reduction)
+    return _spread(dy, losses.binary_cross_entropy_slope(p, target, _TINY), reduction, weights)
 
 
 @mindir_op("BCEWithLogitsLoss", "SigmoidCrossEntropyWithLogits")
 def logistic_loss(
     x: Value, target: Value, weights: Value | None = None, positive: Value | None = None, reduction: Code = "none"
 ) -> Value:
-    losses = (1 - target) * softplus(x) + _weighted(target, positive) * softplus(-x)
-    return _reduced(_weighted(losses, weights), reduction)
+    return _reduced(losses.logistic_loss(x, target, positive), reduction, weights)
 
 
 @mindir_op("BinaryCrossEntropyWithLogitsBackward")
 def logistic_gradient(
     dy: Value, x: Value, target: Value, weights: Value | None, positive: Value | None, reduction: Code
 ) -> Value:
-    slopes = (1 - target) * ops.sigmoid(x) - _weighted(target, positive) * ops.sigmoid(-x)
-    return _spread(dy, _weighted(slopes, weights), reduction)
+    return _spread(dy, losses.logistic_slope(x, target, positive), reduction, weights)
 
 
 @mindir_op("SigmoidCrossEntropyWithLogitsGrad")
@@ -141,8 +127,8 @@ def plain_logistic_gradient(x: Value, target: Value, dy: Value) -> Value:
 
 @mindir_op("KLDivLoss")
 def divergence(log_p: Value, target: Value, *, reduction: Any) -> Value:
-    losses = ops.where(target > 0, xlogy(target, target) - target * log_p, 0)
-    return _reduced(losses, "sum") / length_of(log_p, 0) if reduction == "batchmean" else _reduced(losses, reduction)
+    terms = ops.where(target > 0, xlogy(target, target) - target * log_p, 0)
+    return _reduced(terms, "sum") / length_of(log_p, 0) if reduction == "batchmean" else _reduced(terms, reduction)
 
 
 @mindir_op("KLDivLossGrad")

@@ -1,11 +1,15 @@
 """Assignments and optimisers: the operators that write parameters."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from graphkiln import ops
 from graphkiln.base.errors import ModelError
+from graphkiln.frontends.mindir.operators.creation import scalar
 from graphkiln.frontends.mindir.registry import Ref, Values, mindir_op
 from graphkiln.graph import Value
+from graphkiln.ops import optimisers
+from graphkiln.ops.optimisers import Adam
 
 
 def _like(w: Ref, *tensors: Value) -> list[Value]:
@@ -43,10 +47,15 @@ def sgd(
 ) -> Value:
     g, rate, momentum = _like(w, g, rate, momentum)
     g = g + w.value * weight_decay if weight_decay else g
-    moving = ops.where(fresh.value > 0, g, velocity.value * momentum + g * (1 - dampening))
+    # The first gradient is the velocity as it is.
+    old, share = (
+        ops.where(fresh.value > 0, 0, velocity.value),
+        ops.where(fresh.value > 0, 1, scalar(1.0 - dampening, g.dtype)),
+    )
+    direction, moving = optimisers.momentum(g, old, momentum, share, nesterov)
     velocity.store(ops.where(momentum > 0, moving, velocity.value))
     fresh.store(ops.where(momentum > 0, 0, fresh.value))
-    return w.store(w.value - rate * ops.where(momentum > 0, g + moving * momentum if nesterov else moving, g))
+    return w.store(w.value - rate * ops.where(momentum > 0, direction, g))
 
 
 @mindir_op("ApplyMomentum")
@@ -54,8 +63,8 @@ def apply_momentum(
     w: Ref, velocity: Ref, rate: Value, g: Value, momentum: Value, *, use_nesterov: bool = False
 ) -> Value:
     rate, g, momentum = _like(w, rate, g, momentum)
-    velocity.store(velocity.value * momentum + g)
-    return w.store(w.value - rate * (g + velocity.value * momentum if use_nesterov else velocity.value))
+    direction, moving = optimisers.momentum(g, velocity.value, momentum, 1, use_nesterov)
+    return _stepped([w, velocity], [rate * direction, moving])[0]
 
 
 def _settings(w: Ref, settings: Values, count: int) -> list[Value]:
@@ -64,79 +73,62 @@ def _settings(w: Ref, settings: Values, count: int) -> list[Value]:
     return _like(w, *settings)
 
 
-def _follow(average: Ref, x: Value, decay: Value) -> Value:
-    return average.store(average.value + (x - average.value) * (1 - decay))
+def _stepped(refs: Sequence[Ref], results: Sequence[Value]) -> Values:
+    """Store what an optimiser gives, in the weights and then in its state. The weights may be the narrower."""
+    step, *state = results
+    return tuple(ref.store(new) for ref, new in zip(refs, [ops.cast(refs[0].value, step.dtype) - step, *state]))
+
+
+def _adam(w: Ref, state: Sequence[Ref], settings: Values, nesterov: bool) -> Values:
+    power1, power2, rate, beta1, beta2, epsilon, g = _settings(w, settings, 7)
+    rule, rate = Adam(beta1, beta2, epsilon, nesterov=nesterov), optimisers.corrected_rate(rate, power1, power2)
+    return _stepped([w, *state], rule.step(g, rate, *(ref.value for ref in state)))
 
 
 @mindir_op("Adam")
 def adam(w: Ref, m: Ref, v: Ref, *settings: Value, use_nesterov: bool = False) -> Values:
-    power1, power2, rate, beta1, beta2, epsilon, g = _settings(w, settings, 7)
-    step, square = _follow(m, g, beta1), _follow(v, g * g, beta2)
-    step = step * beta1 + g * (1 - beta1) if use_nesterov else step
-    w.store(w.value - rate * ops.sqrt(1 - power2) / (1 - power1) * step / (ops.sqrt(square) + epsilon))
-    return w.value, m.value, v.value
+    return _adam(w, [m, v], settings, use_nesterov)
 
 
 @mindir_op("ApplyAdamWithAmsgradV2")
 def amsgrad(w: Ref, m: Ref, v: Ref, top: Ref, *settings: Value) -> Values:
-    power1, power2, rate, beta1, beta2, epsilon, g = _settings(w, settings, 7)
-    step = _follow(m, g, beta1)
-    top.store(ops.maximum(top.value, _follow(v, g * g, beta2)))
-    w.store(w.value - rate * ops.sqrt(1 - power2) / (1 - power1) * step / (ops.sqrt(top.value) + epsilon))
-    return w.value, m.value, v.value, top.value
+    return _adam(w, [m, v, top], settings, False)
 
 
 @mindir_op("AdamWeightDecay")
 def adam_weight_decay(
-    w: Ref,
-    m: Ref,
-    v: Ref,
-    rate: Value,
-    beta1: Value,
-    beta2: Value,
-    epsilon: Value,
-    decay: Value,
-    g: Value,
-    _: Any = None,
+    w: Ref, m: Ref, v: Ref, rate: Value, beta1: Value, beta2: Value, eps: Value, decay: Value, g: Value, _: Any = None
 ) -> Values:
-    """The weights may be narrower than their moments."""
-    rate, beta1, beta2, epsilon, decay, g, old = _like(m, rate, beta1, beta2, epsilon, decay, g, w.value)
-    w.store(old - rate * (_follow(m, g, beta1) / (ops.sqrt(_follow(v, g * g, beta2)) + epsilon) + decay * old))
-    return w.value, m.value, v.value
+    rate, beta1, beta2, eps, decay, g, old = _like(m, rate, beta1, beta2, eps, decay, g, w.value)
+    step, *state = Adam(beta1, beta2, eps).step(g, rate, m.value, v.value)
+    return _stepped([w, m, v], [step + rate * decay * old, *state])
 
 
 @mindir_op("ApplyAdaMax")
 def adamax(w: Ref, m: Ref, v: Ref, *settings: Value) -> Values:
     power1, rate, beta1, beta2, epsilon, g = _settings(w, settings, 6)
-    v.store(ops.maximum(v.value * beta2, abs(g)))
-    return w.store(w.value - rate / (1 - power1) * _follow(m, g, beta1) / (v.value + epsilon)), m.value, v.value
+    return _stepped([w, m, v], optimisers.adamax(g, rate / (1 - power1), m.value, v.value, beta1, beta2, epsilon))
 
 
 @mindir_op("ApplyRMSProp")
 def rms_prop(w: Ref, square: Ref, velocity: Ref, *settings: Value) -> Value:
-    rate, g, decay, momentum, epsilon = _settings(w, settings, 5)
-    velocity.store(velocity.value * momentum + rate * g / ops.sqrt(_follow(square, g * g, decay) + epsilon))
-    return w.store(w.value - velocity.value)
+    rate, g, *rest = _settings(w, settings, 5)
+    return _stepped([w, square, velocity], optimisers.rms_prop(g, rate, [square.value, velocity.value], *rest))[0]
 
 
 @mindir_op("ApplyCenteredRMSProp")
 def centred_rms_prop(w: Ref, mean: Ref, square: Ref, velocity: Ref, *settings: Value) -> Value:
-    g, rate, decay, momentum, epsilon = _settings(w, settings, 5)
-    variance = _follow(square, g * g, decay) - _follow(mean, g, decay) ** 2 + epsilon
-    velocity.store(ops.where(variance > 0, velocity.value * momentum + rate * g / ops.sqrt(variance), velocity.value))
-    return w.store(ops.where(variance > 0, w.value - velocity.value, w.value))
+    (g, rate, *rest), state = _settings(w, settings, 5), [mean, square, velocity]
+    return _stepped([w, *state], optimisers.rms_prop(g, rate, [ref.value for ref in state], *rest))[0]
 
 
 @mindir_op("ApplyAdagrad")
 def adagrad(w: Ref, total: Ref, rate: Value, g: Value, *, update_slots: bool = True) -> Values:
     rate, g = _like(w, rate, g)
-    if update_slots:
-        total.store(total.value + g * g)
-    return w.store(w.value - rate * g / ops.sqrt(total.value)), total.value
+    return _stepped([w, total], optimisers.adagrad(g, rate, total.value, accumulate=update_slots))
 
 
 @mindir_op("ApplyAdadelta")
 def adadelta(w: Ref, square: Ref, steps: Ref, *settings: Value) -> Values:
     rate, decay, epsilon, g = _settings(w, settings, 4)
-    step = ops.sqrt(steps.value + epsilon) / ops.sqrt(_follow(square, g * g, decay) + epsilon) * g
-    return w.store(w.value - rate * step), square.value, _follow(steps, step * step, decay)
+    return _stepped([w, square, steps], optimisers.adadelta(g, rate, square.value, steps.value, decay, epsilon))

@@ -12,6 +12,7 @@ from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
 from graphkiln.ops.math.arithmetic import sign, whole_power
+from graphkiln.ops.math.functions import named
 from graphkiln.ops.nn.quantisation import saturating_cast
 
 RoundMode: TypeAlias = Literal["up", "down", "nearest"]
@@ -19,36 +20,15 @@ RoundMode: TypeAlias = Literal["up", "down", "nearest"]
 _FLOAT32_MAX = 3.4028234663852886e38
 
 _UNARY: dict[str, Callable[[Value], Value]] = {
-    "Abs": operator.abs,
-    "Acos": ops.acos,
-    "Acosh": ops.acosh,
-    "Asin": ops.asin,
-    "Asinh": ops.asinh,
-    "Atan": ops.atan,
-    "Atanh": ops.atanh,
+    **named("Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Exp Expm1 Floor IsNaN Log Log1p Neg Sigmoid Sin Sinh"),
+    **named("Sqrt Reciprocal Tan Tanh"),
     "BitwiseNot": operator.invert,
-    "Ceil": ops.ceil,
-    "Cos": ops.cos,
-    "Cosh": ops.cosh,
-    "Exp": ops.exp,
-    "Expm1": ops.expm1,
-    "Floor": ops.floor,
-    "IsNaN": ops.is_nan,
-    "Log": ops.log,
-    "Log1p": ops.log1p,
-    "Neg": operator.neg,
     "Not": operator.invert,
     "Round": ops.rint,
-    "Sigmoid": ops.sigmoid,
     "Sign": sign,
-    "Sin": ops.sin,
-    "Sinh": ops.sinh,
-    "Sqrt": ops.sqrt,
-    "Tan": ops.tan,
-    "Tanh": ops.tanh,
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
-    "Add": operator.add,
+    **named("Add Mul Sub"),
     "And": operator.and_,
     "BitwiseAnd": operator.and_,
     "BitwiseOr": operator.or_,
@@ -59,9 +39,7 @@ _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "GreaterOrEqual": operator.ge,
     "Less": operator.lt,
     "LessOrEqual": operator.le,
-    "Mul": operator.mul,
     "Or": operator.or_,
-    "Sub": operator.sub,
     "Xor": operator.xor,
 }
 
@@ -87,11 +65,6 @@ for _op_type in _BINARY:
 def as_float(x: Value) -> Value:
     """`x` in a type that is fit for real arithmetic: float32 at least, and float64 for integers."""
     return ops.widen(x) if x.dtype.is_float else ops.cast(x, F64)
-
-
-@onnx_op("Reciprocal")
-def reciprocal(x: Value) -> Value:
-    return 1 / x
 
 
 @onnx_op("Erf")

@@ -14,7 +14,8 @@ from graphkiln.frontends.onnx.operators.windows import AutoPad, global_average_p
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
 from graphkiln.ops.math.bit_packing import unpack
-from graphkiln.ops.nn.pooling import cell_counts, round_up
+from graphkiln.ops.nn import spatial
+from graphkiln.ops.nn.pooling import rounded_up
 from graphkiln.ops.nn.quantisation import dequantise, quantise
 
 
@@ -92,12 +93,9 @@ def qlinear_average_pool(
     strides: Ints = (),
 ) -> Value:
     def pool(x: Value) -> Value:
-        stated = sliding_windows(x, kernel_shape, strides, (), pads, auto_pad)
-        windows = list(map(round_up, stated, x.shape[2:])) if ceil_mode else stated
-        total = ops.pool("add", ops.move_axis(x, 1, -1), windows)
         # Unlike AveragePool, this takes the cells that `ceil_mode` adds for padding.
-        counts = cell_counts(x.shape[2:], windows, total.dtype, windows if count_include_pad else ())
-        return ops.move_axis(total / counts, -1, 1)
+        windows = rounded_up(sliding_windows(x, kernel_shape, strides, (), pads, auto_pad), x.shape[2:], ceil_mode)
+        return spatial.average_pool(x, windows, count_padding=count_include_pad)
 
     return _codes(_pooled(pool, _real(x, x_scale, x_zero), channels_last), y_scale, y_zero, x.dtype)
 

@@ -8,6 +8,7 @@ from graphkiln.base.dtypes import F64
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops import optimisers
 
 TRAINING = "ai.onnx.preview.training"
 
@@ -31,9 +32,8 @@ def momentum(
     norm_coefficient: float,
 ) -> list[Value]:
     def update(x: Value, gradient: Value, velocity: Value) -> list[Value]:
-        gradient += norm_coefficient * x
-        velocity = alpha * velocity + ops.where(step > 0, beta * gradient, gradient)
-        direction = velocity if mode == "standard" else gradient + alpha * velocity
+        gradient, share = gradient + norm_coefficient * x, ops.where(step > 0, ops.lift(beta, x.dtype), 1)
+        direction, velocity = optimisers.momentum(gradient, velocity, alpha, share, mode == "nesterov")
         return [x - ops.cast(rate, x.dtype) * direction, velocity]
 
     return _each(update, tensors, 3)
@@ -51,9 +51,8 @@ def adagrad(
     rate /= 1 + ops.cast(step, rate.dtype) * decay_factor
 
     def update(x: Value, gradient: Value, squares: Value) -> list[Value]:
-        gradient += norm_coefficient * x
-        squares += gradient * gradient
-        return [x - ops.cast(rate, x.dtype) * gradient / (ops.sqrt(squares) + epsilon), squares]
+        change, squares = optimisers.adagrad(gradient + norm_coefficient * x, ops.cast(rate, x.dtype), squares, epsilon)
+        return [x - change, squares]
 
     return _each(update, tensors, 3)
 
@@ -69,14 +68,12 @@ def adam(
     norm_coefficient: float = 0.0,
     norm_coefficient_post: float = 0.0,
 ) -> list[Value]:
-    t = ops.cast(step, F64)
-    rate = ops.cast(rate, F64) * ops.where(step > 0, ops.sqrt(1 - beta**t) / (1 - alpha**t), 1)
+    t, rate = ops.cast(step, F64), ops.cast(rate, F64)
+    rate = ops.where(step > 0, optimisers.corrected_rate(rate, alpha**t, beta**t), rate)
+    rule = optimisers.Adam(alpha, beta, epsilon, (optimisers.blended, optimisers.blended))
 
-    def update(x: Value, gradient: Value, velocity: Value, squares: Value) -> list[Value]:
-        gradient += norm_coefficient * x
-        velocity = alpha * velocity + (1 - alpha) * gradient
-        squares = beta * squares + (1 - beta) * gradient * gradient
-        x -= ops.cast(rate, x.dtype) * velocity / (ops.sqrt(squares) + epsilon)
-        return [(1 - norm_coefficient_post) * x, velocity, squares]
+    def update(x: Value, gradient: Value, *old: Value) -> list[Value]:
+        change, *state = rule.step(gradient + norm_coefficient * x, ops.cast(rate, x.dtype), *old)
+        return [(1 - norm_coefficient_post) * (x - change), *state]
 
     return _each(update, tensors, 4)

@@ -1,15 +1,17 @@
 """The standard's linear quantisation, in QDQ and in QOperator form."""
 
+from typing import Unpack
+
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import CODED, F8E8M0, F32, F64, I8, I16, I32, U8, U16, DType
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.operators.microsoft_layers import DOMAIN
-from graphkiln.frontends.onnx.operators.windows import AutoPad, conv_windows
-from graphkiln.frontends.onnx.registry import Ints, onnx_op
+from graphkiln.frontends.onnx.operators.windows import ConvAttributes, conv_windows
+from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
-from graphkiln.ops.nn.channels import per_channel
+from graphkiln.ops.nn.channels import add_bias
 from graphkiln.ops.nn.quantisation import dequantise, integer_conv, integer_matmul, quantise
 
 _CODES = {I8, U8, I16, U16, I32, *(dtype for dtype in CODED if dtype.bits <= 8)} - {F8E8M0}
@@ -123,14 +125,10 @@ def conv_integer(
     x_zero: Value | None = None,
     weights_zero: Value | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **sliding: Unpack[ConvAttributes],
 ) -> Value:
-    weights, windows = conv_windows(x, weights, kernel_shape, strides, dilations, pads, auto_pad)
+    weights, windows = conv_windows(x, weights, **sliding)
     x, weights = ops.move_axis(x, 1, -1), ops.move_axis(weights, 1, -1)
     x_zero, weights_zero = _zero_point(x_zero, x.dtype, x, -1), _zero_point(weights_zero, weights.dtype, weights, 0)
     return ops.move_axis(integer_conv(x, x_zero, weights, weights_zero, windows, group), -1, 1)
@@ -148,25 +146,9 @@ def qlinear_conv(
     y_zero: Value,
     bias: Value | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **sliding: Unpack[ConvAttributes],
 ) -> Value:
-    total = conv_integer(
-        x,
-        weights,
-        x_zero,
-        weights_zero,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
-    total = total if bias is None else total + per_channel(bias, total)
+    total = add_bias(conv_integer(x, weights, x_zero, weights_zero, group=group, **sliding), bias)
     factor = ops.reshape(x_scale, ()) * spread(weights_scale, total, 1) / spread(y_scale, total, 1)
     return quantise(ops.cast(total, F32) * factor, spread(y_zero, total, 1), y_zero.dtype)

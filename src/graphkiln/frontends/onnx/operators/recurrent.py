@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Literal, TypedDict, Unpack
 
 from graphkiln import ops
 from graphkiln.base.errors import ModelError, UnsupportedError
@@ -32,14 +32,21 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
 }
 
 
-def _activations(
-    names: Strings, defaults: Strings, alphas: Floats, betas: Floats, direction: Direction
-) -> list[list[Activation]]:
+class _Attributes(TypedDict, total=False):
+    activations: Strings
+    activation_alpha: Floats
+    activation_beta: Floats
+    direction: Direction
+    hidden_size: int
+    layout: Literal[0, 1]
+
+
+def _activations(given: _Attributes, defaults: Strings) -> list[list[Activation]]:
     """The functions of each direction. Only those that take an alpha or a beta use one up."""
-    each, directions = len(defaults), 2 if direction == "bidirectional" else 1
-    if len(names := names or defaults * 2) not in (each * directions, each * 2):
+    each, directions = len(defaults), 2 if given.get("direction") == "bidirectional" else 1
+    if len(names := given.get("activations") or defaults * 2) not in (each * directions, each * 2):
         raise ModelError(f"it needs {each * directions} activations, not {len(names)}")
-    supply = {"alpha": iter(alphas), "beta": iter(betas)}
+    supply = {"alpha": iter(given.get("activation_alpha", ())), "beta": iter(given.get("activation_beta", ()))}
     functions: list[Activation] = []
     for name in names:
         if name.lower() not in _ACTIVATIONS:
@@ -64,17 +71,15 @@ def _layer(
     gates: int,
     tensors: tuple[Value, Value, Value, Value | None, Value | None],
     initial: Sequence[Value | None],
-    hidden_size: int | None,
-    direction: Direction,
-    layout: int,
+    given: _Attributes,
     peepholes: Value | None = None,
 ) -> list[Value]:
     """One cell for each direction, over the inputs (X, W, R, B, sequence_lens). Gives Y and each last state."""
-    x, w, r, bias, lengths = tensors
+    (x, w, r, bias, lengths), layout = tensors, given.get("layout", 0)
     if {x.rank, w.rank, r.rank} != {3}:
         raise ModelError(f"X, W and R must have three axes, not {list(x.shape)}, {list(w.shape)} and {list(r.shape)}")
     dtype, x = x.dtype, ops.widen(ops.move_axis(x, layout, 0))
-    (steps, batch, _), count, size = x.shape, len(cells), r.shape[2] if hidden_size is None else hidden_size
+    (steps, batch, _), count, size = x.shape, len(cells), given.get("hidden_size", r.shape[2])
     w, r = _shaped(w, (count, gates * size, w.shape[-1]), "W"), _shaped(r, (count, gates * size, size), "R")
     both_biases = (count, 2 * gates * size)
     bias = ops.full(both_biases, 0, x.dtype) if bias is None else _shaped(bias, both_biases, "B")
@@ -95,7 +100,7 @@ def _layer(
         if peepholes is not None:
             weights.append(own(_shaped(peepholes, (count, 3 * size), "P")))
         projected = ops.matmul(x, ops.transpose(own(w), (1, 0))) + (outer + inner)
-        reverse = direction == "reverse" or number == 1
+        reverse = given.get("direction") == "reverse" or number == 1
         results.append(recur(scope, cell, projected, [own(s) for s in states], weights, lengths, reverse))
     # The axis of directions comes just before the batch, unless the batch goes first.
     joined = (ops.concat([ops.unsqueeze(part, [-3]) for part in parts], -3) for parts in zip(*results))
@@ -111,18 +116,13 @@ def rnn(
     sequence_lens: Value | None = None,
     initial_h: Value | None = None,
     *,
-    activations: Strings = (),
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
     clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
     scope: ops.Scope,
+    **given: Unpack[_Attributes],
 ) -> list[Value]:
-    functions = _activations(activations, ("Tanh",), activation_alpha, activation_beta, direction)
+    functions = _activations(given, ("Tanh",))
     cells = [rnn_cell(_clipped(f, clip)) for (f,) in functions]
-    return _layer(scope, cells, 1, (x, w, r, b, sequence_lens), [initial_h], hidden_size, direction, layout)
+    return _layer(scope, cells, 1, (x, w, r, b, sequence_lens), [initial_h], given)
 
 
 @onnx_op("GRU", since=7)
@@ -134,19 +134,14 @@ def gru(
     sequence_lens: Value | None = None,
     initial_h: Value | None = None,
     *,
-    activations: Strings = (),
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
     clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
-    layout: Literal[0, 1] = 0,
     linear_before_reset: int = 0,
     scope: ops.Scope,
+    **given: Unpack[_Attributes],
 ) -> list[Value]:
-    functions = _activations(activations, ("Sigmoid", "Tanh"), activation_alpha, activation_beta, direction)
+    functions = _activations(given, ("Sigmoid", "Tanh"))
     cells = [gru_cell(_clipped(f, clip), _clipped(g, clip), bool(linear_before_reset)) for f, g in functions]
-    return _layer(scope, cells, 3, (x, w, r, b, sequence_lens), [initial_h], hidden_size, direction, layout)
+    return _layer(scope, cells, 3, (x, w, r, b, sequence_lens), [initial_h], given)
 
 
 @onnx_op("LSTM", since=7)
@@ -160,18 +155,13 @@ def lstm(
     initial_c: Value | None = None,
     p: Value | None = None,
     *,
-    activations: Strings = (),
-    activation_alpha: Floats = (),
-    activation_beta: Floats = (),
     clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
-    layout: Literal[0, 1] = 0,
     scope: ops.Scope,
+    **given: Unpack[_Attributes],
 ) -> list[Value]:
-    functions = _activations(activations, ("Sigmoid", "Tanh", "Tanh"), activation_alpha, activation_beta, direction)
+    functions = _activations(given, ("Sigmoid", "Tanh", "Tanh"))
     # As in ONNX Runtime, the gates are clipped and the memory is not.
     cells = [lstm_cell(_clipped(f, clip), _clipped(g, clip), h, bool(input_forget)) for f, g, h in functions]
     tensors = (x, w, r, b, sequence_lens)
-    return _layer(scope, cells, 4, tensors, [initial_h, initial_c], hidden_size, direction, layout, p)
+    return _layer(scope, cells, 4, tensors, [initial_h, initial_c], given, p)

@@ -1,8 +1,8 @@
-"""Convolution and pooling. ONNX has channels first and the primitives have them last, so each sits between views."""
+"""Convolution and pooling."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, Required, TypeAlias, TypedDict, Unpack
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
@@ -10,21 +10,37 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
 from graphkiln.ops import Window
-from graphkiln.ops.nn import transposed_convolution
-from graphkiln.ops.nn.channels import per_channel
-from graphkiln.ops.nn.pooling import cell_counts, offsets_of_maxima, overhang, round_up
+from graphkiln.ops.nn import spatial, transposed_convolution
+from graphkiln.ops.nn.channels import add_bias
+from graphkiln.ops.nn.pooling import offsets_of_maxima, rounded_up
 from graphkiln.ops.vision import grid_sampling
 from graphkiln.symbolic import Shape
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", ""]
 
 
+class Steps(TypedDict, total=False):
+    dilations: Ints
+    pads: Ints
+    strides: Ints
+
+
+class ConvAttributes(Steps, total=False):
+    auto_pad: AutoPad
+    kernel_shape: Ints
+
+
+class PoolAttributes(Steps, total=False):
+    auto_pad: AutoPad
+    kernel_shape: Required[Ints]
+
+
 def sliding_windows(
-    x: Value, kernel: Shape, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad
+    x: Value, kernel_shape: Shape, strides: Ints = (), dilations: Ints = (), pads: Ints = (), auto_pad: AutoPad = ""
 ) -> list[Window]:
-    rank = len(kernel)
+    rank = len(kernel_shape)
     if not rank or x.rank != rank + 2:
-        raise ModelError(f"the window {list(kernel)} cannot slide over {list(x.shape)}")
+        raise ModelError(f"the window {list(kernel_shape)} cannot slide over {list(x.shape)}")
     strides, dilations, pads = strides or (1,) * rank, dilations or (1,) * rank, pads or (0,) * 2 * rank
     for name, items, count, least in (
         ("strides", strides, rank, 1),
@@ -35,52 +51,27 @@ def sliding_windows(
             raise ModelError(f"{name} must be {count} numbers of at least {least}, not {list(items)}")
     if any(pads) and auto_pad not in ("NOTSET", ""):
         raise ModelError(f"it cannot have both pads and auto_pad={auto_pad}")
-    windows = list(map(Window, kernel, strides, dilations, pads[:rank], pads[rank:]))
-    if not auto_pad.startswith("SAME"):
-        return windows
-    totals = [overhang(w, n, sym.ceildiv(n, w.stride)) for w, n in zip(windows, x.shape[2:])]
-    befores = [total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
-    return [replace(w, before=before, after=total - before) for w, before, total in zip(windows, befores, totals)]
+    windows = list(map(Window, kernel_shape, strides, dilations, pads[:rank], pads[rank:]))
+    return spatial.same_padding(windows, x.shape[2:], auto_pad == "SAME_LOWER") if "SAME" in auto_pad else windows
 
 
-def _pool(combiner: Literal["add", "max"], x: Value, windows: Sequence[Window]) -> Value:
-    return ops.move_axis(ops.pool(combiner, ops.move_axis(x, 1, -1), windows), -1, 1)
-
-
-def _with_kernel(weights: Value, kernel_shape: Ints) -> Value:
+def conv_windows(x: Value, weights: Value, kernel_shape: Ints = (), **sliding: Any) -> tuple[Value, list[Window]]:
+    """The weights, checked against the attributes, and how they slide."""
     if kernel_shape:
         problem = f"kernel_shape {list(kernel_shape)} does not match the filters {list(weights.shape)}"
         if len(kernel_shape) != weights.rank - 2:
             raise ModelError(problem)
         for stated, size in zip(kernel_shape, weights.shape[2:]):
             weights = ops.require(weights, sym.equal(stated, size), problem)
-    return weights
-
-
-def conv_windows(
-    x: Value, weights: Value, kernel_shape: Ints, strides: Ints, dilations: Ints, pads: Ints, auto_pad: AutoPad
-) -> tuple[Value, list[Window]]:
-    """The weights, checked against the attributes, and how they slide."""
-    weights = _with_kernel(weights, kernel_shape)
-    return weights, sliding_windows(x, weights.shape[2:], strides, dilations, pads, auto_pad)
+    return weights, sliding_windows(x, weights.shape[2:], **sliding)
 
 
 @onnx_op("Conv")
 def conv(
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    x: Value, weights: Value, bias: Value | None = None, *, group: int = 1, **sliding: Unpack[ConvAttributes]
 ) -> Value:
-    weights, windows = conv_windows(x, weights, kernel_shape, strides, dilations, pads, auto_pad)
-    result = ops.move_axis(ops.conv(ops.move_axis(x, 1, -1), ops.move_axis(weights, 1, -1), windows, group), -1, 1)
-    return result if bias is None else result + per_channel(bias, result)
+    weights, windows = conv_windows(x, weights, **sliding)
+    return spatial.conv(x, weights, bias, windows, group)
 
 
 @onnx_op("ConvTranspose")
@@ -89,17 +80,15 @@ def conv_transpose(
     weights: Value,
     bias: Value | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints = (),
     group: int = 1,
-    kernel_shape: Ints = (),
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **sliding: Unpack[ConvAttributes],
 ) -> Value:
-    weights, space = _with_kernel(weights, kernel_shape), x.shape[2:]
-    windows = sliding_windows(x, weights.shape[2:], strides, dilations, () if output_shape else pads, "NOTSET")
+    auto_pad, space = sliding.pop("auto_pad", ""), x.shape[2:]
+    if output_shape:
+        sliding["pads"] = ()
+    weights, windows = conv_windows(x, weights, **sliding)
     extras = output_padding or (0,) * len(space)
     # Some exporters put the batch and the channels in output_shape.
     wanted: Shape = output_shape[2:] if len(output_shape) == x.rank else output_shape
@@ -111,11 +100,7 @@ def conv_transpose(
         total = transposed_convolution.spread_length(windows[axis], space[axis]) + extras[axis] - length
         before = sym.maximum((total if auto_pad == "SAME_UPPER" else total + 1) // 2, 0)
         windows[axis] = replace(windows[axis], before=before, after=total - before)
-    windows = [replace(w, after=w.after - extra) for w, extra in zip(windows, extras)]
-    result = transposed_convolution.conv_transpose(
-        ops.move_axis(x, 1, -1), ops.move_axis(weights, 1, -1), windows, group, bias
-    )
-    return ops.move_axis(result, -1, 1)
+    return spatial.conv_transpose(x, weights, bias, windows, extras, group)
 
 
 @onnx_op("DeformConv")
@@ -126,28 +111,22 @@ def deform_conv(
     bias: Value | None = None,
     mask: Value | None = None,
     *,
-    dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
     offset_group: int = 1,
-    pads: Ints = (),
-    strides: Ints = (),
+    **steps: Unpack[Steps],
 ) -> Value:
-    weights = _with_kernel(weights, kernel_shape)
-    windows = sliding_windows(x, weights.shape[2:], strides, dilations, pads, "NOTSET")
-    result = grid_sampling.deform_conv(x, weights, offsets, mask, windows, group, offset_group)
-    return result if bias is None else result + per_channel(bias, result)
+    weights, windows = conv_windows(x, weights, kernel_shape, **steps)
+    return add_bias(grid_sampling.deform_conv(x, weights, offsets, mask, windows, group, offset_group), bias)
 
 
 @onnx_op("Col2Im")
-def col2im(
-    x: Value, image_shape: Shape, block_shape: Shape, *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
-) -> Value:
+def col2im(x: Value, image_shape: Shape, block_shape: Shape, **steps: Unpack[Steps]) -> Value:
     problem = f"cannot fold {list(x.shape)} into {list(image_shape)} with blocks of {list(block_shape)}"
     if x.rank != 3:
         raise ModelError(problem)
     image = ops.full((1, 1, *image_shape), 0, x.dtype)
-    windows = sliding_windows(image, block_shape, strides, dilations, pads, "NOTSET")
+    windows = sliding_windows(image, block_shape, **steps)
     positions = [w.positions(n) for w, n in zip(windows, image_shape)]
     for size in (*block_shape, *positions):
         x = ops.require(x, sym.at_most(1, size), problem)
@@ -160,18 +139,13 @@ def col2im(
 def max_pool(
     x: Value,
     *,
-    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Ints = (),
-    kernel_shape: Ints,
-    pads: Ints = (),
     storage_order: Literal[0, 1] = 0,
-    strides: Ints = (),
     output_count: int,
+    **sliding: Unpack[PoolAttributes],
 ) -> list[Value]:
-    windows = sliding_windows(x, kernel_shape, strides, dilations, pads, auto_pad)
-    windows = list(map(round_up, windows, x.shape[2:])) if ceil_mode else windows
-    result = _pool("max", x, windows)
+    windows = rounded_up(sliding_windows(x, **sliding), x.shape[2:], ceil_mode)
+    result = spatial.max_pool(x, windows)
     if output_count == 1:
         return [result]
     offsets = offsets_of_maxima(x, result, windows)
@@ -185,7 +159,7 @@ def max_pool(
 def max_unpool(
     x: Value, indices: Value, output_shape: Shape = (), *, kernel_shape: Ints, pads: Ints = (), strides: Ints = ()
 ) -> Value:
-    windows = sliding_windows(x, kernel_shape, strides, (), pads, "NOTSET")
+    windows = sliding_windows(x, kernel_shape, strides, (), pads)
     shape = output_shape or (*x.shape[:2], *map(transposed_convolution.spread_length, windows, x.shape[2:]))
     problem = f"cannot unpool {list(x.shape)} at {list(indices.shape)} into {list(shape)}"
     if len(shape) != x.rank:
@@ -197,21 +171,9 @@ def max_unpool(
 
 @onnx_op("AveragePool")
 def average_pool(
-    x: Value,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = (),
-    kernel_shape: Ints,
-    pads: Ints = (),
-    strides: Ints = (),
+    x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **sliding: Unpack[PoolAttributes]
 ) -> Value:
-    stated, space = sliding_windows(x, kernel_shape, strides, dilations, pads, auto_pad), x.shape[2:]
-    windows = list(map(round_up, stated, space)) if ceil_mode else stated
-    total = ops.pool("add", ops.move_axis(ops.widen(x), 1, -1), windows)
-    counts = cell_counts(space, windows, total.dtype, stated if count_include_pad else ())
-    return ops.move_axis(ops.cast(total / counts, x.dtype), -1, 1)
+    return spatial.average_pool(x, sliding_windows(x, **sliding), ceil_mode, count_include_pad)
 
 
 @onnx_op("GlobalAveragePool")
@@ -232,20 +194,9 @@ def _lp_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
 
 
 @onnx_op("LpPool", since=2)
-def lp_pool(
-    x: Value,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    kernel_shape: Ints,
-    p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    windows = sliding_windows(x, kernel_shape, strides, dilations, pads, auto_pad)
-    windows = list(map(round_up, windows, x.shape[2:])) if ceil_mode else windows
-    return _lp_norm(x, p, lambda powers: _pool("add", powers, windows))
+def lp_pool(x: Value, *, ceil_mode: int = 0, p: int = 2, **sliding: Unpack[PoolAttributes]) -> Value:
+    windows = rounded_up(sliding_windows(x, **sliding), x.shape[2:], ceil_mode)
+    return _lp_norm(x, p, lambda powers: spatial.channels_last(lambda x: ops.pool("add", x, windows), powers))
 
 
 @onnx_op("GlobalLpPool", since=2)

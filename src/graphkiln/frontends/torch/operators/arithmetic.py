@@ -10,51 +10,15 @@ from graphkiln.frontends.torch.operators.operands import aten, common_type, poin
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
 from graphkiln.ops.math import arithmetic, special
+from graphkiln.ops.math.functions import named
 
 # These mean the same in ATen and, where it has them, in prims.
 _POINTWISE: dict[str, Callable[..., Value]] = {
-    "abs": operator.abs,
-    "acos": ops.acos,
-    "acosh": ops.acosh,
+    **named("abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh digamma erf erfc exp exp2 expm1 floor"),
+    **named("fmax fmin hypot lgamma log log10 log1p log2 logaddexp maximum minimum mul neg reciprocal rsqrt sin sinh"),
+    **named("sqrt tan tanh trunc"),
     "angle": lambda x: ops.where(ops.is_nan(x), x, ops.cast(x < 0, x.dtype) * math.pi),
-    "asin": ops.asin,
-    "asinh": ops.asinh,
-    "atan": ops.atan,
-    "atan2": arithmetic.atan2,
-    "atanh": ops.atanh,
-    "ceil": arithmetic.round_up,
-    "copysign": arithmetic.copysign,
-    "cos": ops.cos,
-    "cosh": ops.cosh,
-    "digamma": special.digamma,
-    "erf": ops.erf,
-    "erfc": special.erfc,
-    "exp": ops.exp,
-    "exp2": lambda x: 2**x,
-    "expm1": ops.expm1,
-    "floor": arithmetic.round_down,
-    "fmax": arithmetic.fmax,
-    "fmin": arithmetic.fmin,
     "fmod": ops.remainder,
-    "hypot": arithmetic.hypot,
-    "lgamma": special.log_gamma,
-    "log": ops.log,
-    "log10": arithmetic.logarithm(10),
-    "log1p": ops.log1p,
-    "log2": arithmetic.logarithm(2),
-    "logaddexp": arithmetic.logaddexp,
-    "maximum": ops.maximum,
-    "minimum": ops.minimum,
-    "mul": operator.mul,
-    "neg": operator.neg,
-    "reciprocal": lambda x: 1 / x,
-    "rsqrt": lambda x: 1 / ops.sqrt(x),
-    "sin": ops.sin,
-    "sinh": ops.sinh,
-    "sqrt": ops.sqrt,
-    "tan": ops.tan,
-    "tanh": ops.tanh,
-    "trunc": arithmetic.trunc,
 }
 _BITWISE: dict[str, Callable[..., Value]] = {
     "bitwise_and __and__ prims.bitwise_and": operator.and_,
@@ -70,15 +34,13 @@ _BITWISE: dict[str, Callable[..., Value]] = {
     "logical_not": operator.invert,
 }
 _TESTS: dict[str, Callable[..., Value]] = {
+    **named("isnan isinf isfinite"),
     "eq": ops.equal,
     "ne": ops.not_equal,
     "lt": operator.lt,
     "le": operator.le,
     "gt": operator.gt,
     "ge": operator.ge,
-    "isnan": ops.is_nan,
-    "isinf": arithmetic.is_inf,
-    "isfinite": arithmetic.is_finite,
     "signbit": arithmetic.signbit,
 }
 

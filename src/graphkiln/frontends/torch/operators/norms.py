@@ -38,8 +38,8 @@ def batch_norm(x: Value, gain: Value | None, bias: Value | None, *rest: Any, res
 
 @aten("_batch_norm_with_update_functional")
 def batch_norm_with_update(x: Value, *rest: Any, result: DTypes) -> Results:
-    *vectors, momentum, epsilon = rest
-    values = batch_norm(x, *(*vectors, True, momentum, epsilon), result=[*result[:3], *result[4:]])
+    gain, bias, *running, momentum, epsilon = rest
+    values = batch_norm(x, gain, bias, *running, True, momentum, epsilon, result=[*result[:3], *result[4:]])
     return [*values[:3], *converted([ops.full([0], 0, x.dtype)], result[3:]), *values[3:]]
 
 

@@ -5,14 +5,12 @@ from functools import partial
 from typing import Any
 
 from graphkiln import ops
-from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import DType
 from graphkiln.frontends.common.adapters import A
 from graphkiln.frontends.torch.operators.convolution import windows_of
-from graphkiln.frontends.torch.operators.operands import Ints, aten, per_axis, typed
+from graphkiln.frontends.torch.operators.operands import Ints, aten, per_axis
 from graphkiln.graph import Value
 from graphkiln.ops import Window
-from graphkiln.ops.nn import adaptive_pooling, convolution_gradients, pooling
+from graphkiln.ops.nn import adaptive_pooling, pooling, spatial
 from graphkiln.symbolic import Shape
 
 
@@ -31,66 +29,50 @@ def _batched(x: Value, rank: int) -> Value:
     return ops.unsqueeze(x, range(rank + 2 - x.rank))
 
 
-def _to_last(x: Value, rank: int) -> Value:
-    return ops.move_axis(_batched(x, rank), 1, -1)
-
-
-def _from_last(y: Value, like: Value) -> Value:
-    return ops.squeeze(ops.move_axis(ops.cast(y, like.dtype), -1, 1), range(y.rank - like.rank))
+def _like(y: Value, x: Value) -> Value:
+    """Without a batch, if `x` has none."""
+    return ops.squeeze(y, range(y.rank - x.rank))
 
 
 def _windows(
     space: Shape, kernel: Ints, stride: Ints = (), padding: Ints = (0,), dilation: Ints = (1,), ceil_mode: bool = False
 ) -> list[Window]:
     windows = windows_of(tuple(per_axis(kernel, len(space))), stride or kernel, padding, dilation)
-    return list(map(pooling.round_up, windows, space)) if ceil_mode else windows
+    return pooling.rounded_up(windows, space, ceil_mode)
 
 
 @_pool("max_pool{}_with_indices")
-def max_pool(rank: int, x: Value, *settings: Any) -> tuple[Value, Value]:
-    space = x.shape[-rank:]
-    windows = _windows(space, *settings)
-    y = _from_last(ops.pool("max", _to_last(x, rank), windows), x)
-    offsets = pooling.offsets_of_maxima(_batched(x, rank), _batched(y, rank), windows)
-    return y, ops.reshape(ops.remainder(offsets, sym.product(space)), y.shape)
+def max_pool(rank: int, x: Value, *settings: Any) -> list[Value]:
+    return [_like(y, x) for y in spatial.max_pool_with_indices(_batched(x, rank), _windows(x.shape[-rank:], *settings))]
 
 
 @_pool("max_pool{}_with_indices_backward")
 def max_pool_backward(rank: int, dy: Value, x: Value, *settings: Any) -> Value:
-    # The last setting is the indices. Finding the maxima again is cheaper than keeping those.
-    windows = _windows(x.shape[-rank:], *settings[:-1])
-    return _from_last(convolution_gradients.max_pool_gradient(_to_last(x, rank), _to_last(dy, rank), windows), x)
+    windows = _windows(x.shape[-rank:], *settings[:-1])  # The last setting is the indices.
+    return _like(spatial.max_pool_gradient(_batched(dy, rank), _batched(x, rank), windows), x)
 
 
 def _averaging(
     space: Shape,
-    dtype: DType,
     kernel: Ints,
     stride: Ints = (),
     padding: Ints = (0,),
     ceil_mode: bool = False,
-    count_include_pad: bool = True,
+    count_padding: bool = True,
     divisor: int | None = None,
-) -> tuple[list[Window], Value]:
-    """The windows of an average pool, and what their sums are divided by."""
-    stated, windows = (_windows(space, kernel, stride, padding, ceil_mode=mode) for mode in (False, ceil_mode))
-    if divisor:
-        return windows, typed(divisor, dtype)
-    return windows, pooling.cell_counts(space, windows, dtype, stated if count_include_pad else ())
+) -> tuple[list[Window], bool, bool, int | None]:
+    return _windows(space, kernel, stride, padding), ceil_mode, count_padding, divisor
 
 
 @_pool("avg_pool{}")
 def average_pool(rank: int, x: Value, *settings: Any) -> Value:
-    wide = _to_last(ops.widen(x), rank)
-    windows, counts = _averaging(x.shape[-rank:], wide.dtype, *settings)
-    return _from_last(ops.pool("add", wide, windows) / counts, x)
+    return _like(spatial.average_pool(_batched(x, rank), *_averaging(x.shape[-rank:], *settings)), x)
 
 
 @_pool("avg_pool{}_backward")
 def average_pool_backward(rank: int, dy: Value, x: Value, *settings: Any) -> Value:
-    wide = _to_last(ops.widen(dy), rank)
-    windows, counts = _averaging(x.shape[-rank:], wide.dtype, *settings)
-    return _from_last(convolution_gradients.sum_pool_gradient(wide / counts, windows, x.shape[-rank:]), x)
+    averaging, shape = _averaging(x.shape[-rank:], *settings), _batched(x, rank).shape
+    return _like(spatial.average_pool(_batched(dy, rank), *averaging, gradient_for=shape), x)
 
 
 @_pool("_adaptive_avg_pool{}")
@@ -100,7 +82,6 @@ def adaptive_average_pool(rank: int, x: Value, counts: Shape) -> Value:
 
 @_pool("_adaptive_avg_pool{}_backward")
 def adaptive_average_pool_backward(rank: int, dy: Value, x: Value) -> Value:
-    # The bins that hold a cell are that cell's bin in the pool that goes the other way.
     return adaptive_pooling.average_pool_gradient(dy, x.shape[-rank:])
 
 
