@@ -46,6 +46,9 @@ class LoopsOnly:
     def fusion_costs(self):
         return replace(CPU.fusion_costs, max_weight=self.max_weight)
 
+    def claims(self, node):
+        return False
+
     def select_kernels(self, graph, precision, choose):
         def rule(node, old):
             if isinstance(node.op, ops.MatMul):
