@@ -16,7 +16,7 @@ from graphkiln.format.weights import WeightStore
 from graphkiln.graph import Declaration, Graph, Parameter
 from graphkiln.lowering.backend import Backend
 from graphkiln.lowering.program import Lowered
-from graphkiln.lowering.weights import Weights
+from graphkiln.lowering.weights import Weights, filled
 from graphkiln.plan import Plan, launches
 from graphkiln.plan.report import list_buffers, name_buffers, summarise_memory
 from graphkiln.plan.variables import when_written
@@ -111,4 +111,4 @@ def describe_variant(
 
 def assemble(description: Description, built: Sequence[tuple[Variant, Image]], weights: Sequence[Array]) -> Model:
     variants, images = zip(*built)
-    return Model(Package(replace(description, variants=variants), images, WeightStore(list(weights))))
+    return Model(Package(replace(description, variants=variants), images, WeightStore(filled(weights))))

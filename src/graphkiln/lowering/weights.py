@@ -2,7 +2,11 @@
 
 import math
 import mmap
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,10 +15,14 @@ from graphkiln.base.dtypes import Array
 from graphkiln.runtime.platform.native import allocate, libc
 
 _SAMPLES = 256
+# From this many bytes on, a copy is worth handing to another thread.
+_LARGE = 1 << 18
 
 
 class _Own(np.ndarray[Any, Any]):
-    """Marks the memory of `blank`."""
+    """Marks the memory of `blank`. While that is still being filled, `wait` returns when it is."""
+
+    wait: Callable[[], None] | None = None
 
 
 def blank(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
@@ -39,30 +47,63 @@ def _bases(array: Array) -> list[Any]:
     return found
 
 
+def _owner(array: Array) -> _Own | None:
+    return next((base for base in _bases(array) if isinstance(base, _Own)), None)
+
+
+def filled(weights: Sequence[Array]) -> list[Array]:
+    """The weights, once their bytes are all there. It helps from the end that the other thread reaches last."""
+    for owner in map(_owner, reversed(weights)):
+        if owner is not None and owner.wait:
+            owner.wait()
+            owner.wait = None
+    return list(weights)
+
+
 class Weights:
-    """Numbers distinct weights, after the `earlier` ones that another collection has given."""
+    """Numbers distinct weights, after the `earlier` ones that another collection has given.
+
+    Another thread copies the large ones while the compiler goes on, so their bytes may be read only through `filled`.
+    """
 
     def __init__(self, earlier: Sequence[Array] = ()) -> None:
-        self.arrays = list(earlier)
+        self.arrays, self._thread = filled(earlier), ThreadPoolExecutor(1, "graphkiln-weights")
         self._alike: dict[tuple[int, bytes], list[int]] = {}
         for number, block in enumerate(earlier):
             self._like(block).append(number)
 
-    def _like(self, block: Array) -> list[int]:
-        return self._alike.setdefault((block.size, block[:: block.size // _SAMPLES | 1].tobytes()), [])
+    def _like(self, array: Array) -> list[int]:
+        elements, places = np.divmod(np.arange(0, array.nbytes, array.nbytes // _SAMPLES | 1), array.itemsize)
+        sample = array.flat[elements].view(np.uint8)[np.arange(len(places)) * array.itemsize + places]
+        return self._alike.setdefault((array.nbytes, sample.tobytes()), [])
 
     def add(self, array: Array) -> int:
         """The number of a weight with these bytes. It is a copy, which no change to the source reaches."""
-        whole = next((base for base in _bases(array) if isinstance(base, _Own)), None)
+        alike, whole = self._like(array), _owner(array)
         if whole is None or whole.nbytes != array.nbytes or not array.flags.c_contiguous:
-            source, array = array, blank(array.shape, array.dtype)
-            np.copyto(array, source)
-            drop_pages(source)
+            array = self._copy(array)
         block = array.reshape(-1).view(np.uint8)
-        alike = self._like(block)
         for number in alike:
-            if np.array_equal(self.arrays[number], block):
+            if np.array_equal(*filled([self.arrays[number], block])):
                 return number
         alike.append(len(self.arrays))
         self.arrays.append(block)
         return alike[-1]
+
+    def _copy(self, source: Array) -> Array:
+        array, process = blank(source.shape, source.dtype), os.getpid()
+        if source.nbytes >= _LARGE and (owner := _owner(array)) is not None:
+            # Past the owner, which keeps it: Python never frees a cycle through an array.
+            copy = partial(_fill, np.asarray(owner).view(source.dtype).reshape(source.shape), source)
+            with suppress(RuntimeError):  # no thread can be started
+                future = self._thread.submit(copy)
+                # A fork leaves the thread behind.
+                owner.wait = lambda: copy() if os.getpid() != process or future.cancel() else future.result()
+                return array
+        _fill(array, source)
+        return array
+
+
+def _fill(array: Array, source: Array) -> None:
+    np.copyto(array, source)
+    drop_pages(source)

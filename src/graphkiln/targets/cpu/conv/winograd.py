@@ -25,7 +25,7 @@ from graphkiln.targets.cpu.choices import Choice
 from graphkiln.targets.cpu.conv import winograd_fallback as fallback
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.gemm.kernel import Gemm
-from graphkiln.targets.cpu.gemm.panels import pack_panels
+from graphkiln.targets.cpu.gemm.panels import pack_panels, transform_panels
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product
 from graphkiln.targets.cpu.gemm.weight_gradient import outer_products
 from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame
@@ -121,10 +121,8 @@ def _evaluate_filters(weights: Value, m: int, product: Product, target: Target, 
     """The packed panels of each point."""
     both_axes, inputs = np.kron(_filter_matrix(m), _filter_matrix(m)), weights.shape[-1]
     if (filters := ops.array_of(weights)) is not None:
-        evaluated = both_axes @ filters.transpose(1, 2, 3, 0).reshape(9, -1)
-        evaluated = evaluated if product == FLOATS else np.rint(evaluated * (1 << _FRACTION_BITS))
-        known = ops.constant(evaluated.reshape(len(both_axes), -1, filters.shape[0]), product.right)
-        return pack_panels(known, target, choice, 1, product)
+        scaled = both_axes * (1 if product == FLOATS else 1 << _FRACTION_BITS)
+        return transform_panels(scaled, filters, target, choice, product)
     # The taps of each row of a panel make a panel themselves, of a GEMM that leaves its results packed.
     taps = pack_panels(ops.transpose(weights, (3, 1, 2, 0)), target, choice, 3)
     panels, _, width = taps.shape

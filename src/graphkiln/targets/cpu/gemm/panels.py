@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, I64, Array
@@ -44,11 +46,27 @@ def pack_panels(b: Value, target: Target, choice: Choice, depth_rank: int = 1, p
     shape = (*batch, panels, depth // pack, width, pack)
     repeats = not sym.nonnegative(ops.source_of(b).size - b.size)
     if not repeats and (known := ops.array_of(b)) is not None:
+        if product == FLOATS and columns % width == 0:
+            # Only strides change here. The one copy is made when it becomes a weight, beside the later stages.
+            return ops.constant(known.reshape(*known.shape[:-1], sym.nominal(panels), width).swapaxes(-2, -3))
         packed = ops.constant(_pack_now(known, tuple(map(sym.nominal, shape))))
     else:
         padded = ops.pad(b, [*[(0, 0)] * (b.rank - 1), (0, panels * width - columns)]) if columns % width != 0 else b
         packed = ops.copy(ops.reindex(padded, shape, lambda *i: (*i[:-4], i[-3] * pack + i[-1], i[-4] * width + i[-2])))
     return ops.reshape(packed, (*shape[:-2], width * pack))
+
+
+def transform_panels(matrix: Array, filters: Array, target: Target, choice: Choice, product: Product) -> Value:
+    """The panels of each combination of the taps of filters [outputs, *window, inputs] that a row of `matrix` gives."""
+    taps = np.moveaxis(filters.reshape(len(filters), matrix.shape[1], -1), 0, -1)
+    panels = ops.array_of(pack_panels(ops.constant(taps), target, choice, 1, product))
+    assert panels is not None
+    combined = blank((len(matrix), *panels.shape[1:]), product.right.numpy)
+    # A panel at a time, so that the float64 sums stay in the cache, and in products too small to wake BLAS's threads.
+    for number in range(panels.shape[1]):
+        sums = matrix @ np.ascontiguousarray(panels[:, number].swapaxes(0, 1), matrix.dtype)
+        combined[:, number] = (sums if product == FLOATS else np.rint(sums)).swapaxes(0, 1)
+    return ops.constant(combined)
 
 
 def _pack_now(b: Array, shape: tuple[int, ...]) -> Array:
