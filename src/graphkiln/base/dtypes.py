@@ -2,6 +2,7 @@
 
 import importlib
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import numpy as np
@@ -104,11 +105,16 @@ TOKEN = DType("token", "token", 0)
 _BY_NAME = {t.name: t for t in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, *CODED, TOKEN)}
 
 
+@lru_cache
+def _name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which NumPy works out afresh each time, in Python
+
+
 def dtype_of(source: "DType | DTypeLike") -> DType:
     """The element type for a name or a NumPy dtype."""
     if isinstance(source, DType):
         return source
-    name = source if isinstance(source, str) else np.dtype(source).name
+    name = source if isinstance(source, str) else _name(np.dtype(source))
     if name not in _BY_NAME:
         raise UnsupportedError(f"the element type {name} is not supported")
     return _BY_NAME[name]

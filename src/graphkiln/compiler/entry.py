@@ -8,6 +8,7 @@ from typing import Any, Concatenate, ParamSpec
 
 from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.forks import no_fork
+from graphkiln.base.garbage import collecting_seldom
 from graphkiln.base.limits import needing_memory
 from graphkiln.compiler.cache import find_entry, open_caches
 from graphkiln.compiler.keys import key_of_graphs, key_of_source
@@ -38,6 +39,7 @@ def _keywords(
 
 
 @_keywords(Options)
+@collecting_seldom()
 def compile(source: Any, options: Options) -> Model:
     """Compile the path of a model, an `onnx.ModelProto`, a `torch.export.ExportedProgram` or a `gk.Graph`.
 

@@ -9,12 +9,14 @@ from typing import Any
 from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.errors import OptionError
 from graphkiln.base.forks import no_fork
+from graphkiln.base.garbage import collecting_seldom
 from graphkiln.compiler.entry import compile
 from graphkiln.runtime.core.model import Model
 from graphkiln.runtime.platform.native import libc
 
 
 @explain_calls
+@collecting_seldom()
 def compile_training(
     module: Any,
     loss: Any,

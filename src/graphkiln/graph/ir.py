@@ -89,15 +89,17 @@ class Node:
 
     __slots__ = ("absorbed", "inputs", "op", "origin", "outputs", "tensors")
 
-    def __init__(self, op: Op, inputs: Iterable[Value] = ()) -> None:
+    def __init__(self, op: Op, inputs: Iterable[Value] = (), like: Node | None = None) -> None:
+        """`like` is a node of the same op and types of operands, which saves applying the type rule again."""
         self.op, self.inputs = op, tuple(inputs)
         self.origin: str | None = None
         self.absorbed: frozenset[str] = frozenset()
         self.tensors: dict[Value, set[tuple[str, str]]] = {}
-        types = op.infer(*self.inputs)
-        self.outputs = tuple(Value(self, t.dtype, t.shape) for t in (types if isinstance(types, tuple) else [types]))
+        types: Any = like.outputs if like else op.infer(*self.inputs)
+        types = types if isinstance(types, tuple) else [types]
+        self.outputs: tuple[Value, ...] = tuple([Value(self, t.dtype, t.shape) for t in types])
         limits.count_primitive()
-        for x in self.outputs:
+        for x in () if like else self.outputs:
             check_shape(x.shape)
 
 
@@ -126,19 +128,14 @@ def _operators() -> Mapping[str, Callable[..., Value]]:
     return resolve_name("graphkiln.ops.primitives.elementwise:OPERATORS")  # type: ignore[no-any-return]
 
 
-@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Value:
     """A tensor. `==` is identity, so that values can be keys: `ops.equal` compares elements."""
 
-    node: Node
-    dtype: DType
-    shape: Shape
-
+    __slots__ = ("dtype", "node", "op", "shape")
     __array_ufunc__: ClassVar[Any] = None
 
-    @property
-    def op(self) -> Op:
-        return self.node.op
+    def __init__(self, node: Node, dtype: DType, shape: Shape) -> None:
+        self.node, self.op, self.dtype, self.shape = node, node.op, dtype, shape
 
     @property
     def type(self) -> Type:
@@ -292,19 +289,21 @@ def parameter(name: str, dtype: DType, shape: Iterable[Dim], layout: Layout = "c
     return Node(Parameter(name, Type(dtype, tuple(shape)), layout)).outputs[0]
 
 
-def walk(values: Iterable[Value], stop: Callable[[Node], bool] = lambda node: False) -> Iterator[Node]:
+def walk(values: Iterable[Value], stop: Callable[[Node], bool] | None = None) -> Iterator[Node]:
     """The nodes behind `values`, operands first, going no further than the nodes that `stop` picks."""
     seen: set[Node] = set()
     stack: list[tuple[Node | None, Iterator[Value]]] = [(None, iter(values))]
     while stack:
         node, operands = stack[-1]
-        if (operand := next(operands, None)) is None:
+        for x in operands:
+            if x.node not in seen and not (stop and stop(x.node)):
+                seen.add(x.node)
+                stack.append((x.node, iter(x.node.inputs)))
+                break
+        else:
             stack.pop()
             if node:
                 yield node
-        elif operand.node not in seen and not stop(operand.node):
-            seen.add(operand.node)
-            stack.append((operand.node, iter(operand.node.inputs)))
 
 
 def label_new_nodes(values: Iterable[Value], origin: str, nested: bool = False) -> None:
@@ -312,10 +311,13 @@ def label_new_nodes(values: Iterable[Value], origin: str, nested: bool = False) 
 
     A region's inputs are left for the branch or loop that it belongs to, which may have to copy them.
     """
-    for node in list(walk(values, stop=lambda node: node.origin is not None)):
-        if isinstance(node.op, Parameter) and node.op.name.startswith("%"):
+    pending = list(values)
+    while pending:
+        node = pending.pop().node
+        if node.origin is not None or (isinstance(node.op, Parameter) and node.op.name.startswith("%")):
             continue
         node.origin = origin
+        pending += node.inputs
         for region in node.op.regions if nested else ():
             for x in region.inputs:
                 x.node.origin = origin

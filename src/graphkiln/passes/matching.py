@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from graphkiln import ops
+from graphkiln import symbolic as sym
 from graphkiln.graph import Value
 from graphkiln.symbolic import Shape
 
 
 def operands(x: Value, function: str) -> tuple[Value, ...]:
     """The operands of `x` if this elementwise function made it, and otherwise none."""
-    return x.node.inputs if x.op == ops.Elementwise(function) else ()
+    return x.node.inputs if type(x.op) is ops.Elementwise and x.op.function == function else ()
 
 
 def either_way(x: Value, function: str) -> Iterator[tuple[Value, Value]]:
@@ -47,6 +48,10 @@ def unreshaped(x: Value) -> Value:
 def unbroadcast(x: Value) -> Value:
     """`x` with size 1 along each axis that it merely repeats along."""
     source, view = ops.as_view(x)
-    free = getattr(view.offset, "free", ())
-    shape = tuple(size if axis in free else 1 for size, axis in zip(x.shape, ops.axes_of(x.shape)))
-    return ops.view(source, ops.View(shape, view.offset))
+    return ops.view(source, ops.View(distinct_shape(x), view.offset))
+
+
+def distinct_shape(x: Value) -> Shape:
+    """That of `unbroadcast(x)`."""
+    free = sym.symbols(ops.as_view(x)[1].offset)
+    return tuple([size if axis in free else 1 for size, axis in zip(x.shape, ops.axes_of(x.shape))])

@@ -6,7 +6,7 @@ from functools import cache
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.graph import Graph, Node, Parameter, Value, label_new_nodes, readers
-from graphkiln.passes.matching import rebroadcast, unbroadcast, unreshaped
+from graphkiln.passes.matching import distinct_shape, rebroadcast, unbroadcast, unreshaped
 from graphkiln.passes.rewrite import rewrite
 
 _WANT_MEMORY = ops.Write | ops.Routine | ops.Measure | ops.Put | ops.Get | ops.AllReduce
@@ -22,7 +22,7 @@ def materialise_views(graph: Graph) -> Graph:
     @cache
     def shown(constant: Value) -> int:
         views = [user.outputs[0] if user and isinstance(user.op, ops.View) else constant for user in users[constant]]
-        return sum(sym.nominal(unbroadcast(x).size) for x in views)
+        return sum(sym.nominal(sym.product(distinct_shape(x))) for x in views)
 
     def rule(node: Node, old: Node) -> Value | tuple[Value, ...] | None:
         if isinstance(node.op, ops.View):

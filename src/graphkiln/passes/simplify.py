@@ -28,14 +28,15 @@ def _hoist_checks(graph: Graph) -> Graph:
                 node.op.condition.alternatives, Check(node.op.condition, old.origin or "?", node.op.problem)
             )
             return node.inputs[0]
-        if node.op.regions:
-            return ops.apply_many(node.op.with_regions(tuple(map(_hoist_checks, node.op.regions))), *node.inputs)
+        if node.op.regions and (regions := tuple(map(_hoist_checks, node.op.regions))) != node.op.regions:
+            return ops.apply_many(node.op.with_regions(regions), *node.inputs)
         return None
 
     graph = rewrite(graph, rule, nested=False)
     # A condition on which no result depends has stood among the measures, to stay alive.
     measures = tuple(x for x in graph.measures if isinstance(x.op, ops.Measure))
-    return replace(graph, checks=tuple(checks.values()), measures=measures)
+    same = measures == graph.measures and tuple(checks.values()) == graph.checks
+    return graph if same else replace(graph, checks=tuple(checks.values()), measures=measures)
 
 
 def merge_duplicates(graph: Graph) -> Graph:

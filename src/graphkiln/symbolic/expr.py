@@ -16,6 +16,7 @@ from itertools import pairwise
 from typing import Literal, TypeAlias
 
 from graphkiln.base import limits
+from graphkiln.base.once import once
 from graphkiln.symbolic import polyline
 from graphkiln.symbolic.polyline import Polyline
 
@@ -48,16 +49,10 @@ class Expr:
         return type(other) is Expr and self._hash == other._hash and self.terms == other.terms
 
     def __add__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Expr):
-            return NotImplemented
-        return self if other == 0 else _collect([*self.terms.items(), *_terms(other).items()])
+        return _add(self, other) if isinstance(other, (int, Expr)) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, int | Expr):
-            return NotImplemented
-        if other == 1:
-            return self
-        return _collect((_times(m, n), c * d) for m, c in self.terms.items() for n, d in _terms(other).items())
+        return _multiply(self, other) if isinstance(other, (int, Expr)) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -88,14 +83,7 @@ class Expr:
         return sorted(self.terms.items(), key=lambda term: (not term[0], -abs(term[1]), _rank(term[0])))
 
     def __repr__(self) -> str:
-        parts = []
-        for monomial, factor in self.ordered():
-            names = [repr(atom) for atom in monomial]
-            parts.append(("- " if factor < 0 else "+ ") + "*".join(
-                names if abs(factor) == 1 and names else [str(abs(factor)), *names]
-            ))  # fmt: skip
-        text = " ".join(parts)
-        return text[2:] if text[0] == "+" else "-" + text[2:]
+        return _spell(self)
 
 
 Dim: TypeAlias = int | Expr
@@ -118,7 +106,7 @@ class Atom:
     def __lt__(self, other: Atom) -> bool:
         return self.key < other.key
 
-    @property
+    @once
     def expr(self) -> Expr:
         return Expr({(self,): 1})
 
@@ -213,6 +201,28 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     if not all(total.values()):
         total = {m: c for m, c in total.items() if c}
     return Expr(total) if any(total) else total.get((), 0)
+
+
+# Layers repeat the same few shapes and indices, so nearly every result is one that has been worked out before.
+@lru_cache(maxsize=1 << 15)
+def _add(a: Expr, b: Dim) -> Dim:
+    return a if b == 0 else _collect([*a.terms.items(), *_terms(b).items()])
+
+
+@lru_cache(maxsize=1 << 15)
+def _multiply(a: Expr, b: Dim) -> Dim:
+    return a if b == 1 else _collect((_times(m, n), c * d) for m, c in a.terms.items() for n, d in _terms(b).items())
+
+
+@lru_cache(maxsize=1 << 12)
+def _spell(x: Expr) -> str:
+    parts = []
+    for monomial, factor in x.ordered():
+        names = [repr(atom) for atom in monomial]
+        factors = names if abs(factor) == 1 and names else [str(abs(factor)), *names]
+        parts.append(("- " if factor < 0 else "+ ") + "*".join(factors))
+    text = " ".join(parts)
+    return text[2:] if text[0] == "+" else "-" + text[2:]
 
 
 def sum_of(parts: Iterable[Dim]) -> Dim:

@@ -1,6 +1,8 @@
 """Substitution, evaluation, and the arithmetic of row-major offsets."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,7 @@ def extent(index: Symbol) -> Dim:
 
 
 def symbols(*dims: Dim) -> frozenset[Symbol]:
-    return frozenset().union(*(x.free for x in dims if isinstance(x, Expr)))
+    return frozenset().union(*[x.free for x in dims if isinstance(x, Expr)])
 
 
 def calls(x: Dim) -> Iterator[Call]:
@@ -83,8 +85,11 @@ def _evaluate_atom(atom: Atom, values: Mapping[str, Any]) -> Any:
 
 def nominal(x: Dim) -> int:
     """A likely value of `x`, for cost rules only: nothing that must be right may depend on it."""
-    if not isinstance(x, Expr):
-        return x
+    return _nominal(x) if isinstance(x, Expr) else x
+
+
+@lru_cache(maxsize=1 << 12)
+def _nominal(x: Expr) -> int:
     highs = {s: TYPICAL_SIZE if s.high is None else min(TYPICAL_SIZE, nominal(s.high)) for s in x.free}
     return int(evaluate(x, {s.name: max(high, s.low or 0) for s, high in highs.items()}))
 
@@ -98,10 +103,7 @@ def linear(x: Dim, index: Symbol) -> tuple[Dim, Dim] | None:
 
 
 def product(factors: Iterable[Dim]) -> Dim:
-    total: Dim = 1
-    for factor in factors:
-        total = total * factor
-    return total
+    return math.prod(factors)  # type: ignore[arg-type]
 
 
 def row_major(shape: Sequence[Dim]) -> Shape:

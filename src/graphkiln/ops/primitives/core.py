@@ -122,7 +122,7 @@ def require(x: Value, condition: Condition, problem: str) -> Value:
 
 
 def concrete(shape: Iterable[Dim], sizes: Mapping[str, int]) -> tuple[int, ...]:
-    return tuple(sym.evaluate(n, sizes) for n in shape)
+    return tuple([sym.evaluate(n, sizes) for n in shape])
 
 
 def normalize_axis(axis: int, rank: int) -> int:
@@ -207,17 +207,18 @@ def apply(op: Op, *inputs: Value) -> Value:
     return result
 
 
-def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:
+def apply_many(op: Op, *inputs: Value, like: Node | None = None) -> tuple[Value, ...]:
     """The results of an op: constants if its operands are known, or else a new node's."""
-    node = Node(op, inputs)
+    node = Node(op, inputs, like)
     return _fold(node) or node.outputs
 
 
 def _fold(node: Node) -> tuple[Value, ...] | None:
     op, sources = node.op, [source_of(x) for x in node.inputs]
-    if not op.foldable or not all(isinstance(x.op, Constant | Sizes) for x in sources):
-        return None
-    if sym.symbols(*(n for x in (*node.inputs, *node.outputs) for n in x.shape)):
+    for x in sources:
+        if not isinstance(x.op, (Constant, Sizes)):
+            return None
+    if not op.foldable or sym.symbols(*[n for x in (*node.inputs, *node.outputs) for n in x.shape]):
         return None
     largest, stored = (sum(sym.nominal(x.size) for x in values) for values in (node.outputs, sources))
     symbolic = any(isinstance(x.op, Sizes) for x in sources)

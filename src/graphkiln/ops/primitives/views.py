@@ -1,5 +1,6 @@
 """Views: one primitive, an index map, behind reshape, transpose, slice and broadcast."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
@@ -11,6 +12,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base import limits
 from graphkiln.base.dtypes import I64, Array, DType
 from graphkiln.base.errors import ModelError
+from graphkiln.base.once import once
 from graphkiln.graph import Op, Parameter, Type, Value
 from graphkiln.graph.ir import check_shape
 from graphkiln.ops.primitives.core import Lazy, apply, concrete, constant, distinct_axes, normalize_axis, require
@@ -33,8 +35,15 @@ def axes_of(shape: Shape) -> tuple[Symbol, ...]:
     return tuple(sym.axis(f"#{number}", size) for number, size in enumerate(shape))
 
 
+@lru_cache(maxsize=1 << 12)
 def index_of(shape: Shape) -> Shape:
     return tuple(0 if size == 1 else axis.expr for size, axis in zip(shape, axes_of(shape)))
+
+
+@lru_cache(maxsize=1 << 12)
+def _in_order(shape: Shape) -> Dim:
+    """The index map that takes the elements as they lie."""
+    return sym.flatten(index_of(shape), shape)
 
 
 def offsets_of(offset: Dim, shape: Shape, sizes: Mapping[str, int | Array]) -> Array:
@@ -51,7 +60,7 @@ class View(Lazy):
     shape: Shape
     offset: Dim
 
-    @property
+    @once
     def foldable(self) -> bool:  # type: ignore[override]
         return sym.symbols(self.offset, *self.shape) <= set(axes_of(self.shape))
 
@@ -63,7 +72,7 @@ class View(Lazy):
     @property
     def is_reshape(self) -> bool:
         """Whether the elements keep their order, from the operand's first on."""
-        return self.offset == sym.flatten(index_of(self.shape), self.shape)
+        return self.offset == _in_order(self.shape)
 
     def at(self, index: Sequence[Dim]) -> Dim:
         return _compose(self, tuple(index))
@@ -75,6 +84,8 @@ class View(Lazy):
         flat, shape = arrays[0].reshape(-1), concrete(self.shape, sizes)
         if 0 in shape:
             return np.empty(shape, flat.dtype)
+        if self.is_reshape:
+            return flat[: math.prod(shape)].reshape(shape)
         if self.strides is None or flat.dtype == object:
             return np.asarray(flat[offsets_of(self.offset, self.shape, sizes)], flat.dtype)
         first, strides = self.strides
@@ -126,17 +137,21 @@ def as_view(x: Value) -> tuple[Value, View]:
     """`x` as a view of something: of itself, if it is no view."""
     if isinstance(x.op, View):
         return x.node.inputs[0], x.op
-    return x, View(x.shape, sym.flatten(index_of(x.shape), x.shape))
+    return x, View(x.shape, _in_order(x.shape))
 
 
 def view(x: Value, op: View) -> Value:
     if 0 in op.shape:
         return apply(View(op.shape, 0), constant(0, x.dtype))
-    if isinstance(x.op, View):
-        offset = x.op.at(sym.unflatten(op.offset, x.shape))
-        if sum(1 for _ in sym.calls(offset)) <= MAX_DIVISIONS:
-            x, op = x.node.inputs[0], View(op.shape, offset)
+    if isinstance(x.op, View) and (offset := _join(x.op, op)) is not None:
+        x, op = x.node.inputs[0], View(op.shape, offset)
     return x if op.shape == x.shape and op.is_reshape else apply(op, x)
+
+
+@lru_cache(maxsize=1 << 12)
+def _join(first: View, second: View) -> Dim | None:
+    offset = first.at(sym.unflatten(second.offset, first.shape))
+    return offset if sum(1 for _ in sym.calls(offset)) <= MAX_DIVISIONS else None
 
 
 def before_view(x: Value, function: Callable[[Value], Value]) -> Value:
@@ -175,7 +190,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
             raise ModelError(problem)
         shape = tuple(x.size // others if n == -1 else n for n in shape)
     x = _require_sizes(require(x, sym.equal(x.size, sym.product(shape)), problem), shape, problem)
-    return view(x, View(shape, sym.flatten(index_of(shape), shape)))
+    return view(x, View(shape, _in_order(shape)))
 
 
 def _require_sizes(x: Value, shape: Shape, problem: str) -> Value:
@@ -266,6 +281,8 @@ def split(x: Value, axis: int, parts: Sequence[Dim]) -> list[Value]:
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
     """NumPy's rule. Where sizes cannot be told apart here, `broadcast_to` checks them at entry."""
+    if len(set(shapes)) == 1:
+        return shapes[0]
     rank, result = max(map(len, shapes)), []
     for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes)):
         candidates = _deciding([size for size in column if size != 1] or [1])
@@ -326,9 +343,9 @@ def _operands(size: Dim, op: str) -> set[Dim]:
 
 
 def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
-    shape, problem = tuple(shape), f"cannot broadcast {list(x.shape)} to {list(shape)}"
-    if shape == x.shape:
+    if (shape := tuple(shape)) == x.shape:
         return x
+    problem = f"cannot broadcast {list(x.shape)} to {list(shape)}"
     if x.rank > len(shape):
         raise ModelError(problem)
     extra, strides = len(shape) - x.rank, []
