@@ -100,6 +100,7 @@ def test_devices_and_compatibility():
         onnx_backend.prepare(good, "CUDA")
 
 
+@pytest.mark.slow
 def test_the_standard_runner_drives_it():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -150,9 +150,11 @@ def test_a_mindir_training_step_has_its_variables_compared(verify, monkeypatch):
     assert verdict["matches"] and sum(x["name"].startswith("variable ") for x in verdict["outputs"]) > 4
     monkeypatch.setitem(functions._FUNCTIONS, "sub", lambda a, b: a + b)
     fault = verify("step.mindir --reproduce small.graph")["fault"]
-    assert (fault["operator"], fault["stage"]) == ("sub", "kernels") and "= sub(" in Path("small.graph").read_text()
+    assert (fault["operator"], fault["stage"]) == ("logsoftmax", "kernels")  # the first node that subtracts
+    assert "= logsoftmax" in Path("small.graph").read_text()
 
 
+@pytest.mark.slow
 def test_an_exported_program_is_held_against_pytorch(verify, monkeypatch):
     import torch
 
@@ -170,7 +172,6 @@ def test_a_compiled_file_has_its_weights_checked(cli):
     contents = bytearray(Path("dense.kiln").read_bytes())
     contents[-5] ^= 1
     Path("dense.kiln").write_bytes(contents)
-    gk.load("dense.kiln")
     assert "checksum" in cli("verify dense.kiln").error()
 
 

@@ -173,6 +173,7 @@ def test_a_graph_is_keyed_by_all_of_its_constants(builds):
     assert counts == [1, 1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_pytorch_programs_and_training_steps_are_kept(builds):
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
@@ -190,6 +191,7 @@ def test_pytorch_programs_and_training_steps_are_kept(builds):
         assert len(builds) == count
 
 
+@pytest.mark.slow
 def test_a_large_entry_is_finished_after_compile_returns(tmp_path, builds):
     """By an exit, or while the next compilation waits. The source may be gone by then."""
     model = parse("m (int64[n] ids) => (float[n, 8] y) { y = Gather(table, ids) }", table=(table := floats(5 << 17, 8)))
@@ -246,6 +248,7 @@ def test_a_folder_that_cannot_be_used_only_costs_time(path, tmp_path):
     assert compiles(path, cache=shared) and not list(shared.iterdir())
 
 
+@pytest.mark.slow
 def test_the_command_line_uses_it_without_importing_the_compiler(path, tmp_path):
     np.save(tmp_path / "x.npy", X)
     line = ["run", path, "--input", tmp_path / "x.npy", "-o"]

@@ -29,6 +29,7 @@ def problems(source):
     return {(problem.kind, problem.what): problem.names for problem in verdict.problems}
 
 
+@pytest.mark.slow
 def test_the_verdict_agrees_with_the_import_of_node_cases():
     verdicts = {case.name: (gk.check(case.model).supported, imports(case.model)) for case in load_cases()[::8]}
     assert set(verdicts.values()) == {(True, True), (False, False)}

@@ -267,6 +267,7 @@ def test_5000_kernels(page, tmp_path):
     assert page.evaluate("document.querySelectorAll('*').length") < 1000
 
 
+@pytest.mark.slow
 def test_layouts_of_random_graphs_keep_boxes_apart_and_edges_downward(page):
     random, source = np.random.default_rng(0), "\n".join(_asset(f"{name}.js") for name in ("text", "layers", "layout"))
     nests = [[], [0], [0, 1], [0, 2], [0], [], [3], [4], []]

@@ -79,6 +79,7 @@ def test_parameters_are_inputs_unless_frozen(freeze, runs):
     assert len(runs[0][0]) == (1 if freeze else 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

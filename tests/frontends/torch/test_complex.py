@@ -41,6 +41,7 @@ def test_transforms():
     agree(function, torch.randn(2, 5, 6))
 
 
+@pytest.mark.slow
 def test_arithmetic_with_a_stored_complex_table():
     table = torch.polar(torch.ones(3, 4), torch.randn(3, 4))
 
@@ -61,11 +62,13 @@ def test_arithmetic_with_a_stored_complex_table():
     agree(function, torch.randn(3, 4, 2))
 
 
+@pytest.mark.slow
 def test_the_batch_and_the_length_may_be_symbols():
     free = dict.fromkeys([0, 1], torch.export.Dim.DYNAMIC)
     agree(lambda x: pairs(fft.rfft(x)), torch.randn(2, 6), also=[[torch.randn(3, 9)]], dynamic_shapes=[(free,)])
 
 
+@pytest.mark.slow
 def test_complex_tensors_cross_between_the_passes_of_torch_compile():
     def function(x, w):
         spectrum = torch.einsum("bi,io->bo", fft.rfft(x), w.conj())

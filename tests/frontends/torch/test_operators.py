@@ -139,6 +139,7 @@ def test_operators_match_eager(name):
         compare(run(executor, inputs), results(table, inputs))
 
 
+@pytest.mark.slow
 def test_gradients_match_autograd():
     inputs = list(tensors().values())
     traced = make_fx(lambda *xs: [y.detach() for _, y in results(GRADIENTS, xs, True)])(*inputs)
@@ -146,6 +147,7 @@ def test_gradients_match_autograd():
         compare(run(executor, inputs), results(GRADIENTS, inputs, True))
 
 
+@pytest.mark.slow
 def test_sizes_may_be_symbols():
     free = dict.fromkeys([0, 2], torch.export.Dim.DYNAMIC)
     shapes = [tuple(free if name == "x" else None for name in tensors())]
@@ -155,6 +157,7 @@ def test_sizes_may_be_symbols():
             compare(run(executor, inputs), results(SYMBOLIC, inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_recurrent_layers():
     x = tensors()["x"][0]
@@ -165,6 +168,7 @@ def test_recurrent_layers():
         compare(run(executor, [x]), enumerate(layers(x)))
 
 
+@pytest.mark.slow
 def test_random_operators_have_their_distributions():
     def draw(x):
         chosen = torch.multinomial(x[:3].cumsum(0) - 1, len(x), True)

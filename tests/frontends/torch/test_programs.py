@@ -105,6 +105,7 @@ def test_options_fix_sizes_within_the_exported_range(dynamic):
         gk.compile(dynamic, dims={"batch": 17})
 
 
+@pytest.mark.slow
 def test_sizes_for_which_python_would_go_another_way_are_refused():
     def forward(x):
         return x + 1 if x.shape[0] % 2 == 0 else x - 1
@@ -117,6 +118,7 @@ def test_sizes_for_which_python_would_go_another_way_are_refused():
         model.run([np.ones(1, np.float32)])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strict", [False, True])
 def test_conditions_on_floats_numbers_and_containers_are_checked(strict):
     class Picky(nn.Module):
@@ -139,6 +141,7 @@ def small(x):
     return x.squeeze().softmax(0), whole, x[:2].sum(0) / x[-2:].mean(0)
 
 
+@pytest.mark.slow
 def test_sizes_of_one_give_what_the_program_gives(tmp_path):
     program = export(small, torch.ones(4, 3), dynamic_shapes=({0: Dim("rows"), 1: Dim("columns")},))
     model = gk.compile(program)
@@ -151,6 +154,7 @@ def test_sizes_of_one_give_what_the_program_gives(tmp_path):
         model.run([np.ones((0, 3), np.float32)])
 
 
+@pytest.mark.slow
 def test_a_size_of_one_from_a_number_or_from_data():
     def forward(x, n):
         return x.nonzero().squeeze(), torch.ones(n, 2).squeeze()
@@ -224,6 +228,7 @@ def test_files(tmp_path, dynamic):
         gk.compile(tmp_path / "absent.pt2")
 
 
+@pytest.mark.slow
 def test_command_line_without_pytorch(tmp_path):
     (path := tmp_path / "model.pt2").write_bytes(b"PK")
     script = "import sys; sys.modules['torch'] = None; from graphkiln.cli import main; main()"

@@ -91,12 +91,14 @@ def test_a_cnn_with_batch_norm_follows_pytorch():
     follow(module, functional.cross_entropy, optimizer, pictures, 20, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_batch_norm_with_no_momentum_keeps_a_plain_average():
     module = nn.Sequential(nn.BatchNorm1d(4, momentum=None), nn.Linear(4, 3))
     follow(module, functional.mse_loss, torch.optim.SGD(module.parameters(), 0.05), points, 4, 1e-4)
     assert module[0].momentum is None
 
 
+@pytest.mark.slow
 def test_a_transformer_with_tied_embeddings_follows_pytorch():
     module = Encoder()
     # The bias of the keys has no true gradient.
@@ -112,6 +114,7 @@ OPTIMISERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("warm", [False, True])
 @pytest.mark.parametrize("kind", OPTIMISERS)
 def test_optimisers_go_on_from_where_they_stand(kind, warm):
@@ -121,6 +124,7 @@ def test_optimisers_go_on_from_where_they_stand(kind, warm):
     follow(module, functional.mse_loss, optimizer, points, 5, 1e-5, checked=True)
 
 
+@pytest.mark.slow
 def test_frozen_and_unused_parameters_stay_and_gradients_can_be_clipped():
     module = perceptron()
     module.register_parameter("unused", nn.Parameter(torch.ones(2)))
@@ -129,6 +133,7 @@ def test_frozen_and_unused_parameters_stay_and_gradients_can_be_clipped():
     follow(module, functional.mse_loss, optimizer, points, 4, 1e-5, max_grad_norm=0.05)
 
 
+@pytest.mark.slow
 def test_the_learning_rate_changes_without_compiling_again():
     optimizer = torch.optim.Adam((module := perceptron()).parameters(), 0.01)
     executor = follow(module, functional.mse_loss, optimizer, points, 1, 1e-5)
@@ -139,6 +144,7 @@ def test_the_learning_rate_changes_without_compiling_again():
     np.testing.assert_allclose(executor.variables["0.weight"], module[0].weight.detach(), atol=1e-5)
 
 
+@pytest.mark.slow
 def test_resuming_gives_the_same_bits_with_dropout(tmp_path):
     module, batch = Encoder(dropout=0.3), sentences()
     model = gk.compile_training(module, nn.CrossEntropyLoss(), torch.optim.Adam(module.parameters(), 0), batch)
@@ -163,6 +169,7 @@ def test_a_bad_label_changes_nothing():
         np.testing.assert_array_equal(executor.variables[name], value)
 
 
+@pytest.mark.slow
 def test_inputs_may_be_a_dict():
     class Pair(nn.Linear):
         def forward(self, a, b):

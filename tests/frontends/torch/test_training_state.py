@@ -195,11 +195,13 @@ def masks(seed=None, steps=2, recompute=lambda function, x: function(x)):
             yield int(executor.run(feed)["loss"]), int((1 - executor.variables["w"]).sum())
 
 
+@pytest.mark.slow
 def test_a_recomputed_dropout_has_the_same_mask():
     (a, b), (c, d) = masks(recompute=lambda function, x: checkpoint(function, x, use_reentrant=False))
     assert a == b != c == d
 
 
+@pytest.mark.slow
 def test_masks_follow_manual_seed_unless_a_seed_is_given():
     def first(manual, seed=None):
         torch.manual_seed(manual)
@@ -208,6 +210,7 @@ def test_masks_follow_manual_seed_unless_a_seed_is_given():
     assert first(1) == first(2, seed=1) != first(2)
 
 
+@pytest.mark.slow
 def test_every_kind_of_random_operator_passes_the_check():
     def body(net, x):
         y = functional.rrelu(functional.dropout(net.a(x).t(), 0.2).t(), training=True)
@@ -219,6 +222,7 @@ def test_every_kind_of_random_operator_passes_the_check():
     assert step.run(batch(0))["loss"] != step.run(batch(0))["loss"]
 
 
+@pytest.mark.slow
 def test_an_exported_program_draws_anew_in_each_executor():
     model = gk.compile(torch.export.export(Net(lambda _, x: torch.rand_like(x)), batch(0)[:1]))
 
@@ -231,6 +235,7 @@ def test_an_exported_program_draws_anew_in_each_executor():
     assert draw() == first != second
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make", [lambda net: torch.optim.Adam(net.parameters()), lambda net: sgd(net, momentum=0.9, dampening=0.5)]
 )
@@ -264,6 +269,7 @@ def test_weights_only_gives_the_state_dict(tmp_path):
     assert load_file(path).keys() == net.state_dict().keys()
 
 
+@pytest.mark.slow
 def test_evaluation_in_a_session_sees_the_training():
     net, (x, target) = Net(lambda net, x: net.b(net.norm(net.a(x))), norm=nn.BatchNorm1d(4)), batch(0)
     net.b.weight = net.a.weight
