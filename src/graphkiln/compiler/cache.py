@@ -9,7 +9,7 @@ import json
 import os
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ _DEFAULT_BYTES = 4 << 30
 _KERNEL_SHARE = 16
 # Writing more weights than this would add noticeably to a compilation.
 _WRITTEN_AT_ONCE = 16 << 20
+# Whatever goes wrong with the cache only costs time. If the source is at fault, the compiler will say so.
+_TOLERATED = OSError, ValueError, NoKeyError, RecursionError, MemoryError
 
 
 def open_caches(options: Options) -> tuple[Store | None, Store | None]:
@@ -50,11 +52,6 @@ def _most_bytes() -> int:
     if text and not text.isdecimal():
         raise OptionError(f"GRAPHKILN_CACHE_BYTES must be a whole number of bytes, not {text!r}")
     return int(text or _DEFAULT_BYTES)
-
-
-def _tolerant() -> AbstractContextManager[None]:
-    """Whatever goes wrong with the cache only costs time. If the source is at fault, the compiler will say so."""
-    return suppress(OSError, ValueError, KilnError, NoKeyError, RecursionError, MemoryError)
 
 
 class _Hashed:
@@ -85,12 +82,12 @@ class Entry:
         """Start to hash the external data files that the model has."""
         if names != self._names:
             self._names, self._external = names, None
-            with _tolerant():
+            with suppress(*_TOLERATED, KilnError):
                 files = [File(locate_external_data(name, self._model_path)) for name in names]
                 self._external = _Hashed(files, self._stack)
 
     def load(self) -> Package | None:
-        with _tolerant():
+        with suppress(*_TOLERATED, KilnError):
             if listing := self._store.read(f"{self._outline}.json"):
                 self.expect(json.loads(listing))
                 self._store.wait_for(name := self._name())
@@ -101,7 +98,7 @@ class Entry:
         return None
 
     def save(self, package: Package, wait: bool) -> None:
-        with _tolerant():
+        with suppress(*_TOLERATED, KilnError):
             if (size := sum(package.weights.sizes)) >= self._store.most_bytes:
                 return
             name = self._name()
@@ -134,7 +131,7 @@ def find_entry(
 ) -> Entry | None:
     """None if this compilation is not to be cached, or has no such key."""
     if store:
-        with _tolerant():
+        with suppress(*_TOLERATED):  # but a command may be told here that it would overwrite its source
             path = Path(local_path(subject)) if isinstance(subject, str | os.PathLike) else None
             return Entry(store, key_of(subject, options), path, stack)
     return None

@@ -153,7 +153,7 @@ def _compiler() -> str:
     for path in paths:
         digest.update(b"%s\0%s\0" % (os.fsencode(path.relative_to(root)), path.read_bytes()))
     origins = [spec.origin for name in _LIBRARIES if (spec := find_spec(name)) and spec.origin]
-    if any(os.stat(path).st_ctime_ns > _IMPORTED_NS for path in (*paths, *origins)):
+    if any(os.stat(path).st_ctime_ns > _IMPORTED_NS for path in (*paths, *map(Path, origins))):
         raise NoKeyError("the code that is running may not be the code that is installed now")
     return repr((digest.digest(), sys.version, [(origin, os.stat(origin).st_ctime_ns) for origin in origins]))
 
@@ -167,7 +167,8 @@ class _Speller:
         self._named: dict[int, tuple[str, object]] = {}
 
     def spell(self, value: Any) -> str:
-        if value is None or (kind := type(value)) in (str, int, bool, bytes):
+        kind: Any = type(value)
+        if value is None or kind in (str, int, bool, bytes):
             return ascii(value)
         if known := self._named.get(id(value)):
             return known[0]
@@ -194,7 +195,8 @@ class _Speller:
         if isinstance(value, File):
             self.bulk.append(value)
             return f"{len(value)},{hashlib.sha256(value.head).hexdigest()}"
-        return self._contents([getattr(value, name) for name in _fields(type(value))])
+        kind: type = type(value)
+        return self._contents([getattr(value, name) for name in _fields(kind)])
 
     def _array(self, array: Array) -> str:
         if array.dtype.hasobject:
