@@ -91,7 +91,13 @@ class Builder:
             return self.constant(x.operand.value, x.dtype, lanes)
         return self.pure("splat", ir.Type(x.dtype, lanes), x)
 
-    def unify(self, *operands: Operand, lanes: int = 1) -> list[Reg]:
+    def unify(self, *operands: Operand, lanes: int = 1) -> Sequence[Reg]:
+        first: Any = operands[0]
+        for x in operands:
+            if type(x) is not Reg or x.dtype is not first.dtype or not x.lanes == first.lanes >= lanes:
+                break
+        else:
+            return operands  # type: ignore[return-value]
         typed = [x for x in operands if isinstance(x, Reg)] or [self.value(operands[0])]
         dtype = typed[0].dtype
         for x in typed:
@@ -170,7 +176,7 @@ class Builder:
         a, b = self.compute(atom.a, values), self.compute(atom.b, values)
         if atom.op in ("min", "max"):
             return minimum(a, b) if atom.op == "min" else maximum(a, b)
-        if not sym.nonnegative(atom.b - 1):
+        if sym.bounds(atom.b)[0] < 1:
             b = maximum(b, 1)
         if sym.nonnegative(atom.a):
             return self.arithmetic("div" if atom.op == "floordiv" else "rem", a.bitcast(U64), b.bitcast(U64)).bitcast(
@@ -338,14 +344,15 @@ class Builder:
 
     def pure(self, op: str, type_: ir.Type, *operands: Reg, detail: Any = None) -> Reg:
         """An instruction whose result depends on its operands alone, so that an earlier one can stand in."""
-        key = (op, type_, detail, *[x.key for x in operands])
-        if (result := self._known.get(key)) is None or not result.scope.is_open:
-            depth = max(map(_DEPTH, operands))
-            if depth < self._scope.depth and not (op in ("div", "rem") and _can_trap(operands[1])):
-                result = self._emit_in(self._outside[depth], op, type_, operands, detail)
-            else:
-                result = self._emit_in(self._scope, op, type_, operands, detail)
-            self._known[key] = result
+        key, depth = [op, type_, detail], 0
+        for x in operands:
+            key.append(x.key)
+            if x.scope.depth > depth:
+                depth = x.scope.depth
+        if (result := self._known.get(whole := tuple(key))) is None or not result.scope.is_open:
+            stays = depth == self._scope.depth or (op in ("div", "rem") and _can_trap(operands[1]))
+            scope = self._scope if stays else self._outside[depth]
+            result = self._known[whole] = self._emit_in(scope, op, type_, operands, detail)
         return result
 
     def emit(self, op: str, type_: ir.Type, *operands: Reg, detail: Any = None) -> Reg:
@@ -404,7 +411,7 @@ class Reg:
         self.k, self.operand, self.scope = k, operand, scope
         self.dtype, self.lanes = operand.type
         # Equal values have equal keys, since the builder makes each constant once.
-        self.key = operand.number if isinstance(operand, ir.Register) else -id(self)
+        self.key = (operand.number, self.dtype) if type(operand) is ir.Register else id(self)
 
     def to(self, dtype: DType) -> Reg:
         """Convert by value. Floats truncate and saturate into integers, with NaN as 0; integers wrap."""
@@ -418,8 +425,16 @@ class Reg:
         """The same bits as another type. The lanes follow from its width."""
         if dtype is self.dtype:
             return self
-        if isinstance(self.operand, ir.Literal) and {self.dtype, dtype} == {I64, U64}:
-            return self.k.constant(self.operand.value, dtype, self.lanes)
+        if (
+            dtype.is_integer
+            and self.dtype.is_integer
+            and dtype.bits == self.dtype.bits
+            and ir.ADDRESS not in (dtype, self.dtype)
+        ):
+            # Signs belong to operations and not to registers, so this takes no instruction.
+            if isinstance(self.operand, ir.Literal):
+                return self.k.constant(self.operand.value, dtype, self.lanes)
+            return Reg(self.k, ir.Register(ir.Type(dtype, self.lanes), self.operand.number), self.scope)
         return self.k.pure("bitcast", ir.Type(dtype, self.lanes * self.dtype.bits // dtype.bits), self)
 
     def __bool__(self) -> bool:
@@ -601,7 +616,7 @@ class Pointer:
         # A step for each term, so that only those that change are taken in a loop, and neighbours share all but one.
         parts, rest = k.summands(index, {}) if isinstance(index, Expr) else ([], index)
         for step in parts if isinstance(rest, int) and rest == 0 else [*parts, k.value(rest)]:
-            type_ = ir.Type(ir.ADDRESS, max(step.lanes, address.lanes))
+            type_ = address.operand.type if step.lanes == 1 else ir.Type(ir.ADDRESS, step.lanes)
             address = k.pure("offset", type_, address, step.to(I64), detail=self.dtype.itemsize)
         return self if address is self.address else Pointer(address, self.dtype, self.span)
 

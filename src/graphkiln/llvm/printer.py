@@ -3,7 +3,8 @@
 import re
 import struct
 from collections.abc import Callable, Collection
-from functools import cache
+from functools import cache, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,7 @@ _BINARY = {
     "xor": ("", "xor", "xor"),
 }
 _FLOAT_INTRINSICS = {"fma", "sqrt", "floor", "ceil", "roundeven", "copysign"}
+_BREAK = [ir.Instruction("break", None, ())]
 # Labels hold names from the model, which must mean nothing to LLVM, an assembler or a profiler.
 _UNSAFE, _LONGEST_NAME = re.compile(r"^[^A-Za-z]|^llvm|[^A-Za-z0-9_./:-]"), 120
 
@@ -64,6 +66,7 @@ def _type(type_: ir.Type) -> str:
     return scalar if type_.lanes == 1 else f"<{type_.lanes} x {scalar}>"
 
 
+@cache
 def _suffix(type_: ir.Type) -> str:
     """How the name of an overloaded intrinsic spells a type."""
     scalar = "p0" if type_.dtype is ir.ADDRESS else f"{'f' if type_.dtype.is_float else 'i'}{type_.dtype.bits}"
@@ -77,6 +80,20 @@ def _number(value: float, dtype: DType) -> str:
         return f"0xH{rounded.view(np.uint16):04X}" if dtype is F16 else "0x" + struct.pack(">d", rounded).hex()
     half = 1 << dtype.bits - 1
     return str((int(value) + half) % (2 * half) - half)
+
+
+@lru_cache(maxsize=1 << 12)
+def _literal(type_: ir.Type, value: Any, _spelling: str) -> str:
+    scalar = _scalar_type(type_.dtype)
+    if isinstance(value, tuple):
+        return "<" + ", ".join(f"{scalar} {_number(lane, type_.dtype)}" for lane in value) + ">"
+    text = _number(value, type_.dtype)
+    return text if type_.lanes == 1 else f"splat ({scalar} {text})"
+
+
+@cache
+def _declaration(result: str, name: str, types: tuple[str, ...]) -> str:
+    return f"declare {result} @llvm.{name}({', '.join(type_.split(' align')[0] for type_ in types)})"
 
 
 class _FunctionPrinter:
@@ -106,32 +123,35 @@ class _FunctionPrinter:
         self.lines += [f"  br label %{destination}", f"{then}:"]
 
     def operand(self, x: ir.Operand) -> str:
-        if isinstance(x, ir.Register):
+        if type(x) is ir.Register:
             return f"%r{x.number}"
-        if isinstance(x.value, ir.Function):
-            return self.name_of(x.value)
-        dtype = x.type.dtype
-        if isinstance(x.value, tuple):
-            return "<" + ", ".join(f"{_scalar_type(dtype)} {_number(v, dtype)}" for v in x.value) + ">"
-        text = _number(x.value, dtype)
-        return text if x.type.lanes == 1 else f"splat ({_scalar_type(dtype)} {text})"
+        type_, value = x
+        # Floats go by their text, since 0.0 == -0.0.
+        return self.name_of(value) if isinstance(value, ir.Function) else _literal(type_, value, repr(value))
 
     def typed(self, x: ir.Operand) -> str:
         return f"{_type(x.type)} {self.operand(x)}"
 
     def intrinsic(self, result: str, name: str, *arguments: tuple[str, str]) -> str:
-        types = ", ".join(type_.split(" align")[0] for type_, _ in arguments)
-        self.declarations.add(f"declare {result} @llvm.{name}({types})")
+        self.declarations.add(_declaration(result, name, tuple([type_ for type_, _ in arguments])))
         return f"call {result} @llvm.{name}({', '.join(map(' '.join, arguments))})"
 
     def block(self, block: ir.Block) -> None:
         for statement in block:
-            if isinstance(statement, ir.If):
+            if isinstance(statement, ir.If) and statement.then == _BREAK and not statement.otherwise:
+                end = self.fresh("end")
+                self.lines += [
+                    f"  br {self.typed(statement.condition)}, label %{self.exits[-1]}, label %{end}",
+                    f"{end}:",
+                ]
+            elif isinstance(statement, ir.If):
                 then, otherwise, end = self.fresh("then"), self.fresh("else"), self.fresh("end")
+                otherwise = otherwise if statement.otherwise else end
                 self.lines += [f"  br {self.typed(statement.condition)}, label %{then}, label %{otherwise}", f"{then}:"]
                 self.block(statement.then)
-                self.jump(end, otherwise)
-                self.block(statement.otherwise)
+                if statement.otherwise:
+                    self.jump(end, otherwise)
+                    self.block(statement.otherwise)
                 self.jump(end, end)
             elif isinstance(statement, ir.Loop):
                 head = self.fresh("loop")
@@ -183,14 +203,20 @@ class _FunctionPrinter:
         self.lines.append(f"  {text}")
 
     def expression(self, instruction: ir.Instruction, result: ir.Type) -> str:
-        op, operands, detail = instruction.op, instruction.operands, instruction.detail
-        pairs = [(_type(x.type), self.operand(x)) for x in operands]
-        typed, type_ = [f"{own} {name}" for own, name in pairs], _type(result)
+        op, _, operands, detail = instruction
+        if op == "offset":
+            return f"getelementptr [{detail} x i8], {self.typed(operands[0])}, {self.typed(operands[1])}"
+        if op == "get":
+            return f"load {_type(result)}, {self.typed(operands[0])}"
+        if op in ("load", "gather"):
+            return self.load(result, *operands)
         kind = 0 if (dtype := operands[0].type.dtype).is_float else 1 if dtype.kind == "int" else 2
         if op in _BINARY:
-            return f"{_BINARY[op][kind]} {typed[0]}, {pairs[1][1]}"
+            return f"{_BINARY[op][kind]} {self.typed(operands[0])}, {self.operand(operands[1])}"
+        pairs, type_ = [(_type(x.type), self.operand(x)) for x in operands], _type(result)
         if op in _FLOAT_INTRINSICS:
             return self.intrinsic(type_, f"{op}.{_suffix(result)}", *pairs)
+        typed = [f"{own} {name}" for own, name in pairs]
         match op:
             case "neg":
                 return f"fneg {typed[0]}"
@@ -227,12 +253,6 @@ class _FunctionPrinter:
                 )
             case "extract" | "insert":
                 return f"{op}element {', '.join(typed)}, i32 {detail}"
-            case "offset":
-                return f"getelementptr [{detail} x i8], {', '.join(typed)}"
-            case "get":
-                return f"load {type_}, {typed[0]}"
-            case "load" | "gather":
-                return self.load(result, *operands)
             case "atomic_load":
                 return f"load atomic {type_}, {typed[0]} seq_cst, align {result.dtype.itemsize}"
             case "atomic_add":

@@ -9,10 +9,11 @@ zero, an expression still evaluates, but to no particular value.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from itertools import pairwise
+from operator import floordiv, mod
 from typing import Literal, TypeAlias
 
 from graphkiln.base import limits
@@ -27,6 +28,9 @@ Bounds: TypeAlias = tuple[float, float]
 # spelt, so that the lengths of neighbouring slices still add up to the whole.
 _AS_SPELT = 6
 _PROOF_DEPTH = 8
+# The points at which a claim is tried before it is proved: how far above its lowest value (a size, an index) lies.
+_SAMPLES = ((0, 0), (0, 1 << 30), (37, 0), (37, 1 << 30), (1 << 12, 0), (1 << 12, 1 << 30))
+_OPERATORS: dict[str, Callable[[int, int], int]] = {"floordiv": floordiv, "mod": mod, "min": min, "max": max}
 
 
 class Expr:
@@ -250,6 +254,7 @@ def bounds(x: Dim) -> Bounds:
     return x._bounds
 
 
+@lru_cache(maxsize=1 << 14)
 def _atom_bounds(atom: Atom) -> Bounds:
     if isinstance(atom, Symbol):
         low = -math.inf if atom.low is None else atom.low
@@ -284,6 +289,9 @@ def nonnegative(x: Dim, depth: int = _PROOF_DEPTH) -> bool:
     low, high = bounds(x)
     if low >= 0 or high < 0 or not isinstance(x, Expr) or not depth:
         return low >= 0
+    # Most claims are false, and a search for a proof is longest when it fails.
+    if any(value is not None and value < 0 for value in _samples(x)):
+        return False
     if depth == _PROOF_DEPTH and any(map(_is_extreme, (a for m in x.terms for a in m))) and (found := _as_polyline(x)):
         if min(value for _, value in found[1]) >= 0:
             return True
@@ -305,6 +313,30 @@ def nonnegative(x: Dim, depth: int = _PROOF_DEPTH) -> bool:
             if atom.op == "mod" and falling:
                 return nonnegative(slope * (atom.b - 1) + rest, depth - 1)
     return False
+
+
+def _samples(x: Dim) -> list[int | None]:
+    """The value at each sample point, or None where a range is empty or a divisor is zero."""
+    totals: list[int | None] = [0] * len(_SAMPLES)
+    for monomial, factor in _terms(x).items():
+        term: list[int | None] = [factor] * len(_SAMPLES)
+        for atom in monomial:
+            term = [None if a is None or b is None else a * b for a, b in zip(term, _atom_samples(atom))]
+        totals = [None if a is None or b is None else a + b for a, b in zip(totals, term)]
+    return totals
+
+
+@lru_cache(maxsize=1 << 14)
+def _atom_samples(atom: Atom) -> list[int | None]:
+    if isinstance(atom, Symbol):
+        low = -(1 << 16) if atom.low is None else atom.low
+        wanted = (low + point[isinstance(atom.high, Expr)] for point in _SAMPLES)
+        highs = _samples(1 << 62 if atom.high is None else atom.high)
+        return [None if high is None or high < low else min(value, high) for value, high in zip(wanted, highs)]
+    assert isinstance(atom, Call)
+    apply, divides = _OPERATORS[atom.op], not _is_extreme(atom)
+    pairs = zip(_samples(atom.a), _samples(atom.b))
+    return [None if a is None or b is None or (divides and b <= 0) else apply(a, b) for a, b in pairs]
 
 
 def minimum(a: Dim, b: Dim) -> Dim:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64, U8, DType
@@ -77,15 +78,16 @@ class KernelFrame:
 
     def items(self, counts: Sequence[Dim], work: Dim = CHUNK_WORK) -> Iterator[tuple[Dim, ...]]:
         """Deal a grid of items, each of this much work, into chunks, and loop over the indices of this chunk's."""
-        k, total = self.k, sym.product(counts)
+        k, total = self.k, sym.product([_as_written("max", count, 0) for count in counts])
         if total == 0:
             return
-        worthwhile = sym.maximum(total * sym.maximum(work, 1) // CHUNK_WORK, 1)
-        self._chunks = chunks = sym.minimum(sym.minimum(worthwhile, _CHUNKS_PER_CORE * self.target.cores), total)
+        worthwhile = _as_written("max", _as_written("floordiv", total * _as_written("max", work, 1), CHUNK_WORK), 1)
+        self._chunks = _as_written("min", _as_written("min", worthwhile, _CHUNKS_PER_CORE * self.target.cores), total)
+        chunks, total, sizes = k.index(self._chunks), k.index(total), [k.index(count, 1) for count in counts]
         chunk = k.index(self._chunk) if chunks != 1 else 0
         first, last = (k.index(n * total // chunks) for n in (chunk, chunk + 1))
         for item in k.range(first, last):
-            index = sym.unflatten(item, counts)
+            index = sym.unflatten(item, sizes)
             yield tuple(0 if count == 1 else k.index(i, 0, count - 1) for i, count in zip(index, counts))
 
     def band(self) -> tuple[Dim, Dim]:
@@ -94,6 +96,13 @@ class KernelFrame:
     def finish(self, strategy: str) -> Kernel:
         start_compiling(function := self.k.finish(), self.target.machine)
         return Kernel(function, self._chunks, self._scratch_bytes, strategy)
+
+
+def _as_written(op: Literal["floordiv", "min", "max"], a: Dim, b: Dim) -> Dim:
+    """A formula that is only ever evaluated. Simplifying it would take longer than building the kernel."""
+    formula = sym.Call(op, a, b).expr
+    low, high = sym.bounds(formula)
+    return int(low) if low == high else formula
 
 
 def block(k: Builder, number: Dim, size: int, total: Dim) -> tuple[Dim, Dim]:

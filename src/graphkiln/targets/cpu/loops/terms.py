@@ -11,7 +11,7 @@ import numpy as np
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import I64
 from graphkiln.fusion.nest import Nest, Store, Term
-from graphkiln.kernel import Builder, Pointer, Reg, select
+from graphkiln.kernel import Builder, Index, Pointer, Reg, select
 from graphkiln.kernel.codecs import convert
 from graphkiln.ops.primitives.elementwise import DIVISION_BY_ZERO
 from graphkiln.ops.primitives.movement import OUT_OF_RANGE
@@ -145,8 +145,9 @@ class Point:
             distances = [distance + parts[0] * step for distance, step in zip(distances, steps)]
         return distances
 
-    def _first(self, offset: Dim, picks: Mapping[Symbol, Reg]) -> Reg:
-        return self.k.compute(sym.recombine(sym.substitute(offset, self.at)), picks)
+    def _first(self, offset: Dim, picks: Mapping[Symbol, Reg]) -> Index:
+        first = sym.recombine(sym.substitute(offset, self.at))
+        return self.k.compute(first, picks) if picks else first
 
     def load(self, pointer: Pointer, offset: Dim, picks: Mapping[Symbol, Reg] | None = None) -> Reg:
         k, width, count = self.k, self.lanes.width, self.lanes.count
