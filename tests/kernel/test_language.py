@@ -37,6 +37,31 @@ def test_range_with_constant_limits(limits):
     assert load(k)() == sum(i % 4 + 100 for i in range(*limits))
 
 
+def test_a_division_stays_behind_its_guard_when_a_loop_does_not_change_it():
+    k = Builder("guarded")
+    a, b, total = k.parameter(I64), k.parameter(I64), k.variable(0)
+    for i in k.range(3):
+        with k.when(b != 0):
+            total.value += a // b + a * 7 + i
+    k.leave(total.value + a * 7)
+    run = load(k)
+    assert [run(10, 0), run(10, 5)] == [70, 3 * 72 + 3 + 70]
+
+
+@pytest.mark.parametrize("divisor", [1, 3, 49, 2**31 + 1, 2**51 - 1, 2**62 + 3])
+def test_vectors_of_indices_divide_exactly_at_any_size(divisor):
+    k, index = Builder("divide"), sym.Symbol("i", None)
+    x, out, by = k.pointer(I64), k.pointer(I64), k.index(k.parameter(I64))
+    for row, formula in enumerate([index.expr // by, index.expr % by, index.expr // 8, index.expr % 8]):
+        out.store(4 * row, k.compute(formula, {index: x.load(0, 4)}))
+    run, got = load(k), np.zeros((4, 4), np.int64)
+    for size in (0, 49, 2**49, 2**50 - 2, 2**53 + 1, 2**62):
+        near = size // divisor * divisor
+        values = np.array([near - 1, near, -near - 1, -size], np.int64)
+        run(values, got, divisor)
+        np.testing.assert_array_equal(got, [*np.divmod(values, divisor), *np.divmod(values, 8)])
+
+
 def test_inner_loop_bounded_by_the_outer_index():
     k = Builder("triangle")
     counts, n = k.pointer(I32), k.index(k.parameter(I64))

@@ -29,6 +29,8 @@ from graphkiln.kernel import ir
 from graphkiln.symbolic import Dim, Expr, Symbol
 
 OUT_OF_BOUNDS = "memory access out of bounds"
+# Added to this float64, an integer of up to 51 bits and a sign is the end of its bits.
+_INTEGER_BIAS = 1.5 * 2.0**52
 _DEPTH = attrgetter("scope.depth")
 
 
@@ -178,14 +180,30 @@ class Builder:
             return minimum(a, b) if atom.op == "min" else maximum(a, b)
         if sym.bounds(atom.b)[0] < 1:
             b = maximum(b, 1)
+        if not isinstance(atom.b, int) and max(a.lanes, b.lanes) > 1:
+            quotient = self._divide_lanes(*self.unify(a, b))
+            return quotient if atom.op == "floordiv" else a - quotient * b
         if sym.nonnegative(atom.a):
-            return self.arithmetic("div" if atom.op == "floordiv" else "rem", a.bitcast(U64), b.bitcast(U64)).bitcast(
-                I64
-            )
-        quotient, remainder = a // b, a % b
-        if atom.op == "floordiv":
-            return select(remainder < 0, quotient - 1, quotient)
-        return select(remainder < 0, remainder + b, remainder)
+            op = "div" if atom.op == "floordiv" else "rem"
+            return self.arithmetic(op, a.bitcast(U64), b.bitcast(U64)).bitcast(I64)
+        if isinstance(atom.b, int) and atom.b.bit_count() == 1:
+            return a >> atom.b.bit_length() - 1 if atom.op == "floordiv" else a & atom.b - 1
+        return _floor_divide(a, b)[atom.op == "mod"]
+
+    def _divide_lanes(self, a: Reg, b: Reg) -> Reg:
+        """Floor quotients by positive divisors. Vectors divide only floats, which is exact while they hold all bits."""
+        if (found := self._known.get(key := ("floordiv", a.key, b.key))) is None or not found.scope.is_open:
+            bias = self.constant(_INTEGER_BIAS, F64)
+            x, y = ((n + bias.bitcast(I64)).bitcast(F64) - bias for n in (a, b))
+            quotient = self.variable((floor(x / y) + bias).bitcast(I64) - bias.bitcast(I64))
+            with self.when(self.fold(Reg.__or__, (a + (1 << 50) | b) >> 51 != 0)):
+                memory = self.local(I64, 2 * a.lanes)
+                memory[0], memory[a.lanes] = a, b
+                for lane in self.range(a.lanes):
+                    memory[lane] = _floor_divide(memory[lane], memory[a.lanes + lane])[0]
+                quotient.value = memory.load(0, a.lanes)
+            found = self._known[key] = quotient.value
+        return found
 
     # Vectors
 
@@ -382,6 +400,11 @@ class Builder:
             self._bound.update(self._hidden)
             self._atoms.clear()
         self._scope, self._hidden = saved
+
+
+def _floor_divide(a: Reg, b: Reg) -> tuple[Reg, Reg]:
+    quotient, remainder = a // b, a % b
+    return select(remainder < 0, quotient - 1, quotient), select(remainder < 0, remainder + b, remainder)
 
 
 def _can_trap(divisor: Reg) -> bool:

@@ -63,7 +63,7 @@ class Tuned(Anchor):
 
 @dataclass(frozen=True)
 class Epilogue:
-    shell: KernelFrame
+    frame: KernelFrame
     nest: Nest
 
     def __call__(self, row: Dim, column: Dim, result: Reg, count: Dim) -> None:
@@ -72,20 +72,20 @@ class Epilogue:
 
     def tile(self, top: Dim, left: Dim, results: Sequence[Sequence[Reg]], counts: Sequence[Dim]) -> None:
         """Rows of vectors, of which `counts` gives the live lanes. Whole ones go in pairs, which halves the IR."""
-        k, lanes, points = self.shell.k, self.shell.lanes, []
+        k, lanes, vectors = self.frame.k, self.frame.lanes, []
         for i, row in enumerate(results):
             for j in range(0, len(row), 2):
                 if list(counts[j : j + 2]) == [lanes] * 2:
                     pair = k.shuffle(row[j], row[j + 1], range(2 * lanes))
-                    points.append(self._point(top + i, left + j * lanes, pair, 2 * lanes))
+                    vectors.append(self._point(top + i, left + j * lanes, pair, 2 * lanes))
                 else:
-                    points += [
+                    vectors += [
                         self._point(top + i, left + n * lanes, row[n], counts[n]) for n in range(len(row))[j : j + 2]
                     ]
         # Requantising is one long chain of dependent instructions, so a few of those go in step.
         in_step = 1 if results[0][0].dtype.is_float else 3
-        for first in range(0, len(points), in_step):
-            together = points[first : first + in_step]
+        for first in range(0, len(vectors), in_step):
+            together = vectors[first : first + in_step]
             for term in sorted(self.nest.reach(store.term for store in self.nest.stores)):
                 for point in together:
                     point.value(term)
@@ -96,4 +96,4 @@ class Epilogue:
         rows, columns = self.nest.axes
         known = {number: result for number, term in enumerate(self.nest.terms) if term.kind == "result"}
         lanes = along(columns, result.lanes, count)
-        return Point(self.shell.k, self.nest, self.shell.operands, {rows: row, columns: column}, lanes, known=known)
+        return Point(self.frame.k, self.nest, self.frame.operands, {rows: row, columns: column}, lanes, known=known)

@@ -103,19 +103,19 @@ class TiledAttention(Tuned):
         group = max(min(_QUERIES // width, sym.nominal(panels) * heads // (4 * target.cores)), 1)
         groups = sym.ceildiv(panels, group)
 
-        shell = KernelFrame("attention", epilogue.operands, context)
-        k, finish = shell.k, Epilogue(shell, epilogue)
+        frame = KernelFrame("attention", epilogue.operands, context)
+        k, finish = frame.k, Epilogue(frame, epilogue)
         deep, wide = (sym.ceildiv(n, lanes) * lanes for n in (d, e))
-        state, scores = shell.tile(F32, group * (deep + wide + 2) * width), shell.tile(F32, _KEYS * width)
+        state, scores = frame.tile(F32, group * (deep + wide + 2) * width), frame.tile(F32, _KEYS * width)
         tiles = _Tiles(k, width, lanes, tile_rows(width // lanes, target), scores, self.product, self.attention)
         # For each panel: the keys that any of its queries sees, and those that the masks leave clear for all.
         ranges = k.local(I64, 4 * group)
         own_masks = slice(3, len(views) - self.attention.sinks - self.bounded)
-        computed = self.formula and self.formula.bind(k, shell.operands[own_masks], views[own_masks])
-        for *index, number in shell.items([*batch, groups], 2 * group * width * t * (d + e)):
+        computed = self.formula and self.formula.bind(k, frame.operands[own_masks], views[own_masks])
+        for *index, number in frame.items([*batch, groups], 2 * group * width * t * (d + e)):
 
             def matrix(n: int, index: Sequence[Dim] = index) -> _Matrix:
-                return _matrix(shell.operands[n], views[n], index)
+                return _matrix(frame.operands[n], views[n], index)
 
             q, keys, values = map(matrix, range(3))
             stored = [] if computed else [(matrix(n), fill) for n, fill in enumerate(self.attention.fills, 3)]
@@ -147,7 +147,7 @@ class TiledAttention(Tuned):
                     at = [*index[:-1], query, *index[-1:]] if self.heads_inside else [*index, query]
                     sizes = [*batch[:-1], s, *batch[-1:]] if self.heads_inside else [*batch, s]
                     finish(sym.flatten(at, sizes), column, vector, live)
-        return shell.finish(f"tiles of {group * width} queries x {_KEYS} keys")
+        return frame.finish(f"tiles of {group * width} queries x {_KEYS} keys")
 
 
 def _join_ranges(k: Builder, bounds: _Matrix, panel: _Panel, joined: Pointer, t: Dim, computed: bool) -> None:

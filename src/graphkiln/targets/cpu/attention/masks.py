@@ -151,14 +151,14 @@ class _KeyRanges(Tuned):
         return sym.product(self.shape[:-1]) * self.formula.shape[-1] * len(self.formula.terms)
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
-        shell, (*batch, queries, _), keys = (
+        frame, (*batch, queries, _), keys = (
             KernelFrame(self.label, epilogue.operands, context),
             self.shape,
             self.formula.shape[-1],
         )
-        k, lanes, finish = shell.k, shell.lanes, Epilogue(shell, epilogue)
-        masks, found = self.formula.bind(k, shell.operands, views), k.local(I32, 4 * lanes)
-        for *index, number in shell.items([*batch, sym.ceildiv(queries, lanes)], 16 * lanes * keys):
+        k, lanes, finish = frame.k, frame.lanes, Epilogue(frame, epilogue)
+        masks, found = self.formula.bind(k, frame.operands, views), k.local(I32, 4 * lanes)
+        for *index, number in frame.items([*batch, sym.ceildiv(queries, lanes)], 16 * lanes * keys):
             first, count = block(k, number, lanes, queries)
             peak = k.variable(-math.inf, F32, lanes)
             start, end, clear_start, clear_end = ranges = [k.variable(0, I32, lanes) for _ in range(4)]
@@ -176,4 +176,4 @@ class _KeyRanges(Tuned):
             for query in k.range(count):
                 row = k.vector([found[column * lanes + query] for column in range(4)])
                 finish(sym.flatten([*index, first + query], self.shape[:-1]), 0, row, 4)
-        return shell.finish("queries in the lanes")
+        return frame.finish("queries in the lanes")

@@ -54,23 +54,23 @@ class Sliding(Tuned):
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
         x, lanes, window = views[0], context.target.lanes, self.windows[-1]
         *lines, pixels, channels = shape = slid(x.shape, self.windows, x.shape[-1])
-        shell = KernelFrame(self.name, epilogue.operands, context)
-        k, finish = shell.k, Epilogue(shell, epilogue)
+        frame = KernelFrame(self.name, epilogue.operands, context)
+        k, finish = frame.k, Epilogue(frame, epilogue)
         most, spans = context.target.registers // 2, sym.ceildiv(pixels, _SPAN)
         work = sym.minimum(pixels, _SPAN) * channels * sym.product(w.size for w in self.windows)
         for *index, span in (
-            _band(shell, lines, pixels, spans) if context.banded else shell.items([*lines, spans], work)
+            _band(frame, lines, pixels, spans) if context.banded else frame.items([*lines, spans], work)
         ):
             for first, count, inside in _pixel_tiles(k, span, spans, pixels, x.shape[-2], window, most):
                 for channel, live in k.tiles(channels, lanes):
                     sums = [k.variable(ops.identity(self.combiner, F32), F32, lanes) for _ in range(count)]
                     for taps, line in _lines(k, index[1:], self.windows[:-1], x.shape[1:-2]):
-                        start = shell.operands[0] + x.at([index[0], *line, 0, channel])
-                        weights = [shell.operands[1] + view.at([*taps, 0, channel]) for view in views[1:]]
+                        start = frame.operands[0] + x.at([index[0], *line, 0, channel])
+                        weights = [frame.operands[1] + view.at([*taps, 0, channel]) for view in views[1:]]
                         self._add_line(sums, start, x, weights, first, inside, live)
                     for n, total in enumerate(sums):
                         finish(sym.flatten([*index, first + n], shape[:-1]), channel, total.value, live)
-        return shell.finish(f"up to {most} pixels x {lanes} channels in registers")
+        return frame.finish(f"up to {most} pixels x {lanes} channels in registers")
 
     def _add_line(
         self,
@@ -111,8 +111,8 @@ class Sliding(Tuned):
         return fma(pixel, weight[0], total) if weight else compute(self.combiner, total, pixel)
 
 
-def _band(shell: KernelFrame, lines: Sequence[Dim], pixels: Dim, spans: Dim) -> Iterator[tuple[Dim, ...]]:
-    k, (begin, end) = shell.k, shell.band()
+def _band(frame: KernelFrame, lines: Sequence[Dim], pixels: Dim, spans: Dim) -> Iterator[tuple[Dim, ...]]:
+    k, (begin, end) = frame.k, frame.band()
     for line in k.range(k.index(begin // pixels), k.index(end // pixels)):
         index = [0 if n == 1 else k.index(i, 0, n - 1) for i, n in zip(sym.unflatten(line, lines), lines)]
         for span in k.range(spans):

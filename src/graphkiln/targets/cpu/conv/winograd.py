@@ -209,11 +209,11 @@ class _Spread(Tuned):
         return 6 * sym.product(self.grid) * (self.m + 2) ** 2 * views[0].shape[-1]
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
-        shell, (x,), side = KernelFrame(self.label, epilogue.operands, context), views, self.m + 2
-        k, finish, (_, *lengths, channels) = shell.k, Epilogue(shell, epilogue), x.shape
-        lanes = shell.lanes * 32 // shell.operands[0].dtype.bits
+        frame, (x,), side = KernelFrame(self.label, epilogue.operands, context), views, self.m + 2
+        k, finish, (_, *lengths, channels) = frame.k, Epilogue(frame, epilogue), x.shape
+        lanes = frame.lanes * 32 // frame.operands[0].dtype.bits
         reach, transform = (self.m, _distribute) if self.gradient else (side, _spread)
-        for image, *tile in shell.items(self.grid, 8 * side * side * channels):
+        for image, *tile in frame.items(self.grid, 8 * side * side * channels):
             down, across = ([t * self.m - before + n for n in range(reach)] for t, before in zip(tile, self.before))
             rows, columns = (
                 [(k.value(p) >= 0) & (k.value(p) < n) for p in ps] for ps, n in zip((down, across), lengths)
@@ -226,7 +226,7 @@ class _Spread(Tuned):
                         for positions, n in zip((down, across), lengths)
                     )
                     for channel, live in k.tiles(channels, lanes):
-                        start = [shell.operands[0] + x.at([image, y, 0, channel]) for y in ys]
+                        start = [frame.operands[0] + x.at([image, y, 0, channel]) for y in ys]
                         step = [x.at([0, 0, column, 0]) - x.at([0] * 4) for column in xs]
                         cells = [[row.load(offset, lanes, live) for offset in step] for row in start]
                         if at_edge:
@@ -234,7 +234,7 @@ class _Spread(Tuned):
                         for i, row in enumerate(_along_both(transform, self.m, cells)):
                             for j, value in enumerate(row):
                                 finish((first * side + i) * side + j, channel, value, live)
-        return shell.finish(f"tiles of {side} x {side}")
+        return frame.finish(f"tiles of {side} x {side}")
 
 
 @dataclass(frozen=True)
@@ -264,18 +264,18 @@ class _Collect(Tuned):
         return 4 * sym.product(views[0].shape)
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
-        shell, m, side = KernelFrame(self.label, epilogue.operands, context), self.m, self.m + 2
-        k, finish, lanes = shell.k, Epilogue(shell, epilogue), shell.lanes
+        frame, m, side = KernelFrame(self.label, epilogue.operands, context), self.m, self.m + 2
+        k, finish, lanes = frame.k, Epilogue(frame, epilogue), frame.lanes
         _, height, width, channels = self.shape
-        originals = list(zip(shell.operands, views))[1:]
+        originals = list(zip(frame.operands, views))[1:]
 
         def store(image: Dim, top: Dim, left: Dim, channel: Dim, value: Reg, live: Dim) -> None:
             with k.when((k.value(top) < height) & (k.value(left) < width)):
                 pixel = k.index(sym.flatten([image, top, left], self.shape[:-1]), 0, sym.product(self.shape[:-1]) - 1)
                 finish(pixel, channel, value if value.dtype is F32 else value >> _FRACTION_BITS, live)
 
-        for image, down, across in shell.items(self.grid, 8 * side * side * channels):
-            tile = shell.operands[0] + views[0].at([sym.flatten([image, down, across], self.grid), 0])
+        for image, down, across in frame.items(self.grid, 8 * side * side * channels):
+            tile = frame.operands[0] + views[0].at([sym.flatten([image, down, across], self.grid), 0])
             top, left = down * m, across * m
             for channel, live in k.tiles(channels, lanes):
                 cells = [
@@ -300,7 +300,7 @@ class _Collect(Tuned):
                     sums = fallback.convolve_tile(originals[0], taps, corner, m, lanes)
                     for at in k.range(m * m):
                         store(image, top + at // m, left + at % m, channel, sums.load(at * lanes, lanes), live)
-        return shell.finish(f"tiles of {m} x {m}")
+        return frame.finish(f"tiles of {m} x {m}")
 
 
 @dataclass(frozen=True)
@@ -325,15 +325,15 @@ class _CollectFilters(Tuned):
         return 6 * sym.product(views[0].shape)
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
-        shell, side, (_, outputs, channels) = (
+        frame, side, (_, outputs, channels) = (
             KernelFrame(self.label, epilogue.operands, context),
             self.m + 2,
             views[0].shape,
         )
-        k, finish, lanes = shell.k, Epilogue(shell, epilogue), shell.lanes
-        (products, view), x, dy = zip(shell.operands, views)
+        k, finish, lanes = frame.k, Epilogue(frame, epilogue), frame.lanes
+        (products, view), x, dy = zip(frame.operands, views)
         taps = k.local(F32, 9 * lanes)
-        for (output,) in shell.items([outputs], 4 * side * side * channels):
+        for (output,) in frame.items([outputs], 4 * side * side * channels):
             for channel, live in k.tiles(channels, lanes):
                 points = [products.load(view.at([point, output, channel]), lanes, live) for point in range(side * side)]
                 cells = [points[first : first + side] for first in range(0, side * side, side)]
@@ -350,4 +350,4 @@ class _CollectFilters(Tuned):
                     finish(
                         output, 9 * channel + column, taps.load(wanted % 9 * lanes + wanted // 9, lanes, count), count
                     )
-        return shell.finish(f"tiles of {side} x {side}")
+        return frame.finish(f"tiles of {side} x {side}")

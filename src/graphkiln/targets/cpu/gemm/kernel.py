@@ -177,13 +177,13 @@ class _Tiles:
         if not trips:
             yield panel, self.steps
             return
-        k, (outer, *inner) = self.k, self.runs
-        each, count = self.steps // outer.trips, sym.ceildiv(outer.trips, trips)
+        k, (outermost, *inner) = self.k, self.runs
+        each, count = self.steps // outermost.trips, sym.ceildiv(outermost.trips, trips)
         for number in k.range(count):
-            own = block(k, number, trips, outer.trips)[1]
-            source, runs = panel.source + number * trips * each * self.pitch, [Run(own, outer.stride), *inner]
+            own = block(k, number, trips, outermost.trips)[1]
+            source, runs = panel.source + number * trips * each * self.pitch, [Run(own, outermost.stride), *inner]
             ends = k.value(number) == 0, k.value(number) == count - 1
-            yield _Piece(source, panel.product, runs, number * trips * outer.stride, None, *ends), own * each
+            yield _Piece(source, panel.product, runs, number * trips * outermost.stride, None, *ends), own * each
 
     def widened(self, piece: _Piece, wide: Pointer, steps: Dim) -> _Piece:
         lanes = self.frame.lanes

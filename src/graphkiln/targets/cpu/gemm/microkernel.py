@@ -128,11 +128,11 @@ def multiply_out_of_line(
 
     `sums` is [height, vectors, lanes] in memory. `rows` says how far each row lies from `origin`.
     """
-    k, (*outer, inner) = sums.address.k, runs or [Run(1, 0)]
+    k, (*leading, inner) = sums.address.k, runs or [Run(1, 0)]
     heights = range(height, height + 1) if isinstance(height, int) else range(1, int(sym.bounds(height)[1]) + 1)
     function = _tile_function(heights, vectors, lanes, pitch, product, inner.stride == product.pack, k.checked)
     ahead = ahead or Lookahead(panel.viewed(U8), 0)
-    for depth, offset in _trips(k, outer, inner.trips):
+    for depth, offset in _trips(k, leading, inner.trips):
         operands = origin + offset, panel + depth * pitch, ahead.start + depth * ahead.step
         spans = [end for operand in operands[:2] for end in operand.span or ()]
         status = k.call(function, sums, height, rows, *operands, ahead.step, inner.trips, inner.stride, *spans)

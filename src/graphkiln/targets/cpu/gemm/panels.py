@@ -99,12 +99,12 @@ class Pack(Tuned):
         return 0
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
-        shell = KernelFrame(self.label, epilogue.operands, context)
+        frame = KernelFrame(self.label, epilogue.operands, context)
         (b,) = views
         lanes = context.target.lanes
         width = self.width
         assert b.strides is not None
-        k, finish, first = shell.k, Epilogue(shell, epilogue), -1 - self.depth_rank
+        k, finish, first = frame.k, Epilogue(frame, epilogue), -1 - self.depth_rank
         batch, sizes, columns, strides = b.shape[:first], b.shape[first:-1], b.shape[-1], b.strides[1]
         depth, panels, across = sym.product(sizes), sym.ceildiv(columns, width), strides[-1]
         # The axes of the depth from the slowest in memory to the fastest.
@@ -120,26 +120,26 @@ class Pack(Tuned):
         step = sym.axis("#step", depth).expr
         start = b.at([0] * len(b.shape))
         if across != 1 and b.at([*[0] * len(batch), *position(step), 0]) == start + step:
-            for *index, panel, part in shell.items([*batch, panels, sym.ceildiv(depth, _RUN)], _RUN * width):
+            for *index, panel, part in frame.items([*batch, panels, sym.ceildiv(depth, _RUN)], _RUN * width):
                 top, count = block(k, part, _RUN, depth)
                 for column in range(0, width, lanes):
                     # Columns past the end repeat the last one. Their products are never stored.
                     chosen = (sym.minimum(panel * width + column + lane, columns - 1) for lane in range(lanes))
-                    lines = [shell.operands[0] + (b.at([*index, *[0] * len(sizes), at]) + top) for at in chosen]
+                    lines = [frame.operands[0] + (b.at([*index, *[0] * len(sizes), at]) + top) for at in chosen]
                     for at, _, live in vectors(k, count, depth, [lanes]):
                         for lane, row in enumerate(k.transpose([line.load(at, lanes, live) for line in lines])):
                             with k.when(k.value(live) > lane):
                                 store(index, panel, position(k.index(top + at + lane, 0, depth - 1)), column, row)
-            return shell.finish("transposed in registers")
-        for *index, part in shell.items([*batch, sym.ceildiv(depth, _ROWS)], _ROWS * columns):
+            return frame.finish("transposed in registers")
+        for *index, part in frame.items([*batch, sym.ceildiv(depth, _ROWS)], _ROWS * columns):
             top, count = block(k, part, _ROWS, depth)
             for left, breadth in k.tiles(columns, width):
                 for number in k.range(count):
                     place = position(k.index(top + number, 0, depth - 1))
-                    line = shell.operands[0] + b.at([*index, *place, left])
+                    line = frame.operands[0] + b.at([*index, *place, left])
                     for column in range(0, width, lanes):
                         live = sym.minimum(sym.maximum(breadth - column, 0), lanes)
                         picks = column if across == 1 else (k.iota(lanes, I64) + column) * across
                         row = k.constant(0.0, F32, lanes) if live == 0 else line.load(picks, lanes, live)
                         store(index, left // width, place, column, row)
-        return shell.finish("rows copied" if across == 1 else "rows gathered")
+        return frame.finish("rows copied" if across == 1 else "rows gathered")

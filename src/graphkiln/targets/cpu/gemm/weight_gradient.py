@@ -75,17 +75,17 @@ class OuterGemm(Tuned):
         return 2 * sym.product(views[0].shape) * views[1].shape[-1] * self.taps
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
-        (a, b), target, shell = views, context.target, KernelFrame(self.label, epilogue.operands, context)
-        k, finish, lanes, taps = shell.k, Epilogue(shell, epilogue), target.lanes, self.taps
+        (a, b), target, frame = views, context.target, KernelFrame(self.label, epilogue.operands, context)
+        k, finish, lanes, taps = frame.k, Epilogue(frame, epilogue), target.lanes, self.taps
         batch, steps = a.shape[: -2 - len(self.windows)], a.shape[-2 - len(self.windows) : -1]
         m, n, columns, depth = a.shape[-1], b.shape[-1], taps * self.channels, sym.product(steps)
         ahead = _AHEAD * _last_step(b) * (self.windows[-1].stride if self.windows else 1)
         left, right, totals = (
-            _Strip.of(shell, length, width)
+            _Strip.of(frame, length, width)
             for length, width in ((_DEPTH, self.rows), (_DEPTH, columns), (self.rows, columns))
         )
         grid = [self.pieces, *batch, sym.ceildiv(m, self.rows), sym.ceildiv(n, self.channels)]
-        for piece, *index, down, across in shell.items(grid, 2 * self.rows * columns * depth // self.pieces):
+        for piece, *index, down, across in frame.items(grid, 2 * self.rows * columns * depth // self.pieces):
             top, height = block(k, down, self.rows, m)
             first, breadth = block(k, across, self.channels, n)
             for at in k.range(0, self.rows * totals.pitch, lanes):
@@ -95,10 +95,10 @@ class OuterGemm(Tuned):
                 count = k.index(sym.minimum(end - start, _DEPTH), 1, _DEPTH)
                 for step in k.range(count):
                     image, *position = (k.index(i) for i in sym.unflatten(start + step, steps))
-                    source = shell.operands[0] + a.at([*index, image, *position, top])
+                    source = frame.operands[0] + a.at([*index, image, *position, top])
                     _copy(source, left.row(step), self.rows, height, lanes, _AHEAD * _last_step(a))
                     for tap, cell, live in self._cells(k, position, b.shape[len(batch) + 1 : -1], breadth):
-                        source = shell.operands[1] + b.at([*index, image, *cell, first])
+                        source = frame.operands[1] + b.at([*index, image, *cell, first])
                         _copy(source, right.row(step) + tap * self.channels, self.channels, live, lanes, ahead)
                 _accumulate(k, totals, left, right, count, self.rows, columns, target)
             for row in k.range(height):
@@ -108,7 +108,7 @@ class OuterGemm(Tuned):
                     wanted = k.iota(lanes) + k.value(column).to(I32)
                     found = column if taps == 1 else wanted % taps * self.channels + wanted // taps
                     finish(place, first * taps + column, totals.row(row).load(found, lanes, live), live)
-        return shell.finish(f"outer products into blocks of {self.rows} x {columns}")
+        return frame.finish(f"outer products into blocks of {self.rows} x {columns}")
 
     def _cells(
         self, k: Builder, position: Sequence[Dim], space: Sequence[Dim], breadth: Dim
@@ -138,9 +138,9 @@ class _Strip:
     pitch: int
 
     @staticmethod
-    def of(shell: KernelFrame, rows: int, width: int) -> "_Strip":
+    def of(frame: KernelFrame, rows: int, width: int) -> "_Strip":
         pitch = (-(-width // _LINE) | 1) * _LINE
-        return _Strip(shell.tile(F32, rows * pitch), pitch)
+        return _Strip(frame.tile(F32, rows * pitch), pitch)
 
     def row(self, number: Dim) -> Pointer:
         return self.start + number * self.pitch

@@ -38,27 +38,27 @@ class _Tiling:
 
 def map_kernel(nest: Nest, context: Context) -> Kernel:
     flat, nest = len(nest.axes) < 2, _with_rows(nest)
-    *outer, row, column = nest.axes
+    *leading, row, column = nest.axes
     segments = _segments(nest)
     tiling = _choose_tiling(nest, context.target, len(segments) > 1)
-    shell = KernelFrame("map", nest.operands, context)
-    k, longest = shell.k, sym.extent(column)
+    frame = KernelFrame("map", nest.operands, context)
+    k, longest = frame.k, sym.extent(column)
     if len(segments) > 1 and not sym.symbols(*(size for size, _ in segments)):
         longest = max(sym.nominal(size) for size, _ in segments)
-    grid = [*map(sym.extent, outer), sym.ceildiv(sym.extent(row), tiling.rows), sym.ceildiv(longest, tiling.columns)]
+    grid = [*map(sym.extent, leading), sym.ceildiv(sym.extent(row), tiling.rows), sym.ceildiv(longest, tiling.columns)]
     staged = (*tiling.transposed, *tiling.expanded)
     sizes = {term: tiling.columns * (tiling.rows if term in tiling.transposed else 1) for term in staged}
-    tiles = {term: shell.tile(nest.terms[term].dtype, size) for term, size in sizes.items()}
+    tiles = {term: frame.tile(nest.terms[term].dtype, size) for term, size in sizes.items()}
     most = {row: sym.minimum(sym.extent(row), tiling.rows), column: sym.minimum(sym.extent(column), tiling.columns)}
-    stages = staging.plan_stages(shell, nest, most)
-    for *index, row_block, column_block in shell.items(
+    stages = staging.plan_stages(frame, nest, most)
+    for *index, row_block, column_block in frame.items(
         grid, most[row] * most[column] * (nest.cost(range(len(nest.terms))) + 1)
     ):
         rows = block(k, row_block, tiling.rows, sym.extent(row))
         if len(segments) > 1:
-            _sweep_segments(shell, segments, dict(zip(outer, index)), rows, column_block, tiling.columns)
+            _sweep_segments(frame, segments, dict(zip(leading, index)), rows, column_block, tiling.columns)
             continue
-        point = Point(k, nest, shell.operands, dict(zip(outer, index)))
+        point = Point(k, nest, frame.operands, dict(zip(leading, index)))
         columns = block(k, column_block, tiling.columns, sym.extent(column))
         point = staging.stage(point, stages, {row: rows, column: columns}, context.target.lanes)
         point.hoist(_roots(nest), (row, column))
@@ -67,7 +67,7 @@ def map_kernel(nest: Nest, context: Context) -> Kernel:
             rows = _sweep_across_rows(point, rows, context.target.lanes)
         for number in k.range(rows[1]):
             _sweep_row(point.moved({row: rows[0] + number}), columns, context.target)
-    return shell.finish(_describe(nest, tiling, flat))
+    return frame.finish(_describe(nest, tiling, flat))
 
 
 def default_tile(nest: Nest, target: Target) -> Symbol | None:
@@ -222,17 +222,17 @@ def _cuts(nest: Nest) -> Iterator[Dim]:
 
 
 def _sweep_segments(
-    shell: KernelFrame,
+    frame: KernelFrame,
     segments: list[tuple[Dim, Nest]],
     at: dict[Symbol, Dim],
     rows: tuple[Dim, Dim],
     number: Dim,
     size: int,
 ) -> None:
-    k = shell.k
+    k = frame.k
     for step in k.range(rows[1]):
         for length, nest in segments:
             count = sym.minimum(sym.maximum(length - number * size, 0), size)
             with k.when(k.value(count) > 0):
-                point = Point(k, nest, shell.operands, {**at, nest.axes[-2]: rows[0] + step})
-                _sweep_row(point, (number * size, k.index(count, 0, size)), shell.target)
+                point = Point(k, nest, frame.operands, {**at, nest.axes[-2]: rows[0] + step})
+                _sweep_row(point, (number * size, k.index(count, 0, size)), frame.target)

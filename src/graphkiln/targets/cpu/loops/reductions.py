@@ -118,24 +118,24 @@ def reduce_kernel(nest: Nest, context: Context) -> Kernel:
 
 
 def _row_kernel(nest: Nest, context: Context) -> Kernel:
-    shell = KernelFrame("reduce_rows", nest.operands, context)
+    frame = KernelFrame("reduce_rows", nest.operands, context)
     (passes, after), reduced = _passes(nest), [axis for axis in nest.axes if axis in nest.reduced]
     sizes = [sym.extent(axis) for axis in reduced]
     kept_in = _kept_between(nest, passes)
     slot = sym.flatten([axis.expr for axis in reduced], sizes)
     # A size that depends on the item, in a split reduction, is at its largest in the first.
     length = sym.substitute(sym.product(sizes), dict.fromkeys(nest.kept, 0))
-    tiles = {term: (shell.tile(nest.terms[term].dtype, length), slot) for term in kept_in}
-    stages = staging.plan_stages(shell, nest, {reduced[-1]: length})
-    for index in shell.items([sym.extent(axis) for axis in nest.kept], length * nest.cost(range(len(nest.terms)))):
-        point = Point(shell.k, nest, shell.operands, dict(zip(nest.kept, index)))
+    tiles = {term: (frame.tile(nest.terms[term].dtype, length), slot) for term in kept_in}
+    stages = staging.plan_stages(frame, nest, {reduced[-1]: length})
+    for index in frame.items([sym.extent(axis) for axis in nest.kept], length * nest.cost(range(len(nest.terms)))):
+        point = Point(frame.k, nest, frame.operands, dict(zip(nest.kept, index)))
         point = staging.stage(point, stages, {reduced[-1]: (0, _extent(point, reduced[-1]))}, context.target.lanes)
         for number, one in enumerate(passes):
             filled = {term: tiles[term] for term in kept_in if kept_in[term] == number}
             _row_pass(point, one, filled, context.target.lanes)
             point = point.with_tiles(filled)
         point.write(after)
-    return shell.finish(_describe("rows", nest, passes) + ", kept in a local tile" * bool(tiles))
+    return frame.finish(_describe("rows", nest, passes) + ", kept in a local tile" * bool(tiles))
 
 
 def _describe(what: str, nest: Nest, passes: list[_Pass]) -> str:
@@ -165,11 +165,11 @@ def _kept_between(nest: Nest, passes: list[_Pass]) -> dict[int, int]:
 
 def _row_pass(point: Point, one: _Pass, filled: dict[int, tuple[Pointer, Dim]], lanes: int) -> None:
     k, nest = point.k, point.nest
-    *outer, last = (axis for axis in nest.axes if axis in nest.reduced)
+    *leading, last = (axis for axis in nest.axes if axis in nest.reduced)
     terms = {number: nest.terms[number] for number in one.reductions}
     totals = {n: k.variable(ops.identity(t.detail, t.dtype), _total_type(t), lanes) for n, t in terms.items()}
     point.hoist(one.roots(nest), nest.reduced)
-    for line in _reduced_loops(point, outer):
+    for line in _reduced_loops(point, leading):
         line.hoist(one.roots(nest), [last])
         size = _extent(line, last)
         for start, width, count in vectors(k, size, size, [4 * lanes, lanes]):
@@ -187,19 +187,19 @@ def _row_pass(point: Point, one: _Pass, filled: dict[int, tuple[Pointer, Dim]], 
 
 
 def _column_kernel(nest: Nest, context: Context) -> Kernel:
-    shell, lanes = KernelFrame("reduce_columns", nest.operands, context), context.target.lanes
-    k, (passes, after), (*outer, column) = shell.k, _passes(nest), nest.kept
+    frame, lanes = KernelFrame("reduce_columns", nest.operands, context), context.target.lanes
+    k, (passes, after), (*leading, column) = frame.k, _passes(nest), nest.kept
     size, width = sym.extent(column), column_block(nest, context.target)
     terms = {n: term for n, term in enumerate(nest.terms) if term.kind == "reduce"}
-    totals = {n: shell.tile(_total_type(term), width) for n, term in terms.items()}
-    results = {n: shell.tile(term.dtype, width) for n, term in terms.items()}
-    height = sym.substitute(sym.product(map(sym.extent, nest.reduced)), dict.fromkeys(outer, 0))
+    totals = {n: frame.tile(_total_type(term), width) for n, term in terms.items()}
+    results = {n: frame.tile(term.dtype, width) for n, term in terms.items()}
+    height = sym.substitute(sym.product(map(sym.extent, nest.reduced)), dict.fromkeys(leading, 0))
     work = height * sym.minimum(size, width) * nest.cost(range(len(nest.terms)))
-    stages = staging.plan_stages(shell, nest, {column: width})
+    stages = staging.plan_stages(frame, nest, {column: width})
     by_row = [one for one in stages if nest.depends[one.term] & nest.reduced]
-    for *index, number in shell.items([*map(sym.extent, outer), sym.ceildiv(size, width)], work):
+    for *index, number in frame.items([*map(sym.extent, leading), sym.ceildiv(size, width)], work):
         first, count = block(k, number, width, size)
-        point, slot = Point(k, nest, shell.operands, dict(zip(outer, index))), column.expr - first
+        point, slot = Point(k, nest, frame.operands, dict(zip(leading, index))), column.expr - first
         restage = partial(staging.stage, block={column: (first, count)}, lanes=lanes)
         point = restage(point, [one for one in stages if one not in by_row])
 
@@ -225,16 +225,16 @@ def _column_kernel(nest: Nest, context: Context) -> Kernel:
             point = point.with_tiles({n: (results[n], slot) for n in one.reductions})
         for here in sweep(point):
             here.write(after)
-    return shell.finish(_describe(f"blocks of {width} columns", nest, passes))
+    return frame.finish(_describe(f"blocks of {width} columns", nest, passes))
 
 
 def _row_groups(point: Point, one: _Pass) -> Iterator[list[Point]]:
     """Loop over the reduced axes, a few rows at a time where there are totals to add to."""
     nest = point.nest
-    *outer, last = (axis for axis in nest.axes if axis in nest.reduced)
+    *leading, last = (axis for axis in nest.axes if axis in nest.reduced)
     light = nest.cost(nest.reach(one.roots(nest))) <= 32 and not staging.mapped_loads(nest)
     many = _ROWS_AT_ONCE if one.reductions and light else 1
-    for line in _reduced_loops(point, outer):
+    for line in _reduced_loops(point, leading):
         size = _extent(line, last)
         for first, group, trips in ((0, many, size // many), (size // many * many, 1, size % many)):
             for trip in point.k.range(trips):

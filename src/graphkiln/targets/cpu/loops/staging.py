@@ -62,7 +62,7 @@ def copy_the_rest(nest: Nest) -> list[Nest]:
     return [*copies, replace(nest, operands=operands, terms=tuple(terms))]
 
 
-def plan_stages(shell: KernelFrame, nest: Nest, most: Mapping[Symbol, Dim]) -> list[Stage]:
+def plan_stages(frame: KernelFrame, nest: Nest, most: Mapping[Symbol, Dim]) -> list[Stage]:
     """A tile for each mapped load, for blocks that are at `most` this long along each axis."""
     stages = []
     for number in mapped_loads(nest):
@@ -74,7 +74,7 @@ def plan_stages(shell: KernelFrame, nest: Nest, most: Mapping[Symbol, Dim]) -> l
             if isinstance(step := steps[axis], int) and sym.nonnegative(pitch + _MAX_STEP - 1 - abs(step)):
                 pitch, inside = pitch + abs(step) * (most[axis] - 1), [*inside, axis]
         apart = next((axis for axis in order if axis not in inside), None)
-        tile = shell.tile(nest.terms[number].dtype, sym.maximum(pitch, 0) * (most[apart] if apart else 1))
+        tile = frame.tile(nest.terms[number].dtype, sym.maximum(pitch, 0) * (most[apart] if apart else 1))
         stages.append(Stage(number, tile, tuple(inside), apart, pitch))
     return stages
 
