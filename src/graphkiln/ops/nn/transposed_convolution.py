@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import F32
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
 from graphkiln.ops.control.primitives import branch
@@ -66,7 +67,7 @@ def conv_transpose(
     def by_products(x: Value, weights: Value, *biases: Value) -> list[Value]:
         return [sum(biases, _by_products(x, weights, windows, groups))]
 
-    if any(w.stride > 1 and sym.symbols(w.size) for w in windows):
+    if any(w.stride > 1 and sym.symbols(w.size) for w in windows) or _is_narrow(weights, windows, groups):
         return by_products(x, weights, *biases)[0]
     pads = any((forward.before, forward.after) != (0, 0) for forward in (_Phases(w).forward for w in windows))
     if (known := array_of(weights)) is not None:
@@ -75,6 +76,13 @@ def conv_transpose(
         return by_phases(x, weights, *biases)[0]
     finite = reduce("min", is_finite(weights), range(weights.rank))
     return branch(finite, [by_products, by_phases], [x, weights, *biases])[0]
+
+
+def _is_narrow(weights: Value, windows: Sequence[Window], groups: int) -> bool:
+    """Whether the phases would be several convolutions with mostly empty vectors, while all products are few."""
+    inputs, *taps, outputs = map(sym.nominal, weights.shape)
+    uneven = any(_Phases(w).longer for w in windows)
+    return uneven and groups == 1 and weights.dtype is F32 and outputs <= 4 and math.prod(taps) * outputs <= inputs
 
 
 @dataclass(frozen=True)
