@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from frontends.mindir.models import build, save
 from oracle import graph_of, normal
 
 import graphkiln as gk
@@ -84,3 +85,9 @@ def test_dropout_draws_new_masks_and_its_gradient_uses_them():
     assert ((channels != 0).all((2, 3)) == (channels != 0).any((2, 3))).all()
     assert (y != other).any()
     assert (y != later).any()
+
+
+def test_a_size_can_be_negated_while_it_is_a_symbol(tmp_path):
+    text = "main x; s = Size x; n = ScalarUsub s; y = ScalarToTensor n"
+    graph = import_model(save(build([text], {"x": ("float32", [-1])}), tmp_path), Signature())
+    assert ops.evaluate(graph, [normal(5)])[0] == -5

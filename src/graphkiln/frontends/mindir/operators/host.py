@@ -14,7 +14,6 @@ from graphkiln.frontends.mindir.operators.codes import TypeCode, dtype_or, posit
 from graphkiln.frontends.mindir.operators.creation import scalar
 from graphkiln.frontends.mindir.registry import Items, Shape, mindir_op
 from graphkiln.graph import Value
-from graphkiln.graph.ir import Operand
 from graphkiln.ops.control.measured_sizes import NotKnownError
 
 # For each scalar operator: its tensor form, and its form for sizes if it has one.
@@ -62,7 +61,7 @@ for _name, _forms in _SCALAR.items():
 
 
 @mindir_op("ScalarUsub")
-def negate(x: Operand) -> Any:
+def negate(x: Value | sym.Dim | float) -> Any:
     return -x
 
 
