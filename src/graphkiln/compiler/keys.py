@@ -183,7 +183,7 @@ class _Speller:
         if isinstance(value, set | frozenset):
             return ",".join(sorted(map(self.spell, value)))
         if isinstance(value, Expr):
-            return ascii([([atom.key for atom in term], factor) for term, factor in value.terms.items()])
+            return ascii([([atom.key for atom in term], factor) for term, factor in value.ordered()])
         if isinstance(value, np.ndarray | np.generic):
             return self._array(np.asarray(value))
         if isinstance(value, float):

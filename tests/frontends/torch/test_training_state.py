@@ -1,5 +1,6 @@
 """A compiled step follows PyTorch by every route to a tensor, and keeps all that a step changes. Or it is refused."""
 
+import itertools
 import random
 from collections import OrderedDict
 
@@ -287,3 +288,48 @@ def test_evaluation_in_a_session_sees_the_training():
             with gk.Session() as session, pytest.raises(gk.OptionError, match="variables=True"):
                 for model in (step, stale)[::order]:
                     gk.Executor(model, session=session)
+
+
+def wide(body):
+    """A module with enough work for the check to try few rows, and the number of rows of each real batch it gets."""
+    rows = []
+
+    def forward(net, x):
+        if type(x) is torch.Tensor:
+            rows.append(len(x))
+        return body(net, (net.a(x)[:, :, None] * net.ramp).tanh().sin().mean(-1))
+
+    net = Net(lambda net, x: next(calls)(net, x), calls=0, ramp=torch.linspace(0, 1, 1 << 15))
+    calls = itertools.repeat(forward)  # which hides `rows` from the undoing of the check
+    return net, rows
+
+
+def counting_whole_batches(net, y):
+    net.calls += len(y) == 8
+    return y * 2 if net.calls > 500 else y
+
+
+@pytest.mark.parametrize(
+    ("body", "checked"),
+    [(lambda net, y: y / len(y), 2), (lambda net, y: y.view(8, 4), 8), (lambda net, y: y + (len(y) > 4), 8)],
+)
+def test_few_rows_are_checked_only_if_the_step_does_the_same_with_them(body, checked):
+    net, rows = wide(body)
+    executor = gk.Executor(gk.compile_training(net, mse, sgd(net), batch(0)))
+    assert rows == [checked] * 2
+    x, target = batch(1)
+    assert executor.run([x, target])["loss"] == pytest.approx(mse(net(x), target).item(), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (counting_whole_batches, "Python number 'calls'"),
+        (lambda net, y: y * (random.random() if len(y) > 4 else 0.5), "first step, the loss is off"),
+        (lambda net, y: y * 2 if random.random() < 1e-9 else y, "Python's or NumPy's generator"),
+    ],
+)
+def test_few_rows_hide_no_fault(body, words):
+    net, _ = wide(body)
+    with pytest.raises(gk.UnsupportedError, match=words):
+        gk.compile_training(net, mse, sgd(net), batch(0))

@@ -25,7 +25,7 @@ _ADVICE = "Keep what changes from step to step in tensors, such as buffers, that
 
 def check_step(step: Step, parts: Sequence[TracedPart], owners: Owners, names: Mapping[torch.Tensor, str]) -> None:
     """Make two steps in eager mode, and undo them. Refuse unless the traces agree on each tensor in `names`."""
-    inputs = {x for trace, _ in parts if trace for x in trace.inputs} - set(step.gradients.values())
+    inputs = {x for trace, *_ in parts if trace for x in trace.inputs} - set(step.gradients.values())
     kept = inputs | set(map(owners.of, names))
     state = [x for x in pytree.tree_leaves(list(step.optimizer.state.values())) if isinstance(x, torch.Tensor)]
     places = {name: place.value for name, place in find_places(step.roots).items()}
@@ -70,7 +70,7 @@ class _Comparison:
         step, values, states = self._step, self._values, set[bytes]()
         for parameter in step.parameters:
             parameter.grad = None
-        for number, (part, (trace, trained)) in enumerate(zip(step.parts, parts)):
+        for number, (part, (trace, trained, _)) in enumerate(zip(step.parts, parts)):
             if number == 2:
                 _eagerly(step.update, ordinal)
                 values |= {owner: owner.detach().clone() for owner in map(self._owners.of, step.parameters)}

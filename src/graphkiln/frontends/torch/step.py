@@ -23,10 +23,11 @@ Part = Callable[[], None]
 
 
 class TracedPart(NamedTuple):
-    """`trained` has the parameters that it leaves with a gradient."""
+    """`trained` has the parameters that it leaves with a gradient, and `rebound` the places that it assigns to."""
 
     trace: Trace | None
     trained: list[torch.Tensor]
+    rebound: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -91,7 +92,7 @@ class Step:
         return traced
 
     def _trace(self, part: Part, owners: Owners, trained: list[torch.Tensor]) -> TracedPart:
-        before, left = find_places(self.roots), list[torch.Tensor]()
+        before, left, rebound = find_places(self.roots), list[torch.Tensor](), set[str]()
 
         def run() -> dict[torch.Tensor, torch.Tensor]:
             part()
@@ -99,6 +100,7 @@ class Step:
             results = {self.gradients[p]: p.grad for p in left if p.grad is not None}
             for name, place in find_places(self.roots).items():
                 old, new = before[name].value if name in before else None, place.value
+                rebound.update([name] if new is not old else [])
                 if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and new is not old:
                     # Binding a name anew leaves the memory that it shared with others as it was.
                     if owners.of(old) is old:
@@ -111,7 +113,7 @@ class Step:
             for layer in self.module.modules():
                 if isinstance(layer, _BatchNorm) and layer.momentum is None and layer.training:
                     _average_in_the_graph(layer)
-            return TracedPart(trace(run, owners), left)
+            return TracedPart(trace(run, owners), left, frozenset(rebound))
 
     @contextmanager
     def undoing(self) -> Iterator[None]:

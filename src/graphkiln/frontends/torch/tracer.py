@@ -85,6 +85,8 @@ class _StandIns(TorchDispatchMode):
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, FunctionalTensor | FakeTensor):
             return tensor
+        if tensor in self.stand_ins:
+            return self.stand_ins[tensor]
         with _disable_current_modes():
             owner = self._owners.of(tensor)
         if owner not in self.stand_ins:

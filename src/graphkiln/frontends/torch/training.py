@@ -1,6 +1,7 @@
 """A whole training step as one graph. PyTorch's autograd is traced for the backward pass."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from graphkiln import ops
 from graphkiln.base.errors import KilnError, ModelError, OptionError, UnsupportedError, within
 from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs
 from graphkiln.frontends.torch.eager_check import check_step
+from graphkiln.frontends.torch.few_rows import does_the_same, shorten
 from graphkiln.frontends.torch.interpreter import Context, interpret, refuse_unsupported
 from graphkiln.frontends.torch.optimisers import apply_gradients, check_optimiser
 from graphkiln.frontends.torch.python_state import find_places
@@ -85,7 +87,7 @@ def import_step(
     apply_gradients(optimizer, names, {p: values.get(step.gradients[p]) for p in updated}, values, state)
     run(traces[2], "after update/")
 
-    check_step(step, parts, owners, {x: names[x] for x in (*variables.values(), *updated)})
+    _check(step, parts, owners, set(saved.values()), {x: names[x] for x in (*variables.values(), *updated)})
     parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
     graph = Graph(parameters, (result,), ("loss",), measures=tuple(scope.measures))
     return context.provenance.attach(state.close(graph))
@@ -115,17 +117,27 @@ def _trace(step: Step, owners: Owners, saved: set[torch.Tensor]) -> list[TracedP
         raise
     except Exception as error:
         raise ModelError(f"PyTorch cannot trace a training step of this module: {error}") from error
-    read = {x for trace, _ in parts if trace for x in trace.inputs}
+    read = {x for trace, *_ in parts if trace for x in trace.inputs}
     if strangers := sum(p not in saved and owners.of(p) not in read for p in step.parameters):
         raise OptionError(f"the optimizer has {strangers} parameters that are not the module's. Build it from those.")
     if not parts[0].trained:
         raise OptionError("the loss does not depend on any parameter that the optimizer trains")
     # An attribute that is only ever assigned to, as for logging, makes no difference to any step.
     wanted = {*read, *map(owners.of, saved), step.result, *step.gradients.values()}
-    parts = [TracedPart(trace and trace.only(wanted.__contains__), trained) for trace, trained in parts]
+    parts = [part._replace(trace=part.trace and part.trace.only(wanted.__contains__)) for part in parts]
     for trace in filter(None, (part.trace for part in parts)):
         refuse_unsupported(trace.graph)
     return parts
+
+
+def _check(
+    step: Step, parts: list[TracedPart], owners: Owners, saved: set[torch.Tensor], names: Mapping[torch.Tensor, str]
+) -> None:
+    """On few rows if they pass. Only the whole example can refuse a step, since a module need not take fewer."""
+    with suppress(Exception):
+        if (short := shorten(step, parts)) and does_the_same(step, parts, short, few := _trace(short, owners, saved)):
+            return check_step(short, few, owners, names)
+    return check_step(step, parts, owners, names)
 
 
 def _check_type(tensor: torch.Tensor, value: Any, names: Mapping[torch.Tensor, str]) -> None:
