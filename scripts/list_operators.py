@@ -76,7 +76,9 @@ def describe(domain: str, name: str, opsets: range) -> str:
 
 
 def _is_built_in(rule: object) -> bool:
-    return ".operators." in rule.__module__ or rule.__module__.startswith("graphkiln.ops.")
+    return ".operators." in rule.__module__ or rule.__module__.startswith(
+        ("graphkiln.ops.", "graphkiln.frontends.torch.complexes")
+    )
 
 
 def aten_section() -> str:

@@ -1,19 +1,21 @@
 """A front end's table of adapters: short functions that spell one of its operators with `ops`."""
 
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from inspect import currentframe
 from traceback import walk_stack
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from graphkiln.base.errors import ModelError
 from graphkiln.base.forks import no_fork
 from graphkiln.base.once import once
 
 Adapter: TypeAlias = Callable[..., Any]
 Mode: TypeAlias = Literal["inference", "training"]
 A = TypeVar("A", bound=Adapter)
+T = TypeVar("T")
 
 # What users have registered, by front end. These come before a front end's own adapters.
 OVERRIDES: dict[str, dict[tuple[str, Mode | None], Adapter]] = {"onnx": {}, "mindir": {}, "torch": {}}
@@ -75,3 +77,9 @@ class Registry:
     @property
     def names(self) -> set[str]:
         return {name for name, _ in (*self.adapters, *self.overrides)}
+
+
+def single(items: Sequence[T], what: str) -> T:
+    if len(items) != 1:
+        raise ModelError(f"{what} must be one number, not {list(items)}")
+    return items[0]

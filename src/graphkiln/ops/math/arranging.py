@@ -6,13 +6,33 @@ from graphkiln import symbolic as sym
 from graphkiln.graph import Value
 from graphkiln.ops.primitives.core import normalize_axis, require
 from graphkiln.ops.primitives.movement import concat
+from graphkiln.ops.primitives.reductions import reduce
 from graphkiln.ops.primitives.scattering import scatter
-from graphkiln.ops.primitives.views import broadcast_to, iota, narrow, reshape, split, squeeze, transpose, unsqueeze
+from graphkiln.ops.primitives.views import (
+    broadcast_to,
+    full,
+    iota,
+    narrow,
+    reshape,
+    split,
+    squeeze,
+    transpose,
+    unsqueeze,
+)
 from graphkiln.symbolic import Dim, Shape
 
 
 def flat(x: Value) -> Value:
     return reshape(x, [x.size])
+
+
+def merge_axes(x: Value, first: int, last: int) -> Value:
+    """From `first` to `last`, both included and counted from the front."""
+    return reshape(x, (*x.shape[:first], sym.product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+
+
+def stack(parts: Iterable[Value], axis: int) -> Value:
+    return concat([unsqueeze(x, [axis]) for x in parts], axis)
 
 
 def swap_axes(x: Value, first: int, second: int) -> Value:
@@ -73,3 +93,14 @@ def put_at(x: Value, offsets: Value, updates: Value, accumulate: bool = False) -
     """`x` with the updates written, or added, at row-major offsets."""
     updates = broadcast_to(updates, offsets.shape)
     return reshape(scatter(flat(x), updates, lambda *_: [offsets], "add" if accumulate else None), x.shape)
+
+
+def sent_back(dy: Value, shape: Shape, move: Callable[[Value], Value]) -> Value:
+    """The gradient of any function that only moves the elements of an operand of this shape."""
+    offsets = sources_of(shape, move)
+    return put_at(full(shape, 0, dy.dtype), offsets, reshape(dy, offsets.shape), accumulate=True)
+
+
+def sum_copies(dy: Value, axis: int, length: Dim, count: Dim) -> Value:
+    """The gradient of repeating each of `length` elements `count` times along an axis, counted from the front."""
+    return reduce("add", reshape(dy, (*dy.shape[:axis], length, count, *dy.shape[axis + 1 :])), [axis + 1], False)

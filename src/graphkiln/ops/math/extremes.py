@@ -9,7 +9,7 @@ from graphkiln.graph import Value
 from graphkiln.ops.primitives.core import normalize_axis, require
 from graphkiln.ops.primitives.elementwise import equal, exp, is_nan, log, where
 from graphkiln.ops.primitives.reductions import reduce
-from graphkiln.ops.primitives.views import iota
+from graphkiln.ops.primitives.views import iota, reshape
 
 
 def nonempty(x: Value, axes: Sequence[int]) -> Value:
@@ -38,3 +38,10 @@ def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     top = reduce("max", x, axes)
     top = where(abs(top) < math.inf, top, 0)  # inf - inf would be NaN
     return log(reduce("add", exp(x - top), axes)) + top
+
+
+def arg_extreme(extreme: Literal["max", "min"], x: Value, axis: int | None, keepdims: bool) -> Value:
+    """NumPy's argmax and argmin. With no axis, the position is in row-major order."""
+    if axis is None or not x.rank:
+        return reshape(arg_extreme(extreme, reshape(x, [x.size]), 0, False), [1] * (x.rank * keepdims))
+    return position_of(extreme, nonempty(x, [axis]), axis, keepdims)

@@ -13,6 +13,7 @@ from graphkiln.base.dtypes import BOOL, Array
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Type, Value
 from graphkiln.graph.ir import Operand
+from graphkiln.ops.math.arranging import sum_copies
 from graphkiln.ops.nn.softmax import Softmax, softmax_gradient
 from graphkiln.ops.primitives.composites import Composite, fitted
 from graphkiln.ops.primitives.contractions import matmul, precise
@@ -182,8 +183,7 @@ class Attended:
         scores = softmax_gradient(matmul(dy, move_axis(_for_each_head(v, q), 2, 3)), stages.weights, -1) * slope
 
         def per_own_head(x: Value, like: Value) -> Value:
-            shared = reshape(x, (x.shape[0], like.shape[1], x.shape[1] // like.shape[1], *x.shape[2:]))
-            return reduce("add", shared, [2], keepdims=False)
+            return sum_copies(x, 1, like.shape[1], x.shape[1] // like.shape[1])
 
         dq = matmul(scores, _for_each_head(k, q))
         dk, dv = matmul(move_axis(scores, 2, 3), q), matmul(move_axis(stages.weights, 2, 3), dy)

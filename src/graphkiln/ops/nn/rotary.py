@@ -8,6 +8,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Value
+from graphkiln.ops.math.arranging import stack
 from graphkiln.ops.primitives.composites import Composite
 from graphkiln.ops.primitives.core import apply, require
 from graphkiln.ops.primitives.elementwise import cast
@@ -40,7 +41,7 @@ class Rotary(Composite):
         a, b = (narrow(wide, 3, start, pairs, step) for start in (0, 1 if self.interleaved else pairs))
         halves = [cast(half, x.dtype) for half in (a * cos - b * sin, a * sin + b * cos)]
         if self.interleaved:
-            halves = [reshape(concat([unsqueeze(half, [4]) for half in halves], 4), wide.shape)]
+            halves = [reshape(stack(halves, 4), wide.shape)]
         return concat([*halves, narrow(x, 3, 2 * pairs, x.shape[3] - 2 * pairs)], 3)
 
 

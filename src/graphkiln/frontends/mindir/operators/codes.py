@@ -9,7 +9,7 @@ from graphkiln.base.dtypes import BF16, BOOL, F16, F32, F64, I8, I16, I32, I64, 
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Value
 from graphkiln.ops.nn.losses import Reduction
-from graphkiln.symbolic import Dim, Shape
+from graphkiln.symbolic import Dim
 
 # Primitives with attributes spell an option, and those with arguments give its number.
 Code: TypeAlias = int | str
@@ -50,12 +50,6 @@ def positive(number: T, what: str) -> T:
     if isinstance(number, int) and number < 1:
         raise ModelError(f"{what} must be positive, not {number}")
     return number
-
-
-def single(sizes: Shape, what: str) -> Dim:
-    if len(sizes) != 1:
-        raise ModelError(f"{what} must be one number, not {list(sizes)}")
-    return sizes[0]
 
 
 def paired(**lists: Sequence[Any]) -> list[tuple[Any, ...]]:

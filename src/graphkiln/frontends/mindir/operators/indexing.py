@@ -11,6 +11,7 @@ from graphkiln.frontends.mindir.registry import Ref, Shape, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops.math import selection
 from graphkiln.ops.math.indexing import by_coordinates, by_elements
+from graphkiln.ops.nn.embedding import embedding_gradient
 from graphkiln.ops.primitives.reductions import Combiner
 
 _COMBINERS: dict[Code, Combiner | None] = {0: None, 1: "add", 2: "mul", "none": None, "add": "add"}
@@ -67,16 +68,9 @@ def embedding(indices: Value, table: Value, padding: Any, max_norm: float | None
 
 
 @mindir_op("EmbeddingDenseBackward")
-def embedding_gradient(dy: Value, indices: Value, count: int, padding: int | None, by_frequency: bool) -> Value:
-    indices = (
-        indices
-        if padding is None
-        else ops.where(ops.equal(indices, padding % positive(count, "the count")), -1, indices)
-    )
-    total = segment_sum(dy, indices, (count,))
-    if by_frequency:
-        total /= ops.maximum(segment_sum(ops.full((*indices.shape, 1), 1, dy.dtype), indices, (count,)), 1)
-    return total
+def embedding_backward(dy: Value, indices: Value, count: int, padding: int | None, by_frequency: bool) -> Value:
+    row = -1 if padding is None else padding % positive(count, "the count")
+    return embedding_gradient(dy, indices, count, row, by_frequency)
 
 
 @mindir_op("UnsortedSegmentSum")

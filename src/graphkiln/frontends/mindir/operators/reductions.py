@@ -10,8 +10,7 @@ from graphkiln.frontends.mindir.operators.codes import TypeCode, dtype_or, real
 from graphkiln.frontends.mindir.registry import Ints, Values, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops.math import statistics
-from graphkiln.ops.math.arranging import flat
-from graphkiln.ops.math.extremes import log_sum_exp, nonempty, position_of
+from graphkiln.ops.math.extremes import arg_extreme, log_sum_exp, nonempty, position_of
 from graphkiln.symbolic import Dim
 
 
@@ -114,9 +113,7 @@ def _register_extreme(title: str, extreme: Literal["max", "min"]) -> None:
 
     @mindir_op(f"Arg{title}Ext")
     def position_ext(x: Value, axis: int | None, keep: bool) -> Value:
-        if axis is None or not x.rank:
-            return ops.reshape(position_ext(flat(x), 0, False), [1] * (x.rank * keep))
-        return position_of(extreme, nonempty(x, [axis]), axis, keep)
+        return arg_extreme(extreme, x, axis, keep)
 
     @mindir_op(f"{title}Dim")
     def value_and_position(x: Value, axis: int, keep: bool) -> Values:

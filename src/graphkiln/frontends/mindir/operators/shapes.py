@@ -7,11 +7,14 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.mindir.operators.codes import decode, length_of, paired, positive, promote, single
+from graphkiln.frontends.common.adapters import single
+from graphkiln.frontends.mindir.operators.codes import decode, length_of, paired, positive, promote
 from graphkiln.frontends.mindir.registry import Ints, Shape, Values, mindir_op
 from graphkiln.graph import Value
 from graphkiln.ops.math import arranging
 from graphkiln.symbolic import Dim
+
+mindir_op("TransposeExtView")(arranging.swap_axes)
 
 
 @mindir_op("Reshape", "View")
@@ -26,8 +29,7 @@ def flatten_after_first(x: Value) -> Value:
 
 @mindir_op("FlattenExt")
 def flatten(x: Value, first: int, last: int) -> Value:
-    first, last = (ops.normalize_axis(axis, max(x.rank, 1)) for axis in (first, last))
-    return ops.reshape(x, (*x.shape[:first], sym.product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+    return arranging.merge_axes(x, *(ops.normalize_axis(axis, max(x.rank, 1)) for axis in (first, last)))
 
 
 @mindir_op("ExpandDims", "ExpandDimsView")
@@ -46,11 +48,6 @@ def squeeze(x: Value, axes: Ints) -> Value:
 @mindir_op("Transpose", "TransposeView")
 def transpose(x: Value, order: Ints) -> Value:
     return ops.transpose(x, order)
-
-
-@mindir_op("TransposeExtView")
-def swap_axes(x: Value, a: int, b: int) -> Value:
-    return arranging.swap_axes(x, a, b)
 
 
 @mindir_op("TExt")
@@ -85,8 +82,7 @@ def repeat_each_gradient(dy: Value, counts: Ints, axis: int) -> Value:
     if len(set(counts)) > 1:
         return ops.concat([ops.reduce("add", part, [axis]) for part in ops.split(dy, axis, counts)], axis)
     count = positive(single(counts[:1], "the count"), "the count")
-    groups = ops.reshape(dy, (*dy.shape[:axis], dy.shape[axis] // count, count, *dy.shape[axis + 1 :]))
-    return ops.reduce("add", groups, [axis + 1], keepdims=False)
+    return arranging.sum_copies(dy, axis, dy.shape[axis] // count, count)
 
 
 @mindir_op("ReverseV2")
@@ -110,7 +106,7 @@ def concat(parts: Values, axis: int) -> Value:
 
 @mindir_op("StackExt")
 def stack(parts: Values, axis: int) -> Value:
-    return concat(tuple(ops.unsqueeze(x, [axis]) for x in parts), axis)
+    return arranging.stack(promote(*parts), axis)
 
 
 @mindir_op("Stack")

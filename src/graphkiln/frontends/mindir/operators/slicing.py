@@ -1,6 +1,5 @@
 """Slices and padding, and their gradients."""
 
-from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 from graphkiln import ops
@@ -34,9 +33,7 @@ def _entries(rank: int, begin: Shape, end: Shape, strides: Ints, masks: Ints) ->
     return [*entries[:gap], *[slice(None, None, 1)] * spare, *entries[gap + 1 :]]
 
 
-@mindir_op("SelectExtView")
-def select(x: Value, axis: int, index: Dim) -> Value:
-    return arranging.select(x, axis, index)
+mindir_op("SelectExtView")(arranging.select)
 
 
 @mindir_op("StridedSlice")
@@ -50,14 +47,8 @@ def strided_slice(x: Value, begin: Shape, end: Shape, strides: Ints, *masks: int
         elif isinstance(entry, slice):
             x, axis = ops.slice(x, axis, entry.start, entry.stop, entry.step), axis + 1
         else:
-            x = select(x, axis, entry)
+            x = arranging.select(x, axis, entry)
     return x
-
-
-def _sent_back(dy: Value, shape: Shape, move: Callable[[Value], Value]) -> Value:
-    """The gradient of any function that only moves elements."""
-    offsets = arranging.sources_of(shape, move)
-    return arranging.put_at(ops.full(shape, 0, dy.dtype), offsets, ops.reshape(dy, offsets.shape), accumulate=True)
 
 
 @mindir_op("StridedSliceGrad")
@@ -76,7 +67,7 @@ def strided_slice_gradient(
 ) -> Value:
     masks = (begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask)
     if set(strides) != {1}:
-        return _sent_back(dy, shape, lambda x: strided_slice(x, begin, end, strides, *masks))
+        return arranging.sent_back(dy, shape, lambda x: strided_slice(x, begin, end, strides, *masks))
     # A block, whose gradient is padding, which fuses.
     entries = [entry for entry in _entries(len(shape), begin, end, strides, masks) if entry is not None]
     starts, sizes = [], []
@@ -159,7 +150,7 @@ def pad_v3_gradient(dy: Value, paddings: Shape, *, mode: str, paddings_contiguou
         return pad_v3(x, paddings, mode=mode, paddings_contiguous=paddings_contiguous)
 
     grown = forward(dy).shape
-    return _sent_back(dy, tuple(2 * n - more for n, more in zip(dy.shape, grown)), forward)
+    return arranging.sent_back(dy, tuple(2 * n - more for n, more in zip(dy.shape, grown)), forward)
 
 
 def _register_pad(title: str, mode: PadMode) -> None:
@@ -171,7 +162,7 @@ def _register_pad(title: str, mode: PadMode) -> None:
 
     @mindir_op(*(f"{name}Grad" for name in names))
     def gradient(dy: Value, x: Value, paddings: Shape) -> Value:
-        return _sent_back(dy, x.shape, lambda x: forward(x, paddings))
+        return arranging.sent_back(dy, x.shape, lambda x: forward(x, paddings))
 
 
 _register_pad("Reflection", "reflect")
@@ -192,4 +183,4 @@ def mirror_pad(x: Value, paddings: Shape, *, mode: str) -> Value:
 @mindir_op("MirrorPadGrad")
 def mirror_pad_gradient(dy: Value, paddings: Shape, *, mode: str) -> Value:
     shape = tuple(n - before - after for n, (before, after) in paired(shape=dy.shape, paddings=_pairs(paddings)))
-    return _sent_back(dy, shape, lambda x: mirror_pad(x, paddings, mode=mode))
+    return arranging.sent_back(dy, shape, lambda x: mirror_pad(x, paddings, mode=mode))

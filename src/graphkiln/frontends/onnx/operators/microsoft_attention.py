@@ -15,6 +15,7 @@ from graphkiln.frontends.onnx.operators.microsoft_layers import DOMAIN, plus, re
 from graphkiln.frontends.onnx.operators.norms import rms_norm
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops.math.arranging import stack
 from graphkiln.ops.nn.attention import CAUSAL, UNLIMITED, Attended, attend, band, merge_heads, split_heads
 from graphkiln.ops.nn.rotary import rotate
 from graphkiln.ops.primitives.movement import within
@@ -98,7 +99,7 @@ def attention(
     causal_from = k.shape[2] - q.shape[2] if unidirectional == 1 else None
     result = _attend(q, k, v, mask_index, attention_bias, mask_filter_value, scale, causal_from)
     y = ops.cast(merge_heads(result.output), x.dtype)
-    return [y] if output_count < 2 else [y, ops.concat([ops.unsqueeze(k, [0]), ops.unsqueeze(v, [0])], 0)]
+    return [y] if output_count < 2 else [y, stack([k, v], 0)]
 
 
 @onnx_op("MultiHeadAttention", domain=DOMAIN)

@@ -6,10 +6,8 @@ from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
 
-
-@onnx_op("MatMul")
-def matmul(a: Value, b: Value) -> Value:
-    return ops.matmul(a, b)
+onnx_op("Det")(ops.determinant)
+onnx_op("MatMul")(ops.matmul)
 
 
 @onnx_op("Gemm")
@@ -44,8 +42,3 @@ def gemm(
 @onnx_op("Einsum")
 def einsum(*operands: Value, equation: str) -> Value:
     return ops.einsum(equation, operands)
-
-
-@onnx_op("Det")
-def det(x: Value) -> Value:
-    return ops.determinant(x)

@@ -9,6 +9,7 @@ from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.onnx.operators.activations import leaky_relu
 from graphkiln.frontends.onnx.registry import Floats, Strings, onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops.math.arranging import stack
 from graphkiln.ops.nn.activations import elu, hard_sigmoid, relu, softplus, softsign
 from graphkiln.ops.nn.recurrent import Activation, Cell, gru_cell, lstm_cell, recur, rnn_cell
 from graphkiln.ops.primitives.movement import within
@@ -103,7 +104,7 @@ def _layer(
         reverse = given.get("direction") == "reverse" or number == 1
         results.append(recur(scope, cell, projected, [own(s) for s in states], weights, lengths, reverse))
     # The axis of directions comes just before the batch, unless the batch goes first.
-    joined = (ops.concat([ops.unsqueeze(part, [-3]) for part in parts], -3) for parts in zip(*results))
+    joined = (stack(parts, -3) for parts in zip(*results))
     return [ops.cast(ops.move_axis(y, -2, 0) if layout else y, dtype) for y in joined]
 
 

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.errors import ModelError
+from graphkiln.frontends.common.adapters import single
 from graphkiln.frontends.onnx.operators.arithmetic import as_float
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
@@ -49,23 +49,17 @@ for _op_type in _REDUCTIONS:
 
 @onnx_op("CumSum")
 def cum_sum(x: Value, axis: Ints, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    return ops.cumulate("add", x, _only(axis), bool(exclusive), bool(reverse))
+    return ops.cumulate("add", x, single(axis, "`axis`"), bool(exclusive), bool(reverse))
 
 
 @onnx_op("CumProd")
 def cum_prod(x: Value, axis: Ints, *, exclusive: int = 0, reverse: int = 0) -> Value:
-    return ops.cumulate("mul", x, _only(axis), bool(exclusive), bool(reverse))
+    return ops.cumulate("mul", x, single(axis, "`axis`"), bool(exclusive), bool(reverse))
 
 
 @onnx_op("LogCumSumExp")
 def log_cum_sum_exp(x: Value, *, axis: int = 0) -> Value:
     return ops.cumulate("logaddexp", x, axis)
-
-
-def _only(axes: Ints) -> int:
-    if len(axes) != 1:
-        raise ModelError(f"it takes one axis, not {list(axes)}")
-    return axes[0]
 
 
 @onnx_op("Hardmax")

@@ -6,6 +6,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32
 from graphkiln.base.errors import ModelError
+from graphkiln.frontends.common.adapters import single
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
 from graphkiln.ops.math import selection
@@ -19,9 +20,7 @@ def top_k_by_attribute(x: Value, *, k: int, axis: int = -1) -> tuple[Value, Valu
 
 @onnx_op("TopK", since=10)
 def top_k(x: Value, k: Shape, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Value, Value]:
-    if len(k) != 1:
-        raise ModelError(f"`k` must have one element, not {len(k)}")
-    return ops.sort(x, axis, bool(largest), k[0])
+    return ops.sort(x, axis, bool(largest), single(k, "`k`"))
 
 
 @onnx_op("NonZero")

@@ -4,17 +4,12 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F64
 from graphkiln.base.errors import ModelError
+from graphkiln.frontends.common.adapters import single
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
 from graphkiln.ops.math import fourier
-from graphkiln.symbolic import Dim, Shape
-
-
-def _single(items: Shape, name: str) -> Dim:
-    if len(items) != 1:
-        raise ModelError(f"`{name}` must be one number, not {list(items)}")
-    return items[0]
+from graphkiln.symbolic import Shape
 
 
 def _signal(x: Value) -> Value:
@@ -34,7 +29,7 @@ def dft_by_attribute(x: Value, dft_length: Shape = (), *, axis: int = 1, inverse
         raise ModelError("the last axis holds the parts of each number, and cannot be transformed")
     to_real = inverse and onesided
     default = 2 * (x.shape[axis] - 1) if to_real else x.shape[axis]
-    n = _single(dft_length, "dft_length") if dft_length else default
+    n = single(dft_length, "`dft_length`") if dft_length else default
     signal = ops.require(ops.move_axis(signal, axis, -2), sym.at_most(1, n), f"a transform cannot have length {n}")
     if to_real:
         result = fourier.dft(fourier.mirrored(signal, n), n, 1, parts=1)
@@ -45,7 +40,7 @@ def dft_by_attribute(x: Value, dft_length: Shape = (), *, axis: int = 1, inverse
 
 @onnx_op("DFT", since=20)
 def dft(x: Value, dft_length: Shape = (), axis: Ints = (-2,), *, inverse: int = 0, onesided: int = 0) -> Value:
-    _single(axis, "axis")
+    single(axis, "`axis`")
     return dft_by_attribute(x, dft_length, axis=axis[0], inverse=inverse, onesided=onesided)
 
 
@@ -57,8 +52,8 @@ def stft(
     signal = _signal(ops.unsqueeze(x, [2]) if x.rank == 2 else x)
     if signal.rank != 3:
         raise ModelError(f"{list(x.shape)} is not a batch of signals")
-    (batch, length, parts), step = signal.shape, _single(frame_step, "frame_step")
-    n = _single(frame_length, "frame_length") if frame_length else length if window is None else window.size
+    (batch, length, parts), step = signal.shape, single(frame_step, "`frame_step`")
+    n = single(frame_length, "`frame_length`") if frame_length else length if window is None else window.size
     if window is not None and isinstance(window.size, int):
         signal = ops.require(signal, sym.equal(n, window.size), f"a window of {window.size} cannot cover {n} samples")
         n = window.size
@@ -70,7 +65,7 @@ def stft(
 
 
 def _cosine_window(size: Shape, periodic: int, output_datatype: int, *coefficients: float) -> Value:
-    n = _single(size, "size")
+    n = single(size, "`size`")
     zero = ops.require(ops.lift(0, F64), sym.at_most(0, n), f"a window cannot have {n} samples")
     period = sym.maximum(n if periodic else n - 1, 1)
     terms = (c * fourier.cosines(n, period, harmonic) for harmonic, c in enumerate(coefficients))
@@ -103,7 +98,7 @@ def blackman_window(size: Shape, *, output_datatype: int = 1, periodic: int = 1)
 def mel_weight_matrix(
     num_mel_bins: Shape, dft_length: Shape, sample_rate: Value, lower: Value, upper: Value, *, output_datatype: int = 1
 ) -> Value:
-    bands, n = _single(num_mel_bins, "num_mel_bins"), _single(dft_length, "dft_length")
+    bands, n = single(num_mel_bins, "`num_mel_bins`"), single(dft_length, "`dft_length`")
     rate, lower, upper = (ops.cast(ops.reshape(v, ()), F64) for v in (sample_rate, lower, upper))
     for size in (bands, n):
         rate = ops.require(rate, sym.at_most(0, size), f"cannot make {bands} bands of {n} samples")

@@ -87,14 +87,8 @@ def find_complex_adapter(name: str) -> Adapter | None:
     return None
 
 
-@_complex("view_as_real")
-def view_as_real(z: Complex) -> Value:
-    return to_pairs(z)
-
-
-@_complex("view_as_complex")
-def view_as_complex(x: Value) -> Complex:
-    return from_pairs(x)
+_complex("view_as_complex")(from_pairs)
+_complex("view_as_real")(to_pairs)
 
 
 @_complex("complex")

@@ -6,27 +6,19 @@ from graphkiln.frontends.torch.operators.counting import run_numbers
 from graphkiln.frontends.torch.operators.indexing import index_add, index_reduce
 from graphkiln.frontends.torch.operators.operands import DTypes, Results, aten, converted, from_front
 from graphkiln.graph import Value
+from graphkiln.ops.nn.embedding import embedding_gradient
 from graphkiln.symbolic import Dim
 
 # Torch's numbers for the ways to combine a bag. The third is the sum.
 _MEAN, _MAX = 1, 2
 
 
+aten("embedding_dense_backward")(embedding_gradient)
+
+
 @aten("embedding")
 def embedding(table: Value, indices: Value, *gradient_settings: object) -> Value:
     return ops.take(table, from_front(indices, table.shape[0]), 0)
-
-
-@aten("embedding_dense_backward")
-def embedding_backward(dy: Value, indices: Value, count: Dim, padding: int, by_frequency: bool) -> Value:
-    indices = ops.reshape(ops.cast(indices, I64), (indices.size, 1))
-    rows = ops.reshape(dy, (indices.size, dy.shape[-1]))
-    if by_frequency:
-        rows /= ops.cast(ops.take(index_add(ops.full([count], 0, I64), 0, indices, ops.lift(1)), indices, 0), dy.dtype)
-    # The forward pass has checked the indices. Like PyTorch, this ignores any that lie outside.
-    inside = (indices >= 0) & (indices < count)
-    rows, at = ops.where(inside & ~ops.equal(indices, padding), rows, 0), ops.where(inside, indices, 0)
-    return ops.scatter(ops.full((count, dy.shape[-1]), 0, dy.dtype), rows, lambda _, j: (at, j), "add", inside=True)
 
 
 def _bags(indices: Value, offsets: Value, count: Dim, padding: int) -> tuple[Value, Value]:
@@ -87,7 +79,7 @@ def embedding_bag_backward(
     shares = dy / ops.cast(ops.maximum(sizes, 1), dy.dtype) if mode == _MEAN else dy
     rows = ops.take(ops.pad(shares, [(0, 1)]), bags, 0)
     rows = rows if weights is None else rows * ops.unsqueeze(weights, [1])
-    return embedding_backward(rows, indices, count, padding, by_frequency)
+    return embedding_gradient(rows, indices, count, padding, by_frequency)
 
 
 @aten("_embedding_bag_per_sample_weights_backward")

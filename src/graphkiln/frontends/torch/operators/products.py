@@ -17,6 +17,8 @@ from graphkiln.ops.math.extremes import log_sum_exp
 from graphkiln.ops.nn import attention
 from graphkiln.symbolic import Shape
 
+aten("linalg_det")(ops.determinant)
+
 
 @aten("mm bmm mv dot vdot matmul _int_mm")
 def matmul(a: Value, b: Value, dtype: DType | None = None, *, result: DType) -> Value:
@@ -53,11 +55,6 @@ def trilinear(a: Value, b: Value, c: Value, *settings: Sequence[int]) -> Value:
     labels = string.ascii_lowercase[: a.rank + len(settings[0])]
     terms = ["".join(label for axis, label in enumerate(labels) if axis not in lacking) for lacking in settings[:4]]
     return ops.einsum(f"{','.join(terms[:3])}->{terms[3]}", [a, b, c])
-
-
-@aten("linalg_det")
-def determinant(x: Value) -> Value:
-    return ops.determinant(x)
 
 
 @aten("_cdist_forward")

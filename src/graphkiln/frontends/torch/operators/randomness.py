@@ -12,6 +12,7 @@ from graphkiln.frontends.torch.operators.operands import aten, typed, working_ty
 from graphkiln.graph import Type, Value
 from graphkiln.graph.ir import Operand
 from graphkiln.ops.math import randomness
+from graphkiln.ops.nn.activations import leaky_relu
 from graphkiln.ops.nn.dropout import keep_mask
 from graphkiln.symbolic import Dim, Shape
 
@@ -106,9 +107,9 @@ def random_relu(
     draw: Draw,
 ) -> tuple[Value, Value]:
     if not train:
-        return ops.where(x > 0, x, x * ((low + high) / 2)), noise
+        return leaky_relu(x, (low + high) / 2), noise
     slope = uniform(x, low, high, draw=draw, generator=generator)
-    return ops.where(x > 0, x, x * slope), ops.where(x > 0, 1, slope)
+    return leaky_relu(x, slope), ops.where(x > 0, 1, slope)
 
 
 @aten("native_dropout")

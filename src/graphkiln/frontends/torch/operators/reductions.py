@@ -10,7 +10,7 @@ from graphkiln.frontends.torch.operators.operands import Axes, at_least_vector, 
 from graphkiln.graph import Value
 from graphkiln.ops.math import statistics
 from graphkiln.ops.math.arranging import flat
-from graphkiln.ops.math.extremes import attains, log_sum_exp, nonempty, position_of
+from graphkiln.ops.math.extremes import arg_extreme, attains, log_sum_exp, nonempty, position_of
 from graphkiln.symbolic import Dim
 
 
@@ -38,9 +38,7 @@ def _register_extreme(extreme: Literal["max", "min"], quantifier: str) -> None:
 
     @aten(f"arg{extreme}")
     def position(x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
-        if dim is None or not x.rank:
-            return ops.reshape(position(flat(x), 0), [1] * x.rank if keepdim else [])
-        return position_of(extreme, nonempty(x, [dim]), dim, keepdim)
+        return arg_extreme(extreme, x, dim, keepdim)
 
     @aten(f"{extreme}.dim")
     def both(x: Value, dim: int, keepdim: bool = False) -> tuple[Value, Value]:

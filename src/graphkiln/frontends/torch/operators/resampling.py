@@ -11,6 +11,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, F64, I64
 from graphkiln.frontends.torch.operators.operands import aten, typed
 from graphkiln.graph import Value
+from graphkiln.ops.math.arranging import sum_copies
 from graphkiln.ops.vision import grid_sampling, resizing
 from graphkiln.ops.vision.resizing import Interpolation, Stretch
 from graphkiln.symbolic import Dim, Shape
@@ -95,8 +96,7 @@ def _register(names: str, method: Interpolation) -> None:
         (how, stretches), dx = _plan(method, shape[2:], sizes, settings), ops.widen(dy)
         for axis, (length, stretch) in enumerate(zip(shape[2:], stretches), 2):
             if how.mode == "nearest" and stretch.scale is None and stretch.size % length == 0:
-                copies = ops.reshape(dx, (*dx.shape[:axis], length, stretch.size // length, *dx.shape[axis + 1 :]))
-                dx = ops.reduce("add", copies, [axis + 1], keepdims=False)
+                dx = sum_copies(dx, axis, length, stretch.size // length)
             else:
                 resize_rows = partial(_resize, stretches={0: stretch}, how=how, scope=scope)
                 dx = resizing.resize_gradient(dx, axis, length, resize_rows, scope)

@@ -15,6 +15,11 @@ from graphkiln.ops.math.arranging import flat
 from graphkiln.ops.nn import transposed_convolution
 from graphkiln.symbolic import Condition, Dim, Shape
 
+aten("permute permute_copy prims.transpose")(ops.transpose)
+aten("prims.collapse prims.collapse_view")(arranging.merge_axes)
+aten("repeat")(arranging.tile)
+aten("select select_copy")(arranging.select)
+
 
 @aten("alias alias_copy clone detach detach_copy lift_fresh lift_fresh_copy _conj prims.view_of prims.clone")
 def same(x: Value) -> Value:
@@ -54,11 +59,6 @@ def view_as_type(x: Value, dtype: DType) -> Value:
     return ops.bitcast(bits, dtype)
 
 
-@aten("permute permute_copy prims.transpose")
-def permute(x: Value, dims: Ints) -> Value:
-    return ops.transpose(x, dims)
-
-
 @aten("t t_copy transpose transpose_copy")
 def transpose(x: Value, first: int = 0, second: int = -1) -> Value:
     return arranging.swap_axes(x, first, second) if x.rank else x
@@ -79,11 +79,6 @@ def split_dim(x: Value, dim: int, outer: Dim) -> Value:
     return ops.reshape(x, (*x.shape[:dim], outer, x.shape[dim] // outer, *x.shape[dim + 1 :]))
 
 
-@aten("prims.collapse prims.collapse_view")
-def collapse(x: Value, first: int, last: int) -> Value:
-    return ops.reshape(x, (*x.shape[:first], sym.product(x.shape[first : last + 1]), *x.shape[last + 1 :]))
-
-
 @aten("squeeze squeeze_copy prims.squeeze")
 def squeeze(x: Value, dims: Axes = None) -> Value:
     axes = [] if dims == [] else axes_in(x, dims)
@@ -100,11 +95,6 @@ def unsqueeze(x: Value, dim: int) -> Value:
 @aten("slice slice_copy")
 def slice_(x: Value, dim: int = 0, start: Dim | None = None, end: Dim | None = None, step: int = 1) -> Value:
     return ops.slice(x, dim, start, end, step)
-
-
-@aten("select select_copy")
-def select(x: Value, dim: int, index: Dim) -> Value:
-    return arranging.select(x, dim, index)
 
 
 @aten("split_with_sizes split_with_sizes_copy unsafe_split_with_sizes")
@@ -132,17 +122,12 @@ def cat(parts: Sequence[Value], dim: int = 0, *, result: DType) -> Value:
 
 @aten("stack")
 def stack(parts: Sequence[Value], dim: int = 0, *, result: DType) -> Value:
-    return ops.concat([ops.unsqueeze(ops.cast(x, result), [dim]) for x in parts], dim)
+    return arranging.stack([ops.cast(x, result) for x in parts], dim)
 
 
 @aten("flip prims.rev")
 def flip(x: Value, dims: Ints) -> Value:
     return arranging.flip(x, dims if x.rank else ())
-
-
-@aten("repeat")
-def repeat(x: Value, counts: Shape) -> Value:
-    return arranging.tile(x, counts)
 
 
 @aten("unfold unfold_copy")
@@ -198,7 +183,7 @@ def slice_scatter(
 
 @aten("select_scatter")
 def select_scatter(x: Value, update: Value, dim: int, index: Dim) -> Value:
-    update = ops.unsqueeze(copy(select(x, dim, index), update), [dim])
+    update = ops.unsqueeze(copy(arranging.select(x, dim, index), update), [dim])
     x, at = arranging.check_position(x, dim, index)
     return ops.concat([ops.narrow(x, dim, 0, at), update, ops.narrow(x, dim, at + 1, x.shape[dim] - at - 1)], dim)
 
