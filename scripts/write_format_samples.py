@@ -85,10 +85,21 @@ def convention() -> dict[str, object]:
     """The numbers and names that are compiled into an image."""
     enums = [x for x in vars(abi).values() if isinstance(x, type) and issubclass(x, IntEnum) and x is not IntEnum]
     found: dict[str, object] = {f"abi.{kind.__name__}.{x.name}": x.value for kind in enums for x in kind}
-    for name in ("ALIGNMENT", "LINE", "KEPT_POOL", "IDLE", "ASLEEP", "STOPPED", "TIMED_OUT", "FAILURE_BITS"):
+    for name in (
+        "ALIGNMENT",
+        "LINE",
+        "KEPT_POOL",
+        "IDLE",
+        "ASLEEP",
+        "STOPPED",
+        "TIMED_OUT",
+        "REFUSED",
+        "RESIZED",
+        "FAILURE_BITS",
+    ):
         found[f"abi.{name}"] = getattr(abi, name)
-    found |= {f"abi.IMPORTS[{number}]": name for number, name in enumerate(abi.IMPORTS)}
-    found |= {"len(abi.Cell)": len(abi.Cell), "len(abi.Sum)": len(abi.Sum), "abi.team_words(3)": abi.team_words(3)}
+    found |= {f"abi.CALLBACKS[{number}]": name for number, name in enumerate(abi.CALLBACKS)}
+    found |= {"len(abi.Cell)": len(abi.Cell), "len(abi.Arena)": len(abi.Arena), "abi.team_words(3)": abi.team_words(3)}
     return found | {
         "list(images.Recipe._fields)": images.Recipe._fields,
         "list(images.RECIPE_PARTS)": images.RECIPE_PARTS,

@@ -10,8 +10,7 @@ import grimp
 def test_no_module_is_in_an_import_circle():
     """Imports inside functions and under TYPE_CHECKING count too."""
     graph = grimp.build_graph("graphkiln", cache_dir=None)
-    modules = (module for module in graph.modules if not module.startswith("graphkiln.runtime"))
-    TopologicalSorter({module: graph.find_modules_directly_imported_by(module) for module in modules}).prepare()
+    TopologicalSorter({module: graph.find_modules_directly_imported_by(module) for module in graph.modules}).prepare()
 
 
 def test_tables_are_whole_whatever_was_imported_before():

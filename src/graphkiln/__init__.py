@@ -14,7 +14,6 @@ from graphkiln.base.errors import (
     UnsupportedError,
 )
 from graphkiln.base.forks import no_fork
-from graphkiln.runtime.training.job import guard_launched_job
 
 if TYPE_CHECKING:
     from graphkiln.compiler import compile
@@ -26,9 +25,10 @@ if TYPE_CHECKING:
     from graphkiln.frontends.common.custom import call_kernel, register_op, unregister_op
     from graphkiln.frontends.jit import Graph
     from graphkiln.runtime.core.allocators import Allocator, CachingAllocator
+    from graphkiln.runtime.core.compiled import TensorSpec
     from graphkiln.runtime.core.executor import Executor
     from graphkiln.runtime.core.frames import Frame
-    from graphkiln.runtime.core.model import Model, TensorSpec, load
+    from graphkiln.runtime.core.model import Model, load
     from graphkiln.runtime.core.session import Session
     from graphkiln.runtime.core.streams import Event, Stream, StreamPool
     from graphkiln.runtime.subscribers.detector import NanDetector
@@ -85,7 +85,7 @@ _ON_FIRST_USE = {
     "Executor": "graphkiln.runtime.core.executor",
     "Frame": "graphkiln.runtime.core.frames",
     "Model": "graphkiln.runtime.core.model",
-    "TensorSpec": "graphkiln.runtime.core.model",
+    "TensorSpec": "graphkiln.runtime.core.compiled",
     "load": "graphkiln.runtime.core.model",
     "Session": "graphkiln.runtime.core.session",
     "Event": "graphkiln.runtime.core.streams",
@@ -117,6 +117,3 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
-
-
-guard_launched_job()

@@ -10,6 +10,7 @@ from small_models import dense, parse
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.graph import label_new_nodes
+from graphkiln.runtime.core.executor import workspace_of
 
 
 def contents(path="out.html"):
@@ -56,7 +57,7 @@ def test_the_memory_of_free_sizes_pools_and_branches(cli):
     page, executor = contents(), gk.Executor(model)
     executor.run([normal(48, 16), np.array(0)])
     assert [(pool["name"], pool["arena"]) for pool in page["pools"]] == [
-        (name, arena.size) for name, arena in zip(("main", "fast"), executor._arenas, strict=True)
+        (name, arena.size) for name, arena in zip(("main", "fast"), workspace_of(executor).arenas(), strict=True)
     ]
     for pool in page["pools"]:
         live = live_by_counting(pool, len(page["kernels"]))

@@ -60,8 +60,8 @@ class LoopsOnly:
     def kernels(self, symbols, measured, checked):
         return Recorded(CPU.kernels(symbols, measured, checked), Kernels, self.used)
 
-    def build_entries(self, plan, description, variant, checked):
-        return CPU.build_entries(plan, description, variant, checked)
+    def generate(self, plan, description, variant, checked):
+        return CPU.generate(plan, description, variant, checked)
 
 
 def test_it_has_no_more_than_the_protocol():

@@ -212,7 +212,8 @@ def run_by_hand(build, traits, feeds):
     graph = graph_of(lambda x: [x, x], [normal(16)])
     description, _ = describe([Specialisation(graph)], CompileOptions())
     variant = describe_variant(Specialisation(graph), graph, Lowered(plan.program, Phases(())), plan, backend)
-    image = build_image(backend.build_entries(plan, description, variant, False), backend.machine)
+    code = backend.generate(plan, description, variant, False)
+    image = code.finish(build_image([*code.own, *code.runtime], backend.machine))
     with gk.Executor(assemble(description, [(variant, image)], ()), 1) as executor:
         return np.array([list(executor.run([feed]).values()) for feed in feeds])
 

@@ -46,10 +46,12 @@ def free():
 
 @pytest.fixture
 def calls(monkeypatch):
-    """The entries that are called, of models loaded from here on."""
+    """The entries that make steps and are called, of models loaded from here on."""
     made, function = [], Code.function
 
-    def counting(code, entry, arguments):
+    def counting(code, entry, arguments, **options):
+        if entry not in ("main", "fit"):
+            return function(code, entry, arguments, **options)
         return lambda *values: made.append(entry) or function(code, entry, arguments)(*values)
 
     monkeypatch.setattr(Code, "function", counting)

@@ -11,6 +11,7 @@ import graphkiln as gk
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32
+from graphkiln.runtime.core.executor import workspace_of
 
 
 def compiled(function, *arrays, **options):
@@ -117,8 +118,8 @@ def test_gears_share_weights_and_an_arena_and_are_chosen_at_entry(tmp_path):
         np.testing.assert_allclose(
             executor.run([x])["y"], weights / weights.sum(-1, keepdims=True) @ WEIGHTS, atol=1e-4
         )
-        assert len(executor._runner.workspace.geometry.loaded.variant.gears) == gears
-    assert len(executor._arenas) == 1
+        assert len(workspace_of(executor).loaded.variant.gears) == gears
+    assert len(workspace_of(executor).arenas()) == 1
     with pytest.raises(gk.InputError, match="n is 65 in input 'x'"):
         executor.run([normal(1, 65, 40)])
 

@@ -1,31 +1,49 @@
-"""Work that a fork must not cut short: the child would inherit its locks without the thread that holds them."""
+"""Living through a fork, whose child inherits every lock and none of the threads that hold them."""
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
 
-# A lock for each piece of such work that is under way, with its thread.
+# A lock for each piece of work that a fork must wait for, with its thread.
 _UNDER_WAY: dict[threading.Lock, int] = {}
 _FORKING = threading.RLock()
+
+
+# Methods to call in the child, in the order in which they came.
+_RENEWALS: dict[int, weakref.WeakMethod[Callable[[], None]]] = {}
+_NUMBERS = itertools.count()
+
+
+def renew_after_fork(method: Callable[[], None]) -> None:
+    """For as long as its object lives, call this in the child, to forget the other threads and what they had begun."""
+    _watch_forks()
+    number, forget = next(_NUMBERS), _RENEWALS.pop
+    _RENEWALS[number] = weakref.WeakMethod(method, lambda _: forget(number))
 
 
 @contextmanager
 def no_fork() -> Iterator[None]:
     """A fork in another thread waits for the body, such as an import or a call of LLVM. Bodies may overlap."""
+    _watch_forks()
     me = threading.get_ident()
     with (done := threading.Lock()):
         try:
-            if me in _UNDER_WAY.copy().values():
+            with nullcontext() if me in _UNDER_WAY.copy().values() else _FORKING:
                 _UNDER_WAY[done] = me
-            else:
-                with _FORKING:
-                    _UNDER_WAY[done] = me
             yield
         finally:
             _UNDER_WAY.pop(done, None)
+
+
+@cache
+def _watch_forks() -> None:
+    os.register_at_fork(before=_before_fork, after_in_parent=_FORKING.release, after_in_child=_in_child)
 
 
 def _before_fork() -> None:
@@ -36,4 +54,8 @@ def _before_fork() -> None:
                 pass
 
 
-os.register_at_fork(before=_before_fork, after_in_parent=_FORKING.release, after_in_child=_FORKING.release)
+def _in_child() -> None:
+    _FORKING.release()
+    for reference in list(_RENEWALS.values()):
+        if method := reference():
+            method()

@@ -14,7 +14,9 @@ from graphkiln.compiler.cache import find_entry, open_caches
 from graphkiln.compiler.keys import key_of_graphs, key_of_source
 from graphkiln.compiler.options import STAGES, Options
 from graphkiln.format.description import Package
+from graphkiln.runtime.core.compiled import package_of
 from graphkiln.runtime.core.model import Model
+from graphkiln.runtime.training.job import guard_launched_job
 
 P = ParamSpec("P")
 
@@ -45,6 +47,7 @@ def compile(source: Any, options: Options) -> Model:
 
     docs/options.md describes the options.
     """
+    guard_launched_job()
     models, kernels = open_caches(options)
     # Whoever asks for the cache can tell a hit by its silence, and finds the entry there on return.
     asked = bool(options.cache)
@@ -69,7 +72,7 @@ def compile(source: Any, options: Options) -> Model:
                 return _found(package, STAGES[1:], options)
         model = build_model(specialisations, backends, options)
         if entry:
-            entry.save(model._package, wait=asked)
+            entry.save(package_of(model), wait=asked)
         return model
 
 

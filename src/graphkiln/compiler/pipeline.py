@@ -76,9 +76,9 @@ def _build_variant(
 
     stages.announce("generate code", options)
     variant = describe_variant(specialisation, graph, lowered, plan, backend)
-    entries, labels = backend.build_entries(plan, description, variant, options.checked), label_kernels(plan)
-    dump.code(entries, backend.machine, labels)
-    return variant, build_image(entries, backend.machine, labels), program.weights
+    code, labels = backend.generate(plan, description, variant, options.checked), label_kernels(plan)
+    dump.code(code.own, backend.machine, labels)
+    return variant, code.finish(build_image([*code.own, *code.runtime], backend.machine, labels)), program.weights
 
 
 def graph_passes(

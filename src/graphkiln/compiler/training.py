@@ -13,6 +13,7 @@ from graphkiln.base.garbage import collecting_seldom
 from graphkiln.compiler.entry import compile
 from graphkiln.runtime.core.model import Model
 from graphkiln.runtime.platform.native import libc
+from graphkiln.runtime.training.job import guard_launched_job
 
 
 @explain_calls
@@ -29,6 +30,7 @@ def compile_training(
     **options: Any,
 ) -> Model:
     """Each run takes [input, target], makes one step, and gives the loss. docs/training.md describes the options."""
+    guard_launched_job()
     check_keywords(compile_training, options, list(inspect.signature(compile).parameters)[1:])
     if not isinstance(seed, Integral | None):
         raise OptionError(f"seed= takes a whole number, not {seed!r}")

@@ -1,9 +1,7 @@
-"""The calling convention. Every structure is an array of 64-bit words, and these are the indices into them.
+"""The C interface of an image, which docs/format.md describes. Every structure is an array of 64-bit words.
 
-A run is one call of an image's `main(frame)`. A kernel is `kernel(arguments, chunk, scratch) -> status`.
-Words that different threads write lie on different cache lines.
-
-Saved files have these numbers compiled into them, so none may change: docs/format.md says what can be added.
+These are the indices into them. Words that different threads write lie on different cache lines. Saved files have these
+numbers compiled in, so none may change.
 """
 
 from enum import IntEnum
@@ -19,53 +17,59 @@ BUCKET_BYTES = 25 << 20
 KEPT_POOL = "kept"
 # Words in two cache lines: processors fetch lines in pairs.
 LINE = 16
-# The functions of the C library and of Python that generated code may call, in the order of the pool's table.
-IMPORTS = (
+# The table that is generated code's only way out. The first is the host's own: request(context, message). The others
+# are the operating system's.
+CALLBACKS = (
+    "request",
+    "pthread_create",
+    "sem_init",
     "sem_wait",
+    "sem_timedwait",
     "sem_post",
     "sched_yield",
-    "clock_gettime",
     "usleep",
-    "PyGILState_Ensure",
-    "PyGILState_Release",
-    "PyErr_CheckSignals",
-    "PyErr_Fetch",
-    "PyErr_Clear",
-    "PyObject_CallFunction",
-    "Py_DecRef",
+    "clock_gettime",
 )
 
 
 class Frame(IntEnum):
-    """The state of one run. The slots follow it."""
+    """The state of one executor, which `open` makes. The slots follow it."""
 
     STATUS = 0  # 0 while all is well. Any thread may set it, and the run ends at the next step.
-    HOOK = 1  # null, or a Python function, called as hook(step, ended, arguments) before and after each step
+    NOTIFY = 1  # whether to tell the host before and after each step
     WEIGHTS = 2  # a table with the address of each weight
     POOL = 3
     THREADS = 4
     SCRATCH = 5  # each seat has SCRATCH_BYTES of its own from here on
     SCRATCH_BYTES = 6
     TEAMS = 7  # one for each stream
-    ARENAS = 8  # a table with the address of each pool's arena
+    ARENAS = 8
     ASSIST = 9  # assist(frame): what a worker calls to join this run
     RECRUITED = 10
-    HOST = 11  # a Python object: host(request, number, size)
+    CONTEXT = 11  # the host's, for `request`
     MEASURED = 12  # a table with the value of each symbol that comes from data
     CELLS = 13
-    SEED = 14  # fresh random bits for each run
+    SEED = 14  # random bits, which the host gives once and each run advances
     TIMES = 15  # null, or [step][seat][2]: when a seat began and ended its part. The reader clears them.
     FINISHED = LINE
     SEATED = 2 * LINE  # how many workers have joined
     DEADLINE = 3 * LINE  # nanoseconds on the monotonic clock, or 0 for none
-    SIGNALS = 3 * LINE + 1  # whether the caller is Python's main thread, which must see to signals now and then
-    NEXT_LOOK = 3 * LINE + 2  # when it will
-    RAISED = 3 * LINE + 3  # three words: the exception from a signal's handler or the hook
-    GUESTS = 3 * LINE + 6  # seats kept for the caller's own threads. If there are any, the caller has reset the frame.
-    GATE = 3 * LINE + 7  # a Gate
+    POLL = 3 * LINE + 1  # whether the calling thread is to ask the host now and then if the run should go on
+    NEXT_POLL = 3 * LINE + 2
+    GUESTS = 3 * LINE + 6  # seats kept for the host's own threads. With any, the host first sets FLOAT_MODE to -1.
+    GATE = 3 * LINE + 7  # a Gate, which the host opens before each run
     FLOAT_MODE = 3 * LINE + 8  # the caller's floating-point control register, which all who help take on
     RANK = 3 * LINE + 9  # this process's number in a data-parallel job
-    SLOTS = 4 * LINE
+    PLANS = 4 * LINE  # the address of each variant's plan, the most specialised first, and then null
+    PLAN = 4 * LINE + 1  # the one that `bind` chose
+    VARIANT = 4 * LINE + 2  # its number
+    LAID_OUT = 4 * LINE + 3  # the plan whose values the slots hold for the current symbols, or null
+    OVERRIDDEN = 4 * LINE + 4  # whether an input takes the place of a default
+    PHASE = 4 * LINE + 5  # the measurement that is being laid out, or -1
+    ARENA_COUNT = 4 * LINE + 6
+    CELL_COUNT = 4 * LINE + 7
+    SHAPES = 4 * LINE + 8  # the slot from which the outputs' sizes follow one another
+    SLOTS = 5 * LINE
 
 
 class Gate(IntEnum):
@@ -75,6 +79,15 @@ class Gate(IntEnum):
     HELD = 1  # some thread is deciding whether to stop the run
     COMMITTED = 2
     DONE = 3
+
+
+class Tensor(IntEnum):
+    """How the host shows an input to `bind`."""
+
+    DATA = 0
+    RANK = 1  # an int32
+    SHAPE = 2
+    STRIDES = 3  # in bytes. Only those of a strided input are read.
 
 
 class Team(IntEnum):
@@ -87,16 +100,19 @@ class Team(IntEnum):
     PENDING = LINE  # chunks not yet done
     PROGRESS = 2 * LINE  # the stream's tasks that are done: what other streams wait on
     DRIVEN = 2 * LINE + 1  # 1 while some thread is advancing the stream
+    NEXT = 2 * LINE + 2  # where in the plan it goes on, or 0 once it has ended
     SEATS = 3 * LINE
 
 
 class Pool(IntEnum):
-    """The workers of the process. Their mailboxes follow, a LINE apart."""
+    """What all the frames of a process share. The host zeroes it, and sets WORKER and CALLBACKS."""
 
     WORKERS = 0
     SPIN_NANOSECONDS = 1
-    IMPORTS = 2  # with room for the table to grow
-    MAILBOXES = 8 * LINE
+    STARTING = 2  # a lock on starting workers
+    WORKER = 3  # the entry `worker` of an image that stays mapped
+    CALLBACKS = LINE  # with room for the table to grow
+    MAILBOXES = 8 * LINE  # one for each worker, a LINE apart
 
 
 class Mailbox(IntEnum):
@@ -105,20 +121,32 @@ class Mailbox(IntEnum):
     SEMAPHORE = 2
 
 
+class Message(IntEnum):
+    """A request and its operands. The host answers by making RESULT other than 0, or else the run stops.
+
+    With several streams, requests come from any thread, and may overlap.
+    """
+
+    REQUEST = 0
+    OPERANDS = 1  # four
+    RESULT = 5
+
+
 class Request(IntEnum):
-    LAY_OUT = 0  # the numbered phase has measured its symbols
-    GROW = 1  # the numbered cell needs this size
-    ALL_REDUCE = 8  # sum over the ranks: the number is the address of a Sum
+    ALLOCATE = 0  # (size, alignment, whether it is for tensors and not the runtime's own use): an address
+    FREE = 1  # (address)
+    OUTPUT = 2  # (number): the address for an output whose shape has just been measured
+    POLL = 3
+    STEP = 4  # (step, whether it has ended, its kernel's arguments)
+    ALL_REDUCE = 5  # (source, destination, elements, NumPy's character code): the number of ranks
 
 
-class Sum(IntEnum):
-    """What to sum over the ranks. The source may be the destination."""
+class Arena(IntEnum):
+    """The memory of one pool, which the variants share."""
 
-    SOURCE = 0
-    DESTINATION = 1
-    ELEMENTS = 2
-    DTYPE = 3  # NumPy's character code
-    RANKS = 4  # the host's answer
+    KEY = 0
+    ADDRESS = 1
+    SIZE = 2
 
 
 class Cell(IntEnum):
@@ -131,7 +159,7 @@ class Cell(IntEnum):
 
 
 class Queue(IntEnum):
-    """The batches for `fit(frame, queue)`, the second entry of a model that has variables.
+    """The batches for `fit(frame, queue)`, which all have the shapes that were last bound.
 
     Each place holds a word that is 1 if the running call must leave it alone, and then the address of each input.
     """
@@ -142,16 +170,15 @@ class Queue(IntEnum):
     STOP = 3  # any thread may set it, and the call ends after its current step
     LOSSES = 4  # room for the first output of each step of this call
     LOSS_BYTES = 5
-    BEGIN = 6  # null, or a Python function that makes the host ready for another step
-    TIMED_WAIT = 7  # the address of sem_timedwait
     FILLED = LINE  # two semaphores
     FREE = 2 * LINE
     PLACES = 3 * LINE
 
 
 IDLE, ASLEEP = 0, 1
-# A status is STOPPED, TIMED_OUT, or (step << FAILURE_BITS | the kernel's own status).
-STOPPED, TIMED_OUT = -1, -2
+# A run's status is one of these, or (step << FAILURE_BITS | the kernel's own status). Sizes that break a condition are
+# REFUSED. `bind` gives RESIZED in place of 0 when the variant or the sizes are not those of the call before.
+STOPPED, TIMED_OUT, REFUSED, RESIZED = -1, -2, -3, 1
 FAILURE_BITS = 16
 
 
@@ -161,20 +188,22 @@ def team_words(threads: int) -> int:
 
 @record
 class Slots:
-    """Where each run of slots starts in a frame: values of symbols, then addresses, then arena offsets."""
+    """Where each run of slots starts in a frame. The host fills in the outputs, variables and tensors."""
 
     symbols: int
     inputs: int
     outputs: int
     variables: int
-    offsets: int
+    tensors: int
+    values: int
 
 
-def slots(description: Description) -> Slots:
-    inputs = Frame.SLOTS + len(description.symbols)
+def slots(description: Description, first: int = Frame.SLOTS) -> Slots:
+    inputs = first + len(description.symbols)
     outputs = inputs + len(description.inputs)
     variables = outputs + len(description.outputs)
-    return Slots(int(Frame.SLOTS), inputs, outputs, variables, variables + len(description.variables))
+    tensors = variables + len(description.variables)
+    return Slots(int(first), inputs, outputs, variables, tensors, tensors + len(description.inputs))
 
 
 def stride_symbols(name: str, rank: int) -> tuple[Symbol, Symbol, tuple[Symbol, ...]]:

@@ -50,8 +50,8 @@ def _inconsistency(index: Index, code_bytes: int, weight_bytes: int) -> str | No
     if not variants or len(variants) != len(index.images) or sum(image.size for image in index.images) != code_bytes:
         return "its variants, its images and the file's code do not agree"
     for variant, image in zip(variants, index.images):
-        wanted = {"fit": description.variables, "assist": variant.streams > 1, "stop": variant.writes == "committed"}
-        for entry in ("main", "worker", *filter(wanted.get, wanted)):
+        entries = ["main", "worker", *["fit"] * bool(description.variables), *["assist"] * (variant.streams > 1)]
+        for entry in entries + ["plan", "open", "bind", "stop"] * (variant.interface > 1):
             if not 0 <= image.entries.get(entry, -1) < image.size:
                 return f"an image lacks the entry {entry!r}"
     for weight in index.weights:

@@ -56,8 +56,8 @@ class Builder:
         self._load: Callable[[Symbol], Reg] | None = None
         self._loads_end = 0
 
-    def finish(self, *, shared: bool = False) -> ir.Function:
-        return ir.Function(self.name, tuple(self._parameters), self._top.block, tuple(self._failures), shared)
+    def finish(self) -> ir.Function:
+        return ir.Function(self.name, tuple(self._parameters), self._top.block, tuple(self._failures))
 
     # Values
 

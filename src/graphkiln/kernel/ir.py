@@ -67,5 +67,3 @@ class Function:
     body: Block
     # What each nonzero result means, counting from 1.
     failures: tuple[Any, ...] = ()
-    # Whether every model has this same function, so that it is compiled once for all. Its name must be unique.
-    shared: bool = False

@@ -1,6 +1,6 @@
 """Kernel IR to a linked image. The only package that imports llvmlite or writes LLVM's syntax."""
 
-from graphkiln.llvm.codegen import build_image, compiling, listings, start_compiling
+from graphkiln.llvm.codegen import build_image, compiling, listings, start_compiling, start_compiling_all
 from graphkiln.llvm.library import BASELINES, Machine
 
-__all__ = ["BASELINES", "Machine", "build_image", "compiling", "listings", "start_compiling"]
+__all__ = ["BASELINES", "Machine", "build_image", "compiling", "listings", "start_compiling", "start_compiling_all"]

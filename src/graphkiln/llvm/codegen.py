@@ -81,6 +81,12 @@ def start_compiling(function: Function, machine: Machine) -> None:
         jobs.start(_source(function, machine))
 
 
+def start_compiling_all(entries: Sequence[Function], machine: Machine) -> None:
+    """Likewise for all that these reach."""
+    if _current.get():
+        _name_all(entries, machine, {})
+
+
 def build_image(entries: Sequence[Function], machine: Machine, labels: Mapping[Function, str] | None = None) -> Image:
     """`labels` name functions in the image's list, in place of their own names."""
     with nullcontext() if _current.get() else compiling(None):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar, runtime_checkable
 
 from graphkiln import ops
-from graphkiln.format.description import Check, Description, Variant
+from graphkiln.format.description import Check, Description, Image, Variant
 from graphkiln.format.schedule import Schedule
 from graphkiln.fusion import Costs, Group, Nest
 from graphkiln.fusion.nest import Store
@@ -55,6 +55,15 @@ class Chain:
 
     groups: Sequence[Group]
     build: Callable[[Sequence[Launch], Sequence[Buffer], Sequence[str]], Kernel]
+
+
+@dataclass(frozen=True)
+class Code:
+    """The entries that are the model's `own`, those that every image has, and what to add once they are linked."""
+
+    own: Sequence[Function]
+    runtime: Sequence[Function]
+    finish: Callable[[Image], Image]
 
 
 class Kernels(Protocol):
@@ -108,5 +117,5 @@ class Backend(Protocol):
     def kernels(self, symbols: tuple[Symbol, ...], measured: tuple[Symbol, ...], checked: bool) -> Kernels:
         """For a variant with these symbols from its inputs and from data. `checked` ones test every memory access."""
 
-    def build_entries(self, plan: Plan, description: Description, variant: Variant, checked: bool) -> list[Function]:
-        """The functions that the runtime calls, `main` first."""
+    def generate(self, plan: Plan, description: Description, variant: Variant, checked: bool) -> Code:
+        """All that the variant's image is to hold, with the entries that format/abi.py asks for."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphkiln.base.errors import OptionError
-from graphkiln.runtime.core.executor import Executor
+from graphkiln.runtime.core.executor import Executor, workspace_of
 from graphkiln.runtime.core.feed import Feed
 from graphkiln.runtime.core.frames import Frame
 from graphkiln.runtime.subscribers.profiler import KernelTime, Profiler
@@ -90,7 +90,9 @@ def benchmark(
     with Executor(model, threads) as executor:
         outputs = executor.run(arrays)
         memory = Footprint(
-            sum(arena.size for arena in executor._arenas), model.memory.weight_bytes, _peak_resident_bytes()
+            sum(arena.size for arena in workspace_of(executor).arenas()),
+            model.memory.weight_bytes,
+            _peak_resident_bytes(),
         )
         comparison = None
         if against is None:
@@ -111,7 +113,7 @@ def benchmark(
         if trace:
             profiler.save_trace(trace)
         return Benchmark(
-            target=model._loaded[0].variant.target,
+            target=workspace_of(executor).loaded.variant.target,
             threads=executor.threads,
             inputs=tuple(Tensor(name, array.dtype.name, array.shape) for name, array in shown.items()),
             latency=latency(ours),
@@ -125,9 +127,8 @@ def benchmark(
 def _gauges(executor: Executor) -> "Gauges":
     from graphkiln.tools.roofline import Gauges  # it brings in the compiler
 
-    geometry = executor._runner.workspace.geometry
-    assert geometry is not None
-    return Gauges(geometry.loaded.variant.steps, geometry.loaded.variant.target, executor.threads)
+    variant = workspace_of(executor).loaded.variant
+    return Gauges(variant.steps, variant.target, executor.threads)
 
 
 def _repeat(executor: Executor, feed: Feed, seconds: float) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from graphkiln.format.description import Block, Description, Operand, Port, Step
+from graphkiln.runtime.core.compiled import package_of
 from graphkiln.runtime.core.model import Model
 from graphkiln.runtime.core.shape_plan import shape_of
 from graphkiln.runtime.training.ranks import broadcast_groups
@@ -44,7 +45,7 @@ class Diagram:
 
 
 def diagrams(model: Model) -> tuple[Diagram, ...]:
-    description = model._package.description
+    description = package_of(model).description
     main = step_graph(description, model._variants[0].steps)
     return main, _init(description), _checkpoint(description), _broadcast(description)
 

@@ -11,6 +11,7 @@ from graphkiln.base.dtypes import U8
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.format.description import ImagePort, Port
 from graphkiln.format.images import fixed_size, frame_shape
+from graphkiln.runtime.core.compiled import package_of
 from graphkiln.runtime.core.feed import Feed, accept, arrange, name_shapes
 from graphkiln.runtime.core.frames import Frame, public_inputs
 from graphkiln.runtime.core.model import Model
@@ -53,7 +54,7 @@ def sample_sizes(model: Model, shapes: Shapes | None = None, dims: Dims | None =
 def sample_feed(model: Model, shapes: Shapes | None = None, dims: Dims | None = None) -> dict[str, Any]:
     """Random floats, and ones for the rest: 1 is a valid index, a valid divisor and an open mask."""
     ports, sizes = _ports(model), sample_sizes(model, shapes, dims)
-    images = {port.original.name: port for port in model._package.description.images}
+    images = {port.original.name: port for port in package_of(model).description.images}
     random, feed = np.random.default_rng(0), dict[str, Any]()
     for name, port in ports.items():
         extents = [sym.evaluate(size, sizes) for size in port.shape]
@@ -85,13 +86,13 @@ def varied_feeds(model: Model) -> Iterator[dict[str, Any]]:
 
 def named_arrays(model: Model, feed: Feed) -> dict[str, Any]:
     """A feed by name, with each item converted as a run would convert it."""
-    ports = [port for port in public_inputs(model._package.description) if not port.default or port.name in feed]
+    ports = [port for port in public_inputs(package_of(model).description) if not port.default or port.name in feed]
     items = zip(arrange(feed, ports, {})[0], ports)
     return {port.name: x if isinstance(x, Frame) else accept(x, port) for x, port in items}
 
 
 def _ports(model: Model) -> dict[str, Port]:
-    description = model._package.description
+    description = package_of(model).description
     ports = {port.name: port for port in public_inputs(description) if not port.default}
     return ports | {port.original.name: port.original for port in description.images}
 

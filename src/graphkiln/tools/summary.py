@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 
 from graphkiln.format.description import Memory, Port, Refusal, Step
 from graphkiln.format.schedule import Schedule
+from graphkiln.runtime.core.compiled import package_of
 from graphkiln.runtime.core.frames import public_inputs
 from graphkiln.runtime.core.model import Model
 from graphkiln.symbolic import Dim
@@ -63,7 +64,7 @@ class Summary:
 
 def summarise(model: Model) -> Summary:
     """Describe the first variant that this processor would run, or the first of all if it can run none."""
-    description = model._package.description
+    description = package_of(model).description
     variant = model._variants[0]
     return Summary(
         target=variant.target,
@@ -75,7 +76,7 @@ def summarise(model: Model) -> Summary:
         bounds={s.name: (s.low or 0, _plain(s.high)) for s in description.symbols if s.high is not None},
         kernels=tuple(map(_kernel, variant.steps)),
         memory=model.memory,
-        code_bytes=len(model._package.images[description.variants.index(variant)].code),
+        code_bytes=len(package_of(model).images[description.variants.index(variant)].code),
     )
 
 

@@ -19,14 +19,22 @@ class Loaded:
     weight_table: Array
 
 
+def _can_run(variant: Variant) -> bool:
+    return variant.system == native.SYSTEM and native.can_run(variant.architecture, variant.features)
+
+
 def choose_variants(variants: Sequence[Variant]) -> list[int]:
     """The numbers of those for the most demanding target that this machine can run, or else for the first target."""
-    usable = [variant for variant in variants if native.can_run(variant.architecture, variant.features)]
+    usable = [variant for variant in variants if _can_run(variant)]
     target = max(usable, key=lambda variant: len(variant.features), default=variants[0]).target
     return [number for number, variant in enumerate(variants) if variant.target == target]
 
 
 def _refuse(variants: Sequence[Variant], origin: str) -> FileError:
+    if all(variant.system != native.SYSTEM for variant in variants):
+        return FileError(
+            f"{origin} was compiled for {variants[0].system}, and this is {native.SYSTEM}. Compile it again."
+        )
     problem = f"is {native.ARCHITECTURE}"
     if kin := [variant.features for variant in variants if variant.architecture == native.ARCHITECTURE]:
         problem = "lacks " + ", ".join(flag for flag in min(kin, key=len) if flag not in native.processor_flags())
@@ -40,7 +48,7 @@ def load_variants(package: Package, origin: str) -> tuple[Loaded, ...]:
     """Map the chosen variants, the most specialised first."""
     variants = package.description.variants
     chosen = choose_variants(variants)
-    if not native.can_run(variants[chosen[0]].architecture, variants[chosen[0]].features):
+    if not _can_run(variants[chosen[0]]):
         raise _refuse(variants, origin)
     needed = sorted({weight for number in chosen for weight in variants[number].weights})
     table = np.zeros(len(package.weights), np.int64)

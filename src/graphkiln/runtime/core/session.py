@@ -1,7 +1,6 @@
 """Variables, which outlive runs and executors."""
 
 import math
-import os
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -12,6 +11,7 @@ from graphkiln.base import limits
 from graphkiln.base.calls import explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
+from graphkiln.base.forks import renew_after_fork
 from graphkiln.format.description import Package, Variable
 from graphkiln.runtime.core.shape_plan import shape_of
 from graphkiln.runtime.core.turn import Turn
@@ -33,7 +33,7 @@ class Store:
         self._backup, self._deferred = dict[str, Array](), list[tuple[Array, Array]]()
         # Those that a step was writing in the parent at the moment of a fork.
         self._torn: set[str] = set()
-        _STORES.add(self)
+        renew_after_fork(self.renew)
 
     def check_open(self) -> None:
         if self.closed:
@@ -207,12 +207,3 @@ class Session:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _renew_all() -> None:
-    for store in _STORES:
-        store.renew()
-
-
-_STORES: weakref.WeakSet[Store] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_renew_all)

@@ -1,50 +1,9 @@
-"""All that follows from the sizes of a run: the variant to call, where its buffers lie, the shapes of its outputs."""
+"""A variant's formulas, worked out in Python: for tools, for files of format 1, and to say why sizes were refused."""
 
 from collections.abc import Mapping, Sequence
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import Array
-from graphkiln.base.errors import InputError
-from graphkiln.base.records import record
-from graphkiln.format import abi
-from graphkiln.format.description import Check, Description, Variant
-from graphkiln.runtime.core.feed import measure
-from graphkiln.runtime.core.loaded import Loaded
-
-
-@record
-class Geometry:
-    """An output whose shape depends on data has None for it, and so does its pool's arena."""
-
-    loaded: Loaded
-    sizes: dict[str, int]
-    offsets: dict[int, int]
-    arena_bytes: list[int | None]
-    scratch_bytes: int
-    output_shapes: list[tuple[int, ...] | None]
-    # How far below its first element each input's lowest address lies.
-    input_origins: list[int]
-
-
-def find_geometry(
-    inputs: Sequence[Array], overridden: bool, description: Description, variants: Sequence[Loaded]
-) -> Geometry:
-    sizes, sources = measure(inputs, description)
-    loaded = variants[variant_for([one.variant for one in variants], sizes, overridden)]
-    variant = loaded.variant
-    if problem := broken(variant.checks, sizes, sources):
-        raise InputError(problem)
-    late_pools, late_outputs = {p.pool for p in variant.phases}, {n for p in variant.phases for n in p.outputs}
-    offsets, arenas = dict[int, int](), list[int | None]()
-    for number, pool in enumerate(variant.memory.pools):
-        late = pool.name in late_pools and pool.arena_bytes is None
-        arenas.append(None if late else pool.arena_bytes or stack(variant, number, sizes, offsets))
-    shapes = [None if n in late_outputs else shape_of(shape, sizes) for n, shape in enumerate(variant.output_shapes)]
-    origins = [
-        sizes[abi.stride_symbols(port.name, 0)[1].name] * port.dtype.itemsize if port.layout == "strided" else 0
-        for port in description.inputs
-    ]
-    return Geometry(loaded, sizes, offsets, arenas, sym.evaluate(variant.scratch_bytes, sizes), shapes, origins)
+from graphkiln.format.description import Check, Phase, Variant
 
 
 def variant_for(variants: Sequence[Variant], sizes: Mapping[str, int], overridden: bool) -> int:
@@ -81,3 +40,10 @@ def broken(checks: Sequence[Check], sizes: Mapping[str, int], sources: Mapping[s
             problem = f" ({check.problem})" if check.problem else ""
             return f"node {check.node!r} needs {check.condition.text}, but {', '.join(values)}{problem}"
     return None
+
+
+def broken_phase(variant: Variant, phase: Phase, sizes: Mapping[str, int]) -> str | None:
+    for symbol in (variant.measured[number] for number in phase.symbols):
+        if symbol.low is not None and sizes[symbol.name] < symbol.low:
+            return f"node {phase.node!r}: a size cannot be {sizes[symbol.name]}"
+    return broken(phase.checks, sizes, {})

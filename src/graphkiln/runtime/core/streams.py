@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +12,7 @@ from numbers import Real
 
 from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import OptionError, RunError
+from graphkiln.base.forks import renew_after_fork
 
 # A stream with nothing to do keeps its thread for this many seconds.
 _LINGER = 0.2
@@ -44,10 +43,11 @@ class Stream:
     """A queue of work that runs in order, on a thread that exists only while there is some."""
 
     def __init__(self) -> None:
-        self._reset()
-        _STREAMS.add(self)
+        self._renew()
+        renew_after_fork(self._renew)
 
-    def _reset(self) -> None:
+    def _renew(self) -> None:
+        """Work that was queued before a fork stays the parent's."""
         self._work: deque[Callable[[], object]] = deque()
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
@@ -145,13 +145,3 @@ def _guest(work: Callable[[], object], claim: threading.Lock, finished: Event) -
     if claim.acquire(blocking=False):
         work()
         finished.set()
-
-
-def _forget_threads() -> None:
-    for stream in _STREAMS:
-        stream._reset()
-
-
-# A child process has none of its parent's threads, and the work that they had queued stays the parent's.
-_STREAMS: weakref.WeakSet[Stream] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_forget_threads)

@@ -1,60 +1,46 @@
-"""The native worker threads of the process, which all executors share.
+"""The process's pool, which holds the table of callbacks and the worker threads that all executors share.
 
-They last as long as the process, so the memory and the code that they use are
-never given back.
+It lasts as long as the process, so its memory and the code that the workers run are never given back.
 """
 
-import ctypes
-import os
-import threading
+from functools import cache
 
 from graphkiln.base import limits
+from graphkiln.base.dtypes import Array
+from graphkiln.base.forks import renew_after_fork
 from graphkiln.format import abi
 from graphkiln.format.description import Image
-from graphkiln.runtime.platform.native import libc, map_code, map_pages
-from graphkiln.runtime.platform.quota import cpu_quota
-
-# After a run each worker spins this long for the next, and all of them together no longer than the budget.
-_SPIN_NANOSECONDS, _SPIN_BUDGET = 300_000, 1_000_000
+from graphkiln.runtime.platform import native
+from graphkiln.runtime.platform.quota import usable_cores
 
 
 def default_threads(root: str = "/") -> int:
     """The cores that the process may use. Part of a core gets no thread, which would have all of them throttled."""
-    return max(int(min(len(os.sched_getaffinity(0)), cpu_quota(root), limits.THREADS)), 1)
+    return max(int(min(usable_cores(root), limits.THREADS)), 1)
 
 
-class _Pool:
-    def __init__(self) -> None:
-        words = abi.Pool.MAILBOXES + limits.THREADS * abi.LINE
-        self.address = map_pages(8 * words)
-        self._words = (ctypes.c_int64 * words).from_address(self.address)
-        self._entry = 0
-        for number, name in enumerate(abi.IMPORTS):
-            library = ctypes.pythonapi if name.startswith("Py") else libc
-            self._words[abi.Pool.IMPORTS + number] = ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
-        self._forget_workers()
-        os.register_at_fork(after_in_child=self._forget_workers)
+class Pool:
+    def __init__(self, functions: list[int], first: int) -> None:
+        size = 8 * (abi.Pool.MAILBOXES + limits.THREADS * abi.LINE)
+        self.address = native.map_pages(size)
+        self.words: Array = native.memory_at(self.address, size).view("i8")
+        self.words[first : first + len(functions)], self.worker = functions, 0
+        renew_after_fork(self.renew)
 
-    def _forget_workers(self) -> None:
-        self._lock = threading.Lock()
-        self._words[abi.Pool.WORKERS] = self.workers = 0
+    def take_worker_from(self, image: Image) -> int:
+        """Every image has the same worker loop."""
+        self.worker = self.worker or native.map_code(image) + image.entries["worker"]
+        return self.worker
 
-    def grow(self, workers: int, image: Image) -> None:
-        """Start workers up to this number. If the system refuses a thread, runs finish with those that there are."""
-        with self._lock:
-            # Every image holds the same worker loop.
-            self._entry = self._entry or map_code(image) + image.entries["worker"]
-            while self.workers < workers and self._start(abi.Pool.MAILBOXES + self.workers * abi.LINE):
-                self.workers += 1
-                self._words[abi.Pool.SPIN_NANOSECONDS] = min(_SPIN_NANOSECONDS, _SPIN_BUDGET // self.workers)
-                self._words[abi.Pool.WORKERS] = self.workers
-
-    def _start(self, mailbox: int) -> bool:
-        self._words[mailbox + abi.Mailbox.STATE] = abi.IDLE
-        self._words[mailbox + abi.Mailbox.POOL] = self.address
-        libc.sem_init(ctypes.c_void_p(self.address + 8 * (mailbox + abi.Mailbox.SEMAPHORE)), 0, 0)
-        thread, argument = ctypes.c_void_p(), ctypes.c_void_p(self.address + 8 * mailbox)
-        return not libc.pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(self._entry), argument)
+    def renew(self) -> None:
+        self.words[abi.Pool.WORKERS] = 0
 
 
-pool = _Pool()
+class _SharedPool(Pool):
+    def renew(self) -> None:
+        self.words[abi.Pool.WORKERS] = self.words[abi.Pool.STARTING] = 0
+
+
+@cache
+def process_pool() -> Pool:
+    return _SharedPool([native.python_caller()[0], *map(native.system_function, abi.CALLBACKS[1:])], abi.Pool.CALLBACKS)

@@ -1,102 +1,205 @@
-"""An executor's frame, and the memory that it points to. Memory only grows, so steady runs allocate nothing."""
+"""Python as the host of generated code: one executor's frame, and the answers to its requests."""
 
-import ctypes
-from collections.abc import Sequence
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
+from typing import Protocol
+
+import numpy as np
 
 from graphkiln.base.dtypes import Array
+from graphkiln.base.errors import InputError, RunError
 from graphkiln.format import abi
-from graphkiln.format.abi import Frame
-from graphkiln.format.description import Description, Pool
+from graphkiln.format.abi import Arena, Frame, Request
+from graphkiln.format.description import Description
 from graphkiln.runtime.core.allocators import Allocator, lease
+from graphkiln.runtime.core.feed import measure
+from graphkiln.runtime.core.listener import Listener
 from graphkiln.runtime.core.loaded import Loaded
-from graphkiln.runtime.core.shape_plan import Geometry
-from graphkiln.runtime.core.workers import pool as workers
-from graphkiln.runtime.platform.native import address_of, allocate, allocate_words
+from graphkiln.runtime.core.shape_plan import broken, broken_phase
+from graphkiln.runtime.core.workers import process_pool
+from graphkiln.runtime.platform import native
+from graphkiln.runtime.platform.native import address_of, allocate, tensor_of
+
+# Called with (step, whether it has ended, the address of its kernel's arguments).
+Hook = Callable[[int, int, int], None]
+# Called with (number, shape) for an output whose shape has been measured. It calls `set_output`.
+GiveOutput = Callable[[int, tuple[int, ...]], None]
+_OVERRIDDEN = int(Frame.OVERRIDDEN)
+
+
+class Collective(Protocol):
+    """The ranks of a data-parallel job."""
+
+    rank: int
+    size: int
+
+    def sum(self, source: Array, destination: Array) -> None: ...
+
+    def broadcast(self, arrays: Sequence[Array]) -> None: ...
+
+    def leave(self, failed: bool = False) -> None: ...
 
 
 class Workspace:
     """The variants of a model take turns in it, so they share one arena for each pool."""
 
     def __init__(
-        self, description: Description, variants: Sequence[Loaded], threads: int, allocator: Allocator
+        self,
+        description: Description,
+        variants: Sequence[Loaded],
+        threads: int,
+        allocator: Allocator,
+        ranks: Collective | None,
     ) -> None:
-        self.allocator = allocator
-        self.description, self.threads, self.slots = description, threads, abi.slots(description)
-        every = [loaded.variant for loaded in variants]
-        self._names = list(dict.fromkeys(pool.name for variant in every for pool in variant.memory.pools))
-        self.arenas: list[Array] = [allocate(0)] * len(self._names)
-        self._scratch, self._scratch_bytes = allocate(0), 0
-        self._arena_table = allocate_words(len(self._names))
-        self._teams = allocate_words(max(variant.streams for variant in every) * abi.team_words(threads))
-        self._words = allocate_words(self.slots.offsets + max(len(variant.placements) for variant in every))
-        self.frame, self.address = self._words.data, address_of(self._words)
-        self.frame[Frame.WEIGHTS] = address_of(variants[0].weight_table)
-        self.frame[Frame.ARENAS] = address_of(self._arena_table)
-        self.frame[Frame.TEAMS] = address_of(self._teams)
-        self.frame[Frame.POOL] = workers.address
-        self.frame[Frame.THREADS] = threads
-        self.geometry: Geometry | None = None
+        self.description, self.threads, self.ranks = description, threads, ranks
+        self._variants, self._allocator = variants, allocator
+        # As of the last `bind`. An output whose shape depends on data has None.
+        self.loaded, self.output_shapes = variants[0], list[tuple[int, ...] | None]()
+        self.give_output: GiveOutput | None = None
         # The threads that are in a subscriber's call from generated code.
         self.calling_back: set[int] = set()
+        self.listener = Listener()
+        self.listener.connect(self._answer)
+        # What requests have raised, and whether the main thread's have been guarded since.
+        self.errors, self.guarded = self.listener.errors, False
+        if threading.current_thread() is threading.main_thread():
+            self.listener.guard_this_thread()
+        self._hook: Hook | None = None
+        # False while `bind` is at work, since Ctrl-C may come before it has taken in a new layout.
+        self._bound = False
+        self._words = self._open()
+        self.frame, self.address = self._words.data, address_of(self._words)
 
-    def adopt(self, geometry: Geometry) -> None:
-        """Make the frame and the memory fit the sizes of a run."""
-        self.geometry = None
-        for number, (size, pool) in enumerate(zip(geometry.arena_bytes, geometry.loaded.variant.memory.pools)):
-            if size is not None:
-                self.fit_arena(number, pool, size)
-        self.fit_scratch(geometry.scratch_bytes)
-        self.set_offsets(geometry.offsets)
-        for slot, symbol in enumerate(self.description.symbols, self.slots.symbols):
-            self.frame[slot] = geometry.sizes[symbol.name]
-        self.geometry = geometry
+    def _open(self) -> Array:
+        self.slots, self._blocks, pool = abi.slots(self.description), dict[int, Array](), process_pool()
+        code = self._variants[0].code
+        if self.threads > 1:
+            pool.words[abi.Pool.WORKER] = pool.take_worker_from(code.image)
+        plans = np.array([*(loaded.code.address("plan") for loaded in self._variants), 0], np.int64)
+        tables = address_of(plans), address_of(self._variants[0].weight_table)
+        address = code.function("open", 5)(pool.address, id(self.listener), *tables, self.threads)
+        if self.errors:
+            raise self.errors.pop()
+        self._bind = code.function("bind", 1, brief=True)
+        words = self._blocks.pop(address).view(np.int64)
+        words[Frame.RANK] = self.ranks.rank if self.ranks else 0
+        return words
 
-    def set_offsets(self, offsets: dict[int, int]) -> None:
-        frame, first = self.frame, self.slots.offsets
-        for number, offset in offsets.items():
-            frame[first + number] = offset
+    def renew(self) -> None:
+        """Start afresh, as after a fork, which may have come in the middle of a run."""
+        frame, words = self.frame, max(x.variant.streams for x in self._variants) * abi.team_words(self.threads)
+        native.memory_at(frame[Frame.TEAMS], 8 * words).fill(0)
+        frame[Frame.STATUS] = frame[Frame.GUESTS] = frame[Frame.LAID_OUT] = 0
+        self.guarded, frame[Frame.SEED] = False, int.from_bytes(os.urandom(7))
 
-    def fit_arena(self, number: int, pool: Pool, size: int) -> None:
-        own = self._names.index(pool.name)
-        if self.arenas[own].size < size:
-            self.arenas[own] = allocate(0)  # so that the old and the new are never held together
-            self.arenas[own] = lease(self.allocator, size, pool.alignment)
-            if pool.name == abi.KEPT_POOL:
-                self.arenas[own].fill(0)
-        self._arena_table[number] = address_of(self.arenas[own])
+    def release(self) -> None:
+        self._blocks.clear()
 
-    def fit_scratch(self, size: int) -> None:
-        if size > self._scratch_bytes:
-            size += -size % (8 * abi.LINE)
-            self._scratch, self._scratch_bytes = allocate(self.threads * size), size
-            self.frame[Frame.SCRATCH], self.frame[Frame.SCRATCH_BYTES] = address_of(self._scratch), size
+    def bind(self, inputs: Sequence[Array], overridden: bool) -> None:
+        """Make the frame and the memory fit these inputs, which the caller keeps until the run has ended."""
+        frame, slot = self.frame, self.slots.tensors
+        for array in inputs:
+            frame[slot] = tensor_of(array)
+            slot += 1
+        frame[_OVERRIDDEN] = overridden
+        if not self._bound:
+            frame[Frame.LAID_OUT] = 0
+        self._bound = False
+        if status := self._bind(self.address):
+            self.raise_error()
+            self.loaded = self._variants[frame[Frame.VARIANT]]
+            if status < 0:
+                problem = broken(self.loaded.variant.checks, *measure(inputs, self.description))
+                raise InputError(problem or "the sizes of the inputs are too large")
+            late = {number for phase in self.loaded.variant.phases for number in phase.outputs}
+            self.output_shapes = [None if number in late else shape for number, shape in enumerate(self._shapes())]
+        self._bound = True
+
+    def _shapes(self) -> list[tuple[int, ...]]:
+        sizes = iter(self.frame[self.frame[Frame.SHAPES] :])
+        return [tuple(islice(sizes, len(shape))) for shape in self.loaded.variant.output_shapes]
+
+    def set_output(self, number: int, array: Array) -> None:
+        self.frame[self.slots.outputs + number] = address_of(array)
+
+    def set_variables(self, arrays: Iterable[Array]) -> None:
+        for slot, array in enumerate(arrays, self.slots.variables):
+            self.frame[slot] = address_of(array)
+
+    def set_hook(self, hook: Hook | None) -> None:
+        self._hook, self.frame[Frame.NOTIFY] = hook, hook is not None
+
+    def sizes(self) -> dict[str, int]:
+        """The value of each symbol. One that has yet to be measured in this run is 0."""
+        own, measured = self.description.symbols, self.loaded.variant.measured
+        first = (self.frame[Frame.MEASURED] - self.address) // 8
+        values = [*self.frame[self.slots.symbols : self.slots.inputs], *self.frame[first : first + len(measured)]]
+        return {symbol.name: value for symbol, value in zip((*own, *measured), values)}
+
+    def arenas(self) -> list[Array]:
+        words = native.memory_at(self.frame[Frame.ARENAS], 8 * len(Arena) * self.frame[Frame.ARENA_COUNT])
+        table = words.view(np.int64).reshape(-1, len(Arena)).tolist()
+        return [self._blocks.get(row[Arena.ADDRESS], np.empty(0, np.uint8)) for row in table if row[Arena.KEY]]
+
+    def begin(self, guests: int) -> None:
+        """Before a run that Python has a part in. Its `guests` may join before it starts."""
+        self.frame[Frame.GUESTS], self.frame[Frame.FLOAT_MODE] = guests, -1
+
+    def fit(self, queue: Array) -> int:
+        return self.loaded.code.function("fit", 2)(self.address, address_of(queue))
 
     def abort(self) -> None:
         """Make the run in progress end at its next step, whatever it has written. Any thread may."""
         self.frame[Frame.STATUS] = abi.STOPPED
 
-    def stop(self, loaded: Loaded) -> bool:
+    def stop(self) -> bool:
         """Likewise, unless it has committed. Say whether it will stop."""
-        if loaded.variant.writes == "committed":
-            return bool(loaded.code.function("stop", 1)(self.address))
+        if self.loaded.variant.writes == "committed":
+            return bool(self.loaded.code.function("stop", 1)(self.address))
         self.abort()
         return True
 
-    def reset(self, guests: int = 0, keep_status: bool = False) -> None:
-        """Make ready for a run that threads of the caller's may join before it starts, or clear up after a fork."""
-        self._teams.fill(0)
-        self.frame[Frame.SEATED], self.frame[Frame.GUESTS] = 0, guests
-        # An early guest must not invite workers: `main` has yet to say what they call, and will invite them itself.
-        self.frame[Frame.RECRUITED], self.frame[Frame.FLOAT_MODE] = 1, -1
-        if not keep_status:
-            self.frame[Frame.STATUS], self.frame[Frame.GATE], self.geometry = 0, abi.Gate.OPEN, None
+    def raise_error(self, status: int = 0) -> None:
+        """Raise what a request raised, or why measured sizes were refused, if either happened."""
+        phase = self.loaded.variant.phases[n] if status and (n := self.frame[Frame.PHASE]) >= 0 else None
+        if self.errors:
+            error = self.errors[0]
+            self.errors.clear()
+            self.guarded = False  # A second Ctrl-C may have ended the generator.
+            raise RunError(f"node {phase.node!r}: {error}") if phase and type(error) is RunError else error
+        if phase and status == abi.REFUSED:
+            problem = broken_phase(self.loaded.variant, phase, self.sizes())
+            raise RunError(problem or f"node {phase.node!r}: its sizes are too large")
 
-    def raise_signal(self) -> None:
-        """Raise the exception, if any, that a signal's handler or a subscriber raised during the last run."""
-        if self.frame[Frame.RAISED]:
-            parts = [ctypes.c_void_p(word) for word in self.frame[Frame.RAISED : Frame.RAISED + 3]]
-            self._words[Frame.RAISED : Frame.RAISED + 3] = 0
-            ctypes.pythonapi.PyErr_Restore(*parts)
+    def _answer(self, request: int, a: int, b: int, c: int, d: int) -> int:
+        if request == Request.STEP:
+            assert self._hook
+            self._hook(a, b, c)
+        elif request == Request.ALLOCATE:
+            block = lease(self._allocator, a, b) if c else allocate(a, b)
+            self._blocks[address_of(block)] = block
+            return address_of(block)
+        elif request == Request.FREE:
+            del self._blocks[a]
+        elif request == Request.OUTPUT:
+            assert self.give_output
+            self.give_output(a, self._shapes()[a])
+            return self.frame[self.slots.outputs + a]
+        elif request == Request.ALL_REDUCE:
+            return self._sum(a, b, c, d)
+        else:
+            native.handle_signals()
+        return 1
 
-    def release(self) -> None:
-        self.arenas, self._scratch, self.geometry = [], allocate(0), None
+    def _sum(self, source_address: int, destination_address: int, elements: int, code: int) -> int:
+        dtype = np.dtype(chr(code))
+        source = destination = native.memory_at(destination_address, elements * dtype.itemsize).view(dtype)
+        if source_address != destination_address:
+            source = native.memory_at(source_address, destination.nbytes).view(dtype)
+        if self.ranks:
+            self.ranks.sum(source, destination)
+        elif source is not destination:
+            destination[:] = source
+        return self.ranks.size if self.ranks else 1

@@ -3,9 +3,11 @@
 import ctypes
 import math
 import mmap
+import operator
 import os
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache
 
@@ -23,7 +25,7 @@ libc.mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
-ARCHITECTURE = os.uname().machine
+ARCHITECTURE, SYSTEM = os.uname().machine, sys.platform
 _HUGE_PAGE = 2 << 20
 _OBJECT_HEAD, _word_at = object.__basicsize__, ctypes.c_ssize_t.from_address
 
@@ -77,10 +79,13 @@ class Code:
             # Not at exit, when a daemon thread may still be inside it.
             weakref.finalize(self, libc.munmap, self._address, len(image.code)).atexit = False
 
-    def function(self, entry: str, arguments: int) -> Callable[..., int]:
-        """An entry whose arguments are addresses or int64s. Calling it releases the GIL."""
-        prototype = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)
-        return prototype(self._address + self.image.entries[entry])
+    def address(self, entry: str) -> int:
+        return self._address + self.image.entries[entry]
+
+    def function(self, entry: str, arguments: int, brief: bool = False) -> Callable[..., int]:
+        """An entry whose arguments are addresses or int64s. Calling it releases the GIL, unless it is `brief`."""
+        prototype = ctypes.PYFUNCTYPE if brief else ctypes.CFUNCTYPE
+        return prototype(ctypes.c_int64, *[ctypes.c_int64] * arguments)(self.address(entry))
 
 
 def address_of(array: Array) -> int:
@@ -140,3 +145,54 @@ def _processor_fact(*names: str) -> str:
             if line.startswith(names):
                 return line.partition(":")[2].strip()
     return ""
+
+
+def tensor_of(array: Array) -> int:
+    """The address of an `abi.Tensor`. The first fields of NumPy's array are just that, in its stable ABI."""
+    return id(array) + _OBJECT_HEAD
+
+
+def memory_at(address: int, size: int) -> Array:
+    """Bytes that something else owns, and must keep."""
+    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+
+
+def system_function(name: str) -> int:
+    """The address of a function of the C library, or of Python's own."""
+    return ctypes.cast(getattr(ctypes.pythonapi if name.startswith("Py") else libc, name), ctypes.c_void_p).value or 0
+
+
+@cache
+def python_caller() -> tuple[int, object]:
+    """A C function of (a Python callable, a word) that makes that call, and the object that keeps it alive."""
+    function = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_int64)(operator.call)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0, function
+
+
+def handle_signals() -> None:
+    ctypes.pythonapi.PyErr_CheckSignals()
+
+
+def restore_exception(words: Iterable[int]) -> None:
+    """Raise what PyErr_Fetch gave."""
+    ctypes.pythonapi.PyErr_Restore(*map(ctypes.c_void_p, words))
+
+
+class Semaphore:
+    """The system's own, in memory that generated code sees too."""
+
+    def __init__(self, address: int, count: int = 0) -> None:
+        self._address = ctypes.c_void_p(address)
+        libc.sem_init(self._address, 0, count)
+
+    def post(self) -> None:
+        libc.sem_post(self._address)
+
+    def wait(self) -> bool:
+        """False if a signal came first."""
+        return not libc.sem_wait(self._address)
+
+
+def start_thread(function: int, argument: int) -> bool:
+    thread = ctypes.c_void_p()
+    return not libc.pthread_create(ctypes.byref(thread), None, ctypes.c_void_p(function), ctypes.c_void_p(argument))

@@ -52,3 +52,7 @@ def _read(folder: str, name: str) -> str:
             return os.fsdecode(file.read())
     except OSError:
         return ""
+
+
+def usable_cores(root: str = "/") -> float:
+    return min(len(os.sched_getaffinity(0)), cpu_quota(root))

@@ -1,8 +1,7 @@
 """Finding the tensors of a run in its memory."""
 
-import ctypes
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -12,17 +11,17 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.format.description import Operand, Step
 from graphkiln.runtime.core.shape_plan import shape_of
-from graphkiln.runtime.platform.native import address_of
+from graphkiln.runtime.platform.native import address_of, memory_at
 from graphkiln.runtime.subscribers.events import Tensor, Tensors
 
 
 @dataclass(frozen=True)
 class RunMemory:
-    """The lists of results and arenas fill up during a run whose sizes come from data."""
+    """The results and arenas fill up during a run whose sizes come from data."""
 
     inputs: Mapping[str, Array]
     results: Sequence[Array | None]
-    arenas: Sequence[Array]
+    arenas: Callable[[], Sequence[Array]]
     lasting: Sequence[Array]
 
     def tensors(self, step: Step, arguments: int, sizes: Mapping[str, int], ended: bool) -> tuple[Tensors, Tensors]:
@@ -37,7 +36,7 @@ class RunMemory:
         if operand.is_input:
             return self.inputs[operand.name]  # with its own strides
         # The first word is the address of the symbols.
-        address = ctypes.c_int64.from_address(arguments + 8 * (1 + operand.argument)).value
+        address = int(memory_at(arguments + 8 * (1 + operand.argument), 8).view(np.int64)[0])
         shape = shape_of(operand.shape, sizes)
         if (block := self._bytes(address, math.prod(shape) * operand.dtype.itemsize)) is None:
             return None
@@ -51,7 +50,7 @@ class RunMemory:
         """A slice of the array that owns these bytes, so that a view which outlives its event never dangles."""
         if not size:
             return np.empty(0, np.uint8)
-        for owner in chain(self.arenas, self.results, self.inputs.values(), self.lasting):
+        for owner in chain(self.arenas(), self.results, self.inputs.values(), self.lasting):
             if owner is not None and 0 <= (at := address - address_of(owner)) <= owner.nbytes - size:
                 if owner.flags.c_contiguous:
                     return owner.reshape(-1).view(np.uint8)[at : at + size]

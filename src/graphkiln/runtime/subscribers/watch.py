@@ -1,12 +1,11 @@
 """Telling subscribers about one run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from threading import get_ident
 
 from graphkiln.format.abi import Frame
-from graphkiln.runtime.core.host import Host
 from graphkiln.runtime.core.workspace import Workspace
 from graphkiln.runtime.platform.native import address_of, allocate_words
 from graphkiln.runtime.subscribers.events import KernelEvent, ModelEvent, Span, Subscriber
@@ -17,7 +16,6 @@ def watch(
     run: Callable[[], None],
     subscribers: Sequence[Subscriber],
     workspace: Workspace,
-    host: Host | None,
     memory: RunMemory,
 ) -> None:
     """Make a run, whose frame is ready, with events around it and its kernels."""
@@ -26,7 +24,7 @@ def watch(
         for subscriber in subscribers:
             subscriber.on_model_start(event)
             started.append(subscriber)
-        _run_hooked(run, subscribers, workspace, host, memory)
+        _run_hooked(run, subscribers, workspace, memory)
         names = (port.name for port in workspace.description.outputs)
         event = replace(event, outputs=read_only(zip(names, memory.results)))
     except BaseException as error:
@@ -48,15 +46,12 @@ def _run_hooked(
     run: Callable[[], None],
     subscribers: Sequence[Subscriber],
     workspace: Workspace,
-    host: Host | None,
     memory: RunMemory,
 ) -> None:
     listeners = [_overrides(subscribers, name) for name in ("on_kernel_start", "on_kernel_end")]
     if not any(listeners):
         return run()
-    geometry, frame = workspace.geometry, workspace.frame
-    assert geometry
-    steps = geometry.loaded.variant.steps
+    frame, steps, fixed = workspace.frame, workspace.loaded.variant.steps, workspace.sizes()
     times = allocate_words(len(steps) * workspace.threads * 2).reshape(len(steps), workspace.threads, 2)
 
     def hook(number: int, ended: int, arguments: int) -> None:
@@ -67,7 +62,7 @@ def _run_hooked(
         if ended:
             spans = tuple(Span(seat, *pair) for seat, pair in enumerate(times[number].tolist()) if pair[0])
             times[number] = 0
-        sizes: Mapping[str, int] = host.sizes if host else geometry.sizes
+        sizes = workspace.sizes() if workspace.loaded.variant.measured else fixed
         find = partial(memory.tensors, steps[number], arguments, sizes, bool(ended))
         event = KernelEvent(number, steps[number], sizes, spans, find)
         try:
@@ -79,10 +74,12 @@ def _run_hooked(
             event._expire()
 
     try:
-        frame[Frame.HOOK], frame[Frame.TIMES] = id(hook), address_of(times)
+        workspace.set_hook(hook)
+        frame[Frame.TIMES] = address_of(times)
         return run()
     finally:
-        frame[Frame.HOOK] = frame[Frame.TIMES] = 0
+        workspace.set_hook(None)
+        frame[Frame.TIMES] = 0
 
 
 def _overrides(subscribers: Sequence[Subscriber], name: str) -> list[Callable[[KernelEvent], object]]:

@@ -1,6 +1,5 @@
 """The bounded queue between a source of data and generated code."""
 
-import ctypes
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +9,7 @@ from graphkiln.base.records import record
 from graphkiln.format.abi import Queue
 from graphkiln.format.description import Description
 from graphkiln.runtime.core.feed import Intake, measure
-from graphkiln.runtime.platform.native import address_of, allocate_words, libc
+from graphkiln.runtime.platform.native import Semaphore, address_of, allocate_words
 
 
 @record
@@ -30,10 +29,8 @@ class Batches:
         self._width = 1 + len(description.inputs)
         self.words = allocate_words(Queue.PLACES + capacity * self._width)
         self.words[Queue.CAPACITY] = capacity
-        self.words[Queue.TIMED_WAIT] = ctypes.cast(libc.sem_timedwait, ctypes.c_void_p).value or 0
-        self._filled, self._free = (ctypes.c_void_p(address_of(self.words) + 8 * n) for n in (Queue.FILLED, Queue.FREE))
-        libc.sem_init(self._filled, 0, 0)
-        libc.sem_init(self._free, 0, capacity)
+        self._filled = Semaphore(address_of(self.words) + 8 * Queue.FILLED)
+        self._free = Semaphore(address_of(self.words) + 8 * Queue.FREE, capacity)
         # By place. None marks the end of the data, and then `error` says whether it came too soon.
         self._held: dict[int, Batch | None] = {}
         self._key: object = None
@@ -57,8 +54,8 @@ class Batches:
     def stop(self) -> None:
         self._stopped = True
         self.pause()
-        libc.sem_post(self._filled)
-        libc.sem_post(self._free)
+        self._filled.post()
+        self._free.post()
 
     def claim(self) -> Batch | None:
         """Wait for the batch at the head. None means that no more will come."""
@@ -66,7 +63,7 @@ class Batches:
 
     def put_back(self) -> None:
         """Undo a claim."""
-        libc.sem_post(self._filled)
+        self._filled.post()
 
     def fill(self, feeds: Iterator[Any]) -> None:
         """Room comes first, so that no feed is taken that the queue cannot hold."""
@@ -81,8 +78,8 @@ class Batches:
         if not self._stopped:
             self._put(number, None)
 
-    def _wait(self, semaphore: ctypes.c_void_p) -> bool:
-        while not self._stopped and libc.sem_wait(semaphore):
+    def _wait(self, semaphore: Semaphore) -> bool:
+        while not self._stopped and not semaphore.wait():
             pass  # A signal came.
         return not self._stopped
 
@@ -90,7 +87,7 @@ class Batches:
         place = number % self._capacity
         words, at = [batch.unlike, *map(address_of, batch.inputs)] if batch else [1], Queue.PLACES + place * self._width
         self._held[place], self.words[at : at + len(words)] = batch, words
-        libc.sem_post(self._filled)
+        self._filled.post()
 
     def _copy(self, feed: Any, number: int) -> Batch:
         """Sources write the next batch over the last."""

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -20,15 +20,12 @@ from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
 from graphkiln.format.abi import Queue
-from graphkiln.runtime.core.loaded import Loaded
+from graphkiln.runtime.core.runner import Runner
 from graphkiln.runtime.core.shape_plan import shape_of
-from graphkiln.runtime.core.streams import starting_threads
+from graphkiln.runtime.core.streams import Stream, starting_threads
 from graphkiln.runtime.platform.native import address_of
 from graphkiln.runtime.training.batches import Batches
 from graphkiln.runtime.training.progress import Line, Progress, is_terminal
-
-if TYPE_CHECKING:
-    from graphkiln.runtime.core.executor import Executor
 
 _MOST_CAPACITY = 1 << 20
 # The room for one native call's losses. A loop that needs more takes several calls.
@@ -41,7 +38,8 @@ _GRACE_SECONDS = 2
 
 @limits.needing_memory("run the steps")
 def fit(
-    executor: Executor,
+    runner: Runner,
+    earlier: Stream | None,
     data: Iterable[Any],
     iterations_per_loop: int,
     steps: int | None,
@@ -53,10 +51,14 @@ def fit(
     _check_count("steps", 0 if steps is None else steps, 0)
     if not (progress is None or isinstance(progress, bool) or callable(progress)):
         raise OptionError(f"progress= takes True, False or a function, not {progress!r}")
-    _await_turn(executor)
-    sink = _Sink(executor, int(capacity), _total(data, steps))
+    with runner.between_runs():
+        if runner.busy:
+            raise RunError("an executor cannot be run from inside its own run")
+    if earlier:
+        earlier.synchronize()
+    sink, ranks = _Sink(runner, int(capacity), _total(data, steps)), runner.workspace.ranks
     feeds = islice(_iterate(data), steps)
-    shown = is_terminal() and not executor.rank if progress is None else progress is True
+    shown = is_terminal() and not (ranks and ranks.rank) if progress is None else progress is True
     line = Line() if shown else None
     # A daemon, so that a source that never returns cannot hold up the interpreter's exit.
     filler = threading.Thread(target=sink.batches.fill, args=(feeds,), name="graphkiln data", daemon=True)
@@ -88,15 +90,15 @@ def fit(
 
 
 class _Sink:
-    def __init__(self, executor: Executor, capacity: int, total: int | None) -> None:
-        description = executor._runner.workspace.description
+    def __init__(self, runner: Runner, capacity: int, total: int | None) -> None:
+        description = runner.workspace.description
         if not description.variables:
             raise OptionError("fit needs a model that has variables to train, and this one has none. Use run.")
         if not description.outputs or not all(isinstance(n, int) for n in description.outputs[0].shape):
             raise OptionError("fit records the model's first output as the loss, so that must have a fixed shape")
-        self._executor, self._total, self._start = executor, total, time.monotonic()
+        self._runner, self._total, self._start = runner, total, time.monotonic()
         self._shape, self._dtype = shape_of(description.outputs[0].shape, {}), description.outputs[0].dtype.numpy
-        self.batches = Batches(capacity, description, executor._runner.intake)
+        self.batches = Batches(capacity, description, runner.intake)
         self.batches.words[Queue.LOSS_BYTES] = size = math.prod(self._shape) * self._dtype.itemsize
         self._most = max(_LOSS_BYTES // max(size, 1), 1)
         self.losses = [np.empty((0, *self._shape), self._dtype)]
@@ -105,7 +107,7 @@ class _Sink:
 
     def train(self, until: int) -> bool:
         """Go on to this step, or to a batch of another shape. Say whether there may be more."""
-        batches, executor, start = self.batches, self._executor, self.batches.head
+        batches, runner, start = self.batches, self._runner, self.batches.head
         while (first := batches.head) < until:
             if (batch := batches.claim()) is None:
                 return False
@@ -114,23 +116,20 @@ class _Sink:
                 break
             self._call = _, losses = first, np.empty((min(until - first, self._most), *self._shape), self._dtype)
             batches.resume()
-            with executor._store.turn.until_asked(batches.pause):
-                runs = executor._runs
+            with runner.store.turn.until_asked(batches.pause):
+                runs = runner.runs
                 try:
-                    executor._run(batch.inputs, batch.overridden, None, 0, None, self._loop)
+                    runner.run(batch.inputs, batch.overridden, None, loop=self._loop)
                 finally:
-                    executor._runs = runs + batches.head - first
+                    runner.runs = runs + batches.head - first
                     if batches.head > first:
                         self.losses.append(losses[: batches.head - first].copy())
         return True
 
-    def _loop(self, loaded: Loaded, frame: int, begin: Callable[[], None] | None, once: bool = False) -> int:
-        """Subscribers and borrowed streams need Python around each step, and so ask for it `once`."""
+    def _loop(self, once: bool) -> int:
         words, (first, losses) = self.batches.words, self._call
-        hook = begin and (lambda *_: begin())
-        words[Queue.UNTIL] = first + (1 if once else len(losses))
-        words[Queue.LOSSES], words[Queue.BEGIN] = address_of(losses), id(hook) if hook else 0
-        return loaded.code.function("fit", 2)(frame, address_of(words))
+        words[Queue.UNTIL], words[Queue.LOSSES] = first + (1 if once else len(losses)), address_of(losses)
+        return self._runner.workspace.fit(words)
 
     def progress(self) -> Progress:
         """At any moment after the first step, even during a native call."""
@@ -139,16 +138,6 @@ class _Sink:
         last = losses[step - first - 1] if first < step <= first + len(losses) else self.losses[-1][-1]
         loss = float(np.mean(np.asarray(last, np.float64))) if np.size(last) else math.nan
         return Progress(step, self._total, step / max(time.monotonic() - self._start, 1e-9), loss)
-
-
-def _await_turn(executor: Executor) -> None:
-    """Work that was submitted earlier comes first."""
-    with executor._lock:
-        executor._check_open()
-        if executor._busy:
-            raise RunError("an executor cannot be run from inside its own run")
-    if (executor._joins_stream or executor._in_flight) and not executor.stream._is_current():
-        executor.stream.synchronize()
 
 
 def _check_count(name: str, count: object, least: int, most: int = 1 << 62) -> None:

@@ -47,6 +47,6 @@ def end_job(what_happened: str) -> None:
 
 
 def guard_launched_job() -> None:
-    """From the import on, since a rank may fail while it reads its data or compiles."""
+    """From the first compile or load on, since a rank may fail before it has made its executor."""
     if launched_ranks() > 1:
         end_job_on_exceptions()

@@ -63,6 +63,8 @@ class Ranks:
             earlier._communicator.Free()
             _JOINED.remove(earlier)
         _JOINED.append(self)
+        atexit.unregister(_leave_all)
+        atexit.register(_leave_all)
         self.cores = self._share_of_cores()
 
     def compare(self, facts: Sequence[str]) -> None:
@@ -222,4 +224,3 @@ def _leave_all() -> None:
 
 # MPI uses their buffers until every rank has heard their farewells.
 _JOINED: list[Ranks] = []
-atexit.register(_leave_all)

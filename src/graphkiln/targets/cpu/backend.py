@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from graphkiln.format.description import Description, Variant
 from graphkiln.fusion import Costs
 from graphkiln.graph import Graph, Node
-from graphkiln.kernel import Function
-from graphkiln.llvm import Machine
-from graphkiln.lowering.backend import Chooser, Kernels
+from graphkiln.llvm import Machine, start_compiling_all
+from graphkiln.lowering.backend import Chooser, Code, Kernels
 from graphkiln.plan import Plan
 from graphkiln.symbolic import Symbol
-from graphkiln.targets.cpu.driver.main import build_entries
+from graphkiln.targets.cpu.driver.image import generate
+from graphkiln.targets.cpu.driver.main import runtime_entries
 from graphkiln.targets.cpu.kernel_frame import Context
 from graphkiln.targets.cpu.kernels import CpuKernels
 from graphkiln.targets.cpu.select import claims, select_kernels
@@ -42,10 +42,11 @@ class CpuBackend:
         return claims(node)
 
     def select_kernels(self, graph: Graph, precision: str, choose: Chooser | None) -> Graph:
+        start_compiling_all(runtime_entries(), self.machine)  # LLVM has nothing else to do yet
         return select_kernels(graph, self.target, precision, choose)
 
     def kernels(self, symbols: tuple[Symbol, ...], measured: tuple[Symbol, ...], checked: bool) -> Kernels:
         return CpuKernels(Context(self.target, symbols, measured, checked))
 
-    def build_entries(self, plan: Plan, description: Description, variant: Variant, checked: bool) -> list[Function]:
-        return build_entries(plan, description, variant.measured, checked)
+    def generate(self, plan: Plan, description: Description, variant: Variant, checked: bool) -> Code:
+        return generate(plan, description, variant, checked)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphkiln.runtime.core.compiled import package_of
 from graphkiln.runtime.core.feed import Feed, Intake, measure
 from graphkiln.runtime.core.shape_plan import variant_for
 from graphkiln.tools.models import Options, Progress
@@ -36,12 +37,12 @@ def write_report(
 ) -> Report:
     """Describe a .kiln file or a source model, at the sizes of the feed or else of made-up inputs."""
     model, sizing = open_sized(path, feed, options, progress)
-    description = model._package.description
+    description = package_of(model).description
     if feed is None:
         sizes, overridden = sample_sizes(model, **sizing), False
     else:
         feed = add_pictures(feed, pictures, model.image_inputs)
-        arrays, overridden = Intake(description, model._package.weights).take(feed)
+        arrays, overridden = Intake(description, package_of(model).weights).take(feed)
         sizes = measure(arrays, description)[0]
     found = take_profile(model, feed, sizing, threads) if profile else "It was left out, with --no-profile."
     variant = (

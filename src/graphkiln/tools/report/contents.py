@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from graphkiln.format.description import Block, Description, Operand, Part, Port, Step, Variant
+from graphkiln.runtime.core.compiled import package_of
 from graphkiln.runtime.core.frames import public_inputs
 from graphkiln.runtime.core.model import Model
 from graphkiln.tools.bottleneck import bound_by
@@ -23,7 +24,7 @@ def gather(
     title: str, model: Model, variant: Variant, sizes: Mapping[str, int], profile: Profile | str, made_up: bool
 ) -> dict[str, Any]:
     """In place of a profile may stand the reason why there is none."""
-    description, steps = model._package.description, [_at_sizes(step, sizes) for step in variant.steps]
+    description, steps = package_of(model).description, [_at_sizes(step, sizes) for step in variant.steps]
     kernels = [_kernel(step, sizes) for step in steps]
     if isinstance(profile, Profile):
         launches = Counter(step for step, _, _ in profile.launches)
@@ -53,7 +54,7 @@ def gather(
         "outputs": _typed(description.outputs),
         "variables": _typed(variable.port for variable in description.variables),
         "weightBytes": model.memory.weight_bytes,
-        "codeBytes": len(model._package.images[number].code),
+        "codeBytes": len(package_of(model).images[number].code),
         "withoutReuseBytes": variant.memory.without_reuse_bytes,
         "kernels": kernels,
         "sources": list_sources(variant),

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from graphkiln.base.errors import FileError, InputError, OptionError, RunError
 from graphkiln.format.description import Variant
-from graphkiln.runtime.core.executor import Executor
+from graphkiln.runtime.core.compiled import loaded_variants
+from graphkiln.runtime.core.executor import Executor, workspace_of
 from graphkiln.runtime.core.feed import Feed
 from graphkiln.runtime.core.model import Model
 from graphkiln.runtime.subscribers.events import KernelEvent
@@ -39,7 +40,7 @@ class Profile:
 def take_profile(model: Model, feed: Feed | None, sizing: Mapping[str, Any], threads: int | None) -> Profile | str:
     """The profile, or why there is none. A fault in the caller's own feed is an error instead."""
     try:
-        _ = model._loaded
+        loaded_variants(model)
     except FileError as error:
         return f"It cannot run here: {error}"
     with Executor(model, threads) as executor:
@@ -56,9 +57,7 @@ def _profile(executor: Executor, feed: Feed) -> Profile:
     from graphkiln.tools.roofline import Gauges  # it brings in the compiler
 
     executor.run(feed)
-    geometry, host = executor._runner.workspace.geometry, executor._runner._host
-    assert geometry is not None
-    variant, profiler = geometry.loaded.variant, Profiler(_ROUNDS * _MOST_RUNS_A_ROUND)
+    variant, profiler = workspace_of(executor).loaded.variant, Profiler(_ROUNDS * _MOST_RUNS_A_ROUND)
     gauges = Gauges(variant.steps, variant.target, executor.threads)
     executor.subscribe(profiler)
     for _ in range(_ROUNDS):
@@ -73,7 +72,7 @@ def _profile(executor: Executor, feed: Feed) -> Profile:
     (rounds,) = time_rounds([lambda: executor.run(feed)], _LATENCY_SECONDS)
     fastest = min(profiler._runs, key=lambda run: sum(x.event.nanoseconds for x in run.launches))
     launches = _without_pauses([x.event for x in fastest.launches])
-    sizes, kernels = dict(host.sizes if host else geometry.sizes), profiler.kernels()
+    sizes, kernels = dict(workspace_of(executor).sizes()), profiler.kernels()
     return Profile(variant, sizes, executor.threads, latency(rounds), kernels, gauges.roofline(kernels), launches)
 
 

@@ -1,73 +1,107 @@
-"""How generated code reaches the C library and Python: through the pool's table of imports."""
+"""How generated code reaches the host and the operating system: through the pool's table of callbacks."""
 
-from graphkiln.base.dtypes import I32, I64
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from graphkiln.base.dtypes import I64
 from graphkiln.format import abi
-from graphkiln.format.abi import Frame, Gate, Pool
-from graphkiln.kernel import ADDRESS, Builder, Operand, Pointer, Reg
+from graphkiln.format.abi import Frame, Gate, Message, Pool, Request
+from graphkiln.kernel import ADDRESS, Builder, Function, Operand, Pointer, Reg
 
 _CLOCK_MONOTONIC = 1
-# Looking for signals takes the GIL, so a run shorter than this never does.
-_SIGNAL_NANOSECONDS = 100_000_000
+# A poll may cost the host a lock, so a run shorter than this makes none.
+_POLL_NANOSECONDS = 100_000_000
+# A waiting thread spins this often, then offers its core to others, and after that many offers naps.
+_SPINS, _YIELDS, _NAP_MICROSECONDS = 1 << 10, 1 << 12, 50
 
 
 def follow(word: Reg) -> Pointer:
     return Pointer(word.bitcast(ADDRESS), I64)
 
 
-def call_import(pool: Pointer, name: str, *arguments: Operand | Pointer) -> Reg:
-    return pool.address.k.call(pool[Pool.IMPORTS + abi.IMPORTS.index(name)], *arguments)
+def word_of(pointer: Pointer) -> Reg:
+    return pointer.address.bitcast(I64)
+
+
+def call_back(pool: Pointer, name: str, *arguments: Operand | Pointer) -> Reg:
+    return pool.address.k.call(pool[Pool.CALLBACKS + abi.CALLBACKS.index(name)], *arguments)
 
 
 def clock(pool: Pointer) -> Reg:
     time = pool.address.k.local(I64, 2)
-    call_import(pool, "clock_gettime", _CLOCK_MONOTONIC, time)
+    call_back(pool, "clock_gettime", _CLOCK_MONOTONIC, time)
     return time[0] * 1_000_000_000 + time[1]
 
 
-def watch(k: Builder, frame: Pointer, seat: Reg) -> None:
-    """Unless the run has committed, stop it if its time is up or if a signal's handler, as for Ctrl-C, raises."""
-    pool = follow(frame[Frame.POOL])
-    deadline = frame[Frame.DEADLINE]
-    signals = (frame[Frame.SIGNALS] != 0) & (seat == 0)
-    with k.when((deadline != 0) | signals):
-        now, due = clock(pool), frame[Frame.NEXT_LOOK]
-        late, look = (deadline != 0) & (now >= deadline), signals & (now >= due) & (frame[Frame.RAISED] == 0)
-        with k.when(look):
-            frame[Frame.NEXT_LOOK] = now + _SIGNAL_NANOSECONDS
-        look &= due != 0
-        # No other stream can commit meanwhile, so a handler finds the variables whole.
-        with k.when(late | look), k.when(frame.compare_exchange(Frame.GATE, Gate.OPEN, Gate.HELD)):
-            with k.when(late):
-                frame.compare_exchange(Frame.STATUS, 0, abi.TIMED_OUT)
-            with k.when(look):
-                state = call_import(pool, "PyGILState_Ensure")
-                with k.when(call_import(pool, "PyErr_CheckSignals").to(I32) != 0):
-                    _stop_for_exception(k, frame)
-                call_import(pool, "PyGILState_Release", state)
-            frame.atomic_store(Frame.GATE, Gate.OPEN)
+@contextmanager
+def waiting(k: Builder, pool: Pointer) -> Iterator[None]:
+    """Repeat the body until it breaks, ever more politely."""
+    rounds = k.variable(0)
+    with k.loop():
+        yield
+        rounds.value += 1
+        k.pause()
+        with k.when(rounds.value > _SPINS):
+            k.call(_give_way(), pool, rounds.value)
 
 
-def _stop_for_exception(k: Builder, frame: Pointer) -> None:
-    """Keep this thread's exception for the caller, unless another came first. The thread must hold the GIL."""
-    pool = follow(frame[Frame.POOL])
-    with k.when(frame[Frame.RAISED] == 0):
-        call_import(pool, "PyErr_Fetch", *(frame + (Frame.RAISED + n) for n in range(3)))
-    call_import(pool, "PyErr_Clear")
-    frame.atomic_store(Frame.STATUS, abi.STOPPED)
+@cache
+def _give_way() -> Function:
+    k = Builder("give_way")
+    pool, rounds = k.pointer(I64), k.parameter(I64)
+    with k.when(rounds > _SPINS + _YIELDS):
+        call_back(pool, "usleep", _NAP_MICROSECONDS)
+    with k.otherwise():
+        call_back(pool, "sched_yield")
+    return k.finish()
 
 
-def call_python(k: Builder, frame: Pointer, function: Frame | Reg, a: Operand, b: Operand, c: Operand) -> Reg:
-    """Call the Python object in a field of the frame or at an address, and say whether it raised, which stops the run.
+def send(pool: Pointer, context: Reg, *words: Operand) -> Reg:
+    """The host's answer to a request and its operands."""
+    message = pool.address.k.local(I64, Message.RESULT + 1)
+    for number in range(Message.RESULT + 1):
+        message[number] = words[number] if number < len(words) else 0
+    call_back(pool, "request", context, message)
+    return message[Message.RESULT]
 
-    Not through a ctypes callback, which would swallow a Ctrl-C that arrived before its first line.
-    """
-    pool, three_integers = follow(frame[Frame.POOL]), k.local(I64, 1)
-    three_integers[0] = int.from_bytes(b"LLL", "little")
-    state = call_import(pool, "PyGILState_Ensure")
-    callee = function if isinstance(function, Reg) else frame[function]
-    result = call_import(pool, "PyObject_CallFunction", callee, three_integers, a, b, c)
+
+def request(frame: Pointer, kind: Request, *operands: Operand) -> Reg:
+    """Likewise for a frame, whose run stops if the answer is 0."""
+    return frame.address.k.call(_request(), frame, int(kind), *operands, *[0] * (4 - len(operands)))
+
+
+@cache
+def _request() -> Function:
+    k = Builder("request")
+    frame, words = k.pointer(I64), [k.parameter(I64) for _ in range(5)]
+    result = send(follow(frame[Frame.POOL]), frame[Frame.CONTEXT], *words)
     with k.when(result == 0):
-        _stop_for_exception(k, frame)
-    call_import(pool, "Py_DecRef", result)
-    call_import(pool, "PyGILState_Release", state)
-    return result == 0
+        frame.compare_exchange(Frame.STATUS, 0, abi.STOPPED)
+    k.leave(result)
+    return k.finish()
+
+
+def watch(k: Builder, frame: Pointer, seat: Reg) -> None:
+    """Unless the run has committed, stop it if its time is up or if the host, when polled, says so."""
+    with k.when((frame[Frame.DEADLINE] != 0) | ((frame[Frame.POLL] != 0) & (seat == 0))):
+        k.call(_watch(), frame, seat)
+
+
+@cache
+def _watch() -> Function:
+    k = Builder("watch")
+    frame, seat = k.pointer(I64), k.parameter(I64)
+    now, deadline, due = clock(follow(frame[Frame.POOL])), frame[Frame.DEADLINE], frame[Frame.NEXT_POLL]
+    late, poll = (deadline != 0) & (now >= deadline), (frame[Frame.POLL] != 0) & (seat == 0) & (now >= due)
+    with k.when(poll):
+        frame[Frame.NEXT_POLL] = now + _POLL_NANOSECONDS
+    poll &= due != 0
+    # No other stream can commit meanwhile, so a signal's handler finds the variables whole.
+    with k.when(late | poll), k.when(frame.compare_exchange(Frame.GATE, Gate.OPEN, Gate.HELD)):
+        with k.when(late):
+            frame.compare_exchange(Frame.STATUS, 0, abi.TIMED_OUT)
+        with k.when(poll):
+            request(frame, Request.POLL)
+        frame.atomic_store(Frame.GATE, Gate.OPEN)
+    return k.finish()

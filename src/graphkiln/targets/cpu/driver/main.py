@@ -1,177 +1,198 @@
-"""The entry of a compiled model: generated code that walks the plan."""
+"""The entries that open a frame, walk its plan and close it."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from functools import cache
 
-from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL, I64, U8
-from graphkiln.format import abi
-from graphkiln.format.abi import Frame, Team
-from graphkiln.format.description import Description
-from graphkiln.kernel import Builder, Function, Pointer, Reg
-from graphkiln.plan import Buffer, Launch, Plan, Switch, Task, launches
-from graphkiln.plan.variables import when_written
-from graphkiln.symbolic import Symbol
-from graphkiln.targets.cpu.driver import threads
-from graphkiln.targets.cpu.driver.callbacks import follow
+from graphkiln.base.dtypes import BOOL, I32, I64, U8
+from graphkiln.format.abi import LINE, Arena, Cell, Frame, Gate, Request, Team
+from graphkiln.kernel import Builder, Function, Pointer, Reg, Variable, maximum, select
+from graphkiln.targets.cpu.driver import sizes, threads
+from graphkiln.targets.cpu.driver.callbacks import follow, send, waiting, watch, word_of
 from graphkiln.targets.cpu.driver.fit import fit_entry
+from graphkiln.targets.cpu.driver.instructions import WIDTH, Header, Op, Segment, plan_of, read
 
-# LLVM's time grows faster than a function does, so a long plan is cut into functions of this many tasks.
-_SEGMENT = 64
-_LARGE_WEIGHT = 128 << 10
+# Knuth's generator for MMIX.
+_MULTIPLIER, _INCREMENT = 6364136223846793005, 1442695040888963407
 
 
-def build_entries(plan: Plan, description: Description, measured: Sequence[Symbol], checked: bool) -> list[Function]:
-    driver = _Driver(plan, description, measured, checked)
+@cache
+def runtime_entries() -> list[Function]:
+    return [_open(), sizes.bind(), _main(), _assist(), threads.stop(), fit_entry(_main()), _close(), threads.worker()]
+
+
+def _open() -> Function:
+    """open(pool, context, plans, weights, threads): a frame, or null."""
+    k = Builder("open")
+    pool, context, plans, weights, count = k.pointer(I64), k.parameter(I64), k.pointer(I64), *_parameters(k, 2)
+    most = {field: k.variable(0) for field in (Header.WORDS, Header.STREAMS, Header.CELLS)}
+    variants, pools = k.variable(0), k.variable(0)
+    with k.loop():
+        k.break_if(plans[variants.value] == 0)
+        plan = follow(plans[variants.value]).viewed(I32)
+        for field, largest in most.items():
+            largest.value = maximum(largest.value, read(plan, field))
+        variants.value, pools.value = variants.value + 1, pools.value + read(plan, Header.POOLS)
+    teams = most[Header.WORDS].value + (LINE - 1) & -LINE
+    arenas = teams + most[Header.STREAMS].value * (count * LINE + Team.SEATS)
+    cells = arenas + pools.value * len(Arena)
+    own_plans = cells + most[Header.CELLS].value * len(Cell)
+    words = own_plans + variants.value + 1
+    with k.when((address := send(pool, context, int(Request.ALLOCATE), 8 * words, 8 * LINE)) != 0):
+        frame = follow(address)
+        for word in k.range(words):
+            frame[word] = 0
+        for number in k.range(variants.value):
+            frame[own_plans + number] = plans[number]
+        for word, start in {
+            Frame.TEAMS: teams,
+            Frame.ARENAS: arenas,
+            Frame.CELLS: cells,
+            Frame.PLANS: own_plans,
+        }.items():
+            frame[word] = word_of(frame + start)
+        frame[Frame.POOL], frame[Frame.CONTEXT], frame[Frame.WEIGHTS] = word_of(pool), context, weights
+        frame[Frame.ARENA_COUNT], frame[Frame.CELL_COUNT] = pools.value, most[Header.CELLS].value
+        frame[Frame.THREADS], frame[Frame.ASSIST] = count, k.address_of(_assist()).bitcast(I64)
+    k.leave(address)
+    return k.finish()
+
+
+def _parameters(k: Builder, count: int) -> list[Reg]:
+    return [k.parameter(I64) for _ in range(count)]
+
+
+def _close() -> Function:
+    """close(frame): give back all its memory."""
+    k = Builder("close")
+    frame = k.pointer(I64)
+    for number in k.range(frame[Frame.ARENA_COUNT]):
+        sizes.free(frame, follow(frame[Frame.ARENAS]) + (number * len(Arena) + Arena.ADDRESS))
+    for number in k.range(frame[Frame.CELL_COUNT]):
+        sizes.free(frame, follow(frame[Frame.CELLS]) + (number * len(Cell) + Cell.ADDRESS))
+    sizes.free(frame, frame + Frame.SCRATCH)
+    send(follow(frame[Frame.POOL]), frame[Frame.CONTEXT], int(Request.FREE), word_of(frame))
+    return k.finish()
+
+
+@cache
+def _main() -> Function:
+    """main(frame): one run, of the variant and the inputs that were last bound."""
     k = Builder("main")
     frame = k.pointer(I64)
-    entries = [threads.worker()]
-    if plan.streams.count == 1:
-        threads.begin_run(k, frame, threads.assist())
-        k.call(driver.function(plan.program.tasks), frame, threads.team_of(frame, 0), 0)
-    else:
-        streams = range(plan.streams.count)
-        entries.append(
-            threads.run_streams(k, frame, [(driver.advance(s), plan.streams.stream.count(s)) for s in streams])
-        )
-    threads.end_run(k, frame)
-    if when_written(plan.program) == "committed":
-        frame.compare_exchange(Frame.GATE, abi.Gate.COMMITTED, abi.Gate.DONE)
-        entries.append(threads.stop())
+    plan = plan_of(frame)
+    streams = read(plan, Header.STREAMS)
+    frame[Frame.NEXT_POLL] = frame[Frame.FINISHED] = frame[Frame.SEATED] = 0
+    frame[Frame.SEED] = frame[Frame.SEED] * _MULTIPLIER + _INCREMENT
+    for number in k.range(frame[Frame.CELL_COUNT]):
+        follow(frame[Frame.CELLS])[number * len(Cell) + Cell.USED] = 0
+    for number in k.range(streams):
+        team, segment = threads.team_of(frame, number), read(plan, Header.PHASES) + Segment.PHASES + number
+        team[Team.PROGRESS], team[Team.NEXT] = 0, read(plan, segment + Header.SEGMENTS)
+    k.call(sizes.evaluate(), frame, int(Segment.START))
+    # A guest must not invite workers as well.
+    frame[Frame.RECRUITED] = (streams > 1).to(I64)
+    # Guests wait for this. It holds such settings as flushing denormals to zero, which must not vary by thread.
+    frame.atomic_store(Frame.FLOAT_MODE, k.float_mode())
+    with k.when(streams == 1):
+        k.call(_advance(), frame, threads.team_of(frame, 0), 0)
+    with k.otherwise():
+        k.call(threads.recruit(), frame)
+        k.call(_roam(), frame, 0)
+    threads.dismiss(k, frame)
+    frame.compare_exchange(Frame.GATE, Gate.COMMITTED, Gate.DONE)
     status = frame.atomic_load(Frame.STATUS)
-    # The caller's own threads may still be watching it.
+    # The host's own threads may still be watching it.
     with k.when(frame[Frame.GUESTS] == 0):
         frame[Frame.STATUS] = 0
     k.leave(status)
-    main = k.finish()
-    if description.variables:
-        entries.append(fit_entry(main, driver.slots))
-    return [main, *entries]
+    return k.finish()
 
 
-def _proceed(status: Reg) -> None:
-    with status.k.when(status != 0):
-        status.k.leave(status)
+@cache
+def _assist() -> Function:
+    """assist(frame): a worker's or a guest's whole part in a run."""
+    k = Builder("assist")
+    frame = k.pointer(I64)
+    # A guest may come before the run has begun.
+    with waiting(k, follow(frame[Frame.POOL])):
+        k.break_if(frame.atomic_load(Frame.FLOAT_MODE) >= 0)
+        with k.when(frame.atomic_load(Frame.STATUS) != 0):
+            k.leave()
+    seat, own_mode = frame.atomic_add(Frame.SEATED, 1) + 1, k.swap_float_mode(frame[Frame.FLOAT_MODE])
+    with k.when(read(plan_of(frame), Header.STREAMS) == 1):
+        threads.help_with_steps(k, frame, seat)
+    with k.otherwise():
+        k.call(_roam(), frame, seat)
+    k.swap_float_mode(own_mode)
+    return k.finish()
 
 
-def _upcoming_weights(steps: Sequence[Launch]) -> dict[Launch, Buffer | None]:
-    """For each launch, the next large weight that a later one streams."""
-    found: dict[Launch, Buffer | None] = {}
-    upcoming = None
-    for launch in reversed(steps):
-        found[launch] = upcoming
-        large = (b for b in launch.arguments[1:2] if b.home == "weight" and sym.nominal(b.size) >= _LARGE_WEIGHT)
-        upcoming = next(large, upcoming)
-    return found
+@cache
+def _roam() -> Function:
+    """roam(frame, seat): advance any stream that is free and can go on, or help with its step, until all have ended.
+
+    No thread ever waits for an event, so one thread alone can finish the run.
+    """
+    k = Builder("roam")
+    frame, seat = k.pointer(I64), k.parameter(I64)
+    streams = read(plan_of(frame), Header.STREAMS)
+    with k.loop(), waiting(k, follow(frame[Frame.POOL])):
+        left, moved = k.variable(False), k.variable(False)
+        for number in k.range(streams):
+            team = threads.team_of(frame, number)
+            with k.when((before := team.atomic_load(Team.NEXT)) != 0):
+                left.value = True
+                with k.when(team.atomic_load(Team.DRIVEN) == 0), k.when(team.compare_exchange(Team.DRIVEN, 0, 1)):
+                    k.call(_advance(), frame, team, seat)
+                    team.atomic_store(Team.DRIVEN, 0)
+                    moved.value |= team.atomic_load(Team.NEXT) != before
+        watch(k, frame, seat)
+        with k.when(~left.value | (frame.atomic_load(Frame.STATUS) != 0)):
+            k.leave()
+        k.break_if(moved.value)
+        for number in k.range(streams):
+            with k.when(threads.has_chunks(team := threads.team_of(frame, number), seat)):
+                k.call(threads.work(), frame, team, seat)
+                moved.value = True
+        k.break_if(moved.value)
+    return k.finish()
 
 
-class _Driver:
-    def __init__(self, plan: Plan, description: Description, measured: Sequence[Symbol], checked: bool) -> None:
-        self.measured = {symbol: number for number, symbol in enumerate(measured)}
-        self.plan, self.symbols, self.slots, self.checked = plan, description.symbols, abi.slots(description), checked
-        self.steps = {launch: number for number, launch in enumerate(launches(plan.program.tasks))}
-        self.upcoming = _upcoming_weights(list(self.steps))
-        self.first_writers: dict[Buffer, Launch] = {}
-        for launch in self.steps:
-            written = (leaf for buffer in launch.writes for leaf in (buffer, *plan.program.leaves(buffer)))
-            self.first_writers |= {b: launch for b in written if b not in self.first_writers}
+@cache
+def _advance() -> Function:
+    """advance(frame, team, seat): run a stream on until it ends or has to wait, or the run stops."""
+    k = Builder("advance")
+    frame, team, seat = k.pointer(I64), k.pointer(I64), k.parameter(I64)
+    plan, at = plan_of(frame), k.variable(team[Team.NEXT])
+    with k.when((at.value == 0) | (frame.atomic_load(Frame.STATUS) != 0)):
+        k.leave()
+    with k.loop():
+        here = at.value
+        op, d, a, b = (read(plan, here + n) for n in range(WIDTH))
+        at.value = here + WIDTH
+        with k.when(op == Op.LAUNCH), k.when(k.call(threads.launch(), frame, team, seat, d, frame + a) != 0):
+            k.leave()
+        with k.when(op != Op.LAUNCH):
+            _control(k, frame, team, (op, d, a, b), here, at)
+    return k.finish()
 
-    def advance(self, stream: int) -> Function:
-        """advance(frame, team, seat): run a stream on from where it stands, until it ends or has to wait."""
-        streams = self.plan.streams
-        own = [n for n, s in enumerate(streams.stream) if s == stream]
-        awaited = {count for waits in streams.waits for s, count in waits if s == stream}
-        return self.stretches(
-            own, sorted({0, len(own), *awaited, *(at for at, n in enumerate(own) if streams.waits[n])})
-        )
 
-    def stretches(self, own: Sequence[int], cuts: Sequence[int]) -> Function:
-        """The part of `advance` for the tasks between these cuts in a stream."""
-        k = Builder("advance")
-        context = frame, team, _ = k.pointer(I64), k.pointer(I64), k.parameter(I64)
-        if len(cuts) > _SEGMENT + 1:
-            size = max(_SEGMENT, -(-len(cuts) // _SEGMENT))
-            for part in (cuts[start : start + size + 1] for start in range(0, len(cuts) - 1, size)):
-                with k.when((team[Team.PROGRESS] >= part[0]) & (team[Team.PROGRESS] < part[-1])):
-                    _proceed(k.call(self.stretches(own, part), *context))
-            return k.finish()
-        for start, end in pairwise(cuts):
-            with k.when(team[Team.PROGRESS] == start):
-                for other, count in self.plan.streams.waits[own[start]]:
-                    with k.when(threads.team_of(frame, other).atomic_load(Team.PROGRESS) < count):
-                        k.leave()
-                _proceed(k.call(self.function([self.plan.program.tasks[n] for n in own[start:end]]), *context))
-                team.atomic_store(Team.PROGRESS, end)
-        return k.finish()
-
-    def function(self, tasks: Sequence[Task]) -> Function:
-        """tasks(frame, team, seat): run these in order, and give the run's status as soon as it is not zero."""
-        k = Builder("tasks")
-        context = frame, team, _ = k.pointer(I64), k.pointer(I64), k.parameter(I64)
-        if len(tasks) > _SEGMENT:
-            size = max(_SEGMENT, -(-len(tasks) // _SEGMENT))
-            for start in range(0, len(tasks), size):
-                _proceed(k.call(self.function(tasks[start : start + size]), *context))
-            return k.finish()
-        for number, symbol in enumerate(self.symbols):
-            k.bind(symbol, frame[self.slots.symbols + number])
-        arguments = k.local(I64, 1 + max((len(t.arguments) for t in tasks if isinstance(t, Launch)), default=0))
-        arguments[0] = (frame + self.slots.symbols).address.bitcast(I64)
-        announced: Buffer | None = None
-        for task in tasks:
-            if isinstance(task, Launch):
-                # Read afresh, since the launch before may have measured them.
-                for symbol in sorted(
-                    sym.symbols(task.kernel.chunks, *(b.size for b in task.writes)) & self.measured.keys()
-                ):
-                    k.bind(symbol, follow(frame[Frame.MEASURED])[self.measured[symbol]])
-                for number, buffer in enumerate(task.arguments, 1):
-                    arguments[number] = self.address(frame, buffer)
-                if (upcoming := self.upcoming.get(task)) is not announced:
-                    announced = upcoming
-                    team[Team.UPCOMING] = self.address(frame, upcoming) if upcoming else 0
-                    team[Team.UPCOMING + 1] = upcoming.size if upcoming else 0
-                if self.checked:
-                    self.poison(frame, task)
-                kernel, where = k.address_of(task.kernel.function).bitcast(I64), arguments.address.bitcast(I64)
-                _proceed(k.call(threads.launch(), *context, kernel, where, task.kernel.chunks, self.steps[task]))
-            elif isinstance(task, Switch):
-                chosen, last = follow(self.address(frame, task.control))[0], len(task.blocks) - 1
-                for number, arm in enumerate(task.blocks):
-                    with k.when(chosen == number if number < last else (chosen < 0) | (chosen >= last)):
-                        _proceed(k.call(self.function(arm), *context))
-            else:
-                with k.loop():
-                    k.break_if(~follow(self.address(frame, task.control)).viewed(BOOL)[0])
-                    _proceed(k.call(self.function(task.body), *context))
-        return k.finish()
-
-    def address(self, frame: Pointer, buffer: Buffer) -> Reg:
-        if buffer.home == "weight":
-            return follow(frame[Frame.WEIGHTS])[buffer.number]
-        if buffer.home != "arena":
-            first = {"input": self.slots.inputs, "output": self.slots.outputs, "variable": self.slots.variables}
-            return frame[first[buffer.home] + buffer.number]
-        # An argument that nothing reads or writes needs no place.
-        if (place := self.plan.places.get(buffer)) is None:
-            return frame.address.k.value(0)
-        base = (
-            self.address(frame, place.base)
-            if isinstance(place.base, Buffer)
-            else follow(frame[Frame.ARENAS])[place.base]
-        )
-        return base + place.offset + (0 if place.placement is None else frame[self.slots.offsets + place.placement])
-
-    def poison(self, frame: Pointer, launch: Launch) -> None:
-        """Fill the buffers that start here with NaN, so that an element left unwritten, or a clash, shows."""
-        if any(buffer.home == "input" for buffer in launch.writes):
-            return
-        places = self.plan.places
-        spared = {*launch.reads, *(new for new, old in launch.in_place if places.get(new) == places.get(old))}
-        spared |= set(launch.shares if self.plan.streams.count > 1 else ())
-        for buffer in launch.writes:
-            lasting = buffer.home in ("variable", "cell") or self.plan.program.traits_of(buffer).sharing == "kept"
-            if not lasting and buffer not in spared and self.first_writers[buffer] is launch:
-                start = follow(self.address(frame, buffer)).viewed(U8)
-                for byte in frame.address.k.range(sym.maximum(buffer.size, 0)):
-                    start[byte] = 0xFF
+def _control(k: Builder, frame: Pointer, team: Pointer, instruction: Sequence[Reg], here: Reg, at: Variable) -> None:
+    op, d, a, b = instruction
+    with k.when(op == Op.END):
+        team.atomic_store(Team.NEXT, 0)
+        k.leave()
+    with k.when(op == Op.WAIT), k.when(threads.team_of(frame, a).atomic_load(Team.PROGRESS) < b):
+        team.atomic_store(Team.NEXT, here)
+        k.leave()
+    with k.when(op == Op.DONE):
+        team.atomic_store(Team.PROGRESS, a)
+    with k.when(op == Op.JUMP):
+        at.value = d
+    with k.when(op == Op.UNLESS_ARM):
+        at.value = select(follow(frame[a])[0] == b, at.value, d)
+    with k.when(op == Op.UNLESS_TRUE):
+        at.value = select(follow(frame[a]).viewed(BOOL)[0], at.value, d)
+    with k.when(op == Op.POISON):
+        for byte in k.range(frame[b]):
+            follow(frame[a]).viewed(U8)[byte] = 0xFF

@@ -5,24 +5,24 @@ It takes chunks from the front of its own range, and then from the back of the o
 are done, whoever did them, so a late or absent worker delays nothing.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from functools import cache
 
-from graphkiln.base.dtypes import I64, U8
+from graphkiln.base.dtypes import I32, I64, U8
 from graphkiln.format import abi
-from graphkiln.format.abi import LINE, Frame, Gate, Mailbox, Pool, Team
-from graphkiln.kernel import Builder, Function, Index, Pointer, Reg, select
-from graphkiln.targets.cpu.driver.callbacks import call_import, call_python, clock, follow, watch
+from graphkiln.format.abi import LINE, Frame, Gate, Mailbox, Pool, Request, Team
+from graphkiln.kernel import Builder, Function, Index, Pointer, Reg, minimum, select
+from graphkiln.targets.cpu.driver.callbacks import call_back, clock, follow, request, waiting, watch, word_of
+from graphkiln.targets.cpu.driver.instructions import Launch
 
 _LOW_HALF = (1 << 32) - 1
 # About one panel.
 _UPCOMING_BYTES = 48 << 10
-# A waiting thread spins this often, then offers its core to others, and after that many offers naps.
-_SPINS, _YIELDS, _NAP_MICROSECONDS = 1 << 10, 1 << 12, 50
+# After a run each worker spins this long for the next, and all of them together no longer than the budget.
+_SPIN_NANOSECONDS, _SPIN_BUDGET = 300_000, 1_000_000
 
 
-def team_of(frame: Pointer, stream: int) -> Pointer:
+def team_of(frame: Pointer, stream: Index) -> Pointer:
     return follow(frame[Frame.TEAMS]) + (frame[Frame.THREADS] * LINE + Team.SEATS) * stream
 
 
@@ -34,20 +34,6 @@ def _note_time(k: Builder, frame: Pointer, step: Reg, seat: Reg, ended: int) -> 
             own[ended] = clock(follow(frame[Frame.POOL]))
 
 
-@contextmanager
-def waiting(k: Builder, pool: Pointer) -> Iterator[None]:
-    """Repeat the body until it breaks, ever more politely."""
-    rounds = k.variable(0)
-    with k.loop():
-        yield
-        rounds.value += 1
-        k.pause()
-        with k.when(rounds.value > _SPINS + _YIELDS):
-            call_import(pool, "usleep", _NAP_MICROSECONDS)
-        with k.otherwise(), k.when(rounds.value > _SPINS):
-            call_import(pool, "sched_yield")
-
-
 def _run_chunk(k: Builder, frame: Pointer, seat: Index, kernel: Reg, arguments: Reg, step: Reg, chunk: Index) -> None:
     scratch = frame[Frame.SCRATCH] + frame[Frame.SCRATCH_BYTES] * seat
     with k.when((status := k.call(kernel, arguments, chunk, scratch)) != 0):
@@ -55,7 +41,7 @@ def _run_chunk(k: Builder, frame: Pointer, seat: Index, kernel: Reg, arguments: 
 
 
 @cache
-def _work() -> Function:
+def work() -> Function:
     """work(frame, team, seat): run chunks of the team's step until none is left to claim."""
     k = Builder("work")
     frame, team, seat = k.pointer(I64), k.pointer(I64), k.parameter(I64)
@@ -77,10 +63,10 @@ def _work() -> Function:
     with k.when(done.value > 0):
         _note_time(k, frame, team[Team.STEP], seat, 1)
         team.atomic_add(Team.PENDING, -done.value)
-    return k.finish(shared=True)
+    return k.finish()
 
 
-def _has_chunks(team: Pointer, seat: Reg) -> Reg:
+def has_chunks(team: Pointer, seat: Reg) -> Reg:
     claim = team.atomic_load(Team.SEATS + seat * LINE)
     return claim >> 32 < claim & _LOW_HALF
 
@@ -95,22 +81,15 @@ def _fetch_upcoming(k: Builder, frame: Pointer, team: Pointer, seat: Reg, idle: 
                 start.prefetch(at + line * abi.ALIGNMENT, level=2)
 
 
-@cache
-def assist() -> Function:
-    """assist(frame): a worker's whole part in a run of one stream."""
-    k = Builder("assist")
-    frame = k.pointer(I64)
-    seat, team = frame.atomic_add(Frame.SEATED, 1) + 1, team_of(frame, 0)
-    own_mode = k.swap_float_mode(frame[Frame.FLOAT_MODE])
+def help_with_steps(k: Builder, frame: Pointer, seat: Reg) -> None:
+    """A worker's whole part in a run of one stream."""
+    team = team_of(frame, 0)
     with k.loop():
         with waiting(k, follow(frame[Frame.POOL])):
-            k.break_if(_has_chunks(team, seat))
-            with k.when(frame.atomic_load(Frame.FINISHED) != 0):
-                k.swap_float_mode(own_mode)
-                k.leave()
-        k.call(_work(), frame, team, seat)
-        _fetch_upcoming(k, frame, team, seat, lambda: ~_has_chunks(team, seat))
-    return k.finish(shared=True)
+            k.break_if(has_chunks(team, seat) | (frame.atomic_load(Frame.FINISHED) != 0))
+        k.break_if(frame.atomic_load(Frame.FINISHED) != 0)
+        k.call(work(), frame, team, seat)
+        _fetch_upcoming(k, frame, team, seat, lambda: ~has_chunks(team, seat))
 
 
 def _mailboxes(k: Builder, pool: Pointer) -> Iterator[Pointer]:
@@ -118,87 +97,42 @@ def _mailboxes(k: Builder, pool: Pointer) -> Iterator[Pointer]:
         yield pool + (Pool.MAILBOXES + worker * LINE)
 
 
-def _recruit(k: Builder, frame: Pointer) -> None:
-    """Invite idle workers. Those that are busy with another run stay there."""
-    pool = follow(frame[Frame.POOL])
-    wanted = k.variable(frame[Frame.THREADS] - 1 - frame[Frame.GUESTS])
-    me = frame.address.bitcast(I64)
+def _start_workers(k: Builder, pool: Pointer, wanted: Reg) -> None:
+    """If the system refuses a thread, runs finish with those that there are."""
+    with k.when(pool.atomic_load(Pool.WORKERS) < wanted), k.when(pool.compare_exchange(Pool.STARTING, 0, 1)):
+        with k.loop():
+            k.break_if((count := pool[Pool.WORKERS]) >= wanted)
+            mailbox = pool + (count * LINE + Pool.MAILBOXES)
+            mailbox[Mailbox.STATE], mailbox[Mailbox.POOL] = abi.IDLE, word_of(pool)
+            call_back(pool, "sem_init", mailbox + Mailbox.SEMAPHORE, 0, 0)
+            k.break_if(call_back(pool, "pthread_create", k.local(I64, 1), 0, pool[Pool.WORKER], mailbox).to(I32) != 0)
+            pool[Pool.SPIN_NANOSECONDS] = minimum(k.value(_SPIN_BUDGET) // (count + 1), _SPIN_NANOSECONDS)
+            pool.atomic_store(Pool.WORKERS, count + 1)
+        pool.atomic_store(Pool.STARTING, 0)
+
+
+@cache
+def recruit() -> Function:
+    """recruit(frame): invite idle workers. Those that are busy with another run stay there."""
+    k = Builder("recruit")
+    frame = k.pointer(I64)
+    pool, wanted = follow(frame[Frame.POOL]), k.variable(frame[Frame.THREADS] - 1 - frame[Frame.GUESTS])
     frame[Frame.RECRUITED] = 1
+    _start_workers(k, pool, wanted.value)
     for mailbox in _mailboxes(k, pool):
         k.break_if(wanted.value <= 0)
-        with k.when(mailbox.compare_exchange(Mailbox.STATE, abi.IDLE, me)):
+        with k.when(mailbox.compare_exchange(Mailbox.STATE, abi.IDLE, word_of(frame))):
             wanted.value -= 1
-        with k.otherwise(), k.when(mailbox.compare_exchange(Mailbox.STATE, abi.ASLEEP, me)):
+        with k.otherwise(), k.when(mailbox.compare_exchange(Mailbox.STATE, abi.ASLEEP, word_of(frame))):
             wanted.value -= 1
-            call_import(pool, "sem_post", mailbox + Mailbox.SEMAPHORE)
-
-
-def begin_run(k: Builder, frame: Pointer, helper: Function) -> None:
-    frame[Frame.NEXT_LOOK] = frame[Frame.FINISHED] = 0
-    with k.when(frame[Frame.GUESTS] == 0):
-        frame[Frame.RECRUITED] = frame[Frame.SEATED] = 0
-    # Such as flushing denormals to zero, which would otherwise depend on the thread that a chunk falls to.
-    frame.atomic_store(Frame.FLOAT_MODE, k.float_mode())
-    frame[Frame.ASSIST] = k.address_of(helper).bitcast(I64)
-
-
-def _roam(streams: Sequence[tuple[Function, int]]) -> Function:
-    """roam(frame, seat): advance any stream that is free and can go on, or help with its step, until all have ended.
-
-    No thread ever waits for an event, so one thread alone can finish the run.
-    """
-    k = Builder("roam")
-    frame, seat = k.pointer(I64), k.parameter(I64)
-    with k.loop(), waiting(k, follow(frame[Frame.POOL])):
-        teams = [team_of(frame, number) for number in range(len(streams))]
-        left, moved = k.variable(False), k.variable(False)
-        for team, (advance, length) in zip(teams, streams):
-            with k.when((before := team.atomic_load(Team.PROGRESS)) < length):
-                left.value = True
-                with k.when(team.atomic_load(Team.DRIVEN) == 0), k.when(team.compare_exchange(Team.DRIVEN, 0, 1)):
-                    k.call(advance, frame, team, seat)
-                    team.atomic_store(Team.DRIVEN, 0)
-                    moved.value |= team.atomic_load(Team.PROGRESS) != before
-        watch(k, frame, seat)
-        with k.when(~left.value | (frame.atomic_load(Frame.STATUS) != 0)):
-            k.leave()
-        k.break_if(moved.value)
-        for team in teams:
-            with k.when(_has_chunks(team, seat)):
-                k.call(_work(), frame, team, seat)
-                moved.value = True
-        k.break_if(moved.value)
+            call_back(pool, "sem_post", mailbox + Mailbox.SEMAPHORE)
     return k.finish()
 
 
-def run_streams(k: Builder, frame: Pointer, streams: Sequence[tuple[Function, int]]) -> Function:
-    """See a run through, and give the function by which others join it.
-
-    Each stream is its `advance` function and its number of tasks.
-    """
-    roam, helper = _roam(streams), Builder("assist")
-    theirs = helper.pointer(I64)
-    # A guest may come before the run has begun.
-    with waiting(helper, follow(theirs[Frame.POOL])):
-        helper.break_if(theirs.atomic_load(Frame.FLOAT_MODE) >= 0)
-        with helper.when(theirs.atomic_load(Frame.STATUS) != 0):
-            helper.leave()
-    own_mode = helper.swap_float_mode(theirs[Frame.FLOAT_MODE])
-    helper.call(roam, theirs, theirs.atomic_add(Frame.SEATED, 1) + 1)
-    helper.swap_float_mode(own_mode)
-    begin_run(k, frame, entry := helper.finish())
-    with k.when(frame[Frame.GUESTS] == 0):
-        for number in range(len(streams)):
-            team_of(frame, number)[Team.PROGRESS] = 0
-    _recruit(k, frame)
-    k.call(roam, frame, 0)
-    return entry
-
-
-def end_run(k: Builder, frame: Pointer) -> None:
+def dismiss(k: Builder, frame: Pointer) -> None:
     """Withdraw the invitations that were not taken up, and wait until no worker is inside this run's code."""
     with k.when(frame[Frame.RECRUITED] != 0):
-        pool, me = follow(frame[Frame.POOL]), frame.address.bitcast(I64)
+        pool, me = follow(frame[Frame.POOL]), word_of(frame)
         frame.atomic_store(Frame.FINISHED, 1)
         for mailbox in _mailboxes(k, pool):
             mailbox.compare_exchange(Mailbox.STATE, me, abi.IDLE)
@@ -218,18 +152,19 @@ def stop() -> Function:
     frame.compare_exchange(Frame.STATUS, 0, abi.STOPPED)
     frame.atomic_store(Frame.GATE, Gate.OPEN)
     k.leave(1)
-    return k.finish(shared=True)
+    return k.finish()
 
 
 @cache
 def launch() -> Function:
-    """launch(frame, team, seat, kernel, arguments, chunks, step): run one step, and give the run's status."""
+    """launch(frame, team, seat, step, slots): run one step, and give the run's status."""
     k = Builder("launch")
     frame, team = k.pointer(I64), k.pointer(I64)
-    seat, kernel, arguments, chunks, step = (k.parameter(I64) for _ in range(5))
-    threads, hook = frame[Frame.THREADS], frame[Frame.HOOK]
-    with k.when(hook != 0):
-        call_python(k, frame, Frame.HOOK, step, 0, arguments)
+    seat, step, slots = k.parameter(I64), k.parameter(I64), k.pointer(I64)
+    kernel, chunks, arguments = slots[Launch.KERNEL], slots[Launch.CHUNKS], word_of(slots + Launch.ARGUMENTS)
+    threads, notify = frame[Frame.THREADS], frame[Frame.NOTIFY] != 0
+    with k.when(notify):
+        request(frame, Request.STEP, step, 0, arguments)
         with k.when((status := frame.atomic_load(Frame.STATUS)) != 0):
             k.leave(status)
     with k.when((chunks <= 1) | (threads == 1)):
@@ -239,21 +174,22 @@ def launch() -> Function:
         _note_time(k, frame, step, seat, 1)
     with k.otherwise():
         team[Team.KERNEL], team[Team.ARGUMENTS], team[Team.STEP], team[Team.PENDING] = kernel, arguments, step, chunks
+        team[Team.UPCOMING], team[Team.UPCOMING + 1] = slots[Launch.UPCOMING], slots[Launch.UPCOMING + 1]
         for other in k.range(threads):
             # Rounded up, so that with few chunks the first seats have them.
             first, end = ((chunks * n + threads - 1) // threads for n in (other, other + 1))
             team.atomic_store(Team.SEATS + other * LINE, first << 32 | end)
         with k.when(frame[Frame.RECRUITED] == 0):
-            _recruit(k, frame)
-        k.call(_work(), frame, team, seat)
+            k.call(recruit(), frame)
+        k.call(work(), frame, team, seat)
         _fetch_upcoming(k, frame, team, seat, lambda: team.atomic_load(Team.PENDING) != 0)
         with waiting(k, follow(frame[Frame.POOL])):
             k.break_if(team.atomic_load(Team.PENDING) == 0)
-    with k.when(hook != 0):
-        call_python(k, frame, Frame.HOOK, step, 1, arguments)
+    with k.when(notify):
+        request(frame, Request.STEP, step, 1, arguments)
     watch(k, frame, seat)
     k.leave(frame.atomic_load(Frame.STATUS))
-    return k.finish(shared=True)
+    return k.finish()
 
 
 @cache
@@ -266,7 +202,7 @@ def worker() -> Function:
     with k.loop():
         state = mailbox.atomic_load(Mailbox.STATE)
         with k.when(state == abi.ASLEEP):
-            call_import(pool, "sem_wait", mailbox + Mailbox.SEMAPHORE)
+            call_back(pool, "sem_wait", mailbox + Mailbox.SEMAPHORE)
             deadline.value = clock(pool) + pool[Pool.SPIN_NANOSECONDS]
         with k.when(state == abi.IDLE):
             k.pause()
@@ -276,4 +212,4 @@ def worker() -> Function:
             k.call(follow(state)[Frame.ASSIST], state)
             mailbox.atomic_store(Mailbox.STATE, abi.IDLE)
             deadline.value = clock(pool) + pool[Pool.SPIN_NANOSECONDS]
-    return k.finish(shared=True)
+    return k.finish()

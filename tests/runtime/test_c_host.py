@@ -1,0 +1,61 @@
+"""An image needs nothing of Python: a C program binds sizes, gets measured ones and runs on workers."""
+
+import itertools
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from small_models import parse
+
+import graphkiln as gk
+from graphkiln.format import abi
+from graphkiln.format.file import write_package
+from graphkiln.runtime.core.compiled import package_of
+
+MODEL = """g (float[n] x) => (float[n] y, int64[1, m] where) <int64 axis = {0}, float[1] half = {0.5}> {
+    e = Exp(x) y = CumSum(e, axis) high = Greater(x, half) where = NonZero(high)
+}"""
+
+
+@pytest.fixture(scope="module")
+def package():
+    return package_of(gk.compile(parse(MODEL), dims={"n": (1, 1 << 20)}))
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_c_program_runs_an_image(package, tmp_path):
+    (image,), slots = package.images, abi.slots(package.description)
+    weights = [weight.tobytes().ljust(weight.size + -weight.size % 64, b"\0") for weight in package.weights]
+    words = (abi.Message.OPERANDS, abi.Message.RESULT, abi.Frame.SHAPES, *abi.Request, *abi.Pool)
+    numbers = {word.name: int(word) for word in words} | {
+        f"ENTRY_{name.upper()}": at for name, at in image.entries.items()
+    }
+    numbers |= {"TENSORS": slots.tensors, "OUTPUTS": slots.outputs, "POOL_WORDS": abi.Pool.MAILBOXES + 8 * abi.LINE}
+    lists = {
+        "IMAGE": image.code,
+        "CALLBACK_NAMES": abi.CALLBACKS,
+        "WEIGHT_BYTES": b"".join(weights) + b"\0",
+        "WEIGHT_OFFSETS": itertools.accumulate(map(len, weights), initial=0),
+    }
+    numbers |= {name: ", ".join(map(str, items)) for name, items in lists.items()}
+    (tmp_path / "model.h").write_text("".join(f"#define {name} {value}\n" for name, value in numbers.items()))
+    source = Path(__file__).with_name("host.c")
+    subprocess.run(["cc", "-include", "model.h", source, "-o", "host", "-pthread"], cwd=tmp_path, check=True)
+    sizes = [5, 600_000, 0, 1, 5]
+    *lines, last = subprocess.check_output([tmp_path / "host", *map(str, sizes)], text=True, timeout=60).splitlines()
+    for n, line in zip(sizes, lines, strict=True):
+        x = np.arange(n) % 3 - 1.0
+        (places,) = np.nonzero(x > 0.5)
+        expected = [0, np.exp(x).sum(), len(places), places.max(initial=0)] if n else [abi.REFUSED, 0, 0, 0]
+        np.testing.assert_allclose([float(word) for word in line.split()], expected, rtol=1e-5)
+    assert last == "0 blocks, 2 workers"
+
+
+def test_a_file_for_another_system_says_so(package, tmp_path):
+    variants = tuple(replace(variant, system="win32") for variant in package.description.variants)
+    write_package(replace(package, description=replace(package.description, variants=variants)), tmp_path / "m.kiln")
+    with pytest.raises(gk.FileError, match="compiled for win32, and this is linux"):
+        gk.load(tmp_path / "m.kiln")
