@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base.once import once
 from graphkiln.fusion import Anchor, Nest
 from graphkiln.kernel import Reg
 from graphkiln.plan import Kernel
@@ -65,6 +66,12 @@ class Tuned(Anchor):
 class Epilogue:
     frame: KernelFrame
     nest: Nest
+
+    @once
+    def gathers(self) -> bool:
+        """Whether it computes an index for each lane, which takes far more code and time than a tile's sums."""
+        loads = (term for term in self.nest.terms if term.kind == "load")
+        return any(sym.linear(load.dims[0], self.nest.axes[-1]) is None for load in loads)
 
     def __call__(self, row: Dim, column: Dim, result: Reg, count: Dim) -> None:
         """Finish and store the first `count` lanes of a vector of results that starts at this row and column."""

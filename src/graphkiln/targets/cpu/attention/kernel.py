@@ -264,7 +264,9 @@ class _Tiles:
             return score
 
         # Longer code gets a loop of its own, since each register tile would repeat it for every sum.
-        in_tiles = cap is None and compute_masks is None
+        # That includes loading an unknown number of bools, which takes a branch for each.
+        ragged = not isinstance(panel.count, int) and any(m.across != 0 and fill is not None for m, fill in stored)
+        in_tiles = cap is None and compute_masks is None and not ragged
         for first, height in row_tiles(k, 0, count, self.most):
             sums = [[k.variable(0.0, F32, lanes) for _ in self.columns] for _ in range(height)]
             self.multiply(sums, keys.rows(key + first, height), Run(d, keys.across * self.product.pack), panel.queries)
@@ -282,9 +284,9 @@ class _Tiles:
         highest = [k.variable(peaks.load(column, lanes)) for column in self.columns]
         for row in k.range(count):
             scores = self.scores + row * self.width
-            if cap is not None:
-                for column in self.columns:
-                    scores.store(column, masked(maths.tanh(scores.load(column, lanes)) * cap, row, column))
+            for column in self.columns if cap is not None or stored else ():
+                score = scores.load(column, lanes)
+                scores.store(column, masked(score if cap is None else maths.tanh(score) * cap, row, column))
             if compute_masks:
                 compute_masks(key + row, scores, self.width)
             for column, best in zip(self.columns, highest):

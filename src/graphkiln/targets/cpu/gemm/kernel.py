@@ -204,7 +204,7 @@ class _Tiles:
         origin += piece.offset
         steps = sym.nominal(piece.runs[-1].trips) if piece.runs else 0
         for column, counts, part in _panel_of(k, panel, op.columns, self.width, lanes):
-            if isinstance(height, int) and share * part * _STEPS_PER_CALL > steps:
+            if isinstance(height, int) and share * part * _STEPS_PER_CALL > steps and not self.finish.gathers:
                 sums = self.sums([origin + distance(i) for i in range(height)], len(counts), panel, piece, ahead)
                 with _when(k, piece.is_last):
                     self.finish.tile(top, left + column, sums, counts)
