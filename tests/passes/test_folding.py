@@ -7,7 +7,7 @@ from passes.structure import leaves_alone, run, work
 
 from graphkiln import ops, passes
 
-FOLD = [passes.simplify, passes.fold_scales]
+FOLD = [passes.decompose, passes.simplify, passes.fold_scales]
 
 
 def weights(*shape, seed=0):
