@@ -38,8 +38,10 @@ def test_uniform_and_normal(dtype):
     assert np.abs(np.corrcoef([y, z, again, np.roll(y, 1), np.roll(again, 1)]) - np.eye(5)).max() < 4 / math.sqrt(N)
 
 
-def test_rounding_does_not_reach_the_upper_end():
-    assert compiled("", f"y = RandomUniform<dtype=10, shape=[{N}], seed=1.0>()").run({})["y"].max() < 1
+@pytest.mark.parametrize("high", [1.0, 0.3])
+def test_rounding_does_not_reach_the_upper_end(high):
+    model = compiled("", f"y = RandomUniform<dtype=10, high={high}, shape=[{N}], seed=1.0>()")
+    assert model.run({})["y"].max() < np.float16(high)
 
 
 def test_only_a_seed_repeats_a_sequence():

@@ -46,8 +46,9 @@ def random_uniform_like(
 ) -> Value:
     result = _float_type(x, dtype)
     fractions = ops.uniform(x.shape, result, _bits(seed), scope)
-    y = ops.cast(fractions * high + (1 - fractions) * low, result)
-    return ops.where(ops.equal(y, high), low, y)  # Rounding may reach the end that is left out.
+    y = ops.convert(fractions * high + (1 - fractions) * low, result)
+    # Rounding may reach the end that is left out.
+    return ops.where(ops.equal(y, ops.rounded(ops.lift(high, result))), low, y)
 
 
 @onnx_op("RandomNormal")
