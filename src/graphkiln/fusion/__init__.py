@@ -4,5 +4,3 @@ from graphkiln.fusion.grouping import Anchor, Group
 from graphkiln.fusion.nest import Nest
 from graphkiln.fusion.regions import Fused, fuse
 from graphkiln.fusion.rules import Costs
-
-__all__ = ["Anchor", "Costs", "Fused", "Group", "Nest", "fuse"]

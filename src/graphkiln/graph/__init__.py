@@ -17,21 +17,3 @@ from graphkiln.graph.ir import (
 )
 from graphkiln.graph.printer import print_graph
 from graphkiln.graph.verifier import verify
-
-__all__ = [
-    "Declaration",
-    "Graph",
-    "Node",
-    "Op",
-    "Parameter",
-    "Source",
-    "SourceRole",
-    "Type",
-    "Value",
-    "label_new_nodes",
-    "parameter",
-    "print_graph",
-    "readers",
-    "verify",
-    "walk",
-]

@@ -18,23 +18,3 @@ from graphkiln.kernel.builder import (
     sqrt,
 )
 from graphkiln.kernel.ir import ADDRESS, Function
-
-__all__ = [
-    "ADDRESS",
-    "Builder",
-    "Function",
-    "Index",
-    "Operand",
-    "Pointer",
-    "Reg",
-    "Variable",
-    "ceil",
-    "copysign",
-    "floor",
-    "fma",
-    "maximum",
-    "minimum",
-    "rint",
-    "select",
-    "sqrt",
-]

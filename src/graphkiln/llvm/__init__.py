@@ -2,5 +2,3 @@
 
 from graphkiln.llvm.codegen import build_image, compiling, listings, start_compiling, start_compiling_all
 from graphkiln.llvm.library import BASELINES, Machine
-
-__all__ = ["BASELINES", "Machine", "build_image", "compiling", "listings", "start_compiling", "start_compiling_all"]

@@ -10,17 +10,3 @@ from graphkiln.passes.quantised import fuse_quantised_products
 from graphkiln.passes.recognise import decompose, recognise
 from graphkiln.passes.rewrite import rewrite
 from graphkiln.passes.simplify import simplify
-
-__all__ = [
-    "decompose",
-    "fold_scales",
-    "fuse_quantised_products",
-    "join_projections",
-    "materialise_views",
-    "propagate_layouts",
-    "recognise",
-    "rewrite",
-    "set_input_layouts",
-    "simplify",
-    "widen_halves",
-]

@@ -2,5 +2,3 @@
 
 from graphkiln.frontends.jit.array import Traced
 from graphkiln.frontends.jit.builder import Graph, import_graph
-
-__all__ = ["Graph", "Traced", "import_graph"]

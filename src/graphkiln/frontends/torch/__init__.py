@@ -1,5 +1,3 @@
 """The PyTorch front end. Importing it imports torch."""
 
 from graphkiln.frontends.torch.programs import import_program
-
-__all__ = ["import_program"]

@@ -8,21 +8,3 @@ from graphkiln.kernel.maths.exponential import exp, exp_nonpositive, expm1, gelu
 from graphkiln.kernel.maths.gaussian import erf, gelu
 from graphkiln.kernel.maths.logarithm import log, log1p, power
 from graphkiln.kernel.maths.periodic import atan, cos, fmod, sin
-
-__all__ = [
-    "atan",
-    "cos",
-    "erf",
-    "exp",
-    "exp_nonpositive",
-    "expm1",
-    "fmod",
-    "gelu",
-    "gelu_tanh",
-    "log",
-    "log1p",
-    "power",
-    "sigmoid",
-    "sin",
-    "tanh",
-]

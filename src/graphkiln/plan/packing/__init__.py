@@ -2,5 +2,3 @@
 
 from graphkiln.plan.packing.problem import Block, Piece, Problem
 from graphkiln.plan.packing.solver import COMPILE_STEPS, Solution, lower_bound, solve
-
-__all__ = ["COMPILE_STEPS", "Block", "Piece", "Problem", "Solution", "lower_bound", "solve"]

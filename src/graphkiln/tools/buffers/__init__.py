@@ -2,5 +2,3 @@
 
 from graphkiln.tools.buffers.planner import check_buffers, plan_buffers
 from graphkiln.tools.buffers.result import BufferPlan
-
-__all__ = ["BufferPlan", "check_buffers", "plan_buffers"]
