@@ -20,7 +20,7 @@ RETURNED = {
     "format.description": ["Memory", "Pool"],
     "frontends.common.findings": ["Problem"],
     "runtime.core.frames": ["ImageSpec"],
-    "runtime.core.model": ["ModelDescription"],
+    "runtime.core.compiled": ["ModelDescription"],
     "runtime.training.progress": ["Progress"],
     "runtime.subscribers.detector": ["Finding"],
     "runtime.subscribers.events": ["KernelEvent", "ModelEvent", "Span", "Tensor"],
