@@ -175,7 +175,7 @@ class _Speller:
         name = ""
         if kind.__eq__ is object.__eq__ or kind is np.ndarray:
             self._named[id(value)] = (name := f"#{len(self._named)}"), value
-        return f"{name}{kind.__name__}({self._contents(value)})"
+        return f"{name}{kind.__module__}.{kind.__name__}({self._contents(value)})"
 
     def _contents(self, value: Any) -> str:
         if isinstance(value, tuple | list):

@@ -22,7 +22,7 @@ _CODE_OPTIONS = {"opt": 2, "reloc": "pic", "codemodel": "small"}
 # All that decides an object, besides its text and the machine.
 SETTINGS = repr((llvmlite.__version__, llvm.llvm_version_info, _PASSES, _CODE_OPTIONS))
 # Only these release the GIL, since winning it back from a busy thread takes 5 ms.
-_LONG_CALLS = ("RunNewModulePassManager", "TargetMachineEmitToMemory")
+_LONG_CALLS = ("ParseAssembly", "RunNewModulePassManager", "TargetMachineEmitToMemory")
 
 
 @dataclass(frozen=True)
