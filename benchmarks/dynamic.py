@@ -53,7 +53,7 @@ def compare(folder: Path, sentences: bool, threads: int) -> bool:
         sessions.append(ort.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"]))
     reference, peer = sessions
     began, dims = time.perf_counter(), {"batch_size": (1, 8), "sequence_length": (1, 512)} if sentences else {}
-    executor = gk.Executor(gk.compile(folder / "model.onnx", dims=dims), threads)
+    executor = gk.Executor(gk.compile(folder / "model.onnx", dims=dims, cache=False), threads)
     print(f"{folder.name}: compiled in {time.perf_counter() - began:.1f} s", flush=True)
     limit, errors, gains = 1e-4 if sentences else 0.1 if "int8" in folder.name else 2e-3, [], []
     for feed in sentence_feeds() if sentences else (dict(np.load(path)) for path in sorted(folder.glob("inputs*.npz"))):

@@ -111,7 +111,9 @@ def compile_graph(name, nodes):
     build, size, streams = GRAPHS[name]
     source, marks = build(Net(), nodes, size), []
     gk.compile(chain(Net(), 1, 1))  # so that imports are not counted
-    gk.compile(source, streams=streams, progress=lambda stage, *_: marks.append((stage, time.process_time())))
+    gk.compile(
+        source, streams=streams, cache=False, progress=lambda stage, *_: marks.append((stage, time.process_time()))
+    )
     ends = [*(start for _, start in marks[1:]), time.process_time()]
     return {"stages": {stage: end - start for (stage, start), end in zip(marks, ends)}, "peak": peak_mib()}
 
@@ -135,7 +137,7 @@ def write_large(folder, layers):
                 weight.external_data.add(key=key, value=str(value))
             net.weights.append(weight)
             x = net.Tanh(net.MatMul(x, weight.name))
-    onnx.save(net.model([2, _WIDTH], x), folder / "large.onnx")
+    onnx.save(net.model([2, _WIDTH], x), folder / "large.onnx", cache=False)
 
 
 def compile_large(folder):

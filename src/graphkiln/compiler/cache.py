@@ -19,7 +19,7 @@ from graphkiln.base.external_data import locate_external_data
 from graphkiln.base.files import cache_folder, local_path
 from graphkiln.base.overwrites import replaceable
 from graphkiln.base.store import Store, open_store
-from graphkiln.compiler.keys import Bulk, File, Key, NoKeyError, start_hashing
+from graphkiln.compiler.keys import Bulk, File, Key, NoKeyError, start_hashing, written_since
 from graphkiln.compiler.options import Options
 from graphkiln.format.description import Package
 from graphkiln.format.file import read_cached, write_cached
@@ -121,7 +121,7 @@ class Entry:
         """Whether a file was written during the compilation, so that the key may not be the model's."""
         # External files may have been read before they were first seen here.
         paths = [(self._model_path or Path()).parent / name for name in self._names]
-        if any(max(path.stat().st_ctime_ns, path.lstat().st_ctime_ns) >= self._began_ns for path in paths):
+        if any(written_since(path, self._began_ns) for path in paths):
             return True
         return any(part.has_changed() for part in (self._own, self._external) if part)
 

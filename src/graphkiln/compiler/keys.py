@@ -35,6 +35,8 @@ _HEAD = 16 << 10
 # Hashed at a time. A thread waits for the GIL after each piece, so they are large.
 _PIECE = 8 << 20
 _IMPORTED_NS = time.time_ns()
+# How far a file server's clock may be ahead of ours.
+_SKEW_NS = 60 * 10**9
 
 
 class NoKeyError(Exception):
@@ -66,6 +68,11 @@ class File:
         """Whether it was seen so soon after a write that the next write might have the same time."""
         tick_ns = 20_000_000 if self._status.st_ctime_ns % 1_000_000 else 2_000_000_000
         return self._seen_ns - self._status.st_ctime_ns < tick_ns
+
+
+def written_since(path: Path, time_ns: int) -> bool:
+    """Of a link, or what it leads to. A time far in the future says only that a clock was wrong."""
+    return any(time_ns <= x.st_ctime_ns < time.time_ns() + _SKEW_NS for x in (path.stat(), path.lstat()))
 
 
 Bulk = File | memoryview
@@ -153,7 +160,7 @@ def _compiler() -> str:
     for path in paths:
         digest.update(b"%s\0%s\0" % (os.fsencode(path.relative_to(root)), path.read_bytes()))
     origins = [spec.origin for name in _LIBRARIES if (spec := find_spec(name)) and spec.origin]
-    if any(os.stat(path).st_ctime_ns > _IMPORTED_NS for path in (*paths, *map(Path, origins))):
+    if any(written_since(path, _IMPORTED_NS) for path in (*paths, *map(Path, origins))):
         raise NoKeyError("the code that is running may not be the code that is installed now")
     return repr((digest.digest(), sys.version, [(origin, os.stat(origin).st_ctime_ns) for origin in origins]))
 

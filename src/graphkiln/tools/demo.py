@@ -74,7 +74,7 @@ def build_network() -> Graph:
 def run_demo(threads: int | None = None, progress: Progress | None = None) -> Demo:
     graph = build_network()
     began = time.perf_counter()
-    compiled = compile_source(graph, {}, progress)
+    compiled = compile_source(graph, {"cache": False}, progress)
     compile_seconds = time.perf_counter() - began
 
     with tempfile.TemporaryDirectory() as folder:

@@ -108,7 +108,7 @@ class Gauges:
         self._rates: dict[Product | None, list[float]] = {key: [] for key in self._probes}
 
     def _open(self, x: Value, y: Value) -> Executor:
-        return Executor(compile(Graph((x,), (y,), ("y",)), target=self._target.name), self._threads)
+        return Executor(compile(Graph((x,), (y,), ("y",)), target=self._target.name, cache=False), self._threads)
 
     def sample(self) -> None:
         for key, (executor, feed, amount) in self._probes.items():

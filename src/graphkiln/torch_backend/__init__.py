@@ -17,7 +17,7 @@ from graphkiln.torch_backend.calls import compile_call
 __all__ = ["backend"]
 
 # The options of gk.compile that name no input or output.
-_PASSED_ON = ("target", "streams", "priority", "memory_limit", "fuse", "reuse_memory", "checked")
+_PASSED_ON = ("target", "streams", "priority", "memory_limit", "fuse", "reuse_memory", "checked", "cache")
 _OPTIONS = ("freeze", "threads", *_PASSED_ON)
 
 

@@ -45,7 +45,8 @@ class Trial:
     tolerance: float
 
     def run(self, graph: Graph, **changes: Any) -> dict[str, Array]:
-        options = {"threads": self.threads, **self.options, **changes}
+        # Pieces of a model are many, and would push whole ones out of the cache.
+        options = {"threads": self.threads, **self.options, **changes, "cache": False}
         threads = options.pop("threads")
         with Executor(compile(graph, **options), threads) as executor:
             return executor.run(feed_for(graph, self.arrays))
