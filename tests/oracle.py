@@ -11,7 +11,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import dtype_of
 from graphkiln.compiler.tuning import always
 from graphkiln.graph import Graph, parameter
-from graphkiln.runtime.platform.native import processor_flags
+from graphkiln.runtime.platform.processor import processor_flags
 from graphkiln.targets.cpu.backend import CpuBackend
 from graphkiln.targets.cpu.choices import Choice
 from graphkiln.targets.cpu.target import TARGETS

@@ -13,7 +13,7 @@ from graphkiln.base.errors import (
     RunTimeoutError,
     UnsupportedError,
 )
-from graphkiln.base.forks import no_fork
+from graphkiln.runtime.platform.forks import no_fork
 
 if TYPE_CHECKING:
     from graphkiln.compiler import compile

@@ -3,7 +3,7 @@ import os
 import onnx
 from small_models import floats, parse
 
-from graphkiln.runtime.platform.native import ARCHITECTURE
+from graphkiln.runtime.platform.processor import ARCHITECTURE
 
 
 def test_several_targets_and_a_weight_folder(cli):

@@ -13,10 +13,10 @@ import pytest
 from small_models import compiled, dense, dense_reference, floats, packages_imported_by, parse
 
 import graphkiln as gk
-from graphkiln.runtime.platform import native
+from graphkiln.runtime.platform import processor
 from graphkiln.targets.cpu.target import TARGETS
 
-on_x86 = pytest.mark.skipif(native.ARCHITECTURE != "x86_64", reason="chooses among x86-64 levels")
+on_x86 = pytest.mark.skipif(processor.ARCHITECTURE != "x86_64", reason="chooses among x86-64 levels")
 X, TABLE, IDS = floats(3, 8), floats(300, 64), np.array([7, 299])
 
 
@@ -51,15 +51,15 @@ def test_one_file_for_several_targets(tmp_path):
 )
 def test_each_machine_takes_its_best_target(monkeypatch, architecture, flags_of, target):
     contents, alone = pickle.dumps(for_all_targets()), gk.compile(dense(), target=target, gears=[{"batch": 3}])
-    monkeypatch.setattr(native, "ARCHITECTURE", architecture)
-    monkeypatch.setattr(native, "processor_flags", lambda: frozenset(TARGETS[flags_of].flags))
+    monkeypatch.setattr(processor, "ARCHITECTURE", architecture)
+    monkeypatch.setattr(processor, "processor_flags", lambda: frozenset(TARGETS[flags_of].flags))
     model = pickle.loads(contents)
     assert [loaded.variant.target for loaded in model._loaded] == [target] * 2
     assert (model.memory, model.schedules) == (alone.memory, alone.schedules)
 
 
 def test_native_on_an_arm_machine(monkeypatch):
-    monkeypatch.setattr(native, "ARCHITECTURE", "aarch64")
+    monkeypatch.setattr(processor, "ARCHITECTURE", "aarch64")
     assert gk.compile(dense()).description.targets == ("aarch64",)
 
 

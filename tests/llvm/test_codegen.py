@@ -11,8 +11,8 @@ import pytest
 from small_models import floats
 
 import graphkiln as gk
-from graphkiln.base.store import open_store
 from graphkiln.llvm import codegen
+from graphkiln.runtime.platform.store import open_store
 
 X = floats(3, 5)
 

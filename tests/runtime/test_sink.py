@@ -16,7 +16,7 @@ from graphkiln import ops
 from graphkiln.base.dtypes import F32, I64
 from graphkiln.graph import Graph, parameter
 from graphkiln.ops.control.variables import State
-from graphkiln.runtime.platform.native import Code
+from graphkiln.runtime.platform.code import Code
 from graphkiln.symbolic import Symbol
 
 

@@ -16,7 +16,7 @@ from graphkiln.llvm import listings
 from graphkiln.ops import Window
 from graphkiln.ops.nn.attention import attend, band
 from graphkiln.ops.nn.quantisation import dequantise, integer_conv, integer_matmul, quantise
-from graphkiln.runtime.platform.native import can_run
+from graphkiln.runtime.platform.processor import can_run
 from graphkiln.targets.cpu.target import TARGETS
 
 # Without its flag, an extension's kernels get the plain form of its instruction.

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 from graphkiln.base import limits
 from graphkiln.base.errors import KilnError
-from graphkiln.base.files import local_path
 from graphkiln.base.overwrites import guarding
+from graphkiln.runtime.platform.files import local_path
 
 # A shell leaves the ~ of `--output=~/y.npz`, and some that of `--input x=~/x.npy`.
 _HOME = re.compile(r"(?:^|(?<==))~[\w.-]*(?=/)")

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from graphkiln.base.files import local_path, write_atomically
 from graphkiln.base.overwrites import announce
 from graphkiln.cli import reports
 from graphkiln.cli.check import check
@@ -18,6 +17,7 @@ from graphkiln.cli.terminal import compile_progress, print_json, print_line
 from graphkiln.cli.verify import verify
 from graphkiln.format.schedule import schedules_to_json
 from graphkiln.runtime.core.executor import Executor
+from graphkiln.runtime.platform.files import local_path, write_atomically
 from graphkiln.tools.arrays import read_feed, write_arrays
 from graphkiln.tools.bench import benchmark
 from graphkiln.tools.dot import dot_paths, write_dot

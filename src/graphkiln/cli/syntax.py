@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from graphkiln.base.errors import OptionError
-from graphkiln.base.files import local_path
 from graphkiln.base.overwrites import note_read
+from graphkiln.runtime.platform.files import local_path
 from graphkiln.tools.arrays import read_array
 
 T = TypeVar("T")

@@ -16,13 +16,13 @@ from typing import Any
 
 from graphkiln.base.errors import KilnError, OptionError
 from graphkiln.base.external_data import locate_external_data
-from graphkiln.base.files import cache_folder, local_path
 from graphkiln.base.overwrites import replaceable
-from graphkiln.base.store import Store, open_store
 from graphkiln.compiler.keys import Bulk, File, Key, NoKeyError, start_hashing, written_since
 from graphkiln.compiler.options import Options
 from graphkiln.format.description import Package
 from graphkiln.format.file import read_cached, write_cached
+from graphkiln.runtime.platform.files import cache_folder, local_path
+from graphkiln.runtime.platform.store import Store, open_store
 
 _DEFAULT_BYTES = 4 << 30
 # Kernels get one part in this many, and models the rest.

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
 
-from graphkiln.base.files import local_path, make_folder, write_atomically
 from graphkiln.graph import Graph, print_graph
 from graphkiln.kernel import Function
 from graphkiln.llvm import Machine, listings
 from graphkiln.plan import Plan, Program
 from graphkiln.plan.printer import print_plan, print_program
+from graphkiln.runtime.platform.files import local_path, make_folder, write_atomically
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from typing import Any, Concatenate, ParamSpec
 
 from graphkiln.base.calls import check_keywords, explain_calls
-from graphkiln.base.forks import no_fork
 from graphkiln.base.garbage import collecting_seldom
 from graphkiln.base.limits import needing_memory
 from graphkiln.compiler.cache import find_entry, open_caches
@@ -16,6 +15,7 @@ from graphkiln.compiler.options import STAGES, Options
 from graphkiln.format.description import Package
 from graphkiln.runtime.core.compiled import package_of
 from graphkiln.runtime.core.model import Model
+from graphkiln.runtime.platform.forks import no_fork
 from graphkiln.runtime.training.job import guard_launched_job
 
 P = ParamSpec("P")

@@ -21,11 +21,10 @@ import numpy as np
 
 from graphkiln.base.background import Background
 from graphkiln.base.dtypes import Array
-from graphkiln.base.files import local_path
-from graphkiln.base.reading import open_to_read
 from graphkiln.compiler.options import Options
 from graphkiln.frontends.common.adapters import has_foreign_adapters
-from graphkiln.runtime.platform.native import processor_identity
+from graphkiln.runtime.platform.files import local_path, open_to_read
+from graphkiln.runtime.platform.processor import processor_identity
 from graphkiln.symbolic import Expr
 
 _WITHOUT_EFFECT = ("cache", "dump_ir", "progress")

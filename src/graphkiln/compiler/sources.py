@@ -9,12 +9,12 @@ from typing import Any
 
 from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, OptionError, within
-from graphkiln.base.files import local_path
-from graphkiln.base.forks import no_fork
 from graphkiln.frontends import jit
 from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.common.survey import Survey
 from graphkiln.graph import Graph
+from graphkiln.runtime.platform.files import local_path
+from graphkiln.runtime.platform.forks import no_fork
 
 
 @limits.counting(reading=True)

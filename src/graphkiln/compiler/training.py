@@ -8,11 +8,11 @@ from typing import Any
 
 from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.errors import OptionError
-from graphkiln.base.forks import no_fork
 from graphkiln.base.garbage import collecting_seldom
 from graphkiln.compiler.entry import compile
 from graphkiln.runtime.core.model import Model
-from graphkiln.runtime.platform.native import libc
+from graphkiln.runtime.platform.forks import no_fork
+from graphkiln.runtime.platform.memory import trim_heap
 from graphkiln.runtime.training.job import guard_launched_job
 
 
@@ -48,6 +48,5 @@ def compile_training(
     model = compile(import_step(module, loss, optimizer, example, seed, data_parallel, max_grad_norm), **options)
     # Training goes on in this process, which glibc would leave holding all that the compiler has freed.
     gc.collect()
-    if hasattr(libc, "malloc_trim"):
-        libc.malloc_trim(0)
+    trim_heap()
     return model

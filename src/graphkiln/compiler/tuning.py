@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,7 +16,6 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, I32, U8, Array
 from graphkiln.base.errors import FileError, OptionError
-from graphkiln.base.files import cache_folder, write_atomically
 from graphkiln.base.once import once
 from graphkiln.format.description import Image
 from graphkiln.graph import Graph, Op, Value, parameter
@@ -26,7 +24,8 @@ from graphkiln.ops.primitives.core import concrete
 from graphkiln.passes.matching import unbroadcast
 from graphkiln.runtime.core.executor import Executor
 from graphkiln.runtime.core.model import Model
-from graphkiln.runtime.platform.native import can_run, processor_identity
+from graphkiln.runtime.platform.files import cache_folder, write_atomically
+from graphkiln.runtime.platform.processor import allowed_cores, can_run, processor_identity
 
 # A back end's own frozen dataclass.
 Choice: TypeAlias = Any
@@ -47,7 +46,7 @@ class Tuner:
     ) -> None:
         if not can_run(backend.machine.architecture, backend.flags):
             raise OptionError(f"tune= times kernels, and this processor cannot run those for {backend.name}")
-        self._setting, self._build = (processor_identity(), len(os.sched_getaffinity(0)), backend, precision), build
+        self._setting, self._build = (processor_identity(), len(allowed_cores()), backend, precision), build
         self._known: dict[str, Any] = {}
 
     def __call__(self, op: Op, inputs: Sequence[Value], candidates: Sequence[Choice]) -> Choice:

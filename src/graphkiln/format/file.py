@@ -15,10 +15,9 @@ from typing import Any, BinaryIO
 from graphkiln.base import limits
 from graphkiln.base.background import Background
 from graphkiln.base.errors import FileError, within
-from graphkiln.base.files import make_folder, write_atomically
-from graphkiln.base.reading import HEAD_BYTES, Kind, identify, impostor, open_to_read
 from graphkiln.format.description import Image, Package
 from graphkiln.format.index import Index, StoredImage, decode_index, encode_index
+from graphkiln.format.kinds import HEAD_BYTES, Kind, identify, impostor
 from graphkiln.format.weights import (
     PAGE,
     Contents,
@@ -29,6 +28,7 @@ from graphkiln.format.weights import (
     next_offset,
     store_weight,
 )
+from graphkiln.runtime.platform.files import make_folder, open_to_read, write_atomically
 
 FilePath = str | os.PathLike[str]
 

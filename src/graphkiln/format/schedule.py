@@ -10,7 +10,7 @@ from typing import Any
 
 from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import OptionError, suggest
-from graphkiln.base.reading import Kind, read_file
+from graphkiln.format.kinds import Kind, read_file
 
 VERSION = 1
 

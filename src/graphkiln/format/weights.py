@@ -3,14 +3,12 @@
 A weight's key is the SHA-256 of its bytes. In a folder it is a file of that name, which holds those bytes alone.
 """
 
-import ctypes
-import mmap
 import os
 import weakref
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,10 +16,11 @@ import numpy as np
 from graphkiln.base.background import Background
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError, OptionError
-from graphkiln.base.files import write_atomically
 from graphkiln.base.overwrites import note_read, replaceable
-from graphkiln.base.reading import HEAD_BYTES, identify, open_to_read
 from graphkiln.base.records import record
+from graphkiln.format.kinds import HEAD_BYTES, identify
+from graphkiln.runtime.platform.files import open_to_read, read_at, write_atomically
+from graphkiln.runtime.platform.memory import map_file, zero_pages
 
 # Of weights, and of every other buffer.
 ALIGNMENT = 64
@@ -29,7 +28,6 @@ ALIGNMENT = 64
 PAGE = 4096
 # Read at a time, so that the checksum finds it in the cache.
 _PIECE = 256 << 10
-_MAP_FIXED = 0x10
 _LISTED = 4
 
 
@@ -118,10 +116,10 @@ class FileWeights(WeightStore):
         return [found[number] for number in numbers]
 
     def _map(self, places: Sequence[StoredWeight]) -> list[Array]:
-        whole, arrays = self._contents.map(), []
+        whole, arrays = cache(self._contents.map), []
         for place in places:
             with self._open(place) as (contents, start):
-                arrays.append(contents.map() if place.offset is None else whole[start : start + place.size])
+                arrays.append(contents.map() if place.offset is None else whole()[start : start + place.size])
         return arrays
 
     def _fill(self, place: StoredWeight, array: Array) -> int:
@@ -164,24 +162,13 @@ class Contents:
 
     def read(self, into: memoryview, offset: int) -> int:
         if isinstance(self._source, int):
-            return os.preadv(self._source, [into], self._base + offset)
+            return read_at(self._source, into, self._base + offset)
         into[:] = self._source[self._base + offset :][: len(into)]
         return len(into)
 
     def map(self) -> Array:
-        # Python's own map of a file keeps a descriptor open, and a model may have more weights than a process may have
-        # descriptors. So the file goes over anonymous pages, which Python unmaps when their last view is gone.
         assert isinstance(self._source, int)
-        size = os.fstat(self._source).st_size
-        pages = np.frombuffer(mapping := _pages(size, mmap.PROT_READ), np.uint8)
-        call = ctypes.CDLL(None, use_errno=True).mmap
-        call.restype = ctypes.c_ssize_t
-        call.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-        if call(pages.ctypes.data, size, mmap.PROT_READ, mmap.MAP_SHARED | _MAP_FIXED, self._source, 0) == -1:
-            raise FileError(f"cannot map the weights: {os.strerror(ctypes.get_errno())}")
-        with suppress(OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        return pages[self._base : size]
+        return map_file(self._source)[self._base :]
 
 
 def key_of(weight: Array) -> str:
@@ -213,22 +200,16 @@ def _open_weight(path: str, size: int) -> Contents:
         return Contents(file.fileno())
 
 
-def _pages(size: int, access: int = mmap.PROT_READ | mmap.PROT_WRITE) -> mmap.mmap:
-    try:
-        return mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE, access)
-    except OSError:
-        raise FileError(f"there is not enough memory for {size:,} bytes of weights") from None
-
-
 def _allocate(sizes: Sequence[int]) -> list[Array]:
     """One block for all, so that it can have huge pages."""
     starts, end = [], 0
     for size in sizes:
         starts.append(next_offset(end, size))
         end = starts[-1] + size
-    block = np.frombuffer(mapping := _pages(end), np.uint8)
-    with suppress(OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+    try:
+        block = zero_pages(end)
+    except OSError:
+        raise FileError(f"there is not enough memory for {end:,} bytes of weights") from None
     return [block[start : start + size] for start, size in zip(starts, sizes)]
 
 

@@ -17,14 +17,14 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from graphkiln.base.errors import RunError
-from graphkiln.base.store import Store
 from graphkiln.format.description import Image
 from graphkiln.kernel import Function
 from graphkiln.llvm.library import SETTINGS, Machine, compile_listings, compile_object
 from graphkiln.llvm.linker import Object, link
 from graphkiln.llvm.printer import print_module, symbol_name
 from graphkiln.runtime.core.workers import default_threads
-from graphkiln.runtime.platform.native import require_room
+from graphkiln.runtime.platform.memory import require_room
+from graphkiln.runtime.platform.store import Store
 
 # LLVM aborts when it runs out of memory. This is about three times what it takes for a module's text.
 _ROOM, _ROOM_PER_CHARACTER = 32 << 20, 60

@@ -14,7 +14,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from graphkiln.base.forks import no_fork
+from graphkiln.runtime.platform.forks import no_fork
 
 # Kernels arrive vectorised and unrolled, with their loop invariants hoisted, so a few passes are enough.
 _PASSES = ("SROA", "SimplifyCFG", "LoopRotate", "InstCombine", "SimplifyCFG")

@@ -1,7 +1,6 @@
 """The weights of a model, which all its variants share."""
 
 import math
-import mmap
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from graphkiln.base.dtypes import Array
-from graphkiln.runtime.platform.native import allocate, libc
+from graphkiln.runtime.platform.memory import allocate, bases_of, drop_pages
 
 _SAMPLES = 256
 # From this many bytes on, a copy is worth handing to another thread.
@@ -32,23 +31,8 @@ def blank(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
     return block.view(dtype).reshape(shape)
 
 
-def drop_pages(array: Array) -> None:
-    """What has been copied from a mapped file need not stay resident. It comes back if it is read again."""
-    if array.size and isinstance(root := _bases(array)[-1], mmap.mmap) and memoryview(root).readonly:
-        start, end = np.lib.array_utils.byte_bounds(array)
-        libc.madvise(start - start % mmap.PAGESIZE, end - start, mmap.MADV_DONTNEED)
-
-
-def _bases(array: Array) -> list[Any]:
-    """An array, and all that lies between it and the owner of its memory."""
-    found: list[Any] = [array]
-    while (base := getattr(found[-1], "obj" if isinstance(found[-1], memoryview) else "base", None)) is not None:
-        found.append(base)
-    return found
-
-
 def _owner(array: Array) -> _Own | None:
-    return next((base for base in _bases(array) if isinstance(base, _Own)), None)
+    return next((base for base in bases_of(array) if isinstance(base, _Own)), None)
 
 
 def filled(weights: Sequence[Array]) -> list[Array]:

@@ -12,9 +12,9 @@ import numpy as np
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError, OptionError
-from graphkiln.base.files import write_atomically
-from graphkiln.base.reading import Kind, read_file
+from graphkiln.format.kinds import Kind, read_file
 from graphkiln.runtime.core.feed import Feed
+from graphkiln.runtime.platform.files import write_atomically
 
 # zipfile raises RuntimeError for an encrypted member, and NumPy lets its header parser's errors through.
 _MALFORMED = (

@@ -2,7 +2,6 @@
 
 import math
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +12,7 @@ from graphkiln.base.errors import OptionError
 from graphkiln.runtime.core.executor import Executor, workspace_of
 from graphkiln.runtime.core.feed import Feed
 from graphkiln.runtime.core.frames import Frame
+from graphkiln.runtime.platform.memory import peak_resident_bytes
 from graphkiln.runtime.subscribers.profiler import KernelTime, Profiler
 from graphkiln.tools.accuracy import relative_error
 from graphkiln.tools.models import Options, Progress
@@ -92,7 +92,7 @@ def benchmark(
         memory = Footprint(
             sum(arena.size for arena in workspace_of(executor).arenas()),
             model.memory.weight_bytes,
-            _peak_resident_bytes(),
+            peak_resident_bytes(),
         )
         comparison = None
         if against is None:
@@ -137,12 +137,3 @@ def _repeat(executor: Executor, feed: Feed, seconds: float) -> None:
         if done >= _FEWEST_PROFILED and time.perf_counter() >= deadline:
             break
         executor.run(feed)
-
-
-def _peak_resident_bytes() -> int | None:
-    # Not getrusage, whose peak starts from that of the parent process.
-    with suppress(OSError), open("/proc/self/status") as lines:
-        for line in lines:
-            if line.startswith("VmHWM:"):
-                return 1024 * int(line.split()[1])
-    return None

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from graphkiln.base.files import make_folder, write_atomically
 from graphkiln.base.text import visible
 from graphkiln.runtime.core.model import Model
+from graphkiln.runtime.platform.files import make_folder, write_atomically
 from graphkiln.tools.graphs import Diagram, Vertex, diagrams
 
 _STYLES = {

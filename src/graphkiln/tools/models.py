@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from graphkiln.base.errors import FileError, OptionError
-from graphkiln.base.files import local_path
 from graphkiln.base.overwrites import announce, note_read
 from graphkiln.format.file import MAGIC, read_package
 from graphkiln.runtime.core.model import Model
+from graphkiln.runtime.platform.files import local_path
 
 if TYPE_CHECKING:
     from graphkiln.graph import Graph

@@ -9,8 +9,8 @@ import numpy as np
 
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError, InputError, OptionError
-from graphkiln.base.reading import Kind, read_file
 from graphkiln.format.images import STANDARDS, ImageInput, is_planar
+from graphkiln.format.kinds import Kind, read_file
 from graphkiln.runtime.core.feed import Feed
 from graphkiln.runtime.core.frames import Frame, ImageSpec
 

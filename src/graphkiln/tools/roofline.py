@@ -1,6 +1,5 @@
 """What this machine can do at best, and how near each kernel comes to it."""
 
-import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from graphkiln.graph import Graph, Type, Value, parameter
 from graphkiln.kernel import fma
 from graphkiln.ops.primitives.routines import KernelContext, Tensor
 from graphkiln.runtime.core.executor import Executor
+from graphkiln.runtime.platform.processor import allowed_cores
 from graphkiln.runtime.subscribers.profiler import KernelTime
 from graphkiln.targets.cpu.gemm.microkernel import Run, multiply, tile_rows
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product
@@ -90,7 +90,7 @@ class Gauges:
 
     def __init__(self, steps: Sequence[Step], target: str, threads: int) -> None:
         self._target, self._threads = find_target(target), threads
-        self._cores = min(threads, len(os.sched_getaffinity(0)))
+        self._cores = min(threads, len(allowed_cores()))
         self._products = [_product(step, self._target) for step in steps]
         self._dense = [_is_dense(step) for step in steps]
         x, ones = parameter("x", F32, [_STREAM_BYTES // 4]), parameter("ones", F32, [1024])

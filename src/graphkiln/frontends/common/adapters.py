@@ -9,8 +9,8 @@ from traceback import walk_stack
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from graphkiln.base.errors import ModelError
-from graphkiln.base.forks import no_fork
 from graphkiln.base.once import once
+from graphkiln.runtime.platform.forks import no_fork
 
 Adapter: TypeAlias = Callable[..., Any]
 Mode: TypeAlias = Literal["inference", "training"]

@@ -9,8 +9,8 @@ from typing import Any
 from google.protobuf import descriptor_pb2, message_factory, text_format
 
 from graphkiln.base.errors import OptionError, suggest
-from graphkiln.base.reading import Kind, read_file
 from graphkiln.format.images import ImageInput, is_planar
+from graphkiln.format.kinds import Kind, read_file
 
 _FORMATS = {"YUV420SP_U8": "nv12", "XRGB8888_U8": "rgbx", "RGB888_U8": "rgb", "YUV400_U8": "grey"}
 _ENUMS = {"aipp_mode": ("static", "dynamic"), "input_format": tuple(_FORMATS)}

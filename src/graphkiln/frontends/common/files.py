@@ -1,6 +1,5 @@
 """Reading a protobuf model's file and its external data."""
 
-import mmap
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -10,8 +9,10 @@ from pathlib import Path
 from graphkiln.base import limits
 from graphkiln.base.errors import FileError, ModelError
 from graphkiln.base.external_data import locate_external_data
-from graphkiln.base.reading import HEAD_BYTES, Kind, identify, impostor, open_to_read
+from graphkiln.format.kinds import HEAD_BYTES, Kind, identify, impostor
 from graphkiln.graph.ir import check_shape
+from graphkiln.runtime.platform.files import open_to_read
+from graphkiln.runtime.platform.memory import map_file
 
 
 def read_message(path: Path, kind: Kind) -> bytes:
@@ -79,8 +80,7 @@ def _map(path: Path, location: str) -> memoryview:
             # Weights may start with any bytes, but not by chance with a whole line of text.
             if (kind := identify(file.read(HEAD_BYTES))) is Kind.LFS:
                 raise FileError(f"the external data file {location!r} is {kind.title}. {kind.advice}")
-            empty = os.fstat(file.fileno()).st_size == 0
-            return memoryview(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return map_file(file.fileno()).data
     except OSError as error:
         raise FileError(
             f"cannot read the external data file {location!r}: {error.strerror or error}. It belongs beside the model."

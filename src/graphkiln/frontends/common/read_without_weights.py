@@ -4,7 +4,6 @@ A protobuf file is mapped, and each large tensor is rewritten as external data t
 usual readers work, and check its length, but its pages are touched only if something looks at its elements.
 """
 
-import mmap
 import os
 from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
@@ -15,9 +14,10 @@ from typing import Any
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import DType
 from graphkiln.base.errors import FileError
-from graphkiln.base.reading import HEAD_BYTES, Kind, impostor
+from graphkiln.format.kinds import HEAD_BYTES, Kind, impostor
 from graphkiln.frontends.common.files import Storage, read_message
 from graphkiln.graph import Node, Parameter, Type, Value
+from graphkiln.runtime.platform.memory import map_file, zero_pages
 
 # Tensors of up to this many bytes are read. Shapes, axes and scales are far smaller.
 SMALL = 4096
@@ -60,7 +60,7 @@ class Skimmed(Storage):
         except FileError as error:
             self.missing.setdefault(location, str(error))
             with suppress(OSError, OverflowError):
-                return memoryview(mmap.mmap(-1, length + 1, mmap.MAP_PRIVATE, mmap.PROT_READ))[:length]
+                return zero_pages(length, writable=False).data
             raise
 
 
@@ -70,10 +70,8 @@ def skim(path: Path, kind: Kind, layout: Layout) -> tuple[bytes, Skimmed]:
     with suppress(OSError, ValueError, IndexError, RecursionError):
         if path.is_file() and SMALL < os.path.getsize(path) < 1 << 31:
             with path.open("rb") as file:
-                pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            pages.madvise(mmap.MADV_RANDOM)
-            data = memoryview(pages)
-            if not impostor(pages[:HEAD_BYTES], kind):
+                data = map_file(file.fileno(), sparse=True).data
+            if not impostor(bytes(data[:HEAD_BYTES]), kind):
                 return _slim(data, 0, len(data), layout.model, layout), Skimmed(path, mapped={_ITSELF: data})
     return read_message(path, kind), Skimmed(path)
 

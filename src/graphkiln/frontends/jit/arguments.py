@@ -11,7 +11,7 @@ from numpy.lib.array_utils import byte_bounds
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError
 from graphkiln.frontends.jit.memory import Overlap, Place
-from graphkiln.runtime.platform.native import address_of
+from graphkiln.runtime.platform.memory import address_of
 
 # An array's strides, whether it may be written to, and where it starts if its bytes meet others'. A scalar has None.
 Storage = tuple[tuple[int, ...], bool, "Start | None"] | None

@@ -4,7 +4,6 @@ The search starts at the function, and goes through closures, globals, container
 names that some code on the way reads, so it does not wander through the whole program.
 """
 
-import ctypes
 import dis
 import operator
 import pickle
@@ -25,7 +24,7 @@ import numpy as np
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import UnsupportedError
 from graphkiln.runtime.core.foreign import is_tensor, tensor_elements
-from graphkiln.runtime.platform.native import address_of, libc
+from graphkiln.runtime.platform.memory import same_bytes
 
 _LIBRARIES = {*sys.stdlib_module_names, "graphkiln", "numpy", "scipy", "ml_dtypes", "torch"}
 _ATOMS = (int, float, complex, str, bytes, np.generic, np.dtype, np.ufunc, type(None))
@@ -43,7 +42,6 @@ _WRAPPED: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
 }
 _MISSING = object()
-_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(("memcmp", libc))
 # Below this, copying an array's bytes costs less than a foreign call.
 _SMALL_BYTES = 1 << 14
 
@@ -138,9 +136,7 @@ class Captures:
             self._watch(lambda: (array.shape, array.tobytes()))
         else:
             old = array.copy("K")
-            self._tests.append(
-                lambda: array.shape == old.shape and not _memcmp(address_of(array), address_of(old), array.nbytes)
-            )
+            self._tests.append(lambda: array.shape == old.shape and same_bytes(array, old))
 
     def _watch_items(self, items: Any) -> None:
         def read() -> list[Any]:

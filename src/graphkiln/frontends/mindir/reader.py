@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.base.once import once
-from graphkiln.base.reading import Kind
+from graphkiln.format.kinds import Kind
 from graphkiln.frontends.common.files import Storage, read_message, refuse_repeats
 from graphkiln.frontends.mindir.literals import port_type, read_tensor, read_type
 from graphkiln.frontends.mindir.messages import Message, Model

@@ -11,7 +11,7 @@ import numpy as np
 from graphkiln import ops
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import UnsupportedError
-from graphkiln.base.reading import Kind
+from graphkiln.format.kinds import Kind
 from graphkiln.frontends.common.read_without_weights import SMALL, Layout, skim, unread
 from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.common.survey import NoStandInError, RecordedType, Step, Subject, Survey, Thunk

@@ -5,7 +5,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.base.reading import Kind
+from graphkiln.format.kinds import Kind
 from graphkiln.frontends.common.files import read_message
 from graphkiln.frontends.onnx.standard import ModelProto
 

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from google.protobuf.internal import api_implementation
 
-from graphkiln.base.forks import no_fork
+from graphkiln.runtime.platform.forks import no_fork
 
 __all__ = [
     "AttributeProto",

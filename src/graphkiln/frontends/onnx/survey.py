@@ -10,7 +10,7 @@ from pathlib import Path
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 
 from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.base.reading import Kind
+from graphkiln.format.kinds import Kind
 from graphkiln.frontends.common.findings import Finding, finding_of
 from graphkiln.frontends.common.read_without_weights import Layout, Skimmed, skim, unread
 from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs

@@ -13,7 +13,8 @@ from torch.export import ExportedProgram
 from torch.export.pt2_archive._package import PT2ArchiveReader, _load_exported_programs, load_pt2
 
 from graphkiln.base.errors import FileError, ModelError
-from graphkiln.base.reading import HEAD_BYTES, Kind, impostor, open_to_read
+from graphkiln.format.kinds import HEAD_BYTES, Kind, impostor
+from graphkiln.runtime.platform.files import open_to_read
 
 _ADVICE = "Write one with torch.export.save(torch.export.export(module, inputs), path)."
 

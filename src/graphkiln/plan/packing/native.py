@@ -7,7 +7,9 @@ import numpy as np
 from graphkiln.base.dtypes import Array
 from graphkiln.kernel import Builder, Function, Index, Pointer, Reg
 from graphkiln.llvm import BASELINES, build_image
-from graphkiln.runtime.platform.native import ARCHITECTURE, Code, address_of
+from graphkiln.runtime.platform.code import Code
+from graphkiln.runtime.platform.memory import address_of
+from graphkiln.runtime.platform.processor import ARCHITECTURE
 
 
 def load(function: Function) -> Callable[..., int]:

@@ -8,7 +8,7 @@ import numpy as np
 from graphkiln.base.calls import explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
-from graphkiln.runtime.platform import native
+from graphkiln.runtime.platform.memory import address_of, allocate
 
 # A cached block may be this much larger than a request. A result that the caller keeps holds all of its block.
 _SLACK = 1.5
@@ -41,13 +41,13 @@ class CachingAllocator:
         self._age()
         blocks = sorted((block for block, _ in self._cached.copy().values()), key=len)
         for block in blocks:
-            fits = size <= block.size <= _SLACK * size and native.address_of(block) % alignment == 0
+            fits = size <= block.size <= _SLACK * size and address_of(block) % alignment == 0
             if fits and self._cached.pop(id(block), None) is not None:
                 return block
         # Sizes have grown past these, so they would only wait. They go before the new one comes.
         while blocks and blocks[0].size <= size:
             self._cached.pop(id(blocks.pop(0)), None)
-        return native.allocate(size, alignment)
+        return allocate(size, alignment)
 
     def _age(self) -> None:
         """Count a request."""
@@ -79,7 +79,7 @@ def lease(allocator: Allocator, size: int, alignment: int) -> Array:
     try:
         # Through a memoryview, so that every view of the result has it, and not the block, as its base.
         array = np.frombuffer(memoryview(block), np.uint8, size)
-        if array.flags.writeable and not (size and native.address_of(array) % alignment):
+        if array.flags.writeable and not (size and address_of(array) % alignment):
             # The memoryview lets go of the block before this is called, so `free` may close it.
             # Not at exit, when a daemon thread may still be running in it.
             weakref.finalize(array.base, allocator.free, block).atexit = False

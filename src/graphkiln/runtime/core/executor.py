@@ -12,7 +12,6 @@ from graphkiln.base import limits
 from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
-from graphkiln.base.forks import renew_after_fork
 from graphkiln.format.file import FilePath
 from graphkiln.runtime.core.allocators import Allocator
 from graphkiln.runtime.core.compiled import CompiledModel, ModelDescription, package_of
@@ -24,6 +23,7 @@ from graphkiln.runtime.core.session import Session
 from graphkiln.runtime.core.streams import Stream, StreamPool
 from graphkiln.runtime.core.workers import default_threads
 from graphkiln.runtime.core.workspace import Workspace
+from graphkiln.runtime.platform.forks import renew_after_fork
 from graphkiln.runtime.training.variables import Variables
 
 if TYPE_CHECKING:

@@ -16,14 +16,15 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, RunError
 from graphkiln.format import abi
 from graphkiln.format.abi import Cell, Frame, Mailbox
-from graphkiln.format.description import Image, Phase
+from graphkiln.format.description import Phase
 from graphkiln.runtime.core.allocators import lease
 from graphkiln.runtime.core.feed import measure
 from graphkiln.runtime.core.shape_plan import broken, broken_phase, shape_of, stack, variant_for
 from graphkiln.runtime.core.workers import Pool
 from graphkiln.runtime.core.workspace import Hook, Workspace
-from graphkiln.runtime.platform import native
-from graphkiln.runtime.platform.native import address_of, allocate, allocate_words
+from graphkiln.runtime.platform.code import Image, restore_exception, system_function
+from graphkiln.runtime.platform.memory import address_of, allocate, allocate_words, memory_at
+from graphkiln.runtime.platform.threads import Semaphore, start_thread
 
 IMPORTS = (
     *("sem_wait", "sem_post", "sched_yield", "clock_gettime", "usleep", "PyGILState_Ensure", "PyGILState_Release"),
@@ -45,8 +46,8 @@ class _Pool(Pool):
             while (count := int(self.words[abi.Pool.WORKERS])) < workers:
                 mailbox = abi.Pool.MAILBOXES + count * abi.LINE
                 self.words[mailbox + Mailbox.STATE], self.words[mailbox + Mailbox.POOL] = abi.IDLE, self.address
-                native.Semaphore(self.address + 8 * (mailbox + Mailbox.SEMAPHORE))
-                if not native.start_thread(self.take_worker_from(image), self.address + 8 * mailbox):
+                Semaphore(self.address + 8 * (mailbox + Mailbox.SEMAPHORE))
+                if not start_thread(self.take_worker_from(image), self.address + 8 * mailbox):
                     break
                 self.words[abi.Pool.SPIN_NANOSECONDS] = min(300_000, 1_000_000 // (count + 1))
                 self.words[abi.Pool.WORKERS] = count + 1
@@ -54,7 +55,7 @@ class _Pool(Pool):
 
 @cache
 def _pool() -> _Pool:
-    (pool := _Pool(list(map(native.system_function, IMPORTS)), FIRST_IMPORT)).renew()
+    (pool := _Pool(list(map(system_function, IMPORTS)), FIRST_IMPORT)).renew()
     return pool
 
 
@@ -159,13 +160,13 @@ class Format1Workspace(Workspace):
 
     def fit(self, queue: Array) -> int:
         begin = self._begin_step
-        queue[BEGIN], queue[TIMED_WAIT] = id(begin) if self._cell_blocks else 0, native.system_function("sem_timedwait")
+        queue[BEGIN], queue[TIMED_WAIT] = id(begin) if self._cell_blocks else 0, system_function("sem_timedwait")
         return super().fit(queue)
 
     def raise_error(self, status: int = 0) -> None:
         if self.frame[RAISED]:
             words, self._words[RAISED : RAISED + 3] = self.frame[RAISED : RAISED + 3].tolist(), 0
-            native.restore_exception(words)
+            restore_exception(words)
 
     def _host(self, request: int, number: int, size: int) -> None:
         if request == _LAY_OUT:
@@ -175,7 +176,7 @@ class Format1Workspace(Workspace):
             self._cell_blocks[number] = new = lease(self._allocator, max(size, 2 * old.size), abi.ALIGNMENT)
             new[: old.size], self._tables[Frame.CELLS][number, : Cell.USED] = old, (address_of(new), new.size)
         else:
-            words = native.memory_at(number, 8 * 5).view(np.int64)
+            words = memory_at(number, 8 * 5).view(np.int64)
             words[4] = self._sum(*words[:4].tolist())
 
     def _lay_out(self, phase: Phase) -> None:

@@ -9,7 +9,7 @@ from operator import attrgetter
 import numpy as np
 
 from graphkiln.format.abi import Message, Request
-from graphkiln.runtime.platform.native import memory_at
+from graphkiln.runtime.platform.memory import memory_at
 
 _Answer = weakref.WeakMethod[Callable[..., int]]
 

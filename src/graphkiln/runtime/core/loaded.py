@@ -8,19 +8,21 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError
 from graphkiln.base.records import record
 from graphkiln.format.description import Package, Variant
-from graphkiln.runtime.platform import native
+from graphkiln.runtime.platform import processor
+from graphkiln.runtime.platform.code import Code
+from graphkiln.runtime.platform.memory import address_of
 
 
 @record
 class Loaded:
     variant: Variant
-    code: native.Code
+    code: Code
     main: Callable[[int], int]
     weight_table: Array
 
 
 def _can_run(variant: Variant) -> bool:
-    return variant.system == native.SYSTEM and native.can_run(variant.architecture, variant.features)
+    return variant.system == processor.SYSTEM and processor.can_run(variant.architecture, variant.features)
 
 
 def choose_variants(variants: Sequence[Variant]) -> list[int]:
@@ -31,13 +33,13 @@ def choose_variants(variants: Sequence[Variant]) -> list[int]:
 
 
 def _refuse(variants: Sequence[Variant], origin: str) -> FileError:
-    if all(variant.system != native.SYSTEM for variant in variants):
+    if all(variant.system != processor.SYSTEM for variant in variants):
         return FileError(
-            f"{origin} was compiled for {variants[0].system}, and this is {native.SYSTEM}. Compile it again."
+            f"{origin} was compiled for {variants[0].system}, and this is {processor.SYSTEM}. Compile it again."
         )
-    problem = f"is {native.ARCHITECTURE}"
-    if kin := [variant.features for variant in variants if variant.architecture == native.ARCHITECTURE]:
-        problem = "lacks " + ", ".join(flag for flag in min(kin, key=len) if flag not in native.processor_flags())
+    problem = f"is {processor.ARCHITECTURE}"
+    if kin := [variant.features for variant in variants if variant.architecture == processor.ARCHITECTURE]:
+        problem = "lacks " + ", ".join(flag for flag in min(kin, key=len) if flag not in processor.processor_flags())
     return FileError(
         f"{origin} was compiled for {', '.join(dict.fromkeys(variant.target for variant in variants))}, and this "
         f"processor {problem}. Compile it again on this machine, or for a target that this processor supports."
@@ -52,7 +54,7 @@ def load_variants(package: Package, origin: str) -> tuple[Loaded, ...]:
         raise _refuse(variants, origin)
     needed = sorted({weight for number in chosen for weight in variants[number].weights})
     table = np.zeros(len(package.weights), np.int64)
-    table[needed] = [native.address_of(weight) for weight in package.weights.fetch(needed)]
-    codes = [(variants[number], native.Code(package.images[number])) for number in chosen]
+    table[needed] = [address_of(weight) for weight in package.weights.fetch(needed)]
+    codes = [(variants[number], Code(package.images[number])) for number in chosen]
     codes.sort(key=lambda pair: (-len(pair[0].gears), pair[0].overridable))
     return tuple(Loaded(variant, code, code.function("main", 1), table) for variant, code in codes)

@@ -8,13 +8,13 @@ from typing import Any, Never
 from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError
-from graphkiln.base.files import local_path
 from graphkiln.base.once import once
 from graphkiln.format.description import Package
 from graphkiln.format.file import FilePath, name_of, package_to_bytes, read_package, write_package
 from graphkiln.runtime.core.compiled import CompiledModel
 from graphkiln.runtime.core.executor import Executor
 from graphkiln.runtime.core.feed import Feed
+from graphkiln.runtime.platform.files import local_path
 from graphkiln.runtime.training.job import guard_launched_job
 
 

@@ -12,7 +12,7 @@ from graphkiln.format import abi
 from graphkiln.format.description import Description, Port
 from graphkiln.runtime.core.allocators import Allocator, CachingAllocator, lease
 from graphkiln.runtime.core.foreign import has_masked, is_lazy, is_tensor, note_write, tensor_elements
-from graphkiln.runtime.platform.native import address_of
+from graphkiln.runtime.platform.memory import address_of
 
 Results = dict[str, Array]
 # The caller's buffers in output order, with None for those that it leaves to the executor.

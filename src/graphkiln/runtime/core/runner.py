@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import RunError
-from graphkiln.base.forks import renew_after_fork
 from graphkiln.format import abi
 from graphkiln.format.abi import Frame, Gate
 from graphkiln.format.weights import WeightStore
@@ -25,6 +24,7 @@ from graphkiln.runtime.core.session import Store
 from graphkiln.runtime.core.streams import StreamPool
 from graphkiln.runtime.core.turn import Turn
 from graphkiln.runtime.core.workspace import Collective, Workspace
+from graphkiln.runtime.platform.forks import renew_after_fork
 
 if TYPE_CHECKING:
     from graphkiln.runtime.core.submission import Submission

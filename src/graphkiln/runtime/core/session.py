@@ -11,12 +11,12 @@ from graphkiln.base import limits
 from graphkiln.base.calls import explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
-from graphkiln.base.forks import renew_after_fork
 from graphkiln.format.description import Package, Variable
 from graphkiln.runtime.core.shape_plan import shape_of
 from graphkiln.runtime.core.turn import Turn
 from graphkiln.runtime.core.variables import Snapshot, copy_all, first_values
-from graphkiln.runtime.platform.native import address_of, allocate
+from graphkiln.runtime.platform.forks import renew_after_fork
+from graphkiln.runtime.platform.memory import address_of, allocate
 
 
 class Store:

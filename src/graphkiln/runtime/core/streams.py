@@ -12,7 +12,7 @@ from numbers import Real
 
 from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import OptionError, RunError
-from graphkiln.base.forks import renew_after_fork
+from graphkiln.runtime.platform.forks import renew_after_fork
 
 # A stream with nothing to do keeps its thread for this many seconds.
 _LINGER = 0.2

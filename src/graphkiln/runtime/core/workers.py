@@ -7,10 +7,10 @@ from functools import cache
 
 from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
-from graphkiln.base.forks import renew_after_fork
 from graphkiln.format import abi
-from graphkiln.format.description import Image
-from graphkiln.runtime.platform import native
+from graphkiln.runtime.platform.code import Image, map_code, python_caller, system_function
+from graphkiln.runtime.platform.forks import renew_after_fork
+from graphkiln.runtime.platform.memory import map_pages, memory_at
 from graphkiln.runtime.platform.quota import usable_cores
 
 
@@ -22,14 +22,14 @@ def default_threads(root: str = "/") -> int:
 class Pool:
     def __init__(self, functions: list[int], first: int) -> None:
         size = 8 * (abi.Pool.MAILBOXES + limits.THREADS * abi.LINE)
-        self.address = native.map_pages(size)
-        self.words: Array = native.memory_at(self.address, size).view("i8")
+        self.address = map_pages(size)
+        self.words: Array = memory_at(self.address, size).view("i8")
         self.words[first : first + len(functions)], self.worker = functions, 0
         renew_after_fork(self.renew)
 
     def take_worker_from(self, image: Image) -> int:
         """Every image has the same worker loop."""
-        self.worker = self.worker or native.map_code(image) + image.entries["worker"]
+        self.worker = self.worker or map_code(image) + image.entries["worker"]
         return self.worker
 
     def renew(self) -> None:
@@ -43,4 +43,4 @@ class _SharedPool(Pool):
 
 @cache
 def process_pool() -> Pool:
-    return _SharedPool([native.python_caller()[0], *map(native.system_function, abi.CALLBACKS[1:])], abi.Pool.CALLBACKS)
+    return _SharedPool([python_caller()[0], *map(system_function, abi.CALLBACKS[1:])], abi.Pool.CALLBACKS)

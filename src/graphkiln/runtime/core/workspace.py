@@ -19,8 +19,8 @@ from graphkiln.runtime.core.listener import Listener
 from graphkiln.runtime.core.loaded import Loaded
 from graphkiln.runtime.core.shape_plan import broken, broken_phase
 from graphkiln.runtime.core.workers import process_pool
-from graphkiln.runtime.platform import native
-from graphkiln.runtime.platform.native import address_of, allocate, tensor_of
+from graphkiln.runtime.platform.code import handle_signals
+from graphkiln.runtime.platform.memory import address_of, allocate, memory_at, tensor_of
 
 # Called with (step, whether it has ended, the address of its kernel's arguments).
 Hook = Callable[[int, int, int], None]
@@ -90,7 +90,7 @@ class Workspace:
     def renew(self) -> None:
         """Start afresh, as after a fork, which may have come in the middle of a run."""
         frame, words = self.frame, max(x.variant.streams for x in self._variants) * abi.team_words(self.threads)
-        native.memory_at(frame[Frame.TEAMS], 8 * words).fill(0)
+        memory_at(frame[Frame.TEAMS], 8 * words).fill(0)
         frame[Frame.STATUS] = frame[Frame.GUESTS] = frame[Frame.LAID_OUT] = 0
         self.guarded, frame[Frame.SEED] = False, int.from_bytes(os.urandom(7))
 
@@ -139,7 +139,7 @@ class Workspace:
         return {symbol.name: value for symbol, value in zip((*own, *measured), values)}
 
     def arenas(self) -> list[Array]:
-        words = native.memory_at(self.frame[Frame.ARENAS], 8 * len(Arena) * self.frame[Frame.ARENA_COUNT])
+        words = memory_at(self.frame[Frame.ARENAS], 8 * len(Arena) * self.frame[Frame.ARENA_COUNT])
         table = words.view(np.int64).reshape(-1, len(Arena)).tolist()
         return [self._blocks.get(row[Arena.ADDRESS], np.empty(0, np.uint8)) for row in table if row[Arena.KEY]]
 
@@ -190,14 +190,14 @@ class Workspace:
         elif request == Request.ALL_REDUCE:
             return self._sum(a, b, c, d)
         else:
-            native.handle_signals()
+            handle_signals()
         return 1
 
     def _sum(self, source_address: int, destination_address: int, elements: int, code: int) -> int:
         dtype = np.dtype(chr(code))
-        source = destination = native.memory_at(destination_address, elements * dtype.itemsize).view(dtype)
+        source = destination = memory_at(destination_address, elements * dtype.itemsize).view(dtype)
         if source_address != destination_address:
-            source = native.memory_at(source_address, destination.nbytes).view(dtype)
+            source = memory_at(source_address, destination.nbytes).view(dtype)
         if self.ranks:
             self.ranks.sum(source, destination)
         elif source is not destination:

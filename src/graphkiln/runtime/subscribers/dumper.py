@@ -14,7 +14,7 @@ import numpy as np
 from graphkiln.base.calls import explain_calls
 from graphkiln.base.dtypes import dtype_of
 from graphkiln.base.errors import FileError, OptionError
-from graphkiln.base.files import local_path
+from graphkiln.runtime.platform.files import local_path
 from graphkiln.runtime.subscribers.events import KernelEvent, ModelEvent, Subscriber, Tensors
 
 _LONGEST_NAME = 80

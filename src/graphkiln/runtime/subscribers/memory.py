@@ -11,7 +11,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array
 from graphkiln.format.description import Operand, Step
 from graphkiln.runtime.core.shape_plan import shape_of
-from graphkiln.runtime.platform.native import address_of, memory_at
+from graphkiln.runtime.platform.memory import address_of, memory_at
 from graphkiln.runtime.subscribers.events import Tensor, Tensors
 
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from graphkiln.base.calls import explain_calls
 from graphkiln.base.errors import OptionError
-from graphkiln.base.files import write_atomically
 from graphkiln.base.text import visible
+from graphkiln.runtime.platform.files import write_atomically
 from graphkiln.runtime.subscribers.events import KernelEvent, ModelEvent, Subscriber
 
 

@@ -7,7 +7,7 @@ from threading import get_ident
 
 from graphkiln.format.abi import Frame
 from graphkiln.runtime.core.workspace import Workspace
-from graphkiln.runtime.platform.native import address_of, allocate_words
+from graphkiln.runtime.platform.memory import address_of, allocate_words
 from graphkiln.runtime.subscribers.events import KernelEvent, ModelEvent, Span, Subscriber
 from graphkiln.runtime.subscribers.memory import RunMemory, read_only
 

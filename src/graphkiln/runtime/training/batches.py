@@ -9,7 +9,8 @@ from graphkiln.base.records import record
 from graphkiln.format.abi import Queue
 from graphkiln.format.description import Description
 from graphkiln.runtime.core.feed import Intake, measure
-from graphkiln.runtime.platform.native import Semaphore, address_of, allocate_words
+from graphkiln.runtime.platform.memory import address_of, allocate_words
+from graphkiln.runtime.platform.threads import Semaphore
 
 
 @record

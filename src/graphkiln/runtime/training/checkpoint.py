@@ -13,12 +13,12 @@ import numpy as np
 from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import FileError
-from graphkiln.base.files import write_atomically
-from graphkiln.base.reading import Kind, read_file
 from graphkiln.format.description import Variable
+from graphkiln.format.kinds import Kind, read_file
 from graphkiln.format.upgrade import AUXILIARY_IN_VERSION_1
 from graphkiln.runtime.core.shape_plan import shape_of
-from graphkiln.runtime.platform.native import require_room
+from graphkiln.runtime.platform.files import write_atomically
+from graphkiln.runtime.platform.memory import require_room
 
 VERSION = 2
 _VERSION_KEY, _AUXILIARY_KEY = "graphkiln.checkpoint", "graphkiln.auxiliary"

@@ -23,7 +23,7 @@ from graphkiln.format.abi import Queue
 from graphkiln.runtime.core.runner import Runner
 from graphkiln.runtime.core.shape_plan import shape_of
 from graphkiln.runtime.core.streams import Stream, starting_threads
-from graphkiln.runtime.platform.native import address_of
+from graphkiln.runtime.platform.memory import address_of
 from graphkiln.runtime.training.batches import Batches
 from graphkiln.runtime.training.progress import Line, Progress, is_terminal
 

@@ -27,7 +27,7 @@ def end_job_on_exceptions() -> None:
 
 
 def end_job(what_happened: str) -> None:
-    import signal
+    from graphkiln.runtime.platform.threads import die_by_signal
 
     mpi = sys.modules.get("mpi4py.MPI")
     if mpi and mpi.Is_finalized():
@@ -42,8 +42,7 @@ def end_job(what_happened: str) -> None:
     if world is not None:
         world.Abort(1)
     # Before MPI has started, MPICH's launcher overlooks an exit status. It ends the job only for a signal.
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.raise_signal(signal.SIGTERM)
+    die_by_signal()
 
 
 def guard_launched_job() -> None:

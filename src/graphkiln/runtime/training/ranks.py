@@ -6,12 +6,11 @@ place. So ranks that fall out of step all learn of it at once and raise an error
 
 import atexit
 import os
-import signal
 import sys
 import time
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from enum import IntEnum
 from typing import Any
 
@@ -21,7 +20,9 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError
 from graphkiln.format import abi
 from graphkiln.format.description import Description, Variant
+from graphkiln.runtime.platform.processor import allowed_cores, machine_name
 from graphkiln.runtime.platform.quota import cpu_quota
+from graphkiln.runtime.platform.threads import alarm, give_way
 from graphkiln.runtime.training.job import end_job, end_job_on_exceptions, launched_ranks
 
 _PATIENCE_VARIABLE, _PATIENCE_SECONDS = "GRAPHKILN_RANK_TIMEOUT", 1800.0
@@ -78,7 +79,7 @@ class Ranks:
 
     def _share_of_cores(self) -> int:
         """This rank's part of the machine. Ranks that the launcher has bound to other cores take none of it."""
-        machine, cores = os.uname().nodename, os.sched_getaffinity(0)
+        machine, cores = machine_name(), allowed_cores()
         local = [theirs for name, theirs in self._communicator.allgather((machine, cores)) if name == machine]
         return max(int(min(len(cores) / sum(bool(cores & theirs) for theirs in local), cpu_quota() / len(local))), 1)
 
@@ -133,7 +134,7 @@ class Ranks:
                     f"rank {self.rank} has waited {self._patience:g} s for the other ranks to {goal}. "
                     f"If they need longer, set {_PATIENCE_VARIABLE} to more seconds."
                 )
-            time.sleep(_NAP_SECONDS) if waited > _SPIN_SECONDS else os.sched_yield()
+            time.sleep(_NAP_SECONDS) if waited > _SPIN_SECONDS else give_way()
 
 
 def join(owner: object, communicator: Any, description: Description, variant: Variant) -> Ranks | None:
@@ -158,7 +159,8 @@ def _choose(communicator: Any) -> Any:
     if communicator is None and launched < 2 and "PMIX_RANK" not in os.environ and "mpi4py.MPI" not in sys.modules:
         return None
     try:
-        with _alarm():
+        # MPI's start waits for every rank, even one that has exited, and only a signal can end that wait.
+        with alarm(_patience()):
             from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise OptionError(
@@ -176,19 +178,6 @@ def _choose(communicator: Any) -> Any:
     if not isinstance(communicator, MPI.Intracomm) or communicator == MPI.COMM_NULL:
         raise OptionError(f"communicator= takes an mpi4py communicator that this process is in, not {communicator!r}")
     return communicator
-
-
-@contextmanager
-def _alarm() -> Iterator[None]:
-    """MPI's start waits for every rank, even one that has exited, and only a signal can end that wait."""
-    is_free = signal.getsignal(signal.SIGALRM) == signal.SIG_DFL and not signal.getitimer(signal.ITIMER_REAL)[0]
-    if is_free:
-        signal.setitimer(signal.ITIMER_REAL, min(_patience(), 1e8))
-    try:
-        yield
-    finally:
-        if is_free:
-            signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 def broadcast_groups(sizes: Sequence[int]) -> list[list[int]]:

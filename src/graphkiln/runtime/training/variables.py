@@ -7,11 +7,11 @@ from typing import Any
 
 from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
-from graphkiln.base.files import local_path
 from graphkiln.format.description import Package
 from graphkiln.format.weights import WeightStore
 from graphkiln.runtime.core.runner import Runner
 from graphkiln.runtime.core.variables import accept_values, first_values, with_first_values
+from graphkiln.runtime.platform.files import local_path
 
 
 class Variables:

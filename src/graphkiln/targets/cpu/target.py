@@ -1,14 +1,12 @@
 """What the back end knows about a processor."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from graphkiln.base.errors import OptionError, UnsupportedError, suggest
 from graphkiln.kernel.dots import Lowering
 from graphkiln.llvm import BASELINES, Machine
-from graphkiln.runtime.platform.native import can_run
+from graphkiln.runtime.platform.processor import cache_bytes, can_run
 
 _TRIPLE = "x86_64-unknown-linux-gnu"
 _V3_FLAGS = ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "abm", "movbe")
@@ -86,11 +84,6 @@ def _native() -> Target:
     usable = [target for target in TARGETS.values() if can_run(target.machine.architecture, target.flags)]
     if not usable:
         raise UnsupportedError("graphkiln needs AVX2 and FMA, or AArch64. Name a target= for another processor.")
-    target, caches = max(usable, key=lambda target: len(target.flags)), {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        with suppress(OSError, ValueError):
-            kind, level, size = ((folder / name).read_text().strip() for name in ("type", "level", "size"))
-            if kind != "Instruction" and level in ("1", "2") and (kibibytes := int(size.removesuffix("K"))) >= 16:
-                caches[f"l{level}_bytes"] = kibibytes << 10
-    l1, l2 = caches.get("l1_bytes", target.l1_bytes), caches.get("l2_bytes", target.l2_bytes)
+    target, caches = max(usable, key=lambda target: len(target.flags)), cache_bytes()
+    l1, l2 = caches.get(1, target.l1_bytes), caches.get(2, target.l2_bytes)
     return replace(target, l1_bytes=l1, l2_bytes=l2, cores=max(os.cpu_count() or 1, target.cores))

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from graphkiln.base.files import write_atomically
+from graphkiln.runtime.platform.files import write_atomically
 from graphkiln.tools.buffers.buffer import Buffer
 from graphkiln.tools.buffers.plot import Panel, draw
 from graphkiln.tools.buffers.table import Table, write_csv

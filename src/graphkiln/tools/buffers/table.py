@@ -13,8 +13,8 @@ from itertools import islice
 from typing import Any
 
 from graphkiln.base.errors import FileError, InputError
-from graphkiln.base.files import write_atomically
-from graphkiln.base.reading import Kind, read_file
+from graphkiln.format.kinds import Kind, read_file
+from graphkiln.runtime.platform.files import write_atomically
 
 _REQUIRED = {
     "id": ("id", "buffer", "buffer_id"),

@@ -11,8 +11,8 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from graphkiln.base.files import write_atomically
 from graphkiln.base.text import visible
+from graphkiln.runtime.platform.files import write_atomically
 
 # They share one scope, in this order.
 _SCRIPTS = (

@@ -6,11 +6,11 @@ from pathlib import Path
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import RunError
-from graphkiln.base.files import write_atomically
 from graphkiln.compiler.sources import front_end_of
 from graphkiln.graph import Graph, Parameter, Value, print_graph
 from graphkiln.ops.control.measured_sizes import Entropy
 from graphkiln.ops.control.variables import DRAWS
+from graphkiln.runtime.platform.files import write_atomically
 from graphkiln.tools.accuracy import worst_element
 from graphkiln.tools.arrays import write_arrays
 from graphkiln.tools.verify.anatomy import is_fixed

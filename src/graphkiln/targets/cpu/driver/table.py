@@ -217,8 +217,8 @@ class Table:
             self._arenas.append(values.emit(segment, Op.ARENA, values.reserve(1), size, wanted))
         sizes = [size for shape in variant.output_shapes for size in shape]
         values.copy(values.of(first := values.reserve(len(sizes))), Frame.SHAPES)
-        for slot, size in enumerate(sizes, first):
-            values.copy(values.at_least_zero(size), slot)
+        for slot, formula in enumerate(sizes, first):
+            values.copy(values.at_least_zero(formula), slot)
         for number, segment in late_outputs.items():
             values.emit(segment, Op.OUTPUT, self._slots.outputs + number, number)
 

@@ -10,8 +10,9 @@ from graphkiln.base.dtypes import F32, I64, Array
 from graphkiln.fusion import Nest
 from graphkiln.graph import Parameter, Type, Value
 from graphkiln.kernel import Reg
-from graphkiln.lowering.weights import blank, drop_pages
+from graphkiln.lowering.weights import blank
 from graphkiln.plan import Kernel
+from graphkiln.runtime.platform.memory import drop_pages
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.choices import Choice
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned

@@ -1,15 +1,18 @@
-"""Writing a file so that a failure leaves the old one as it was."""
+"""Opening the files that users name, and writing one so that a failure leaves the old one as it was."""
 
+import errno
 import fcntl
 import itertools
 import os
+import stat
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from io import BufferedReader
 from typing import BinaryIO
 
 from graphkiln.base.errors import FileError, OptionError
-from graphkiln.base.overwrites import note_write
+from graphkiln.base.overwrites import note_read, note_write
 
 _NEW = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
@@ -21,6 +24,28 @@ def local_path(path: object, what: str = "a path") -> str:
     if "\0" in (text := os.fsdecode(path)):
         raise FileError(f"{text!r} cannot be a path, since it has a null character")
     return os.path.expanduser(text) if text.startswith("~") and not os.path.lexists(text.partition("/")[0]) else text
+
+
+def open_to_read(path: str | os.PathLike[str], pipes: bool = False) -> BufferedReader:
+    """Like `open`, but it never waits, and refuses what has no end. A pipe that nothing writes to reads as empty."""
+    try:
+        mode = os.stat(path := local_path(path)).st_mode  # first, since merely opening a device can act on it
+    except ValueError as error:
+        raise OSError(errno.EINVAL, f"no file can have that name ({error})") from None
+    if stat.S_ISDIR(mode):
+        raise OSError(errno.EISDIR, "it is a directory, not a file")
+    if not stat.S_ISREG(mode) and not (pipes and stat.S_ISFIFO(mode)):
+        kind = "a pipe" if stat.S_ISFIFO(mode) else "a socket" if stat.S_ISSOCK(mode) else "a device"
+        raise OSError(errno.EINVAL, f"it is {kind}, not a regular file")
+    note_read(path)
+    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
+    os.set_blocking(file.fileno(), True)
+    return file
+
+
+def read_at(descriptor: int, into: memoryview, offset: int) -> int:
+    """Threads may read one descriptor at once."""
+    return os.preadv(descriptor, [into], offset)
 
 
 @contextmanager

@@ -1,15 +1,11 @@
-"""Opening a file that a user names, and saying what it is when it is not what they took it for."""
+"""Saying what a file is when it is not what its user took it for."""
 
-import errno
 import os
 import re
-import stat
 from enum import Enum
-from io import BufferedReader
 
 from graphkiln.base.errors import FileError
-from graphkiln.base.files import local_path
-from graphkiln.base.overwrites import note_read
+from graphkiln.runtime.platform.files import open_to_read
 
 # Enough of a file to tell its kind.
 HEAD_BYTES = 512
@@ -83,23 +79,6 @@ def impostor(data: bytes, wanted: Kind) -> str | None:
     if (found := identify(data)) is None or found is wanted or found in _ALIKE.get(wanted, ()):
         return None
     return f"not {wanted.title} but {found.title}. {found.advice}"
-
-
-def open_to_read(path: str | os.PathLike[str], pipes: bool = False) -> BufferedReader:
-    """Like `open`, but it never waits, and refuses what has no end. A pipe that nothing writes to reads as empty."""
-    try:
-        mode = os.stat(path := local_path(path)).st_mode  # first, since merely opening a device can act on it
-    except ValueError as error:
-        raise OSError(errno.EINVAL, f"no file can have that name ({error})") from None
-    if stat.S_ISDIR(mode):
-        raise OSError(errno.EISDIR, "it is a directory, not a file")
-    if not stat.S_ISREG(mode) and not (pipes and stat.S_ISFIFO(mode)):
-        kind = "a pipe" if stat.S_ISFIFO(mode) else "a socket" if stat.S_ISSOCK(mode) else "a device"
-        raise OSError(errno.EINVAL, f"it is {kind}, not a regular file")
-    note_read(path)
-    file = open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK))
-    os.set_blocking(file.fileno(), True)
-    return file
 
 
 def read_file(path: str | os.PathLike[str], wanted: Kind) -> bytes:

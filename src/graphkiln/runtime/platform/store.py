@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from graphkiln.base.errors import FileError, KilnError
-from graphkiln.base.files import write_atomically
-from graphkiln.base.forks import no_fork
+from graphkiln.runtime.platform.files import write_atomically
+from graphkiln.runtime.platform.forks import no_fork
 
 # Only files with such names are ever deleted, since the folder may be the user's.
 _ENTRY, _PARTIAL = re.compile(r"[0-9a-f]{64}\.(kiln|json|o)"), re.compile(r"\.graphkiln-.*\.partial")
