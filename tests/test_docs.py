@@ -12,7 +12,7 @@ from PIL import Image
 from graphkiln.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FIXTURES = ROOT / "tests/frontends/mindir/fixtures"
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # A file that a shell block writes out, or else one line of it.
