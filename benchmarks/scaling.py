@@ -137,11 +137,11 @@ def write_large(folder, layers):
                 weight.external_data.add(key=key, value=str(value))
             net.weights.append(weight)
             x = net.Tanh(net.MatMul(x, weight.name))
-    onnx.save(net.model([2, _WIDTH], x), folder / "large.onnx", cache=False)
+    onnx.save(net.model([2, _WIDTH], x), folder / "large.onnx")
 
 
 def compile_large(folder):
-    start, model = time.process_time(), gk.compile(folder / "large.onnx")
+    start, model = time.process_time(), gk.compile(folder / "large.onnx", cache=False)
     compiled = time.process_time() - start, peak_mib()
     start = time.process_time()
     model.save(folder / "large.kiln")
