@@ -13,7 +13,7 @@ import numpy as np
 from graphkiln.base.dtypes import Array
 from graphkiln.runtime.platform.memory import allocate, bases_of, drop_pages
 
-_SAMPLES = 256
+_SAMPLES = 64
 # From this many bytes on, a copy is worth handing to another thread.
 _LARGE = 1 << 18
 

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from graphkiln import ops
+from graphkiln.base.background import Background
 from graphkiln.base.dtypes import F32, Array
 from graphkiln.graph import Graph, Node, Value, readers
 from graphkiln.passes.matching import either_way, unbroadcast, unreshaped
@@ -41,6 +43,9 @@ def join_projections(graph: Graph) -> Graph:
             seen.add(x)
     families = {one.result: family for family in siblings.values() if len(family) > 1 for one in family}
     products = {one.product for family in families.values() for one in family}
+    groups = {x: [one.weights for one in family] for x, family in siblings.items() if len(family) > 1}
+    copies = [partial(np.concatenate, parts, -1) for parts in groups.values()]
+    weights = dict(zip(groups, Background(copies, [sum(x.nbytes for x in xs) for xs in groups.values()]).results()))
     rows: dict[Value, Value] = {}
     joined: dict[Value, Value] = {}
 
@@ -50,8 +55,8 @@ def join_projections(graph: Graph) -> Graph:
         if not old.outputs or (family := families.get(old.outputs[0])) is None:
             return None
         if (x := family[0].product.inputs[0]) not in joined:
-            weights, bias = (np.concatenate(parts, -1) for parts in zip(*((p.weights, p.bias) for p in family)))
-            joined[x] = ops.matmul(rows[x], ops.constant(weights)) + ops.constant(bias)
+            bias = np.concatenate([one.bias for one in family])
+            joined[x] = ops.matmul(rows[x], ops.constant(weights[x])) + ops.constant(bias)
         number = [one.result for one in family].index(old.outputs[0])
         own = ops.narrow(joined[x], -1, sum(one.bias.size for one in family[:number]), family[number].bias.size)
         return ops.reshape(own, old.outputs[0].shape)

@@ -21,8 +21,8 @@ from graphkiln.runtime.platform.memory import map_file, zero_pages
 
 # Tensors of up to this many bytes are read. Shapes, axes and scales are far smaller.
 SMALL = 4096
-# The location that stands for the model's own file.
-_ITSELF = "(the model)"
+# The location that stands for the model's own file. No other file can have it, since it is not relative.
+ITSELF = "/the model"
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
 
@@ -72,26 +72,37 @@ def skim(path: Path, kind: Kind, layout: Layout) -> tuple[bytes, Skimmed]:
             with path.open("rb") as file:
                 data = map_file(file.fileno(), sparse=True).data
             if not impostor(bytes(data[:HEAD_BYTES]), kind):
-                return _slim(data, 0, len(data), layout.model, layout), Skimmed(path, mapped={_ITSELF: data})
+                return _slim(data, 0, len(data), layout.model, layout), Skimmed(path, mapped={ITSELF: data})
     return read_message(path, kind), Skimmed(path)
+
+
+def read_in_place(path: Path, kind: Kind, layout: Layout) -> tuple[bytes, Storage]:
+    """Likewise for a file that is read whole, so that its tensors need no copy besides that one."""
+    data = memoryview(read_message(path, kind))
+    try:
+        return _slim(data, 0, len(data), layout.model, layout), Storage(path, mapped={ITSELF: data})
+    except (ValueError, IndexError, RecursionError):
+        return data.tobytes(), Storage(path)
 
 
 def _slim(data: memoryview, start: int, end: int, message: Any, layout: Layout) -> bytes:
     parts: list[bytes | memoryview] = []
+    last = b""  # Of two fields that say where a tensor is, the later one counts.
     for number, payload, stop in _large_fields(data, start, end):
         head = payload - len(_varint(stop - payload)) - len(tag := _varint(number << 3 | _DELIMITED))
         # A length may be padded out, and a field unknown.
         if data[head : head + len(tag)] != tag or not (known := message.fields_by_number.get(number)):
             continue
         if known.name in layout.data:
-            parts += data[start:head], layout.external(_ITSELF, payload, stop - payload).SerializeToString()
+            parts.append(data[start:head])
+            last = layout.external(ITSELF, payload, stop - payload).SerializeToString()
         elif known.message_type:
             slim = _slim(data, payload, stop, known.message_type, layout)
             parts += data[start:head], tag, _varint(len(slim)), slim
         else:
             continue
         start = stop
-    return b"".join([*parts, data[start:end]])
+    return b"".join([*parts, data[start:end], last])
 
 
 def _large_fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int]]:

@@ -11,11 +11,12 @@ from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.frontends.common.files import Storage, refuse_repeats
 from graphkiln.frontends.common.provenance import INPUT
+from graphkiln.frontends.common.read_without_weights import ITSELF
 from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs, with_advice
 from graphkiln.frontends.onnx.functions import read_functions, read_opsets, refuse_excess, refuse_unsupported
 from graphkiln.frontends.onnx.graphs import Context, import_graph
 from graphkiln.frontends.onnx.names import initializers
-from graphkiln.frontends.onnx.reader import check_whole, read_model
+from graphkiln.frontends.onnx.reader import check_whole, read_with_storage
 from graphkiln.frontends.onnx.standard import ModelProto, TypeProto, ValueInfoProto
 from graphkiln.frontends.onnx.tensors import element_type, open_external_files, read_tensor
 from graphkiln.graph import Graph, Parameter, Value, label_new_nodes
@@ -34,7 +35,8 @@ def import_model(source: str | os.PathLike[str] | ModelProto, signature: Signatu
     if isinstance(source, ModelProto):
         return _import(source, signature, Storage(None))
     with within(os.fspath(source)):
-        return _import(read_model(Path(source)), signature, Storage(Path(source)))
+        model, storage = read_with_storage(Path(source))
+        return _import(model, signature, storage)
 
 
 def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
@@ -65,7 +67,7 @@ def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
         tuple(outputs),
         measures=measures,
         defaults=defaults,
-        files=tuple(storage.mapped),
+        files=tuple(name for name in storage.mapped if name != ITSELF),
         frozen=tuple(stored),
     )
     return context.provenance.attach(graph)

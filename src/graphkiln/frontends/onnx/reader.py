@@ -6,8 +6,9 @@ from google.protobuf.message import DecodeError
 
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.format.kinds import Kind
-from graphkiln.frontends.common.files import read_message
-from graphkiln.frontends.onnx.standard import ModelProto
+from graphkiln.frontends.common.files import Storage, read_message
+from graphkiln.frontends.common.read_without_weights import Layout, read_in_place
+from graphkiln.frontends.onnx.standard import ModelProto, TensorProto
 
 NEWEST_IR_VERSION = 14
 _CUT = "it is cut short, damaged, or not an ONNX model"
@@ -16,6 +17,19 @@ _CUT = "it is cut short, damaged, or not an ONNX model"
 def read_model(path: Path) -> ModelProto:
     """The model in a file, without its external data."""
     return parse_model(read_message(path, Kind.ONNX))
+
+
+def read_with_storage(path: Path) -> tuple[ModelProto, Storage]:
+    """Large tensors stay where they were read, which saves protobuf's copy of them and the copy out of that."""
+    data, storage = read_in_place(path, Kind.ONNX, Layout(ModelProto.DESCRIPTOR, {"raw_data"}, external_tensor))
+    return parse_model(data), storage
+
+
+def external_tensor(location: str, offset: int, length: int) -> TensorProto:
+    tensor = TensorProto(data_location=TensorProto.EXTERNAL)
+    for key, value in (("location", location), ("offset", offset), ("length", length)):
+        tensor.external_data.add(key=key, value=str(value))
+    return tensor
 
 
 def parse_model(data: bytes) -> ModelProto:

@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
-
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.format.kinds import Kind
 from graphkiln.frontends.common.findings import Finding, finding_of
@@ -19,8 +17,17 @@ from graphkiln.frontends.onnx import importer
 from graphkiln.frontends.onnx.functions import Site, missing_operators, read_opsets, sites
 from graphkiln.frontends.onnx.graphs import Context, import_node
 from graphkiln.frontends.onnx.names import initializers, label, reads, sort_nodes, subgraphs
-from graphkiln.frontends.onnx.reader import parse_model
+from graphkiln.frontends.onnx.reader import external_tensor, parse_model
 from graphkiln.frontends.onnx.registry import NEWEST_OPSET
+from graphkiln.frontends.onnx.standard import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+)
 from graphkiln.frontends.onnx.tensors import element_type, read_stand_in
 from graphkiln.graph import Value
 from graphkiln.ops.control.items import Item
@@ -30,18 +37,11 @@ from graphkiln.runtime.core.feed import name_shapes
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 
 
-def _external(location: str, offset: int, length: int) -> TensorProto:
-    tensor = TensorProto(data_location=TensorProto.EXTERNAL)
-    for key, value in (("location", location), ("offset", offset), ("length", length)):
-        tensor.external_data.add(key=key, value=str(value))
-    return tensor
-
-
 def open_subject(source: str | os.PathLike[str] | ModelProto, signature: Signature, survey: Survey) -> Subject:
     if isinstance(source, ModelProto):
         model, storage = source, Skimmed(None)
     else:
-        layout = Layout(ModelProto.DESCRIPTOR, {"raw_data", "float_data", "double_data"}, _external)
+        layout = Layout(ModelProto.DESCRIPTOR, {"raw_data", "float_data", "double_data"}, external_tensor)
         data, storage = skim(Path(source), Kind.ONNX, layout)
         model = parse_model(data)
     graph, survey.missing_files = model.graph, storage.missing

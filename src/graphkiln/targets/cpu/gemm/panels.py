@@ -1,11 +1,14 @@
 """The right operand of a GEMM, packed into panels that are as wide as a register tile."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
+from graphkiln.base.background import Background
 from graphkiln.base.dtypes import F32, I64, Array
 from graphkiln.fusion import Nest
 from graphkiln.graph import Parameter, Type, Value
@@ -63,10 +66,13 @@ def transform_panels(matrix: Array, filters: Array, target: Target, choice: Choi
     panels = ops.array_of(pack_panels(ops.constant(taps), target, choice, 1, product))
     assert panels is not None
     combined = blank((len(matrix), *panels.shape[1:]), product.right.numpy)
+
     # A panel at a time, so that the float64 sums stay in the cache, and in products too small to wake BLAS's threads.
-    for number in range(panels.shape[1]):
+    def combine(number: int) -> None:
         sums = matrix @ np.ascontiguousarray(panels[:, number].swapaxes(0, 1), matrix.dtype)
         combined[:, number] = (sums if product == FLOATS else np.rint(sums)).swapaxes(0, 1)
+
+    _for_each_panel(combine, panels.shape[1], combined.nbytes)
     return ops.constant(combined)
 
 
@@ -74,11 +80,19 @@ def _pack_now(b: Array, shape: tuple[int, ...]) -> Array:
     """In one copy, since weights may fill most of the memory that there is."""
     *batch, panels, steps, width, pack = shape
     packed = blank(shape, b.dtype)
-    for panel in range(panels):
+
+    def copy(panel: int) -> None:
         part = b[..., panel * width : (panel + 1) * width]
         packed[..., panel, :, : part.shape[-1], :] = part.reshape(*batch, steps, pack, part.shape[-1]).swapaxes(-1, -2)
+
+    _for_each_panel(copy, panels, packed.nbytes)
     drop_pages(b)
     return packed
+
+
+def _for_each_panel(fill: Callable[[int], None], panels: int, size: int) -> None:
+    """On several threads, if `size` bytes are enough for that."""
+    Background([partial(fill, panel) for panel in range(panels)], [size // max(panels, 1)] * panels).results()
 
 
 @dataclass(frozen=True)
