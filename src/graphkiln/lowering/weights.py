@@ -68,7 +68,8 @@ class Weights:
             array = self._copy(array)
         block = array.reshape(-1).view(np.uint8)
         for number in alike:
-            if np.array_equal(*filled([self.arrays[number], block])):
+            earlier, block = filled([self.arrays[number], block])
+            if np.array_equal(earlier, block):
                 return number
         alike.append(len(self.arrays))
         self.arrays.append(block)

@@ -1,6 +1,7 @@
 """Facts about sizes that cannot be proved at compile time, and are checked when a run starts."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 
 from graphkiln.base.records import record
 from graphkiln.symbolic.expr import Dim, nonnegative
@@ -27,6 +28,7 @@ def at_most(a: Dim, b: Dim) -> Condition:
     return Condition(((b - a,),), f"{a} <= {b}")
 
 
+@lru_cache(maxsize=1 << 12, typed=True)
 def equal(a: Dim, b: Dim) -> Condition:
     return Condition(((a - b, b - a),), f"{a} == {b}")
 

@@ -154,6 +154,7 @@ def symbol(name: str, low: int | None = 0, high: Dim | None = None) -> Expr:
     return Symbol(name, low, high).expr
 
 
+@lru_cache(maxsize=1 << 12)
 def complexity(x: Dim) -> tuple[int, int]:
     """How many atoms `x` has when it is written out, and how deep they nest."""
     atoms = [atom for monomial in x.terms for atom in monomial] if isinstance(x, Expr) else []

@@ -103,7 +103,7 @@ def linear(x: Dim, index: Symbol) -> tuple[Dim, Dim] | None:
 
 
 def product(factors: Iterable[Dim]) -> Dim:
-    return math.prod(factors)  # type: ignore[arg-type]
+    return math.prod(factors)
 
 
 def row_major(shape: Sequence[Dim]) -> Shape:

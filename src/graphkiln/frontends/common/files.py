@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+
 from graphkiln.base import limits
 from graphkiln.base.errors import FileError, ModelError
 from graphkiln.base.external_data import locate_external_data
@@ -15,16 +17,17 @@ from graphkiln.runtime.platform.files import open_to_read
 from graphkiln.runtime.platform.memory import map_file
 
 
-def read_message(path: Path, kind: Kind) -> bytes:
+def read_message(path: Path, kind: Kind) -> memoryview:
     """The bytes of a file that should hold this `kind` of model."""
     try:
         with open_to_read(path) as file:
             if problem := impostor(file.read(HEAD_BYTES), kind):
                 raise ModelError(problem)
-            if os.fstat(file.fileno()).st_size >= limits.MESSAGE_BYTES:
+            if (size := os.fstat(file.fileno()).st_size) >= limits.MESSAGE_BYTES:
                 raise ModelError(f"not {kind.title}, which is always under 2 GiB and keeps more in external data")
             file.seek(0)
-            data = file.read()
+            data = np.empty(size, np.uint8).data  # which gets huge pages, unlike `bytes`
+            data = data[: file.readinto(data)].toreadonly()
     except OSError as error:
         raise FileError(f"cannot be read: {error.strerror or error}") from None
     if not data:

@@ -73,12 +73,12 @@ def skim(path: Path, kind: Kind, layout: Layout) -> tuple[bytes, Skimmed]:
                 data = map_file(file.fileno(), sparse=True).data
             if not impostor(bytes(data[:HEAD_BYTES]), kind):
                 return _slim(data, 0, len(data), layout.model, layout), Skimmed(path, mapped={ITSELF: data})
-    return read_message(path, kind), Skimmed(path)
+    return bytes(read_message(path, kind)), Skimmed(path)
 
 
 def read_in_place(path: Path, kind: Kind, layout: Layout) -> tuple[bytes, Storage]:
     """Likewise for a file that is read whole, so that its tensors need no copy besides that one."""
-    data = memoryview(read_message(path, kind))
+    data = read_message(path, kind)
     try:
         return _slim(data, 0, len(data), layout.model, layout), Storage(path, mapped={ITSELF: data})
     except (ValueError, IndexError, RecursionError):

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import ModelError, UnsupportedError, within
 from graphkiln.base.once import once
-from graphkiln.format.kinds import Kind
+from graphkiln.format.kinds import HEAD_BYTES, Kind
 from graphkiln.frontends.common.files import Storage, read_message, refuse_repeats
 from graphkiln.frontends.mindir.literals import port_type, read_tensor, read_type
 from graphkiln.frontends.mindir.messages import Message, Model
@@ -138,9 +138,9 @@ def short_name(name: str) -> str:
     return name.partition(":")[2] or name
 
 
-def parse_model(data: bytes) -> Message:
+def parse_model(data: bytes | memoryview) -> Message:
     model = Model()
-    if data.startswith(_ENCRYPTED):
+    if bytes(data[:HEAD_BYTES]).startswith(_ENCRYPTED):
         raise UnsupportedError("the file is encrypted. Export the model again without enc_key.")
     try:
         model.ParseFromString(data)

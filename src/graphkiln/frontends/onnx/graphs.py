@@ -52,7 +52,8 @@ def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context)
     limits.check_depth(context.calls, context.regions)
     stored, values = {name: x for name, x in initializers(graph).items() if name not in given}, dict(given)
     order = sort_nodes(graph, [*given, *stored])
-    used = {name for node in graph.node for name in reads(node)} | {x.name for x in graph.output}
+    operands = [reads(node) for node in graph.node]
+    used = {name for names in operands for name in names} | {x.name for x in graph.output}
     for name, tensor in stored.items():
         if name in used:
             with within(f"initializer {name!r}"):
@@ -71,11 +72,11 @@ def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context)
         label_new_nodes([*tensors_in(results), *context.scope.measures[measured:]], origin, nested=True)
         named = dict(zip(filter(None, node.output), results))
         made = {str(name): tensors_in([x]) for name, x in named.items()}
-        context.provenance.add(origin, str(node.op_type), tensors_in(values[x] for x in reads(node)), made, mark)
+        context.provenance.add(origin, str(node.op_type), tensors_in(map(values.get, operands[index])), made, mark)
         values.update(named)
         if context.observe and not context.path:
             tensors = {name: x for name in node.output if name and isinstance(x := values[name], Value)}
-            context.observe(SourceNode(origin, node.op_type, tuple(reads(node)), tensors))
+            context.observe(SourceNode(origin, node.op_type, tuple(operands[index]), tensors))
     return [values[x.name] for x in graph.output]
 
 

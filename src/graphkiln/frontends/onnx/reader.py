@@ -32,7 +32,7 @@ def external_tensor(location: str, offset: int, length: int) -> TensorProto:
     return tensor
 
 
-def parse_model(data: bytes) -> ModelProto:
+def parse_model(data: bytes | memoryview) -> ModelProto:
     model = ModelProto()
     try:
         model.ParseFromString(data)

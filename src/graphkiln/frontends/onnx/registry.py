@@ -18,7 +18,7 @@ It returns an item, usually a Value, or a sequence of them, of which the node ma
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -99,6 +99,19 @@ class Operator:
                 found[name] = inspect.Parameter(name, rest.KEYWORD_ONLY, default=default, annotation=kind)
         return found
 
+    @once
+    def inputs(self) -> list[inspect.Parameter]:
+        return [p for p in self.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+
+    @once
+    def required_attributes(self) -> list[str]:
+        return [name for name, p in self.parameters.items() if p.kind is p.KEYWORD_ONLY and p.default is p.empty]
+
+    @once
+    def float_defaults(self) -> dict[str, float]:
+        """Attributes are float32, and leaving one out must mean the same as stating its default."""
+        return {n: float(np.float32(p.default)) for n, p in self.parameters.items() if isinstance(p.default, float)}
+
 
 _DECLARED: dict[tuple[str, str], list[Operator]] = {}
 
@@ -124,7 +137,12 @@ def canonical_domain(domain: str) -> str:
 
 
 def find_operator(node: NodeProto, opset: int) -> Operator | None:
-    versions = operator_table().get((canonical_domain(node.domain), node.op_type), [])
+    return _find_operator(node.domain, node.op_type, opset)
+
+
+@lru_cache(maxsize=1 << 10)
+def _find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
+    versions = operator_table().get((canonical_domain(domain), op_type), [])
     return next((v for v in versions if v.since <= opset and (v.until is None or opset < v.until)), None)
 
 
@@ -150,14 +168,11 @@ def translate(
             raise ModelError(f"the attribute {attribute.name!r} is given twice")
         given[attribute.name] = enclose(value) if isinstance(value, GraphProto) else value
     positional = _bind_inputs(operator, list(inputs), given, scope)
-    for name, parameter in operator.parameters.items():
-        if parameter.kind is parameter.KEYWORD_ONLY and parameter.default is parameter.empty and name not in given:
+    for name in operator.required_attributes:
+        if name not in given:
             raise ModelError(f"the attribute {name!r} is missing")
-        if isinstance(parameter.default, float):
-            # Attributes are float32, and leaving one out must mean the same as stating its default.
-            given.setdefault(name, float(np.float32(parameter.default)))
     with last_resort():
-        results = operator.translation(*positional, **given)
+        results = operator.translation(*positional, **operator.float_defaults | given)
     results = results if isinstance(results, Sequence) else [results]
     if len(results) < output_count:
         raise ModelError(f"it has {output_count} outputs, but the operator gives {len(results)}")
@@ -191,12 +206,12 @@ def _changes_nothing(attribute: AttributeProto, schema: Any) -> bool:
     if attribute.name == "consumed_inputs":  # the first opsets' hint about working in place
         return True
     default = formal.default_value
-    return 0 != default.type == attribute.type and (attribute_value(default) == attribute_value(attribute))
+    return bool(0 != default.type == attribute.type and attribute_value(default) == attribute_value(attribute))
 
 
 def _bind_inputs(operator: Operator, inputs: list[Item], attributes: dict[str, Any], scope: Scope) -> list[Any]:
     """The positional arguments. Those that came as attributes are taken out of `attributes`."""
-    parameters = [p for p in operator.parameters.values() if p.kind is not p.KEYWORD_ONLY]
+    parameters = list(operator.inputs)
     # To a parameter that takes any item, None is an optional with nothing in it.
     while inputs and inputs[-1] is None and not (parameters and _kind(parameters[-1]) == Item):
         inputs.pop()

@@ -68,16 +68,16 @@ if TYPE_CHECKING:
 else:
     globals().update((name, x) for name, x in vars(_messages()).items() if name in __all__)
 
-# The other fields are named as their types are.
-_FIELDS = {"FLOAT": "f", "INT": "i", "STRING": "s", "TENSOR": "t", "GRAPH": "g", "TYPE_PROTO": "tp"}
+# The field that holds each type of attribute. Most are named as their types are.
+_SHORT = {"FLOAT": "f", "INT": "i", "STRING": "s", "TENSOR": "t", "GRAPH": "g", "TYPE_PROTO": "tp"}
+_FIELDS = {code: _SHORT.get(name, name.lower()) for name, code in AttributeProto.AttributeType.items()}
 
 
 def attribute_value(attribute: AttributeProto) -> Any:
     if not attribute.type:
         return None
-    kind = AttributeProto.AttributeType.Name(attribute.type)
-    value = getattr(attribute, _FIELDS.get(kind, kind.lower()))
-    return list(value) if kind.endswith("S") else value
+    value = getattr(attribute, field := _FIELDS[attribute.type])
+    return list(value) if field != "s" and field.endswith("s") else value
 
 
 def input_types(domain: str, op_type: str, opset: int) -> list[list[str]]:

@@ -61,7 +61,7 @@ class View(Lazy):
     offset: Dim
 
     @once
-    def foldable(self) -> bool:  # type: ignore[override]
+    def foldable(self) -> bool:
         return sym.symbols(self.offset, *self.shape) <= set(axes_of(self.shape))
 
     @property
