@@ -106,6 +106,7 @@ def test_an_embedded_weight_of_the_wrong_length_is_named(tmp_path):
     assert list(problems(tmp_path / "m.onnx").values()) == [("w",)]
 
 
+@pytest.mark.slow
 def test_embedded_weights_are_not_read(tmp_path):
     weight = np.zeros((4096, 4096), np.float32)
     model = parse("g (float[4096] x) => (float[] y) { s = Add(w, v) y = MatMul(x, s) }", w=weight)

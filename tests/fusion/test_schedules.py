@@ -102,6 +102,7 @@ def test_a_slip_in_an_edited_file_is_named(tmp_path, text, message):
         gk.compile(graph_of(scaled, ARRAYS), schedules=tmp_path / "s.json")
 
 
+@pytest.mark.slow
 def test_the_command_line_saves_schedules_and_takes_them_back(tmp_path):
     text = '<ir_version:8,opset_import:["":17]>g(float[9,20] x,float[20] b)=>(float[9,20] y){y=Add(x,b)}'
     onnx.save(onnx.parser.parse_model(text), tmp_path / "m.onnx")

@@ -42,6 +42,7 @@ def test_padding_and_rows_that_see_nothing(hidden):
     )
 
 
+@pytest.mark.slow
 @both_widths
 def test_computed_masks_with_a_window_padding_a_cap_and_sinks(target):
     def function(q, k, v, kept, bias, sinks):
@@ -79,6 +80,7 @@ def footprint(model):
     return model.memory.arena_bytes + model.memory.weight_bytes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [LONG, "n"])
 def test_onnx_attention_stores_no_mask(length):
     text = f"""<ir_version: 10, opset_import: ["": 25]>
@@ -98,6 +100,7 @@ def test_onnx_attention_stores_no_mask(length):
     assert_close(model.run([q, k, kept])["y"][:, :, ::97], (weights @ keys).numpy())
 
 
+@pytest.mark.slow
 def test_pytorch_attention_stores_no_mask():
     class Causal(torch.nn.Module):
         def forward(self, q):

@@ -54,6 +54,7 @@ def test_a_failure_in_a_link_names_its_cause():
         model.run([x, np.zeros((960, 64), np.int32)])
 
 
+@pytest.mark.slow
 @both_widths
 @pytest.mark.parametrize("depth", [1024, 1009])
 def test_a_long_depth_goes_in_pieces(depth, target):

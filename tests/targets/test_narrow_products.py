@@ -168,6 +168,7 @@ def test_bf16_convolution_and_lookup(target):
     assert model.memory.weight_bytes < 0.6 * table.nbytes
 
 
+@pytest.mark.slow
 def test_bf16_attention_multiplies_pairs():
     def function(q, k, v):
         mask = band(q.shape[2], k.shape[2], k.shape[2] - q.shape[2], None, 0)

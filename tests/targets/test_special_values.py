@@ -65,6 +65,7 @@ def test_winograd(target, tile):
             assert_alike(*pair)
 
 
+@pytest.mark.slow
 @tiles
 def test_winograd_gradients(target, tile):
     xs, dys, weights = spoilt(7, 9, 12), spoilt(7, 9, 10), filters(10, 3, 3, 12)
