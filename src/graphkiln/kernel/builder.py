@@ -49,12 +49,9 @@ class Builder:
         self._known: dict[Any, Reg] = {}
         self._atoms: dict[sym.Atom, Reg] = {}
         self._constants: dict[Any, Reg] = {}
-        self._bound: dict[Symbol, Reg] = {}
-        # What symbols were bound to before this block bound them again.
-        self._hidden: dict[Symbol, Reg] = {}
-        # For symbols that nothing has bound: how to load one, and where in the body that goes.
-        self._load: Callable[[Symbol], Reg] | None = None
-        self._loads_end = 0
+        # The symbols whose formulas the caller works out, how to load one of those, and where in the body that goes.
+        self._given, self._loads_end = frozenset[Symbol](), 0
+        self._load: Callable[[sym.Atom], Reg]
 
     def finish(self) -> ir.Function:
         return ir.Function(self.name, tuple(self._parameters), self._top.block, tuple(self._failures))
@@ -123,29 +120,21 @@ class Builder:
             return x
         register = self.value(x).to(I64)
         name = Symbol(f"%{self._register(ir.Type(I64)).number}", low, high)
-        self.bind(name, register)
+        self._atoms[name] = register
         return name.expr
 
-    def bind(self, name: Symbol, value: Reg) -> None:
-        if name in self._bound:
-            self._hidden.setdefault(name, self._bound[name])
-            self._atoms.clear()
-        self._bound[name] = value
+    def load_sizes(self, symbols: frozenset[Symbol], load: Callable[[sym.Atom], Reg]) -> None:
+        """Load here, outside any block, each of these symbols and each term of them alone that later code uses."""
+        self._given, self._load, self._loads_end = symbols, load, len(self._top.block)
 
-    def bind_lazily(self, load: Callable[[Symbol], Reg]) -> None:
-        """Load here, outside any block, whichever unbound symbols later code uses. A model may have thousands."""
-        self._load, self._loads_end = load, len(self._top.block)
-
-    def _symbol(self, name: Symbol) -> Reg:
-        if (found := self._bound.get(name)) is None or not found.scope.is_open:
-            assert self._load, f"{name} is not bound"
-            saved = self._scope, self._outside, self._known
-            self._scope, self._outside, self._known = Scope(loads := []), [], {}
-            found = self._bound[name] = self._load(name)
-            self._top.block[self._loads_end : self._loads_end] = loads
-            self._loads_end += len(loads)
-            self._scope, self._outside, self._known = saved
-        return found
+    def _size(self, atom: sym.Atom) -> Reg:
+        saved = self._scope, self._outside, self._known
+        self._scope, self._outside, self._known = Scope(loads := []), [], {}
+        size = self._load(atom)
+        self._top.block[self._loads_end : self._loads_end] = loads
+        self._loads_end += len(loads)
+        self._scope, self._outside, self._known = saved
+        return size
 
     def compute(self, x: Dim, values: Mapping[Symbol, Reg]) -> Reg:
         """The value of an expression. `values`, which may be vectors, take precedence over bound symbols."""
@@ -165,16 +154,14 @@ class Builder:
         return sorted(parts, key=_DEPTH), x.terms.get((), 0)
 
     def _atom(self, atom: sym.Atom, values: Mapping[Symbol, Reg]) -> Reg:
-        if isinstance(atom, Symbol):
-            return values[atom] if atom in values else self._symbol(atom)
-        assert isinstance(atom, sym.Call)
         if values and not atom.free.isdisjoint(values):
-            return self._call(atom, values)
+            return values[atom] if isinstance(atom, Symbol) else self._call(atom, values)
         if (found := self._atoms.get(atom)) is None or not found.scope.is_open:
-            found = self._atoms[atom] = self._call(atom, {})
+            found = self._atoms[atom] = self._size(atom) if atom.free <= self._given else self._call(atom, {})
         return found
 
-    def _call(self, atom: sym.Call, values: Mapping[Symbol, Reg]) -> Reg:
+    def _call(self, atom: sym.Atom, values: Mapping[Symbol, Reg]) -> Reg:
+        assert isinstance(atom, sym.Call), f"{atom} has no value here"
         a, b = self.compute(atom.a, values), self.compute(atom.b, values)
         if atom.op in ("min", "max"):
             return minimum(a, b) if atom.op == "min" else maximum(a, b)
@@ -392,14 +379,10 @@ class Builder:
 
     @contextmanager
     def _inside(self, block: ir.Block) -> Iterator[None]:
-        saved = self._scope, self._hidden
-        self._scope, self._hidden = Scope(block, len(self._outside)), {}
+        saved, self._scope = self._scope, Scope(block, len(self._outside))
         yield
         self._scope.is_open = False
-        if self._hidden:
-            self._bound.update(self._hidden)
-            self._atoms.clear()
-        self._scope, self._hidden = saved
+        self._scope = saved
 
 
 def _floor_divide(a: Reg, b: Reg) -> tuple[Reg, Reg]:

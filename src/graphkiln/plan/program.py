@@ -69,6 +69,8 @@ class Kernel:
     chunks: Dim
     scratch_bytes: Dim
     strategy: str
+    # The symbolic sizes whose values the function takes as arguments.
+    sizes: tuple[Dim, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -120,7 +120,8 @@ def _kernel(
     bands = [kernel.tile(U8, rows * size + abi.ALIGNMENT) for rows, size in zip(chain.room, sizes)]
     scratch = kernel.tile(U8, max(sym.nominal(part.kernel.scratch_bytes) for part in parts))
     table = k.local(I64, 1 + max(len(part.arguments) for part in parts))
-    table[0] = (kernel.frame + abi.Frame.SLOTS).address.bitcast(I64)
+    words = k.local(I64, 1 + max(len(part.kernel.sizes) for part in parts))
+    table[0], words[0] = words.address.bitcast(I64), kernel.frame.address.bitcast(I64)
     for (chunk,) in kernel.items([chain.chunks]):
         held = [(k.variable(0), k.variable(0)) for _ in handed]
         stop = k.index((chunk + 1) * lines // chain.chunks)
@@ -139,6 +140,8 @@ def _kernel(
                     was_low.value, was_high.value, fresh = fresh, end, maximum(fresh, was_high.value)
                 for slot, buffer in enumerate(part.arguments, 1):
                     table[slot] = places[buffer].address.bitcast(I64)
+                for slot, value in enumerate(part.kernel.sizes, 1):
+                    words[slot] = value
                 status = k.call(part.kernel.function, table, fresh << 32 | end, scratch)
                 for code, text in enumerate(part.work.failures, 1):
                     k.require(status != code, text)

@@ -1,4 +1,4 @@
-"""What every kernel starts from: its operands, the model's symbols, its chunk and its scratch memory."""
+"""What every kernel starts from: its operands, their sizes, its chunk and its scratch memory."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -36,26 +36,29 @@ class Context:
     banded: bool = False
 
     @once
-    def numbers(self) -> dict[Symbol, int]:
-        """The place of each symbol among its kind, inverted for a measured one."""
-        return {s: n for n, s in enumerate(self.symbols)} | {s: ~n for n, s in enumerate(self.measured)}
+    def all_symbols(self) -> frozenset[Symbol]:
+        return frozenset((*self.symbols, *self.measured))
 
 
 class KernelFrame:
-    """A kernel being built. Its arguments are the address of the symbols' values, and then each operand's."""
+    """A kernel being built. Its arguments are the address of a list of words, and then each operand's.
+
+    The list holds the address of the run's frame, and the value of each of `Kernel.sizes`. So kernels that differ only
+    in which symbolic sizes they have are the same code, and none works out a formula that the driver can.
+    """
 
     def __init__(self, name: str, operands: Sequence[Argument], context: Context) -> None:
         self.target, self.banded = context.target, context.banded
         self.k = k = Builder(name, checked=context.checked)
         arguments, self._chunk, self._scratch = k.pointer(ADDRESS), k.parameter(I64), k.pointer(U8)
-        values = Pointer(arguments[0], I64)
-        self.frame = values + -abi.Frame.SLOTS
+        words, self._sizes = Pointer(arguments[0], I64), list[Dim]()
+        self.frame = follow(words[0])
 
-        def load(symbol: Symbol) -> Reg:
-            number = context.numbers[symbol]
-            return values[number] if number >= 0 else follow(self.frame[abi.Frame.MEASURED])[~number]
+        def load(size: sym.Atom) -> Reg:
+            self._sizes.append(size.expr)
+            return words[len(self._sizes)]
 
-        k.bind_lazily(load)
+        k.load_sizes(context.all_symbols, load)
         self.operands = [Pointer(arguments[n], x.dtype.storage).within(x.size) for n, x in enumerate(operands, 1)]
         self._chunks: Dim = 1
         self._scratch_bytes: Dim = 0
@@ -95,7 +98,7 @@ class KernelFrame:
 
     def finish(self, strategy: str) -> Kernel:
         start_compiling(function := self.k.finish(), self.target.machine)
-        return Kernel(function, self._chunks, self._scratch_bytes, strategy)
+        return Kernel(function, self._chunks, self._scratch_bytes, strategy, tuple(self._sizes))
 
 
 def _as_written(op: Literal["floordiv", "min", "max"], a: Dim, b: Dim) -> Dim:

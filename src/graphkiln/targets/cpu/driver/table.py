@@ -285,15 +285,20 @@ class Table:
     def _launch(self, launch: Launch) -> int:
         """Fill in the slots of an `instructions.Launch`, and give the first."""
         values, upcoming = self._values, self._upcoming[launch]
+        sizes = [values.apply(Op.ADDRESS, 0, 0), *map(values.of, launch.kernel.sizes)]
         words = [
             self._first_kernel + self.kernels[launch.kernel.function],
             values.of(launch.kernel.chunks),
             *((self._address(upcoming), values.of(upcoming.size)) if upcoming else [values.of(0)] * 2),
-            values.apply(Op.ADDRESS, self._slots.symbols, 0),
+            values.apply(Op.ADDRESS, self._store(sizes) if launch.kernel.sizes else sizes[0], 0),
             *map(self._address, launch.arguments),
         ]
-        for slot, word in enumerate(words, first := values.reserve(len(words))):
-            values.copy(word, slot)
+        return self._store(words)
+
+    def _store(self, words: Sequence[int]) -> int:
+        """Copy these slots side by side, and give the first copy."""
+        for slot, word in enumerate(words, first := self._values.reserve(len(words))):
+            self._values.copy(word, slot)
         return first
 
     def _poison(self, launch: Launch) -> list[Instruction]:
