@@ -117,6 +117,18 @@ def test_transposed_convolution(space, sizes, strides, dilations, pads, groups):
             assert_alike(actual, direct(used))
 
 
+def test_transposed_convolution_into_few_channels():
+    x, weights, bias = spoilt(5, 6, 32), filters(32, 3, 3, 3), normal(3)
+    windows = [ops.Window(3, 2, 1, 1, 1)] * 2
+
+    def function(x):
+        return transposed_convolution.conv_transpose(x, ops.constant(weights), windows, 1, ops.constant(bias))
+
+    (actual,) = gk.compile(graph_of(function, [x]), checked=True).run([x]).values()
+    operands = channels_first(x), channels_first(weights), torch.tensor(bias).double()
+    assert_alike(actual, functional.conv_transpose2d(*operands, 2, 1))
+
+
 @pytest.mark.parametrize("channels", [2, 8])
 def test_the_gradient_of_resizing_keeps_an_infinity_to_its_cells(channels):
     class Gradient(torch.nn.Module):

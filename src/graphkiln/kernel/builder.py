@@ -68,7 +68,7 @@ class Builder:
 
     def constant(self, value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Reg:
         if not isinstance(value, int | float) and isinstance(value, Sequence):
-            value, lanes = tuple(value) if len(value) > 1 else value[0], len(value)
+            lanes, value = len(value), tuple(value) if len(value) > 1 else value[0]
         # Numbers go by their text, since 0.0 == -0.0.
         if (found := self._constants.get(key := (repr(value), dtype, lanes))) is None:
             found = self._constants[key] = Reg(self, ir.Literal(ir.Type(dtype, lanes), value), self._top)
@@ -129,7 +129,7 @@ class Builder:
 
     def _size(self, atom: sym.Atom) -> Reg:
         saved = self._scope, self._outside, self._known
-        self._scope, self._outside, self._known = Scope(loads := []), [], {}
+        self._scope, self._outside, self._known = Scope(loads := ir.Block()), [], {}
         size = self._load(atom)
         self._top.block[self._loads_end : self._loads_end] = loads
         self._loads_end += len(loads)
