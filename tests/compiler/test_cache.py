@@ -192,6 +192,26 @@ def test_pytorch_programs_and_training_steps_are_kept(builds):
 
 
 @pytest.mark.slow
+def test_a_saved_program_is_read_again_only_for_its_custom_operators(tmp_path):
+    torch = pytest.importorskip("torch")
+    library, x, factors = torch.library.Library("cached", "DEF"), torch.ones(3), [2.0]
+    library.define("scale(Tensor x) -> Tensor")
+    library.impl("scale", lambda x: x * factors[-1], "CompositeImplicitAutograd")
+
+    def saved(name, function):
+        module = type("Module", (torch.nn.Module,), {"forward": lambda self, x: function(x)})()
+        torch.export.save(torch.export.export(module, (x,)), tmp_path / name)
+        return tmp_path / name
+
+    gk.compile(plain := saved("plain.pt2", torch.tanh))
+    assert "torch" not in packages_imported_by("import graphkiln as gk; gk.compile(sys.argv[1])", plain)[1]
+    custom = saved("custom.pt2", torch.ops.cached.scale)
+    for factor in (2.0, 3.0):
+        factors.append(factor)
+        (y,) = gk.compile(custom).run([x.numpy()]).values()
+        assert (y == factor).all()
+
+
 def test_a_large_entry_is_finished_after_compile_returns(tmp_path, builds):
     """By an exit, or while the next compilation waits. The source may be gone by then."""
     model = parse("m (int64[n] ids) => (float[n, 8] y) { y = Gather(table, ids) }", table=(table := floats(5 << 17, 8)))
