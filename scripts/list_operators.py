@@ -24,24 +24,29 @@ OLDEST_OPSET = 7
 INTRODUCTION = f"""\
 # Operators
 
-`python scripts/list_operators.py` writes this page from the registries. For ONNX it covers opsets {OLDEST_OPSET} to \
-{NEWEST_OPSET} of the default domain.
+This page lists the operators that graphkiln supports, for [ONNX](#aionnx), [PyTorch](#aten) and [MindSpore](#mindir).
+To test a whole model against it, run [`graphkiln check`](commands.md#check). You can
+[supply a missing operator yourself](extending.md).
 
-An ONNX operator is imported by a translation onto graphkiln's primitives or, where it has none, through the function
-body that the standard gives it. A model's own functions are inlined. Any other operator is refused by name, as is an
-attribute or element type that a translation does not implement. The standard's test cases that do not pass are listed,
-with reasons, in `tests/frontends/node_failures.txt`.
+For ONNX it covers opsets {OLDEST_OPSET} to {NEWEST_OPSET} of the default domain. "Translation" means that graphkiln \
+has its own
+implementation. "Function body" means that it uses the standard's definition in terms of other operators. A model's own
+functions are inlined. Any other operator raises an error that names it, and so does an attribute or element type that
+a translation does not implement. `tests/frontends/node_failures.txt` lists the standard's test cases that do not pass,
+with the reasons.
+
+`python scripts/list_operators.py` writes this page from the source.
 """
 
 
 ATEN = """\
 ## ATen
 
-These PyTorch operators have adapters. Any other goes through PyTorch's own decomposition, if it has one, and is
-otherwise refused by name. Together they cover core ATen. [Some](pytorch.md#complex-numbers) take complex numbers.
+graphkiln translates these PyTorch operators directly. Any other goes through PyTorch's own decomposition, or raises an
+error if it has none. That covers all of core ATen. [Some operators](pytorch.md#complex-numbers) take complex numbers.
 
 - Matrix factorisations and solvers, CTC loss, fractional pooling, packed sequences, and the Bessel, polygamma and
-  incomplete gamma functions are refused.
+  incomplete gamma functions are not supported.
 - Random operators follow PyTorch's distributions, but not its sequence of numbers. They take no `torch.Generator`.
 - `empty` and its relatives give zeros.
 - `as_strided` needs an operand with no gaps or overlaps, and cannot reach outside it.
