@@ -57,6 +57,7 @@ F.batch_norm(x, a[:, 0], b[:, 0].abs()), F.rms_norm(x, [6], a[0], 0.1), F.rms_no
 *F.max_pool2d(x[0], 3, 2, 1, ceil_mode=True, return_indices=True), *F.adaptive_max_pool2d(x, (3, 4), True)
 F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True)
 F.scaled_dot_product_attention(a, x[0, :, :4], x[1, :, :4], m[:, :4] & m[:, :1], scale=0.3)
+F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], dropout_p=1e-12, enable_gqa=True), F.rrelu(a)
 F.interpolate(x, scale_factor=1.7), F.interpolate(x, (3, 4), mode="bilinear", antialias=True)
 """
 # Each is also differentiated with respect to every float that it reads.
@@ -67,6 +68,8 @@ F.batch_norm(x, None, None, a[:, 0], b[:, 0], True)
 F.gelu(F.layer_norm(x, [6], a[0], b[0]))
 F.rms_norm(x, [6], a[0])
 F.silu(F.group_norm(x, 2, a[:, 0], b[:, 0]))
+F.batch_norm(x, a[:, 1].detach(), b[:, 1].detach().abs(), a[:, 0], b[:, 0])
+F.scaled_dot_product_attention(x, x[:, :2], x[:, 2:], is_causal=True, enable_gqa=True)
 F.max_pool2d(x, 3, 2, 1)
 F.avg_pool2d(x, 3, 2, 1, True, False)
 F.adaptive_avg_pool2d(x, (3, 4))

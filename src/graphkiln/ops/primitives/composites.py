@@ -19,7 +19,7 @@ class Composite(Op):
     """
 
     def reference(self, x: Array, *rest: Array) -> Array:
-        """The definition, in NumPy. Floats come as float64."""
+        """The definition, in NumPy, on float64. One that depends on the operands' types overrides `evaluate`."""
         raise NotImplementedError
 
     def decompose(self, x: Value, *rest: Value) -> Value:

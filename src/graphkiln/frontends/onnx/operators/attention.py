@@ -74,7 +74,9 @@ def attention(
     may_see_none = bool(masks) or left_window_size >= 0
     left, right = (None if n < 0 else n for n in (left_window_size, 0 if is_causal else right_window_size))
 
-    result = attend(queries, keys, values, masks, scale, softcap, None, (left, right), offset, may_see_none)
+    result = attend(
+        queries, keys, values, masks, scale, softcap, window=(left, right), offset=offset, zero_if_masked=may_see_none
+    )
     y = ops.cast(result.output if q.rank == 4 else merge_heads(result.output), q.dtype)
     return [y, keys, values, *([ops.cast(result.stages[qk_matmul_output_mode], q.dtype)] if output_count > 3 else [])]
 

@@ -224,7 +224,7 @@ def group_query_attention(
     window = (local_window_size - 1, 0) if windowed else CAUSAL if causal else UNLIMITED
     sinks = ops.full([num_heads], 0, q.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
     keys, values = (ops.narrow(x, 2, 0, total) for x in (k, v))
-    y = attend(q, keys, values, masks, scale or None, softcap, sinks, window, before).output
+    y = attend(q, keys, values, masks, scale or None, softcap, sinks, window, offset=before).output
     if windowed:
         # A query gives zeros if its window is empty, or lies wholly in the padding.
         padding = ops.maximum(ops.iota((length, 1), lambda i, _: i + 1) - valid, 0)
