@@ -1,6 +1,6 @@
 """What a compiled model takes, gives, runs and needs, as plain data."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from graphkiln.format.description import Memory, Port, Refusal, Step
 from graphkiln.format.schedule import Schedule
@@ -106,4 +106,4 @@ def _tensor(port: Port) -> Tensor:
 
 def _kernel(step: Step) -> Kernel:
     shown = {field.name: getattr(step, field.name) for field in fields(Kernel)}
-    return Kernel(**shown | {"flops": _plain(step.flops), "bytes_moved": _plain(step.bytes_moved)})
+    return replace(Kernel(**shown), flops=_plain(step.flops), bytes_moved=_plain(step.bytes_moved))
