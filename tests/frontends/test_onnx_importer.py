@@ -16,6 +16,7 @@ from graphkiln.base.errors import FileError, KilnError, ModelError, UnsupportedE
 from graphkiln.format.file import MAGIC
 from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx import import_model, is_model_proto
+from graphkiln.runtime.platform.memory import bases_of
 
 WEIGHTS = np.arange(4, dtype=np.float32)
 
@@ -119,9 +120,7 @@ def test_external_data_is_mapped(tmp_path):
     write(tmp_path / "sub/w.data", bytes(8) + WEIGHTS.tobytes())
     array = weights_of(load(write(tmp_path / "m.onnx", external("sub/w.data", offset=8, length=16))))
     assert array.tolist() == WEIGHTS.tolist() and not array.flags.writeable
-    while isinstance(array, np.ndarray):
-        array = array.base
-    assert isinstance(array.obj, mmap.mmap)
+    assert isinstance(bases_of(array)[-1], mmap.mmap)
 
 
 def test_a_hugging_face_snapshot_loads(tmp_path):
