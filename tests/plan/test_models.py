@@ -20,6 +20,7 @@ from graphkiln.lowering.program import Lowered
 from graphkiln.plan import Buffer, Options, Program, make_plan
 from graphkiln.plan.contiguous import clear_together
 from graphkiln.plan.program import Traits
+from graphkiln.runtime.core.executor import workspace_of
 from graphkiln.targets.registry import find_backend
 
 
@@ -94,7 +95,7 @@ def assert_same_bits(model, feeds, expected, seed=0):
             for feed, wanted in 2 * list(zip(feeds, expected)):
                 for actual, bits in zip(executor.run([x.copy() for x in feed]).values(), wanted, strict=True):
                     assert actual.shape == bits.shape and actual.tobytes() == bits.tobytes()
-                for arena in executor._arenas:
+                for arena in workspace_of(executor).arenas():
                     arena[:] = 0xFF
 
 

@@ -58,7 +58,8 @@ class Weights:
 
     def _like(self, array: Array) -> list[int]:
         elements, places = np.divmod(np.arange(0, array.nbytes, array.nbytes // _SAMPLES | 1), array.itemsize)
-        sample = array.flat[elements].view(np.uint8)[np.arange(len(places)) * array.itemsize + places]
+        flat = (array.squeeze() if array.size else array.reshape(0)).flat  # which takes no more than 32 axes
+        sample = flat[elements].view(np.uint8)[np.arange(len(places)) * array.itemsize + places]
         return self._alike.setdefault((array.nbytes, sample.tobytes()), [])
 
     def add(self, array: Array) -> int:
