@@ -4,19 +4,20 @@ import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# New objects between collections. It is not switched off, since nodes form cycles and may hold large arrays.
-_NEW_OBJECTS = 50_000
+# New objects are still looked at soon, since nodes form cycles and may hold large arrays. Most that survive that look
+# last as long as the compilation, so they wait for this many collections before the next.
+_NEW_OBJECTS, _COLLECTIONS = 2000, 250
 
 
 @contextmanager
 def collecting_seldom() -> Iterator[None]:
-    """Of bodies that overlap, the first raises the threshold and puts it back."""
-    first, *others = gc.get_threshold()
-    if not 0 < first < _NEW_OBJECTS:
+    """Of bodies that overlap, the first raises the thresholds and puts them back."""
+    young, older, oldest = gc.get_threshold()
+    if not young or older >= _COLLECTIONS:
         yield
         return
-    gc.set_threshold(_NEW_OBJECTS, *others)
+    gc.set_threshold(max(young, _NEW_OBJECTS), _COLLECTIONS, oldest)
     try:
         yield
     finally:
-        gc.set_threshold(first, *others)
+        gc.set_threshold(young, older, oldest)
