@@ -108,6 +108,17 @@ def test_0_and_1_broadcast_to_0():
         compiled.run([np.ones((n, 2), np.float32) for n in (0, 3, 1)])
 
 
+def test_a_doubled_size_decides_a_broadcast():
+    model = parse("(float[a] x, float[b] y) => (float[?] sum)", "twice = Concat<axis = 0>(x, x) sum = Add(twice, y)")
+    compiled = gk.compile(model, checked=True)
+    assert str(compiled.outputs[0].shape[0]) == "2*a"
+    for sizes in [(0, 1), (0, 0), (1, 1), (2, 4)]:
+        feed = {name: np.arange(n, dtype=np.float32) for name, n in zip("xy", sizes)}
+        assert_same(compiled.run(feed).values(), by_runtime(model, feed))
+    with pytest.raises(gk.InputError, match="broadcast"):
+        compiled.run([np.ones(1, np.float32), np.ones(0, np.float32)])
+
+
 def test_the_formula_of_a_broadcast_does_not_grow():
     body = " ".join(f"t{n + 1} = Add(t{n}, {'xyz'[n % 3]})" for n in range(90))
     model = gk.compile(parse("(float[a] t0, float[a] x, float[b] y, float[c] z) => (float[?] t90)", body))

@@ -303,7 +303,8 @@ def _deciding(sizes: list[Dim]) -> list[Dim]:
 
 def _never_one(size: Dim, *margins: Dim) -> bool:
     """Whether `size` cannot be 1 while the margins are all zero or more."""
-    return sym.never(size - 1, 1 - size, *margins)
+    is_multiple = isinstance(size, sym.Expr) and math.gcd(*size.terms.values()) > 1
+    return is_multiple or sym.never(size - 1, 1 - size, *margins)
 
 
 @lru_cache(maxsize=1 << 12)
