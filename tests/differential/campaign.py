@@ -10,7 +10,6 @@ import signal
 import sys
 import traceback
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -67,17 +66,10 @@ def campaign(seeds, ways=COMPILED):
                 operators = item
                 continue
             seed = seeds.pop(0)
-            if item.kind in ("signal", "hang"):
-                item = _confirmed(generate(seed), item, ways) if operators else Verdict("no graph", item.detail)
+            if item.kind in ("signal", "hang") and not operators:
+                item = Verdict("no graph", item.detail)
             yield seed, operators, item
             operators = []
-
-
-def _confirmed(case, verdict, ways):
-    """Without its optimiser, which users always get, LLVM 22 may read one float with a 16-byte vblendvps."""
-    if verdict.detail != "SIGSEGV" or not any(node.op_type == "Where" for node in all_nodes(case.model.graph.node)):
-        return verdict
-    return judge_apart(replace(case, options=case.options | {"thorough": True}), ways)
 
 
 def judge_apart(case, ways):

@@ -101,8 +101,6 @@ def _finish(g):
     uses = {x.name: g.choice(INPUT_OPTIONS) for x in g.inputs if x.rank and g.chance(0.25)}
     options = {
         "wide": g.chance(),
-        # Whether even the optimised model does without LLVM's optimiser, which takes most of the time.
-        "hasty": g.chance(0.75),
         "caches": g.one(None, None, (4096, 32768), (8192, 16384), (49152, 1 << 21)),
         "threads": g.one(1, 1, 2, 3),
         "flush_end": g.chance(0.7),

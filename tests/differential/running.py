@@ -1,10 +1,8 @@
 """Compiling a case, and running it with guard pages round its inputs, outputs, weights, arenas and scratch."""
 
-from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from unittest import mock
 
-import llvmlite.binding as llvm
 import numpy as np
 from differential.cases import INPUT_OPTIONS
 from differential.guards import Guards
@@ -24,28 +22,13 @@ _COMPILE_OPTIONS = ("streams", "priority", "borrow_outputs", "dims", *INPUT_OPTI
 _UNOPTIMISED = {"fuse": False, "reuse_memory": False, "checked": True}
 
 
-@contextmanager
-def _without_llvm_optimising():
-    """Less than half the time to compile, and a path through LLVM that shares little with the usual one."""
-    tuning, machine = llvm.create_pipeline_tuning_options, llvm.Target.create_target_machine
-    with (
-        mock.patch.object(llvm, "create_pipeline_tuning_options", lambda **_: tuning(speed_level=0)),
-        mock.patch.object(
-            llvm.Target, "create_target_machine", lambda own, **given: machine(own, **given | {"opt": 0})
-        ),
-    ):
-        yield
-
-
 def _compile(case, optimised):
     options = case.options
     target = WIDE if options.get("wide") else NARROW
     if caches := options.get("caches"):  # small ones make small tensors span tiles
         target = replace(target, l1_bytes=caches[0], l2_bytes=caches[1])
     chosen = {name: options[name] for name in _COMPILE_OPTIONS if name in options}
-    hasty = not options.get("thorough") and (options.get("hasty") or not optimised)
-    with _without_llvm_optimising() if hasty else nullcontext():
-        return gk.compile(case.model, target=target, **chosen if optimised else _UNOPTIMISED)
+    return gk.compile(case.model, target=target, **chosen if optimised else _UNOPTIMISED)
 
 
 def run_compiled(case, optimised):

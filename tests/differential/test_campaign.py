@@ -50,6 +50,11 @@ def test_generated_code_agrees_with_the_references(tmp_path, first):
     assert sum(row["kind"] in PASSES for row in rows) == len(rows) > 40
 
 
+def test_a_few_graphs_agree_with_the_references(tmp_path):
+    rows = run_campaign(tmp_path / "log", 1, seeds_for_all_recipes(), "--step", 45)
+    assert sum(row["kind"] in PASSES for row in rows) == len(rows) > 8
+
+
 @pytest.mark.parametrize("flush_end", [True, False])
 def test_a_read_of_one_byte_outside_a_block_is_reported(flush_end):
     def stray():
