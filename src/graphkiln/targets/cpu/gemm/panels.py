@@ -45,11 +45,13 @@ def pack_panels(b: Value, target: Target, choice: Choice, depth_rank: int = 1, p
     )
     if plain and view.strides and product == FLOATS and not isinstance(source.op, ops.Constant):
         return ops.apply(Pack(width, depth_rank), b)
-    b = ops.reshape(b, (*batch, depth, columns))
+    repeats = not sym.nonnegative(ops.source_of(b).size - b.size)
+    # NumPy merges the axes of a constant, since an index map that does so has divisions and is slow to evaluate.
+    known, b = None if repeats else ops.array_of(b), ops.reshape(b, (*batch, depth, columns))
     pack = product.pack
     shape = (*batch, panels, depth // pack, width, pack)
-    repeats = not sym.nonnegative(ops.source_of(b).size - b.size)
-    if not repeats and (known := ops.array_of(b)) is not None:
+    if known is not None:
+        known = known.reshape(tuple(map(sym.nominal, b.shape)))
         if product == FLOATS and columns % width == 0:
             # Only strides change here. The one copy is made when it becomes a weight, beside the later stages.
             return ops.constant(known.reshape(*known.shape[:-1], sym.nominal(panels), width).swapaxes(-2, -3))
