@@ -3,8 +3,8 @@ from collections import defaultdict
 
 import pytest
 
-# Parts of the names of tests whose cases cost so little that `make test` runs them all.
-CHEAP = ("tests/passes/", "tests/symbolic/", "tests/damaged/test_external_data.py", "test_the_links_resolve")
+# Where cases cost so little, or differ so much, that `make test` runs them all.
+WHOLE = ("tests/passes/", "tests/symbolic/", "tests/damaged/test_external_data.py", "tests/test_docs.py")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -12,7 +12,7 @@ def pytest_collection_modifyitems(items):
     """Of a test with several cases, `make test` runs the first and the last. Those between are slow."""
     sweeps = defaultdict(list)
     for item in items:
-        if not any(part in item.nodeid for part in CHEAP):
+        if not item.nodeid.startswith(WHOLE):
             sweeps[item.parent, item.originalname].append(item)
     for cases in sweeps.values():
         for item in cases[1:-1]:
