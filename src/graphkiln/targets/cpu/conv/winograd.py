@@ -8,6 +8,7 @@ NaN are computed again directly.
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
@@ -17,7 +18,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, I16, I32, Array
 from graphkiln.fusion import Nest
 from graphkiln.graph import Type, Value
-from graphkiln.kernel import Reg, fma, select
+from graphkiln.kernel import Builder, Reg, fma
 from graphkiln.ops.nn.convolution import slid
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Shape
@@ -187,6 +188,19 @@ def _along_both(step: Callable[[int, Sequence[Reg]], list[Reg]], m: int, cells: 
     return [step(m, row) for row in zip(*(step(m, column) for column in zip(*cells)))]
 
 
+def _tests(k: Builder, position: Dim, length: Dim) -> list[Reg]:
+    """What must hold for a position to be on its axis, and cannot be proved."""
+    return [k.value(margin) >= 0 for margin in (position, length - 1 - position) if not sym.nonnegative(margin)]
+
+
+def _zero_unless(x: Reg, *conditions: list[Reg]) -> Reg:
+    """By masks, since a select on a scalar becomes a branch."""
+    bits = x.bitcast(I32)
+    for tests in filter(None, conditions):
+        bits &= -reduce(Reg.__and__, tests).to(I32)
+    return bits.bitcast(x.dtype)
+
+
 @dataclass(frozen=True)
 class _Spread(Tuned):
     """[batch, height, width, channels] to [tiles, points, channels], for an input or the gradient of a result."""
@@ -215,10 +229,9 @@ class _Spread(Tuned):
         reach, transform = (self.m, _distribute) if self.gradient else (side, _spread)
         for image, *tile in frame.items(self.grid, 8 * side * side * channels):
             down, across = ([t * self.m - before + n for n in range(reach)] for t, before in zip(tile, self.before))
-            rows, columns = (
-                [(k.value(p) >= 0) & (k.value(p) < n) for p in ps] for ps, n in zip((down, across), lengths)
-            )
-            inside, first = rows[0] & rows[-1] & columns[0] & columns[-1], sym.flatten([image, *tile], self.grid)
+            rows, columns = ([_tests(k, p, n) for p in ps] for ps, n in zip((down, across), lengths))
+            inside = reduce(Reg.__and__, [*rows[0], *rows[-1], *columns[0], *columns[-1]], k.value(True))
+            first = sym.flatten([image, *tile], self.grid)
             for at_edge in (False, True):
                 with k.when(~inside if at_edge else inside):
                     ys, xs = (
@@ -230,7 +243,7 @@ class _Spread(Tuned):
                         step = [x.at([0, 0, column, 0]) - x.at([0] * 4) for column in xs]
                         cells = [[row.load(offset, lanes, live) for offset in step] for row in start]
                         if at_edge:
-                            cells = [[select(r & c, v, 0.0) for c, v in zip(columns, vs)] for r, vs in zip(rows, cells)]
+                            cells = [[_zero_unless(v, r, c) for c, v in zip(columns, vs)] for r, vs in zip(rows, cells)]
                         for i, row in enumerate(_along_both(transform, self.m, cells)):
                             for j, value in enumerate(row):
                                 finish((first * side + i) * side + j, channel, value, live)
