@@ -33,8 +33,8 @@ test-all: test
 
 # The tests that lean most on the dependencies: the commands, the readers of models, checkpoints and the narrow types.
 LOWEST_TESTS = $(addprefix tests/, cli/test_main.py cli/test_check.py cli/test_compile.py cli/test_run.py \
-	cli/test_ordinary_input.py frontends/test_onnx_importer.py frontends/mindir/test_reader.py \
-	runtime/test_checkpoints.py runtime/test_feed.py format/test_stored.py)
+	cli/test_ordinary_input.py frontends/onnx/test_importer.py frontends/mindir/test_reader.py \
+	runtime/training/test_checkpoints.py runtime/core/test_feed.py format/test_stored.py)
 
 test-lowest: .venv-lowest/installed
 	.venv-lowest/bin/pytest $(LOWEST_TESTS)

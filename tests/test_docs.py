@@ -26,7 +26,7 @@ SKIPPED = {
     "dot ": "Graphviz may be missing",
     "GRAPHKILN_PERF_MAP=1 perf ": "perf may be missing",
     "perf ": "perf may be missing",
-    "mpiexec ": "runtime/test_ranks.py runs several ranks",
+    "mpiexec ": "runtime/training/test_ranks.py runs several ranks",
     "PYTHONPATH=tests python -m ": "the tests run short campaigns",
 }
 

@@ -18,7 +18,7 @@ from differential.judge import PASSES
 from graphkiln.targets.cpu.loops import functions
 
 TESTS = Path(__file__).parent.parent
-# They have no one result to compare. test_onnx_randomness.py tests their distributions.
+# They have no one result to compare. frontends/onnx/test_randomness.py tests their distributions.
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 

@@ -11,7 +11,7 @@ from onnx import parser
 import graphkiln as gk
 
 X = np.linspace(-3, 3, 12, dtype=np.float32).reshape(3, 4)
-MINDIR = Path(__file__).parent / "mindir" / "fixtures"
+MINDIR = Path(__file__).parents[1] / "mindir" / "fixtures"
 
 
 @pytest.fixture

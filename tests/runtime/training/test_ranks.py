@@ -209,7 +209,7 @@ def test_a_job_without_mpi4py_is_refused(monkeypatch):
 
 @pytest.mark.slow
 def test_the_training_example(job, tmp_path):
-    example = str(Path(__file__).parents[2] / "examples" / "train.py")
+    example = str(Path(__file__).parents[3] / "examples" / "train.py")
     status, output = job(f"import runpy\nsys.argv[1:] = ['--epochs=10']\nrunpy.run_path({example!r}, None, '__main__')")
     assert status == 0, output
     (accuracy,) = re.findall(r"held-out images: ([\d.]+)%", output)
