@@ -67,7 +67,7 @@ def open_graphkiln(job: Job, feed: Feed) -> Call:
     if not path.exists():
         shapes = {name: value.shape for name, value in feed.items()}
         options = {} if job.precision == "f32" else {"precision": job.precision}
-        gk.compile(job.folder / "model.onnx", shapes=shapes, **options).save(path)
+        gk.compile(job.folder / "model.onnx", shapes=shapes, cache=False, **options).save(path)
     executor = gk.Executor(gk.load(path), threads=job.threads)
     return lambda: list(executor.run(feed).values())
 

@@ -32,7 +32,7 @@ def open_graphkiln(job: Job, feed: Feed) -> Call:
         from training_models import build, loss
 
         module, optimizer, batch = build(job.folder.name, feed)
-        (model := gk.compile_training(module, loss, optimizer, batch)).save(path)
+        (model := gk.compile_training(module, loss, optimizer, batch, cache=False)).save(path)
     executor = gk.Executor(model, threads=job.threads)
     return lambda: [executor.run(feed)["loss"]]
 

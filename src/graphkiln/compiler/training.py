@@ -42,10 +42,12 @@ def compile_training(
     if "torch" not in sys.modules:
         raise OptionError(f"compile_training takes a torch.nn.Module, not {type(module).__name__}")
     with no_fork():
+        from graphkiln.frontends.torch.optimisers import LearningRates
         from graphkiln.frontends.torch.training import import_step
 
     seed = None if seed is None else int(seed)
     model = compile(import_step(module, loss, optimizer, example, seed, data_parallel, max_grad_norm), **options)
+    model._settings = LearningRates(optimizer)
     # Training goes on in this process, which glibc would leave holding all that the compiler has freed.
     gc.collect()
     trim_heap()

@@ -176,10 +176,55 @@ def test_what_cannot_be_kept_is_refused(make, words):
     assert all(value is attributes[name] for name, value in vars(net).items())
 
 
-def test_a_scheduler_is_refused():
-    torch.optim.lr_scheduler.StepLR(optimizer := sgd(net := Net()), 1)
-    with pytest.raises(gk.UnsupportedError, match=r"scheduler.*assign"):
-        gk.compile_training(net, mse, optimizer, batch(0))
+def halving(optimizer):
+    return torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("way", "attached_first"), [("run", True), ("submit", False), ("fit", False)])
+def test_a_scheduler_is_followed(way, attached_first):
+    optimizer = sgd(net := Net())
+    scheduler = halving(optimizer) if attached_first else None
+    step = gk.compile_training(net, mse, optimizer, batch(0))
+    scheduler, feeds = scheduler or halving(optimizer), [batch(seed) for seed in range(4)]
+    with gk.Executor(step) as executor:
+        if way == "fit":
+            executor.fit(feeds, iterations_per_loop=1, progress=lambda _: scheduler.step())
+        else:
+            for feed in feeds:
+                getattr(executor, way)(feed)
+                scheduler.step()
+            executor.stream.synchronize()
+        trained = {name: torch.from_numpy(executor.variables[name]) for name in net.state_dict()}
+    scheduler = halving(optimizer := sgd(net))
+    for x, target in feeds:
+        optimizer.zero_grad()
+        mse(net(x), target).backward()
+        optimizer.step()
+        scheduler.step()
+    torch.testing.assert_close(trained, dict(net.state_dict()))
+
+
+def test_a_schedule_that_cannot_be_followed_is_refused(tmp_path):
+    optimizer = sgd(net := Net(), momentum=0.9)
+    step, scheduler = gk.compile_training(net, mse, optimizer, batch(0)), halving(optimizer)
+
+    def feeds():
+        for seed in range(4):
+            yield batch(seed)
+            scheduler.step()
+
+    with gk.Executor(step) as executor:
+        with pytest.raises(gk.RunError, match="progress="):
+            executor.fit(feeds())
+        executor.assign({"optimizer.lr": 0.25})
+        executor.run(batch(0))
+        assert executor.variables["optimizer.lr"] == 0.25
+        optimizer.param_groups[0]["momentum"] = 0.5
+        with pytest.raises(gk.RunError, match=r"momentum has changed from 0\.9 to 0\.5"):
+            executor.run(batch(0))
+        executor.save_checkpoint(tmp_path / "saved")
+    assert load_file(tmp_path / "saved")["optimizer.step"] == 5
 
 
 def masks(seed=None, steps=2, recompute=lambda function, x: function(x)):

@@ -231,3 +231,25 @@ with gk.Executor(gk.load("masks.kiln"), communicator=MPI.COMM_WORLD) as executor
     assert code == 0, output
     alone = gk.load(tmp_path / "masks.kiln").run([normal(64)])["y0"].tolist()
     assert alone == np.load(tmp_path / "mask0.npy").tolist() != np.load(tmp_path / "mask1.npy").tolist()
+
+
+def test_no_rank_reads_a_checkpoint_before_it_is_written(job):
+    status, output = job("""
+import time
+with gk.Executor(gk.load("model.kiln")) as executor:
+    if rank == 0:
+        executor.save_checkpoint("latest")
+    executor.run(half(0))
+    trained = executor.variables["b"]
+    time.sleep(0.3 * (rank == 0))
+    executor.save_checkpoint("latest")
+    executor.load_checkpoint("latest")
+    assert (executor.variables["b"] == trained).all()
+    try:
+        executor.save_checkpoint("no/such/folder")
+    except gk.KilnError as error:
+        print(f"rank {rank} knows:", error, flush=True)
+    if rank == 0:
+        executor.save_checkpoint("alone")
+""")
+    assert status == 0 and "rank 1 knows: rank 0 did not save" in output, output

@@ -1,5 +1,6 @@
 """The updates of torch.optim's SGD, Adam and AdamW. Their state and learning rates become variables."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 
 from graphkiln import ops
 from graphkiln.base.dtypes import F64
-from graphkiln.base.errors import UnsupportedError
+from graphkiln.base.errors import RunError, UnsupportedError
 from graphkiln.frontends.torch.storage import Values
 from graphkiln.frontends.torch.tensors import to_array
 from graphkiln.graph import Value, label_new_nodes
@@ -89,15 +90,38 @@ def check_optimiser(optimizer: object) -> None:
     if type(optimizer) not in _RULES:
         known = ", ".join(f"torch.optim.{kind.__name__}" for kind in _RULES)
         raise UnsupportedError(f"the optimizer {type(optimizer).__name__} is not supported. Use one of {known}.")
-    if step := vars(optimizer).get("step"):
-        if not hasattr(step, "_wrapped_by_lr_sched"):
-            raise UnsupportedError(
-                "the optimizer's step method has been replaced, and a compiled step would not call it"
-            )
-        raise UnsupportedError(
-            "the optimizer has a learning-rate scheduler, which a compiled step would not follow. Compile before you "
-            "attach it, and pass on each new rate: executor.assign({'optimizer.lr': scheduler.get_last_lr()[0]})"
-        )
+    if (step := vars(optimizer).get("step")) and not hasattr(step, "_wrapped_by_lr_sched"):
+        raise UnsupportedError("the optimizer's step method has been replaced, and a compiled step would not call it")
+
+
+class LearningRates:
+    """Reads what a scheduler, or the program, has set in the optimiser since the step was compiled."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self._optimizer = weakref.ref(optimizer)  # a step must not keep the module's parameters alive
+        keys = optimizer.defaults.keys() - {"lr"}
+        self._compiled_in = [{key: group[key] for key in keys} for group in optimizer.param_groups]
+        self.first = self.read()
+        # Or a scheduler would warn that it is stepped before its optimiser.
+        vars(optimizer)["_opt_called"] = True
+
+    def read(self) -> dict[str, float]:
+        if (optimizer := self._optimizer()) is None:
+            return {}
+        if len(groups := optimizer.param_groups) != len(self._compiled_in):
+            raise RunError("the optimizer has gained parameters since the step was compiled. Compile it again.")
+        for group, settings in zip(groups, self._compiled_in):
+            for key, value in settings.items():
+                if group[key] != value:
+                    raise RunError(
+                        f"the optimizer's {key} has changed from {value} to {group[key]}, and a compiled step follows "
+                        "only the learning rate. Compile it again, or give a cyclic scheduler cycle_momentum=False."
+                    )
+        return {_rate_name(number): float(group["lr"]) for number, group in enumerate(groups)}
+
+
+def _rate_name(group: int) -> str:
+    return f"optimizer.lr.{group}" if group else "optimizer.lr"
 
 
 def apply_gradients(
@@ -111,8 +135,7 @@ def apply_gradients(
     step = state.declare("optimizer.step", np.zeros((), np.int64), auxiliary=True)
     state["optimizer.step"] = step + 1
     for number, group in enumerate(optimizer.param_groups):
-        name = f"optimizer.lr.{number}" if number else "optimizer.lr"
-        rate = state.declare(name, np.array(float(group["lr"])), auxiliary=True)
+        rate = state.declare(_rate_name(number), np.array(float(group["lr"])), auxiliary=True)
         for parameter in (p for p in group["params"] if p in gradients):
             old, gradient = values.get(parameter), gradients[parameter]
             assert isinstance(old, Value)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -36,11 +36,20 @@ class ModelDescription:
     memory: Memory
 
 
+class Settings(Protocol):
+    """Variables that follow an object of the program, as learning rates follow an optimiser."""
+
+    first: dict[str, float]
+
+    def read(self) -> dict[str, float]: ...
+
+
 class CompiledModel:
     """All of a model that needs no executor."""
 
     def __init__(self, package: Package, origin: str = "this model") -> None:
         self._package, self._origin = package, origin
+        self._settings: Settings | None = None
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:

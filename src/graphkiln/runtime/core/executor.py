@@ -71,7 +71,8 @@ class Executor:
         self._session, self._owns_session = session or Session(), session is None
         store = self._session._store
         self._runner = Runner(model, self._threads, store, stream_pool, allocator, self._subscribers, self._ranks)
-        self._variables, self._in_flight, self._closing = Variables(self._runner, package), _InFlight(), False
+        self._variables = Variables(self._runner, package, self._ranks, model._settings)
+        self._in_flight, self._closing = _InFlight(), False
         if is_parallel:
             self.broadcast()
 
@@ -118,7 +119,7 @@ class Executor:
 
     @explain_calls
     def save_checkpoint(self, path: FilePath, *, weights_only: bool = False) -> None:
-        """Write the variables as safetensors, atomically. Of several ranks only the first writes, and none waits."""
+        """Write the variables as safetensors, atomically. Of several ranks only the first writes, and the rest wait."""
         self._variables.save(path, weights_only)
 
     @explain_calls
@@ -136,6 +137,8 @@ class Executor:
             check_keywords(Executor.run, unknown)
         if self._joins_stream and not self._stream._is_current():
             return self._submit(feed, out, timeout, self._stream).await_or_stop(timeout)
+        if self._variables.settings:
+            self._follow_settings()
         inputs, overridden = self._runner.intake.take(feed)
         given = None if out is None else self._runner.outlet.destinations(out, inputs)
         return self._runner.run(inputs, overridden, given, 0 if timeout is None else deadline_of(timeout))
@@ -154,6 +157,7 @@ class Executor:
 
         if self._closing:
             raise RunError(CLOSED)
+        self._follow_settings()
         inputs, overridden = self._runner.intake.take(feed)
         given, deadline = None if out is None else self._runner.outlet.destinations(out, inputs), deadline_of(timeout)
         future = Submission()
@@ -167,6 +171,16 @@ class Executor:
             del self._in_flight[future]  # or `close` would wait for it
             raise
         return future
+
+    def _follow_settings(self) -> None:
+        if self._variables.changed_settings():
+            self._settle()  # what was submitted earlier keeps the earlier values
+            self._variables.follow_settings()
+
+    def _settle(self) -> None:
+        for future, stream in {} if self._runner.is_guest() else self._in_flight.copy().items():
+            if not stream._is_current():
+                future.settle()
 
     @explain_calls
     def fit(
@@ -183,7 +197,7 @@ class Executor:
 
         # Work that was submitted earlier comes first.
         earlier = self._stream if (self._joins_stream or self._in_flight) and not self._stream._is_current() else None
-        return fit(self._runner, earlier, data, iterations_per_loop, steps, capacity, progress)
+        return fit(self._runner, self._variables, earlier, data, iterations_per_loop, steps, capacity, progress)
 
     @explain_calls
     def subscribe(self, subscriber: Subscriber) -> None:
@@ -203,9 +217,7 @@ class Executor:
     def close(self) -> None:
         """Wait for the work in flight, then deinit: give back the memory, and variables that no session shares."""
         self._closing = True
-        for future, stream in {} if self._runner.is_guest() else self._in_flight.copy().items():
-            if not stream._is_current():
-                future.settle()
+        self._settle()
         if self._runner.close():
             self._variables.release()
             if self._ranks:

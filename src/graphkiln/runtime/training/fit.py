@@ -26,6 +26,7 @@ from graphkiln.runtime.core.streams import Stream, starting_threads
 from graphkiln.runtime.platform.memory import address_of
 from graphkiln.runtime.training.batches import Batches
 from graphkiln.runtime.training.progress import Line, Progress, is_terminal
+from graphkiln.runtime.training.variables import Variables
 
 _MOST_CAPACITY = 1 << 20
 # The room for one native call's losses. A loop that needs more takes several calls.
@@ -34,11 +35,16 @@ _LOSS_BYTES = 1 << 24
 _POLL_SECONDS = 0.1
 # How long a `fit` that ends early waits for the source to return from `next`, which nothing can interrupt.
 _GRACE_SECONDS = 2
+_CHANGED_MEANWHILE = (
+    "the optimizer's learning rate changed while fit was making steps, so it is not known which step it was meant "
+    "for: fit reads its data ahead. Step the scheduler in the progress= function."
+)
 
 
 @limits.needing_memory("run the steps")
 def fit(
     runner: Runner,
+    variables: Variables,
     earlier: Stream | None,
     data: Iterable[Any],
     iterations_per_loop: int,
@@ -56,6 +62,7 @@ def fit(
             raise RunError("an executor cannot be run from inside its own run")
     if earlier:
         earlier.synchronize()
+    variables.follow_settings()
     sink, ranks = _Sink(runner, int(capacity), _total(data, steps)), runner.workspace.ranks
     feeds = islice(_iterate(data), steps)
     shown = is_terminal() and not (ranks and ranks.rank) if progress is None else progress is True
@@ -75,8 +82,11 @@ def fit(
                 if line and sink.batches.head:
                     line.show(sink.progress())
             more = future.result()
+            if variables.changed_settings():
+                raise RunError(_CHANGED_MEANWHILE)
             if (report := progress if callable(progress) else line and line.show) and sink.batches.head > before:
                 report(sink.progress())
+                variables.follow_settings()
         if sink.batches.error:
             raise sink.batches.error
         return np.concatenate(sink.losses)

@@ -9,9 +9,10 @@ import os
 import sys
 import time
 import weakref
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -58,8 +59,9 @@ class Ranks:
         self._said, self._heard = np.zeros(3, np.int64), np.zeros((self.size, 3), np.int64)
         end_job_on_exceptions()
         self._communicator, request = communicator.Idup()
-        self._wait(request, "make their executors")
+        self._wait(request.Test, "make their executors")
         self._farewell: Any = None
+        self._notices: list[Any] = []
         for earlier in [ranks for ranks in _JOINED if ranks._farewell is not None and ranks._farewell.Test()]:
             earlier._communicator.Free()
             _JOINED.remove(earlier)
@@ -99,6 +101,29 @@ class Ranks:
             for member in members if len(members) > 1 else ():
                 member[:], start = whole[start : start + member.size], start + member.size
 
+    @contextmanager
+    def saving(self, runs: int) -> Iterator[None]:
+        """On rank 0, which tells the others how it went. It does not wait, since a program may save on it alone."""
+        problem = None
+        try:
+            yield
+        except BaseException as error:
+            problem = str(error) or type(error).__name__
+            raise
+        finally:
+            if self._over is None:
+                self._notices = [request for request in self._notices if not request.Test()]
+                self._notices += [self._communicator.isend((runs, problem), rank) for rank in range(1, self.size)]
+
+    def await_save(self, runs: int) -> None:
+        """On the others, until rank 0 has saved after as many runs. So none can go on to read an older file."""
+        saved, problem = -1, None
+        while saved < runs and self._over is None:
+            self._wait(partial(self._communicator.Iprobe, 0), "save the checkpoint")
+            saved, problem = self._communicator.recv(source=0)
+        if problem:
+            raise RunError(f"rank 0 did not save the checkpoint: {problem}")
+
     def leave(self, failed: bool = False) -> None:
         """Tell the others, without waiting for them, that this rank takes no further part."""
         if self._over is None and os.getpid() == self._pid and not self._mpi.Is_finalized():
@@ -113,7 +138,7 @@ class Ranks:
         if self._over is None:
             # If the wait is cut short, the announcement stands, and nothing else may follow it.
             self._over = f"rank {self.rank} gave up waiting for the others"
-            self._wait(request := self._announce(act, elements, dtype), "reach the same point")
+            self._wait((request := self._announce(act, elements, dtype)).Test, "reach the same point")
             if (self._heard == self._said).all():
                 self._over = None
                 return
@@ -125,10 +150,10 @@ class Ranks:
             "batches. This executor cannot go on."
         )
 
-    def _wait(self, request: Any, goal: str) -> None:
+    def _wait(self, is_done: Callable[[], bool], goal: str) -> None:
         """In Python, so that signals are seen to."""
         began = time.monotonic()
-        while not request.Test():
+        while not is_done():
             if (waited := time.monotonic() - began) > self._patience:
                 raise RunError(
                     f"rank {self.rank} has waited {self._patience:g} s for the other ranks to {goal}. "

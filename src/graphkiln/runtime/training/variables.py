@@ -1,23 +1,41 @@
 """What can be done with an executor's variables between its runs."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphkiln.base import limits
 from graphkiln.base.dtypes import Array
+from graphkiln.base.errors import RunError
 from graphkiln.format.description import Package
 from graphkiln.format.weights import WeightStore
+from graphkiln.runtime.core.compiled import Settings
 from graphkiln.runtime.core.runner import Runner
 from graphkiln.runtime.core.variables import accept_values, first_values, with_first_values
 from graphkiln.runtime.platform.files import local_path
 
+if TYPE_CHECKING:
+    from graphkiln.runtime.training.ranks import Ranks
+
 
 class Variables:
-    def __init__(self, runner: Runner, package: Package) -> None:
-        self._runner, self._store, self._ranks = runner, runner.store, runner.workspace.ranks
+    def __init__(self, runner: Runner, package: Package, ranks: Ranks | None, settings: Settings | None) -> None:
+        self._runner, self._store, self._ranks = runner, runner.store, ranks
         self._package, self._declared = package, package.description.variables
+        self.settings, self._followed = settings, settings.first if settings else {}
+
+    def changed_settings(self) -> dict[str, float]:
+        now = self.settings.read() if self.settings else {}
+        return {name: value for name, value in now.items() if value != self._followed[name]}
+
+    def follow_settings(self) -> None:
+        if changed := self.changed_settings():
+            with self._holding() as own:
+                self._store.write(accept_values(changed, own))
+                self._followed = self._followed | changed
 
     @contextmanager
     def _holding(self) -> Iterator[dict[str, Array]]:
@@ -29,10 +47,12 @@ class Variables:
             return self._store.snapshot(own)
 
     def reset(self) -> None:
+        self.follow_settings()
         with self._holding():
             self._store.write(first_values(self._declared, self._package))
 
     def assign(self, values: Mapping[str, Any]) -> None:
+        self.follow_settings()  # first, so that the later change wins
         with self._holding() as own:
             self._store.write(accept_values(values, own))
 
@@ -40,14 +60,20 @@ class Variables:
         from graphkiln.runtime.training.checkpoint import write_checkpoint
 
         text = local_path(path, "the path of a checkpoint")
-        with self._holding() as own, self._store.reading(own) as values:
-            if not (self._ranks and self._ranks.rank):
+        with suppress(RunError):  # a setting that cannot be followed must not keep the training from being saved
+            self.follow_settings()
+        with self._holding() as own:
+            if self._ranks and self._ranks.rank:
+                return self._ranks.await_save(self._runner.runs)
+            saving = self._ranks.saving(self._runner.runs) if self._ranks else nullcontext()
+            with saving, self._store.reading(own) as values:
                 write_checkpoint(text, values, self._declared, weights_only)
 
     def load(self, path: object, partial: bool) -> None:
         from graphkiln.runtime.training.checkpoint import read_checkpoint
 
         text = local_path(path, "the path of a checkpoint")
+        self.follow_settings()
         with self._holding():
             self._store.write(read_checkpoint(text, self._declared, partial))
 
