@@ -135,7 +135,7 @@ def test_a_later_mindir_version(tmp_path, field, value):
     ("suffix", "data"),
     [
         ("json", b'{"version": 2, "schedules": []}'),
-        ("safetensors", safetensors_of({}, {"graphkiln.checkpoint": "2"})),
+        ("safetensors", safetensors_of({}, {"graphkiln.checkpoint": "27"})),
         ("safetensors", safetensors_of({}, {"graphkiln.checkpoint": "2" * 5000})),
     ],
     ids=["schedule", "checkpoint", "endless version"],

@@ -62,6 +62,9 @@ def dft(x: Value, bins: Dim, sign: int = -1, parts: int = 2) -> Value:
     if not isinstance(n, int) or n > DIRECT:
         factor = next(f for f in range(math.isqrt(n), 0, -1) if n % f == 0) if isinstance(n, int) else 1
         whole = _bluestein(x, sign) if factor == 1 else _cooley_tukey(x, factor, n // factor, sign)
+        if given == 1 and parts == 2:
+            # A real signal's first and middle bins are real. Rounding there would give their phases a random sign.
+            whole = where(iota([n, 2], lambda k, part: 2 * k % n + 1 - part) > 0, whole, 0)
         return narrow(narrow(whole, -2, 0, bins), -1, 0, parts)
     rotations = _rotations((n, bins), lambda j, k: j * k, n, sign, x.dtype)
     matrix = reindex(rotations, (n, given, bins, parts), lambda j, a, k, b: (j, k, a, b))

@@ -39,7 +39,9 @@ def rand(like: Value | Shape, *, result: DType, draw: Draw, generator: object = 
 
 @aten("uniform")
 def uniform(x: Value, low: float = 0, high: float = 1, *, draw: Draw, generator: object = None) -> Value:
-    return ops.cast(low + _uniform(x.shape, x.dtype, draw, generator) * (high - low), x.dtype)
+    y = ops.convert(low + _uniform(x.shape, x.dtype, draw, generator) * (high - low), x.dtype)
+    # Rounding may reach the end that is left out.
+    return ops.where(ops.equal(y, ops.rounded(ops.lift(high, x.dtype))), low, y)
 
 
 @aten("randn randn_like")
