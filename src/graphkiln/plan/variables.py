@@ -6,7 +6,7 @@ every reader of the old value comes before the new one is written.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -42,16 +42,16 @@ class _Precedence:
             self.after[number].add(task)
         return True
 
-    def order(self) -> Iterator[int]:
-        """As near to the given order as may be."""
+    def order(self, places: Mapping[int, float]) -> Iterator[int]:
+        """As near as may be to the order of their numbers, or of their `places` for those that have one."""
         waiting = [len(earlier) for earlier in self.before]
-        ready = [number for number, count in enumerate(waiting) if not count]
+        ready = sorted((places.get(number, number), number) for number, count in enumerate(waiting) if not count)
         while ready:
-            yield (number := heapq.heappop(ready))
+            yield (number := heapq.heappop(ready)[1])
             for later in self.after[number]:
                 waiting[later] -= 1
                 if not waiting[later]:
-                    heapq.heappush(ready, later)
+                    heapq.heappush(ready, (places.get(later, later), later))
 
 
 def _reach(starts: Iterable[int], edges: list[set[int]]) -> set[int]:
@@ -126,7 +126,9 @@ def update_in_place(program: Program, commit: Callable[[], Launch]) -> Program:
     else:
         dropped.add(gate)
     program = replace(program, tasks=tuple(renamed(task, homes) for task in tasks), edges=edges)
-    return program.in_order(n for n in precedence.order() if n not in dropped)
+    # Just before the first write. Any later, and all that the writes read would pile up in memory.
+    order = precedence.order({gate: min(guarded, default=0) - 0.5})
+    return program.in_order(n for n in order if n not in dropped)
 
 
 def when_written(program: Program) -> Literal["never", "committed", "freely"]:

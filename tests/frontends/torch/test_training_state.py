@@ -378,3 +378,11 @@ def test_few_rows_hide_no_fault(body, words):
     net, _ = wide(body)
     with pytest.raises(gk.UnsupportedError, match=words):
         gk.compile_training(net, mse, sgd(net), batch(0))
+
+
+def test_the_backward_pass_lets_go_of_each_gradient_as_it_goes():
+    """The updates wait until the step can no longer fail, and that must not hold them back to its end."""
+    depth, (x, target) = 40, torch.randn(2, 128, 128)
+    net = nn.Sequential(*(layer for _ in range(depth) for layer in (nn.Linear(128, 128), nn.Tanh())))
+    step = gk.compile_training(net, mse, sgd(net, momentum=0.9), (x, target))
+    assert step.memory.arena_bytes <= (depth + 3) * x.nbytes
