@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from types import MethodType
+from typing import Any, cast
 
 # A lock for each piece of work that a fork must wait for, with its thread.
 _UNDER_WAY: dict[threading.Lock, int] = {}
@@ -16,7 +18,7 @@ _FORKING = threading.RLock()
 
 
 # Methods to call in the child, in the order in which they came.
-_RENEWALS: dict[int, weakref.WeakMethod[Callable[[], None]]] = {}
+_RENEWALS: dict[int, tuple[weakref.ref[Any], Callable[[Any], None]]] = {}
 _NUMBERS = itertools.count()
 
 
@@ -24,7 +26,9 @@ def renew_after_fork(method: Callable[[], None]) -> None:
     """For as long as its object lives, call this in the child, to forget the other threads and what they had begun."""
     _watch_forks()
     number, forget = next(_NUMBERS), _RENEWALS.pop
-    _RENEWALS[number] = weakref.WeakMethod(method, lambda _: forget(number))
+    # Not a WeakMethod, which prints an error at exit if its callback drops it.
+    bound = cast(MethodType, method)
+    _RENEWALS[number] = weakref.ref(bound.__self__, lambda _: forget(number)), bound.__func__
 
 
 @contextmanager
@@ -56,6 +60,6 @@ def _before_fork() -> None:
 
 def _in_child() -> None:
     _FORKING.release()
-    for reference in list(_RENEWALS.values()):
-        if method := reference():
-            method()
+    for reference, function in list(_RENEWALS.values()):
+        if (owner := reference()) is not None:
+            function(owner)
