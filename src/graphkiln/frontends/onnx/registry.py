@@ -18,7 +18,7 @@ It returns an item, usually a Value, or a sequence of them, of which the node ma
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -137,12 +137,7 @@ def canonical_domain(domain: str) -> str:
 
 
 def find_operator(node: NodeProto, opset: int) -> Operator | None:
-    return _find_operator(node.domain, node.op_type, opset)
-
-
-@lru_cache(maxsize=1 << 10)
-def _find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
-    versions = operator_table().get((canonical_domain(domain), op_type), [])
+    versions = operator_table().get((canonical_domain(node.domain), node.op_type), [])
     return next((v for v in versions if v.since <= opset and (v.until is None or opset < v.until)), None)
 
 
