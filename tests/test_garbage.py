@@ -1,6 +1,7 @@
-"""Compiling leaves the garbage collector's settings as it found them."""
+"""Compiling leaves the interpreter's settings as it found them."""
 
 import gc
+import sys
 
 import pytest
 
@@ -12,9 +13,9 @@ def test_thresholds_are_put_back_after_a_failure(thresholds, tmp_path):
     usual = gc.get_threshold()
     gc.set_threshold(*thresholds)
     try:
-        before = gc.get_threshold()
+        before = gc.get_threshold(), sys.getswitchinterval()
         with pytest.raises(gk.FileError):
             gk.compile(tmp_path / "missing.onnx")
-        assert gc.get_threshold() == before
+        assert (gc.get_threshold(), sys.getswitchinterval()) == before
     finally:
         gc.set_threshold(*usual)

@@ -1,9 +1,16 @@
 """Random expressions against plain Python integers."""
 
+import copy
+import gc
 import itertools
 import json
 import operator
+import pickle
 import random
+import sys
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import numpy as np
@@ -212,3 +219,32 @@ def test_a_chain_of_extremes_keeps_its_value_and_is_decided_exactly(seed):
         assert sym.nonnegative(x - int(values.min())) and not sym.nonnegative(x - int(values.min()) - 1), x
         assert sym.never(x, -a) == (not np.any((values >= 0) & (first <= 0))), (x, a)
         known.append((x, values))
+
+
+def test_equal_expressions_are_one_object_that_dies_with_its_last_user():
+    def make():
+        n = sym.Symbol("only here", 1, 9)
+        return sym.Expr({(sym.Call("max", 3, 4),): 2, (n,): -1, (): 5}), n
+
+    x, n = make()
+    assert x is make()[0] is copy.deepcopy(x) is pickle.loads(pickle.dumps(x))
+    assert x != sym.Expr({**x.terms, (n,): -2})  # Python hashes -1 and -2 alike
+    watched = [weakref.ref(x), weakref.ref(n)]
+    del x, n
+    gc.collect()
+    assert [alive() for alive in watched] == [None, None]
+
+
+def test_threads_that_race_get_the_same_expression():
+    def make(_):
+        start.wait()
+        return [sym.symbol(f"raced {n}") * 3 + 1 for n in range(2000)]
+
+    start, usual = threading.Barrier(4), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            first, *others = pool.map(make, range(4))
+    finally:
+        sys.setswitchinterval(usual)
+    assert all(each == first for each in others)

@@ -10,13 +10,13 @@ _NEW_OBJECTS, _COLLECTIONS = 2000, 250
 
 
 @contextmanager
-def collecting_seldom() -> Iterator[None]:
+def collecting_seldom(collections: int = _COLLECTIONS) -> Iterator[None]:
     """Of bodies that overlap, the first raises the thresholds and puts them back."""
     young, older, oldest = gc.get_threshold()
     if not young or older >= _COLLECTIONS:
         yield
         return
-    gc.set_threshold(max(young, _NEW_OBJECTS), _COLLECTIONS, oldest)
+    gc.set_threshold(max(young, _NEW_OBJECTS), collections, oldest)
     try:
         yield
     finally:

@@ -25,7 +25,7 @@ from graphkiln.compiler.options import Options
 from graphkiln.frontends.common.adapters import has_foreign_adapters
 from graphkiln.runtime.platform.files import local_path, open_to_read
 from graphkiln.runtime.platform.processor import processor_identity
-from graphkiln.symbolic import Expr
+from graphkiln.symbolic import Atom, Expr
 
 _WITHOUT_EFFECT = ("cache", "dump_ir", "progress")
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx", "torch")
@@ -179,7 +179,7 @@ class _Speller:
         if known := self._named.get(id(value)):
             return known[0]
         name = ""
-        if kind.__eq__ is object.__eq__ or kind is np.ndarray:
+        if (kind.__eq__ is object.__eq__ and not isinstance(value, Expr | Atom)) or kind is np.ndarray:
             self._named[id(value)] = (name := f"#{len(self._named)}"), value
         return f"{name}{kind.__module__}.{kind.__name__}({self._contents(value)})"
 

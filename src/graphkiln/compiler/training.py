@@ -17,7 +17,7 @@ from graphkiln.runtime.training.job import guard_launched_job
 
 
 @explain_calls
-@collecting_seldom()
+@collecting_seldom(1000)  # it ends with a collection of its own
 def compile_training(
     module: Any,
     loss: Any,
@@ -45,10 +45,12 @@ def compile_training(
         from graphkiln.frontends.torch.optimisers import LearningRates
         from graphkiln.frontends.torch.training import import_step
 
+    collections = gc.get_count()[2]
     seed = None if seed is None else int(seed)
     model = compile(import_step(module, loss, optimizer, example, seed, data_parallel, max_grad_norm), **options)
     model._settings = LearningRates(optimizer)
     # Training goes on in this process, which glibc would leave holding all that the compiler has freed.
-    gc.collect()
+    # Unless a collection has moved that to the oldest generation, PyTorch's many objects there can be left alone.
+    gc.collect(1 if gc.get_count()[2] == collections else 2)
     trim_heap()
     return model

@@ -78,7 +78,7 @@ def unprofitable(draft: Draft, node: Node, costs: Costs) -> str | None:
     offsets = draft.wants[x]
     if draft.weight + len(offsets) * max(1, len(node.inputs) - 2) > costs.max_weight:
         return "the group is full"
-    if any(sum(1 for _ in sym.calls(offset)) > MAX_DIVISIONS for offset in offsets):
+    if any(len(sym.calls(offset)) > MAX_DIVISIONS for offset in offsets):
         return "its index would cost more than its load"
     if isinstance(op, ops.Reduce):
         row = sym.nominal(node.inputs[0].nbytes) // max(sym.nominal(x.size), 1)

@@ -21,6 +21,7 @@ from graphkiln.format.description import Check, Layout, Strides
 from graphkiln.symbolic import Dim, Expr, Shape
 
 _FIX = "Fix the symbols with shapes= or dims=."
+_NO_NAMES = frozenset[str]()
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Node:
         """`like` is a node of the same op and types of operands, which saves applying the type rule again."""
         self.op, self.inputs = op, tuple(inputs)
         self.origin: str | None = None
-        self.absorbed: frozenset[str] = frozenset()
+        self.absorbed = _NO_NAMES
         self.tensors: dict[Value, set[tuple[str, str]]] = {}
         types: Any = like.outputs if like else op.infer(*self.inputs)
         types = types if isinstance(types, tuple) else [types]

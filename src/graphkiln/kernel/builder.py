@@ -31,7 +31,9 @@ from graphkiln.symbolic import Dim, Expr, Symbol
 OUT_OF_BOUNDS = "memory access out of bounds"
 # Added to this float64, an integer of up to 51 bits and a sign is the end of its bits.
 _INTEGER_BIAS = 1.5 * 2.0**52
-_DEPTH = attrgetter("scope.depth")
+_DEPTH, _OPERAND = attrgetter("scope.depth"), attrgetter("operand")
+# A named tuple's own constructor is Python, and takes twice as long.
+_make: Any = tuple.__new__
 
 
 class Builder:
@@ -43,7 +45,7 @@ class Builder:
         self._scope = self._top = Scope([])
         # For each loop that is being built, the scope whose last statement it is.
         self._outside: list[Scope] = []
-        self._registers = 0
+        self._registers = self._indices = 0
         self._failures: list[Any] = []
         # Earlier results, by what they were computed from. Each can be used again while its scope is open.
         self._known: dict[Any, Reg] = {}
@@ -54,12 +56,14 @@ class Builder:
         self._load: Callable[[sym.Atom], Reg]
 
     def finish(self) -> ir.Function:
+        # These form cycles with the builder, which only the garbage collector could free.
+        self._known, self._atoms, self._constants = {}, {}, {}
         return ir.Function(self.name, tuple(self._parameters), self._top.block, tuple(self._failures))
 
     # Values
 
     def parameter(self, dtype: DType) -> Reg:
-        self._parameters.append(self._register(ir.Type(dtype)))
+        self._parameters.append(self._register(ir.type_of(dtype)))
         return Reg(self, self._parameters[-1], self._top)
 
     def pointer(self, dtype: DType) -> Pointer:
@@ -67,11 +71,11 @@ class Builder:
         return Pointer(self.parameter(ir.ADDRESS), dtype)
 
     def constant(self, value: float | Sequence[float], dtype: DType, lanes: int = 1) -> Reg:
-        if not isinstance(value, int | float) and isinstance(value, Sequence):
+        if not isinstance(value, (int, float)) and isinstance(value, Sequence):
             lanes, value = len(value), tuple(value) if len(value) > 1 else value[0]
-        # Numbers go by their text, since 0.0 == -0.0.
-        if (found := self._constants.get(key := (repr(value), dtype, lanes))) is None:
-            found = self._constants[key] = Reg(self, ir.Literal(ir.Type(dtype, lanes), value), self._top)
+        # Floats go by their text, since 0.0 == -0.0.
+        if (found := self._constants.get(key := (value if type(value) is int else repr(value), dtype, lanes))) is None:
+            found = self._constants[key] = Reg(self, ir.Literal(ir.type_of(dtype, lanes), value), self._top)
         return found
 
     def value(self, x: Operand, dtype: DType | None = None, lanes: int = 1) -> Reg:
@@ -88,10 +92,12 @@ class Builder:
         assert x.lanes == 1, f"expected {lanes} lanes, got {x.lanes}"
         if isinstance(x.operand, ir.Literal):
             return self.constant(x.operand.value, x.dtype, lanes)
-        return self.pure("splat", ir.Type(x.dtype, lanes), x)
+        return self.pure("splat", ir.type_of(x.dtype, lanes), x)
 
     def unify(self, *operands: Operand, lanes: int = 1) -> Sequence[Reg]:
         first: Any = operands[0]
+        if len(operands) == 2 and type(first) is Reg and type(operands[1]) is int and first.lanes >= lanes:
+            return first, self.constant(operands[1], first.dtype, first.lanes)
         for x in operands:
             if type(x) is not Reg or x.dtype is not first.dtype or not x.lanes == first.lanes >= lanes:
                 break
@@ -111,7 +117,7 @@ class Builder:
 
     def local(self, dtype: DType, elements: int) -> Pointer:
         """A small array on the stack."""
-        address = self.emit("variable", ir.Type(ir.ADDRESS), detail=elements * dtype.itemsize)
+        address = self.emit("variable", ir.type_of(ir.ADDRESS), detail=elements * dtype.itemsize)
         return Pointer(address, dtype).within(elements)
 
     def index(self, x: Index, low: int | None = 0, high: Dim | None = None) -> Dim:
@@ -119,7 +125,9 @@ class Builder:
         if isinstance(x, int):
             return x
         register = self.value(x).to(I64)
-        name = Symbol(f"%{self._register(ir.Type(I64)).number}", low, high)
+        # Kernels count their indices alike, so that one finds the algebra that another has done.
+        self._indices += 1
+        name = Symbol(f"%{self._indices:03}", low, high)
         self._atoms[name] = register
         return name.expr
 
@@ -148,10 +156,15 @@ class Builder:
         """The terms of `x` that vary, those that change least often first, and its constant term."""
         parts = []
         for monomial, factor in x.ordered():
-            if monomial:
+            if len(monomial) == 1:
+                parts.append(
+                    self._atom(monomial[0], values) if factor == 1 else self._atom(monomial[0], values) * factor
+                )
+            elif monomial:
                 first, *others = sorted([self._atom(atom, values) for atom in monomial], key=_DEPTH)
                 parts.append(reduce(Reg.__mul__, others, first if factor == 1 else first * factor))
-        return sorted(parts, key=_DEPTH), x.terms.get((), 0)
+        parts.sort(key=_DEPTH)
+        return parts, x.terms.get((), 0)
 
     def _atom(self, atom: sym.Atom, values: Mapping[Symbol, Reg]) -> Reg:
         if values and not atom.free.isdisjoint(values):
@@ -209,10 +222,10 @@ class Builder:
             return self.lane((a, b)[picks[0] // a.lanes], picks[0] % a.lanes)
         if a.lanes == 1:
             return self.vector([(a, b)[pick] for pick in picks])
-        return self.pure("shuffle", ir.Type(a.dtype, len(picks)), a, b, detail=tuple(picks))
+        return self.pure("shuffle", ir.type_of(a.dtype, len(picks)), a, b, detail=tuple(picks))
 
     def lane(self, vector: Reg, lane: int) -> Reg:
-        return vector if vector.lanes == 1 else self.pure("extract", ir.Type(vector.dtype), vector, detail=lane)
+        return vector if vector.lanes == 1 else self.pure("extract", ir.type_of(vector.dtype), vector, detail=lane)
 
     def vector(self, scalars: Sequence[Reg]) -> Reg:
         result = self.value(scalars[0], lanes=len(scalars))
@@ -262,7 +275,7 @@ class Builder:
             self.break_if(position >= end)
             yield self.index(position, low if isinstance(low, int) else None, stop - 1)
             # LLVM takes longer to study how addresses follow a counter than over all else, and finds little to save.
-            counter.value = self.emit("opaque", ir.Type(I64), position + step)
+            counter.value = self.emit("opaque", ir.type_of(I64), position + step)
 
     def tiles(self, size: Dim, tile: int) -> Iterator[tuple[Dim, Dim]]:
         """(start, count) of the whole tiles of range(size), in a loop, and then of the rest if there can be one."""
@@ -317,10 +330,10 @@ class Builder:
         """Call another function, or the code at an address."""
         callee = self.address_of(function) if isinstance(function, ir.Function) else function.bitcast(ir.ADDRESS)
         values = [x.address if isinstance(x, Pointer) else self.value(x) for x in arguments]
-        return self.emit("call", ir.Type(I64), callee, *values)
+        return self.emit("call", ir.type_of(I64), callee, *values)
 
     def address_of(self, function: ir.Function) -> Reg:
-        literal = Reg(self, ir.Literal(ir.Type(ir.ADDRESS), function), self._top)
+        literal = Reg(self, ir.Literal(ir.type_of(ir.ADDRESS), function), self._top)
         return self._constants.setdefault(function, literal)
 
     def pause(self) -> None:
@@ -329,7 +342,7 @@ class Builder:
 
     def float_mode(self) -> Reg:
         """This thread's floating-point control register, which is not negative."""
-        return self.emit("float_mode", ir.Type(I64), self.local(I32, 1).address)
+        return self.emit("float_mode", ir.type_of(I64), self.local(I32, 1).address)
 
     def swap_float_mode(self, mode: Reg) -> Reg:
         """Set that register, and give what it was."""
@@ -345,7 +358,7 @@ class Builder:
 
     def compare(self, predicate: str, a: Operand, b: Operand) -> Reg:
         x, y = self.unify(a, b)
-        return self.pure("compare", ir.Type(BOOL, x.lanes), x, y, detail=predicate)
+        return self.pure("compare", ir.type_of(BOOL, x.lanes), x, y, detail=predicate)
 
     def pure(self, op: str, type_: ir.Type, *operands: Reg, detail: Any = None) -> Reg:
         """An instruction whose result depends on its operands alone, so that an earlier one can stand in."""
@@ -364,18 +377,21 @@ class Builder:
         return self._emit_in(self._scope, op, type_, operands, detail)
 
     def effect(self, op: str, *operands: Reg, detail: Any = None) -> None:
-        self._scope.block.append(ir.Instruction(op, None, tuple([x.operand for x in operands]), detail))
+        self._scope.block.append(_make(ir.Instruction, (op, None, tuple(map(_OPERAND, operands)), detail)))
 
     def _emit_in(self, scope: Scope, op: str, type_: ir.Type, operands: Sequence[Reg], detail: Any) -> Reg:
         """At the end of the current scope, or before the loop that an outer one ends with."""
         result = self._register(type_)
-        instruction = ir.Instruction(op, result, tuple([x.operand for x in operands]), detail)
-        scope.block.insert(len(scope.block) - (scope is not self._scope), instruction)
+        instruction = _make(ir.Instruction, (op, result, tuple(map(_OPERAND, operands)), detail))
+        if scope is self._scope:
+            scope.block.append(instruction)
+        else:
+            scope.block.insert(-1, instruction)
         return Reg(self, result, scope)
 
     def _register(self, type_: ir.Type) -> ir.Register:
         self._registers += 1
-        return ir.Register(type_, self._registers)
+        return _make(ir.Register, (type_, self._registers))  # type: ignore[no-any-return]
 
     @contextmanager
     def _inside(self, block: ir.Block) -> Iterator[None]:
@@ -415,9 +431,9 @@ class Reg:
 
     def __init__(self, k: Builder, operand: ir.Operand, scope: Scope) -> None:
         self.k, self.operand, self.scope = k, operand, scope
-        self.dtype, self.lanes = operand.type
-        # Equal values have equal keys, since the builder makes each constant once.
-        self.key = (operand.number, self.dtype) if type(operand) is ir.Register else id(self)
+        self.dtype, self.lanes = (type_ := operand.type).dtype, type_.lanes
+        # Equal values have equal keys, since the builder makes each constant once. A register may have either sign.
+        self.key = 2 * operand.number + (self.dtype.kind == "int") if type(operand) is ir.Register else -id(self)
 
     def to(self, dtype: DType) -> Reg:
         """Convert by value. Floats truncate and saturate into integers, with NaN as 0; integers wrap."""
@@ -425,7 +441,7 @@ class Reg:
             return self
         if self.dtype is F64 and dtype is F16:
             return round_to_odd(self).to(F16)
-        return self != 0 if dtype is BOOL else self.k.pure("convert", ir.Type(dtype, self.lanes), self)
+        return self != 0 if dtype is BOOL else self.k.pure("convert", ir.type_of(dtype, self.lanes), self)
 
     def bitcast(self, dtype: DType) -> Reg:
         """The same bits as another type. The lanes follow from its width."""
@@ -440,8 +456,8 @@ class Reg:
             # Signs belong to operations and not to registers, so this takes no instruction.
             if isinstance(self.operand, ir.Literal):
                 return self.k.constant(self.operand.value, dtype, self.lanes)
-            return Reg(self.k, ir.Register(ir.Type(dtype, self.lanes), self.operand.number), self.scope)
-        return self.k.pure("bitcast", ir.Type(dtype, self.lanes * self.dtype.bits // dtype.bits), self)
+            return Reg(self.k, ir.Register(ir.type_of(dtype, self.lanes), self.operand.number), self.scope)
+        return self.k.pure("bitcast", ir.type_of(dtype, self.lanes * self.dtype.bits // dtype.bits), self)
 
     def __bool__(self) -> bool:
         raise TypeError("a kernel value is unknown until run time: use `with k.when(...)` or `select`")
@@ -597,7 +613,7 @@ class Variable:
 
     def __init__(self, first: Reg) -> None:
         self._k, self._type = first.k, first.operand.type
-        self._cell = self._k.emit("variable", ir.Type(ir.ADDRESS), detail=self._type)
+        self._cell = self._k.emit("variable", ir.type_of(ir.ADDRESS), detail=self._type)
         self.value = first
 
     @property
@@ -622,7 +638,7 @@ class Pointer:
         # A step for each term, so that only those that change are taken in a loop, and neighbours share all but one.
         parts, rest = k.summands(index, {}) if isinstance(index, Expr) else ([], index)
         for step in parts if isinstance(rest, int) and rest == 0 else [*parts, k.value(rest)]:
-            type_ = address.operand.type if step.lanes == 1 else ir.Type(ir.ADDRESS, step.lanes)
+            type_ = address.operand.type if step.lanes == 1 else ir.type_of(ir.ADDRESS, step.lanes)
             address = k.pure("offset", type_, address, step.to(I64), detail=self.dtype.itemsize)
         return self if address is self.address else Pointer(address, self.dtype, self.span)
 
@@ -663,7 +679,7 @@ class Pointer:
         self.address.k.effect("prefetch", (self + index).address, detail=level)
 
     def atomic_load(self, index: Index = 0) -> Reg:
-        return self.address.k.emit("atomic_load", ir.Type(self.dtype), (self + index).address)
+        return self.address.k.emit("atomic_load", ir.type_of(self.dtype), (self + index).address)
 
     def atomic_store(self, index: Index, value: Operand, *, fence: bool = False) -> None:
         """Publish earlier writes. With `fence`, later loads also stay behind this store."""
@@ -673,13 +689,13 @@ class Pointer:
     def atomic_add(self, index: Index, value: Operand) -> Reg:
         """Add, and give the old value."""
         k = self.address.k
-        return k.emit("atomic_add", ir.Type(self.dtype), (self + index).address, k.value(value, self.dtype))
+        return k.emit("atomic_add", ir.type_of(self.dtype), (self + index).address, k.value(value, self.dtype))
 
     def compare_exchange(self, index: Index, expected: Operand, new: Operand) -> Reg:
         """Store `new` if the element equals `expected`, and say whether it did."""
         k = self.address.k
         values = k.value(expected, self.dtype), k.value(new, self.dtype)
-        return k.emit("compare_exchange", ir.Type(BOOL), (self + index).address, *values)
+        return k.emit("compare_exchange", ir.type_of(BOOL), (self + index).address, *values)
 
     def _access(self, op: str, lanes: int, count: Index | None, stored: Reg | None = None) -> Reg:
         k = self.address.k
@@ -692,6 +708,6 @@ class Pointer:
             inside = (first >= begin) & (first + k.value(used) * self.dtype.itemsize <= end)
             k.require(inside | ~mask[0] if mask else inside, OUT_OF_BOUNDS)
         if stored is None:
-            return k.emit(op, ir.Type(self.dtype, lanes), self.address, *mask)
+            return k.emit(op, ir.type_of(self.dtype, lanes), self.address, *mask)
         k.effect(op, self.address, stored, *mask)
         return stored

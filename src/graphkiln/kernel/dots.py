@@ -26,7 +26,7 @@ def dot(total: Reg, a: Reg, b: Reg, lowering: Lowering) -> Reg:
 
 def byte_pairs(a: Reg, b: Reg) -> Reg:
     """The first half of the "paired" form for bytes: the sum of each two products, saturated to int16."""
-    return a.k.pure("byte_pairs", ir.Type(I16, a.lanes // 2), a, b)
+    return a.k.pure("byte_pairs", ir.type_of(I16, a.lanes // 2), a, b)
 
 
 def add_pairs(total: Reg, shorts: Reg) -> Reg:

@@ -6,6 +6,7 @@ A model has hundreds of thousands of instructions, so their parts are tuples, wh
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 from graphkiln.base.dtypes import DType
@@ -14,9 +15,21 @@ from graphkiln.base.dtypes import DType
 ADDRESS = DType("address", "uint", 64)
 
 
-class Type(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Type:
+    """There is one object for each, which `type_of` gives."""
+
     dtype: DType
-    lanes: int = 1
+    lanes: int
+
+
+_types: dict[tuple[DType, int], Type] = {}
+
+
+@cache
+def type_of(dtype: DType, lanes: int = 1) -> Type:
+    # Threads that race get the same one.
+    return _types.setdefault((dtype, lanes), Type(dtype, lanes))
 
 
 class Register(NamedTuple):

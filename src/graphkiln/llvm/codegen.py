@@ -7,6 +7,7 @@ model that has the same function finds the object again, in memory or on disk.
 
 import hashlib
 import os
+import sys
 from bisect import insort
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from threading import Semaphore
 from weakref import WeakKeyDictionary
 
 from graphkiln.base.errors import RunError
@@ -32,6 +34,8 @@ _ROOM, _ROOM_PER_CHARACTER = 32 << 20, 60
 _SPARE_ROOM = 1 << 30
 # Python builds and prints functions no faster than this many threads compile them.
 _MOST_THREADS = 8
+# A thread needs the GIL a few times for each function, and by default waits 5 ms each time, as long as it compiles.
+_SWITCH_SECONDS = 2e-4
 # An object takes some kilobytes.
 _MOST_IN_MEMORY = 4096
 
@@ -65,7 +69,8 @@ def compiling(store: Store | None) -> Iterator[None]:
     """Around one compilation, whose objects are kept in `store`. No thread outlives it."""
     token = _current.set(jobs := _Jobs(store))
     try:
-        yield
+        with _switching_often():
+            yield
     except BaseException:
         jobs.close(wait=False)  # so that Ctrl-C waits for no kernel
         raise
@@ -73,6 +78,19 @@ def compiling(store: Store | None) -> Iterator[None]:
         jobs.close(wait=True)
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def _switching_often() -> Iterator[None]:
+    """Of bodies that overlap, the first shortens the interval and puts it back."""
+    if (usual := sys.getswitchinterval()) < 2 * _SWITCH_SECONDS:
+        yield
+        return
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(usual + 1e-7)  # which is cut to whole microseconds
 
 
 def start_compiling(function: Function, machine: Machine) -> None:
@@ -144,6 +162,8 @@ class _Jobs:
         self._store, self._process, self._threads = store, os.getpid(), min(default_threads(), _MOST_THREADS)
         self._pool = ThreadPoolExecutor(self._threads, "graphkiln-llvm")
         self._alone = self._threads == 1
+        # The caller keeps a core until it waits for an object, since all the rest waits for the caller.
+        self._cores, self._waited = Semaphore(self._threads - 1), False
         self._objects: dict[str, bytes] = {}
         self._futures: dict[str, Future[bytes]] = {}
         self._waiting: list[_Source] = []  # by size
@@ -174,6 +194,9 @@ class _Jobs:
                 require_room(_room(source.text), "generate code")
                 self._objects[key] = compile_object(source.text, source.machine)
             else:
+                if not self._waited and not future.done():
+                    self._waited = True
+                    self._cores.release()
                 self._objects[key] = future.result()
         if self._store and key in self._unsaved:
             self._unsaved.remove(key)
@@ -189,7 +212,7 @@ class _Jobs:
         self._pool.shutdown(wait, cancel_futures=True)
 
     def _compile_largest(self) -> None:
-        with suppress(IndexError):
+        with self._cores, suppress(IndexError):
             source = self._waiting.pop()
             if (future := self._futures[source.key]).set_running_or_notify_cancel():
                 try:

@@ -92,6 +92,11 @@ def _literal(type_: ir.Type, value: Any, _spelling: str) -> str:
 
 
 @cache
+def _all_lanes(lanes: int) -> ir.Literal:
+    return ir.Literal(ir.type_of(BOOL, lanes), True)
+
+
+@cache
 def _declaration(result: str, name: str, types: tuple[str, ...]) -> str:
     return f"declare {result} @llvm.{name}({', '.join(type_.split(' align')[0] for type_ in types)})"
 
@@ -102,6 +107,7 @@ class _FunctionPrinter:
         self.allocas: list[str] = []
         self.lines: list[str] = []
         self.exits: list[str] = []
+        self.literals: dict[int, str] = {}
         self.count = 0
 
     def print(self, function: ir.Function, linkage: str) -> str:
@@ -125,12 +131,16 @@ class _FunctionPrinter:
     def operand(self, x: ir.Operand) -> str:
         if type(x) is ir.Register:
             return f"%r{x.number}"
-        type_, value = x
-        # Floats go by their text, since 0.0 == -0.0.
-        return self.name_of(value) if isinstance(value, ir.Function) else _literal(type_, value, repr(value))
+        # The builder makes each constant once.
+        if (text := self.literals.get(id(x))) is None:
+            type_, value = x
+            # Floats go by their text, since 0.0 == -0.0.
+            text = self.name_of(value) if isinstance(value, ir.Function) else _literal(type_, value, repr(value))
+            self.literals[id(x)] = text
+        return text
 
     def typed(self, x: ir.Operand) -> str:
-        return f"{_type(x.type)} {self.operand(x)}"
+        return f"{_type(x.type)} %r{x.number}" if type(x) is ir.Register else f"{_type(x.type)} {self.operand(x)}"
 
     def intrinsic(self, result: str, name: str, *arguments: tuple[str, str]) -> str:
         self.declarations.add(_declaration(result, name, tuple([type_ for type_, _ in arguments])))
@@ -138,7 +148,17 @@ class _FunctionPrinter:
 
     def block(self, block: ir.Block) -> None:
         for statement in block:
-            if isinstance(statement, ir.If) and statement.then == _BREAK and not statement.otherwise:
+            if isinstance(statement, ir.Instruction):
+                if statement.result is None:
+                    self.effect(statement)
+                elif statement.op == "variable":
+                    held = _type(statement.detail) if isinstance(statement.detail, ir.Type) else None
+                    space = held or f"[{statement.detail} x i8], align 64"
+                    self.allocas.append(f"  %r{statement.result.number} = alloca {space}")
+                else:
+                    text = self.expression(statement, statement.result.type)
+                    self.lines.append(f"  %r{statement.result.number} = {text}")
+            elif isinstance(statement, ir.If) and statement.then == _BREAK and not statement.otherwise:
                 end = self.fresh("end")
                 self.lines += [
                     f"  br {self.typed(statement.condition)}, label %{self.exits[-1]}, label %{end}",
@@ -153,24 +173,16 @@ class _FunctionPrinter:
                     self.jump(end, otherwise)
                     self.block(statement.otherwise)
                 self.jump(end, end)
-            elif isinstance(statement, ir.Loop):
+            else:
                 head = self.fresh("loop")
                 self.exits.append(self.fresh("exit"))
                 self.jump(head, head)
                 self.block(statement.body)
                 self.jump(head, self.exits.pop())
-            elif statement.op == "variable":
-                assert statement.result
-                held = _type(statement.detail) if isinstance(statement.detail, ir.Type) else None
-                space = held or f"[{statement.detail} x i8], align 64"
-                self.allocas.append(f"  {self.operand(statement.result)} = alloca {space}")
-            elif statement.result is None:
-                self.effect(statement)
-            else:
-                text = self.expression(statement, statement.result.type)
-                self.lines.append(f"  {self.operand(statement.result)} = {text}")
 
     def effect(self, instruction: ir.Instruction) -> None:
+        if instruction.op in ("store", "scatter"):
+            return self.lines.append(f"  {self.store(*instruction.operands)}")
         typed = [self.typed(x) for x in instruction.operands]
         match instruction.op:
             case "break":
@@ -180,8 +192,6 @@ class _FunctionPrinter:
                 return
             case "set":
                 text = f"store {typed[1]}, {typed[0]}"
-            case "store" | "scatter":
-                text = self.store(*instruction.operands)
             case "atomic_store":
                 order = "seq_cst" if instruction.detail else "release"
                 size = instruction.operands[1].type.dtype.itemsize
@@ -301,7 +311,7 @@ class _FunctionPrinter:
     # In memory a bool is a byte; in a register it is a bit.
 
     def load(self, result: ir.Type, address: ir.Operand, mask: ir.Operand | None = None) -> str:
-        stored = ir.Type(U8, result.lanes) if result.dtype is BOOL else result
+        stored = ir.type_of(U8, result.lanes) if result.dtype is BOOL else result
         if mask is None and address.type.lanes == 1:
             text = f"load {_type(stored)}, {self.typed(address)}, align 1"
         else:
@@ -312,7 +322,7 @@ class _FunctionPrinter:
     def store(self, address: ir.Operand, value: ir.Operand, mask: ir.Operand | None = None) -> str:
         stored, name = value.type, self.operand(value)
         if stored.dtype is BOOL:
-            stored = ir.Type(U8, stored.lanes)
+            stored = ir.type_of(U8, stored.lanes)
             name = self.temporary(f"zext {self.typed(value)} to {_type(stored)}")
         if mask is None and address.type.lanes == 1:
             return f"store {_type(stored)} {name}, {self.typed(address)}, align 1"
@@ -323,7 +333,7 @@ class _FunctionPrinter:
         self, adjacent: str, apart: str, stored: ir.Type, address: ir.Operand, mask: ir.Operand | None
     ) -> tuple[str, tuple[str, str], tuple[str, str]]:
         """The name, address and mask of a masked access."""
-        mask = mask or ir.Literal(ir.Type(BOOL, stored.lanes), True)
+        mask = mask or _all_lanes(stored.lanes)
         name = f"masked.{adjacent if address.type.lanes == 1 else apart}.{_suffix(stored)}.{_suffix(address.type)}"
         at = f"{_type(address.type)} align {stored.dtype.itemsize}", self.operand(address)
         return name, at, (_type(mask.type), self.operand(mask))

@@ -18,6 +18,7 @@ from graphkiln.symbolic.expr import (
     never,
     nonnegative,
     symbol,
+    symbols,
 )
 from graphkiln.symbolic.indexing import (
     axis,
@@ -31,7 +32,6 @@ from graphkiln.symbolic.indexing import (
     recombine,
     row_major,
     substitute,
-    symbols,
     unflatten,
 )
 from graphkiln.symbolic.serial import from_json, to_json

@@ -1,6 +1,8 @@
 """Canonical integer polynomials over symbols and floordiv, mod, min and max terms.
 
-A result that is constant is always a plain `int`. `==` compares structure; `nonnegative` proves.
+A result that is constant is always a plain `int`. Equal expressions are one object, so `==` compares structure
+and costs nothing. `nonnegative` proves.
+
 Divisors are never negative, and dividing by zero divides by one, so that empty tensors need no special case.
 Simplifications and proofs take a symbolic divisor to be positive, as in n*m // m == n and i % m < m: where it is
 zero, an expression still evaluates, but to no particular value.
@@ -9,14 +11,15 @@ zero, an expression still evaluates, but to no particular value.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from itertools import pairwise
-from operator import floordiv, mod
-from typing import Literal, TypeAlias
+from operator import attrgetter, floordiv, mod
+from typing import Any, Literal, TypeAlias
 
 from graphkiln.base import limits
+from graphkiln.base.interned import Interned
 from graphkiln.base.once import once
 from graphkiln.symbolic import polyline
 from graphkiln.symbolic.polyline import Polyline
@@ -28,6 +31,7 @@ Bounds: TypeAlias = tuple[float, float]
 # spelt, so that the lengths of neighbouring slices still add up to the whole.
 _AS_SPELT = 6
 _PROOF_DEPTH = 8
+_KEY = attrgetter("key")
 # The points at which a claim is tried before it is proved: how far above its lowest value (a size, an index) lies.
 _SAMPLES = ((0, 0), (0, 1 << 30), (37, 0), (37, 1 << 30), (1 << 12, 0), (1 << 12, 1 << 30))
 _OPERATORS: dict[str, Callable[[int, int], int]] = {"floordiv": floordiv, "mod": mod, "min": min, "max": max}
@@ -36,39 +40,42 @@ _OPERATORS: dict[str, Callable[[int, int], int]] = {"floordiv": floordiv, "mod":
 class Expr:
     """A sum of integer multiples of products of atoms."""
 
-    __slots__ = ("_bounds", "_hash", "free", "terms")
+    __slots__ = ("__weakref__", "_bounds", "free", "terms")
+    terms: dict[Monomial, int]
+    free: frozenset[Symbol]
+    _bounds: Bounds | None
 
-    def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = terms
-        self.free: frozenset[Symbol] = frozenset().union(*[atom.free for term in terms for atom in term])
-        self._hash = hash(frozenset(terms.items()))
-        self._bounds: Bounds | None = None
+    def __new__(cls, terms: dict[Monomial, int]) -> Expr:
+        key = tuple(sorted([(factor, *map(id, monomial)) for monomial, factor in terms.items()]))
+        if found := _EXPRS.get(key):
+            return found
+        self, free = object.__new__(cls), _NO_SYMBOLS
+        for monomial in terms:
+            for atom in monomial:
+                free = atom.free if free <= atom.free else free | atom.free
+        self.terms, self.free, self._bounds = terms, free, None
+        return _EXPRS.add(key, self)
 
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        if self is other:
-            return True
-        return type(other) is Expr and self._hash == other._hash and self.terms == other.terms
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.terms,)
 
     def __add__(self, other: Dim) -> Dim:
-        return _add(self, other) if isinstance(other, (int, Expr)) else NotImplemented
+        return _add(self, other) if isinstance(other, _DIM) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        return _multiply(self, other) if isinstance(other, (int, Expr)) else NotImplemented
+        return _multiply(self, other) if isinstance(other, _DIM) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __mul__
 
     def __neg__(self) -> Dim:
-        return self * -1
+        return _multiply(self, -1)
 
     def __sub__(self, other: Dim) -> Dim:
-        return self + -other if isinstance(other, int | Expr) else NotImplemented
+        return _subtract(self, other) if isinstance(other, _DIM) else NotImplemented
 
     def __rsub__(self, other: Dim) -> Dim:
-        return -self + other
+        return _subtract(other, self) if isinstance(other, _DIM) else NotImplemented
 
     def __floordiv__(self, other: Dim) -> Dim:
         return divide(self, other)[0]
@@ -82,9 +89,9 @@ class Expr:
     def __rmod__(self, other: Dim) -> Dim:
         return divide(other, self)[1]
 
-    def ordered(self) -> list[tuple[Monomial, int]]:
+    def ordered(self) -> Sequence[tuple[Monomial, int]]:
         """The terms in an order that does not depend on how the expression was built."""
-        return sorted(self.terms.items(), key=lambda term: (not term[0], -abs(term[1]), _rank(term[0])))
+        return _ordered(self) if len(self.terms) > 1 else [*self.terms.items()]
 
     def __repr__(self) -> str:
         return _spell(self)
@@ -92,6 +99,7 @@ class Expr:
 
 Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
+_DIM, _NO_SYMBOLS = (int, Expr), frozenset["Symbol"]()
 
 
 class Atom:
@@ -101,11 +109,8 @@ class Atom:
     free: frozenset[Symbol]
     length, depth = 1, 0
 
-    def __hash__(self) -> int:
-        return hash(self.key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Atom) and self.key == other.key
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, name) for name in self.__match_args__)  # type: ignore[attr-defined]
 
     def __lt__(self, other: Atom) -> bool:
         return self.key < other.key
@@ -115,39 +120,57 @@ class Atom:
         return Expr({(self,): 1})
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(init=False, eq=False, repr=False)
 class Symbol(Atom):
     """An unknown in [low, high]. A loop index has a `high` that may itself be symbolic."""
 
     name: str
-    low: int | None = 0
-    high: Dim | None = None
+    low: int | None
+    high: Dim | None
 
-    def __post_init__(self) -> None:
-        self.key = f"{self.name!r}[{self.low}:{_key(self.high)}]"
-        self.free = frozenset([self])
+    def __new__(cls, name: str, low: int | None = 0, high: Dim | None = None) -> Symbol:
+        if found := _SYMBOLS.get(key := f"{name!r}[{low}:{_key(high)}]"):
+            return found
+        self = object.__new__(cls)
+        self.name, self.low, self.high, self.key, self.free = name, low, high, key, frozenset([self])
+        return _SYMBOLS.add(key, self)
 
     def __repr__(self) -> str:
         return self.name
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(init=False, eq=False, repr=False)
 class Call(Atom):
     op: Literal["floordiv", "mod", "min", "max"]
     a: Dim
     b: Dim
 
-    def __post_init__(self) -> None:
-        self.key = f"{self.op}({_key(self.a)},{_key(self.b)})"
-        self.free = frozenset().union(*(x.free for x in (self.a, self.b) if isinstance(x, Expr)))
-        (a, under_a), (b, under_b) = complexity(self.a), complexity(self.b)
-        self.length, self.depth = 1 + a + b, 1 + max(under_a, under_b)
+    def __new__(cls, op: Literal["floordiv", "mod", "min", "max"], a: Dim, b: Dim) -> Call:
+        if found := _CALLS.get(key := f"{op}({_key(a)},{_key(b)})"):
+            return found
+        self = object.__new__(cls)
+        self.op, self.a, self.b, self.key, self.free = op, a, b, key, symbols(a, b)
+        (in_a, under_a), (in_b, under_b) = complexity(a), complexity(b)
+        self.length, self.depth = 1 + in_a + in_b, 1 + max(under_a, under_b)
+        return _CALLS.add(key, self)
 
     def __repr__(self) -> str:
         if self.op in ("min", "max"):
             return f"{self.op}({self.a}, {self.b})"
         a, b = (str(x) if isinstance(x, int) or _atom(x) else f"({x})" for x in (self.a, self.b))
         return f"({a} {'//' if self.op == 'floordiv' else '%'} {b})"
+
+
+# Their keys hold no atom, which would keep its expression alive.
+_EXPRS, _SYMBOLS, _CALLS = Interned[Expr](), Interned[Symbol](), Interned[Call]()
+
+
+def symbols(*dims: Dim) -> frozenset[Symbol]:
+    free = _NO_SYMBOLS
+    for x in dims:
+        if isinstance(x, Expr):
+            free = free | x.free if free else x.free
+    return free
 
 
 def symbol(name: str, low: int | None = 0, high: Dim | None = None) -> Expr:
@@ -173,6 +196,7 @@ def is_modest(x: Dim) -> bool:
     return fits and 4 * length <= limits.FORMULA_LENGTH and 2 * depth <= limits.FORMULA_DEPTH
 
 
+@lru_cache(maxsize=1 << 12)
 def _key(x: Dim | None) -> str:
     if not isinstance(x, Expr):
         return str(x)
@@ -192,11 +216,16 @@ def _atom(x: Dim) -> Atom | None:
 
 
 def _times(a: Monomial, b: Monomial) -> Monomial:
-    return tuple(sorted(a + b)) if a and b else a or b
+    return tuple(sorted(a + b, key=_KEY)) if a and b else a or b
 
 
 def _rank(monomial: Monomial) -> tuple[int, list[str]]:
     return len(monomial), [atom.key for atom in monomial]
+
+
+@lru_cache(maxsize=1 << 12)
+def _ordered(x: Expr) -> Sequence[tuple[Monomial, int]]:
+    return sorted(x.terms.items(), key=lambda term: (not term[0], -abs(term[1]), _rank(term[0])))
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
@@ -214,9 +243,16 @@ def _add(a: Expr, b: Dim) -> Dim:
     return a if b == 0 else _collect([*a.terms.items(), *_terms(b).items()])
 
 
+@lru_cache(maxsize=1 << 14)
+def _subtract(a: Dim, b: Dim) -> Dim:
+    return a if b == 0 else _collect([*_terms(a).items(), *[(m, -c) for m, c in _terms(b).items()]])
+
+
 @lru_cache(maxsize=1 << 15)
 def _multiply(a: Expr, b: Dim) -> Dim:
-    return a if b == 1 else _collect((_times(m, n), c * d) for m, c in a.terms.items() for n, d in _terms(b).items())
+    if isinstance(b, int):
+        return a if b == 1 else Expr({m: c * b for m, c in a.terms.items()}) if b else 0
+    return _collect([(_times(m, n), c * d) for m, c in a.terms.items() for n, d in b.terms.items()])
 
 
 @lru_cache(maxsize=1 << 12)
@@ -340,10 +376,12 @@ def _atom_samples(atom: Atom) -> list[int | None]:
     return [None if a is None or b is None or (divides and b <= 0) else apply(a, b) for a, b in pairs]
 
 
+@lru_cache(maxsize=1 << 12, typed=True)
 def minimum(a: Dim, b: Dim) -> Dim:
     return _shortest(a if nonnegative(b - a) else b if nonnegative(a - b) else _extreme("min", a, b))
 
 
+@lru_cache(maxsize=1 << 12, typed=True)
 def maximum(a: Dim, b: Dim) -> Dim:
     return _shortest(b if nonnegative(b - a) else a if nonnegative(a - b) else _extreme("max", a, b))
 

@@ -1,18 +1,32 @@
 """Substitution, evaluation, and the arithmetic of row-major offsets."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from graphkiln.symbolic.expr import Atom, Call, Dim, Expr, Shape, Symbol, divide, maximum, minimum, split_linear, sum_of
+from graphkiln.symbolic.expr import (
+    Atom,
+    Call,
+    Dim,
+    Expr,
+    Shape,
+    Symbol,
+    divide,
+    maximum,
+    minimum,
+    split_linear,
+    sum_of,
+    symbols,
+)
 
 # The size that cost rules assume for a symbol whose value is unknown at compile time.
 TYPICAL_SIZE = 128
 
 
+@lru_cache(maxsize=1 << 12, typed=True)
 def axis(name: str, size: Dim) -> Symbol:
     """An index that runs over range(size)."""
     return Symbol(name, 0, size - 1)
@@ -23,30 +37,30 @@ def extent(index: Symbol) -> Dim:
     return index.high + 1
 
 
-def symbols(*dims: Dim) -> frozenset[Symbol]:
-    return frozenset().union(*[x.free for x in dims if isinstance(x, Expr)])
-
-
-def calls(x: Dim) -> Iterator[Call]:
+@lru_cache(maxsize=1 << 12)
+def calls(x: Dim) -> tuple[Call, ...]:
     """Every floordiv, mod, min and max in `x`, innermost first."""
-    if isinstance(x, Expr):
-        for atom in sorted({atom for monomial in x.terms for atom in monomial}):
-            if isinstance(atom, Call):
-                yield from calls(atom.a)
-                yield from calls(atom.b)
-                yield atom
+    own = {atom for monomial in x.terms for atom in monomial if isinstance(atom, Call)} if isinstance(x, Expr) else ()
+    return tuple([call for atom in sorted(own) for call in (*calls(atom.a), *calls(atom.b), atom)])
 
 
 def substitute(x: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     """Replace symbols, all at once, and simplify."""
     if not isinstance(x, Expr) or x.free.isdisjoint(values):
         return x
+    return _substitute(x, *map(values.get, x.free))
+
+
+@lru_cache(maxsize=1 << 14, typed=True)
+def _substitute(x: Expr, *replacements: Dim | None) -> Dim:
+    values = {old: new for old, new in zip(x.free, replacements) if new is not None}
     terms = []
     for monomial, factor in x.terms.items():
-        kept = tuple(atom for atom in monomial if atom.free.isdisjoint(values))
-        changed = (_substitute_atom(atom, values) for atom in monomial if not atom.free.isdisjoint(values))
-        terms.append(product(changed) * (Expr({kept: factor}) if kept else factor))
-    return sum_of(terms)
+        term: Dim = factor
+        for atom in monomial:
+            term *= atom.expr if atom.free.isdisjoint(values) else _substitute_atom(atom, values)
+        terms.append(term)
+    return sum_of(terms) if len(terms) > 1 else terms[0]
 
 
 def _substitute_atom(atom: Atom, values: Mapping[Symbol, Dim]) -> Dim:
@@ -94,6 +108,7 @@ def _nominal(x: Expr) -> int:
     return int(evaluate(x, {s.name: max(high, s.low or 0) for s, high in highs.items()}))
 
 
+@lru_cache(maxsize=1 << 12)
 def linear(x: Dim, index: Symbol) -> tuple[Dim, Dim] | None:
     """(stride, base) with x == stride * index + base, if `x` is linear in `index`."""
     if not isinstance(x, Expr) or index not in x.free:
@@ -127,14 +142,15 @@ def unflatten(offset: Dim, shape: Sequence[Dim]) -> Shape:
     return tuple(index)
 
 
+@lru_cache(maxsize=1 << 12, typed=True)
 def recombine(x: Dim) -> Dim:
     """Undo divisions whose quotient and remainder are put back together, as in n*(i // n) + i % n."""
     while isinstance(x, Expr):
-        for call in (found := list(calls(x))):
+        for call in (found := calls(x)):
             if call.op == "mod":
                 slope, rest = split_linear(x, call)
                 joined = slope * (call.a - call.b * divide(call.a, call.b)[0]) + rest
-                if len(list(calls(joined))) < len(found):
+                if len(calls(joined)) < len(found):
                     x = joined
                     break
         else:

@@ -151,7 +151,7 @@ def view(x: Value, op: View) -> Value:
 @lru_cache(maxsize=1 << 12)
 def _join(first: View, second: View) -> Dim | None:
     offset = first.at(sym.unflatten(second.offset, first.shape))
-    return offset if sum(1 for _ in sym.calls(offset)) <= MAX_DIVISIONS else None
+    return offset if len(sym.calls(offset)) <= MAX_DIVISIONS else None
 
 
 def before_view(x: Value, function: Callable[[Value], Value]) -> Value:
