@@ -24,12 +24,14 @@ def noise(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
 
 
-def model_of(op_type, operands, outputs=1, opset=25, **attributes):
+def model_of(op_type, operands, outputs=1, opset=25, attributes=(), **named):
     """The model and its feed. An operand is a Fed, a constant array, or None. `outputs` is a count, or names."""
     domain, _, op_type = op_type.rpartition(".")
     names = ["" if x is None else f"x{number}" for number, x in enumerate(operands)]
     results = [f"y{number}" for number in range(outputs)] if isinstance(outputs, int) else outputs
-    graph = helper.make_graph([helper.make_node(op_type, names, results, domain=domain, **attributes)], "g", [], [])
+    graph = helper.make_graph(
+        [helper.make_node(op_type, names, results, domain=domain, **dict(attributes), **named)], "g", [], []
+    )
     for name in filter(None, results):
         graph.output.add(name=name)
     feed = {}

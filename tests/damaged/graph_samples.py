@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 import onnx
+from contrib_cases import CASES, opset_for
 from damaged.mutations import FLOATS, integer, messages_in, mutate_field, mutate_message, mutate_tensor, other_shape
 from frontends.mindir.models import FIXTURES
 from node_cases import load_cases
@@ -56,7 +57,8 @@ def _contributed():
         ("DynamicQuantizeMatMul", [f(2, 3), u(3, 4), f(4), u(4), f(4)], {}),
         ("MatMulNBits", [f(2, 32), u(4, 2, 8), f(8), u(4)], {"K": 32, "N": 4, "block_size": 16}),
     ]
-    return [model_of(f"com.microsoft.{name}", operands, **attributes) for name, operands, attributes in nodes]
+    listed = [model_of(name, *cases[-1][:2], opset_for(name), cases[-1][2]) for name, cases in CASES.items()]
+    return listed + [model_of(f"com.microsoft.{name}", operands, **attributes) for name, operands, attributes in nodes]
 
 
 def _composed():

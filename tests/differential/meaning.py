@@ -32,7 +32,7 @@ SINGLE_PRECISION = _RUNTIME_FIRST | set(
 # Their results depend on the operands' own types. All others are worked out in a wider type, and rounded once.
 _TYPED = set(
     """Cast CastLike BitCast QuantizeLinear DequantizeLinear DynamicQuantizeLinear QLinearConv QLinearMatMul
-    DequantizePacked Range Optional OptionalGetElement OptionalHasElement Identity""".split()
+    DequantizePacked GatherBlockQuantized Range Optional OptionalGetElement OptionalHasElement Identity""".split()
 )
 _OTHER_DOMAINS = {"ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1, "com.microsoft": 1}
 

@@ -20,6 +20,9 @@ from graphkiln.targets.cpu.loops import functions
 TESTS = Path(__file__).parent.parent
 # They have no one result to compare. frontends/onnx/test_randomness.py tests their distributions.
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+# ONNX Runtime has no CPU kernel for these. frontends/onnx/test_contrib.py compares them with PyTorch.
+_FOR_GPUS = "BiasAdd BiasSoftmax BiasSplitGelu GemmFastGelu GroupNorm NhwcConv SkipGroupNorm"
+UNCOMPARED = RANDOM | {f"com.microsoft.{name}" for name in _FOR_GPUS.split()}
 
 
 def run_campaign(log, *arguments):
@@ -40,7 +43,7 @@ def supported_operators():
 @pytest.mark.slow
 def test_every_operator_is_generated_and_survives_the_passes(tmp_path):
     rows = run_campaign(tmp_path / "log", 0, seeds_for_all_recipes(), "--interpreted")
-    assert supported_operators() - {name for row in rows for name in row["operators"]} == RANDOM
+    assert supported_operators() - {name for row in rows for name in row["operators"]} == UNCOMPARED
 
 
 @pytest.mark.slow

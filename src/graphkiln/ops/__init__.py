@@ -6,8 +6,8 @@ from graphkiln.ops.control.items import Closure
 from graphkiln.ops.control.measured_sizes import Entropy, Get, Measure, Put, Rank, Scope, get, put
 from graphkiln.ops.control.primitives import Branch, Loop, Read, Start, Write, branch, loop
 from graphkiln.ops.evaluator import evaluate
-from graphkiln.ops.math.determinant import determinant
 from graphkiln.ops.math.einsum import einsum
+from graphkiln.ops.math.elimination import determinant, inverse
 from graphkiln.ops.math.randomness import normal, uniform
 from graphkiln.ops.math.selection import nonzero
 from graphkiln.ops.math.trigonometry import acos, acosh, asin, asinh, atanh, cosh, sinh, tan

@@ -1,11 +1,14 @@
 """The operators of com.microsoft, whose only reference is ONNX Runtime."""
 
 import numpy as np
+from contrib_cases import CASES
 from differential.arrays import F32, I8, I32, U8
 from differential.builder import in_feed
-from differential.recipes import recipe
+from differential.recipes import RECIPES, recipe
 from differential.recipes.quantised import codes, scales
 from differential.recipes.reductions import weights
+from differential.undefined import require
+from single_node import Fed
 
 
 def _apply(g, op, *inputs, **named):
@@ -167,3 +170,16 @@ def attention(g, op):
         unidirectional=g.maybe(0, 1),
         scale=g.maybe(0.25),
     )
+
+
+@recipe(
+    " ".join(sorted({name.removeprefix("com.") for name in CASES} - set(RECIPES) - {"MeanVarianceNormalization"})), 0.02
+)
+def listed(g, op):
+    """The rest are too particular about their operands to be drawn at random, so they come from a list."""
+    domain, _, name = (f"com.{op}" if "." in op else op).rpartition(".")
+    require(domain or g.opset < 10, "ONNX Runtime has dropped it")
+    operands, outputs, attributes = g.choice(CASES[f"{domain}.{name}".lstrip(".")])
+    require(operands[-1] is not None, "ONNX Runtime needs the last input to be there, even if it has no name")
+    inputs = [x if x is None else g.given(lambda _, x=x: getattr(x, "array", x), isinstance(x, Fed)) for x in operands]
+    g.op(name, *inputs, outputs=outputs, domain=domain, **attributes)

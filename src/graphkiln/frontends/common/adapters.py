@@ -39,7 +39,7 @@ def load_modules(*names: str) -> None:
     """Run the declarations of these modules, and of every module in those that are packages."""
     with no_fork():
         for module in map(import_module, names):
-            for inner in pkgutil.iter_modules(getattr(module, "__path__", ()), f"{module.__name__}."):
+            for inner in pkgutil.walk_packages(getattr(module, "__path__", ()), f"{module.__name__}."):
                 import_module(inner.name)
 
 

@@ -38,6 +38,9 @@ _Schema: TypeAlias = Any
 _Numbered: TypeAlias = Iterable[tuple[int, NodeProto]]
 # By (domain, name, overload).
 Functions: TypeAlias = Mapping[tuple[str, str, str], FunctionProto]
+# What ONNX Runtime's highest level of optimisation writes. The file does not record the width of NCHWc's blocks.
+_LAID_OUT = ("com.microsoft.nchwc.", "com.microsoft.NhwcFusedConv", "com.ms.internal.nhwc.")
+_FOR_ONE_PROCESSOR = " (laid out for one processor: use the original model, or save it at ORT_ENABLE_EXTENDED)"
 
 
 @dataclass(frozen=True)
@@ -153,7 +156,8 @@ def _look_up(
     if find_operator(node, opset := opsets.get(domain, 0)):
         return Site(node, place, "", partial(read_attribute, node, opset)), None
     if (standard := _standard_function(node, opset)) is None:
-        return Site(node, place, _name(*key) + f" of opset {opset}" * ((domain, op_type) in operator_table())), None
+        name = _name(*key) + f" of opset {opset}" * ((domain, op_type) in operator_table())
+        return Site(node, place, name + _FOR_ONE_PROCESSOR * name.startswith(_LAID_OUT)), None
     schema, version = standard
     site = Site(node, place, "", lambda x, _: _check_attribute(x, schema.attributes))
     waits = version in schema.context_dependent_function_opset_versions

@@ -10,7 +10,7 @@ A translation's signature is its whole declaration:
   `Subgraph` or `TypeProto`. Any other attribute on a node is refused, unless it states the standard's default.
 - `**attributes: Unpack[SomeTypedDict]` declares attributes that several operators share. It gets those that are given.
 - The keywords `opset`, `output_count` and `scope` receive the version of the node's domain, how many outputs it
-  has, and the `ops.Scope` in which to measure sizes.
+  has, and the `ops.Scope` in which to measure sizes. An attribute of one of those names is declared as `opset_`.
 
 It returns an item, usually a Value, or a sequence of them, of which the node may use fewer.
 """
@@ -159,13 +159,13 @@ def translate(
     for attribute in node.attribute:
         if (value := read_attribute(node, opset, attribute, storage)) is None:
             continue
-        if attribute.name in given:
+        if _keyword(attribute) in given:
             raise ModelError(f"the attribute {attribute.name!r} is given twice")
-        given[attribute.name] = enclose(value) if isinstance(value, GraphProto) else value
+        given[_keyword(attribute)] = enclose(value) if isinstance(value, GraphProto) else value
     positional = _bind_inputs(operator, list(inputs), given, scope)
     for name in operator.required_attributes:
         if name not in given:
-            raise ModelError(f"the attribute {name!r} is missing")
+            raise ModelError(f"the attribute {name.removesuffix('_')!r} is missing")
     with last_resort():
         results = operator.translation(*positional, **operator.float_defaults | given)
     results = results if isinstance(results, Sequence) else [results]
@@ -174,11 +174,15 @@ def translate(
     return results
 
 
+def _keyword(attribute: AttributeProto) -> str:
+    return f"{attribute.name}_" if attribute.name in _FACTS else str(attribute.name)
+
+
 def read_attribute(node: NodeProto, opset: int, attribute: AttributeProto, storage: Storage) -> Any:
     """The value to pass to the translation, or None if the node means the same without the attribute."""
     operator = find_operator(node, opset)
     assert operator is not None
-    parameter = None if attribute.name in _FACTS else operator.parameters.get(attribute.name)
+    parameter = operator.parameters.get(_keyword(attribute))
     if parameter is None or _kind(parameter) in (Value, List, Item):
         if _changes_nothing(attribute, find_schema(node, opset)):
             return None

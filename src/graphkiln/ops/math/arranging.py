@@ -13,6 +13,7 @@ from graphkiln.ops.primitives.views import (
     full,
     iota,
     narrow,
+    reindex,
     reshape,
     split,
     squeeze,
@@ -63,6 +64,12 @@ def roll(x: Value, shift: Dim, axis: int) -> Value:
     size = x.shape[normalize_axis(axis, x.rank)]
     moved = shift % sym.maximum(size, 1)
     return concat(split(x, axis, [size - moved, moved])[::-1], axis)
+
+
+def unfold(x: Value, axis: int, size: Dim, count: Dim, step: int = 1) -> Value:
+    """`count` windows along an axis, all of which must exist, with the elements of each along a new last axis."""
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :], size)
+    return reindex(x, shape, lambda *i: (*i[:axis], i[axis] * step + i[-1], *i[axis + 1 : -1]))
 
 
 def check_position(x: Value, axis: int, index: Dim) -> tuple[Value, Dim]:

@@ -43,12 +43,22 @@ def gru_cell(f: Activation, g: Activation, linear_before_reset: bool) -> Cell:
     return step
 
 
-def lstm_cell(f: Activation, g: Activation, h: Activation, coupled: bool) -> Cell:
-    """The gates are input, output, forget and cell. A second weight is the peepholes of the first three."""
+def lstm_cell(
+    f: Activation,
+    g: Activation,
+    h: Activation,
+    coupled: bool,
+    product: Callable[..., Value] = matmul,
+    operands: int = 1,
+) -> Cell:
+    """The gates are input, output, forget and cell.
+
+    `product` multiplies the hidden state by the first `operands` weights. One more is the first three gates' peepholes.
+    """
 
     def step(x: Value, state: Sequence[Value], weights: Sequence[Value]) -> list[Value]:
-        (hidden, memory), (recurrent, *peepholes) = state, weights
-        gates = _gates(x + matmul(hidden, recurrent), 4)
+        (hidden, memory), peepholes = state, weights[operands:]
+        gates = _gates(x + product(hidden, *weights[:operands]), 4)
 
         def gate(number: int, seen: Value) -> Value:
             return f(gates[number] + _gates(peepholes[0], 3)[number] * seen if peepholes else gates[number])

@@ -20,15 +20,15 @@ from graphkiln.ops.primitives.movement import gather
 from graphkiln.ops.primitives.reductions import reduce, widen
 from graphkiln.ops.primitives.views import broadcast_shapes, iota, move_axis, narrow, reshape, squeeze
 from graphkiln.ops.vision.grid_sampling import interpolate, taps_at, weighted_corners
-from graphkiln.symbolic import Dim
+from graphkiln.symbolic import Dim, Shape
 
 _SAMPLES = (3, 4)
 
 
-def _edges(x: Value, boxes: Value, bins: tuple[int, ...], scale: float) -> list[tuple[Value, Value]]:
+def _edges(x: Value, boxes: Value, bins: Shape, scale: float) -> list[tuple[Value, Value]]:
     """The start and the end of each box, down and then across."""
     problem = f"cannot pool the boxes {list(boxes.shape)} of {list(x.shape)} into {list(bins)} bins"
-    if x.rank != 4 or boxes.rank != 2 or len(bins) != 2 or min(bins) < 1:
+    if x.rank != 4 or boxes.rank != 2 or len(bins) != 2 or any(isinstance(n, int) and n < 1 for n in bins):
         raise ModelError(problem)
     boxes = widen(require(boxes, sym.equal(boxes.shape[1], 4), problem)) * scale
     left, top, right, bottom = (reshape(narrow(boxes, 1, i, 1), (boxes.shape[0], 1, 1, 1, 1, 1)) for i in range(4))
@@ -110,3 +110,17 @@ def roi_pool(x: Value, boxes: Value, images: Value, bins: tuple[int, ...], scale
         filled.append(high > low)
     maxima = reduce("max", _reader(x, images, boxes.shape[0])(*cells), _SAMPLES)
     return _finish(where(filled[0] & filled[1], maxima, 0), x)
+
+
+def crop_and_resize(x: Value, boxes: Value, images: Value, bins: Shape, nearest: bool, fill: float) -> Value:
+    """TensorFlow's: a box is (top, left, bottom, right) in fractions of the image, and its edges are sampled too."""
+    axes, inside = [], []
+    for axis, (start, end) in enumerate(reversed(_edges(x, boxes, bins, 1.0))):
+        last, steps = (lift(n - 1, start.dtype) for n in (x.shape[2 + axis], bins[axis]))
+        number = cast(_count(1 + axis, bins[axis]), start.dtype)
+        at = where(number < steps, start * last + number * ((end - start) * last / steps), end * last)
+        at = where(steps > 0, at, (start + end) * 0.5 * last)
+        inside.append((at >= 0) & (at <= last))
+        at = where(inside[-1], floor(at + 0.5) if nearest else at, 0)
+        axes.append(taps_at(at, x.shape[2 + axis], "nearest" if nearest else "linear", "border"))
+    return _finish(where(inside[0] & inside[1], interpolate(_reader(widen(x), images, boxes.shape[0]), axes), fill), x)

@@ -88,7 +88,13 @@ def rms_norm(x: Value, gain: Value, *, axis: int = -1, epsilon: float = 1e-5, st
     return ops.cast(normal, gain.dtype) * ops.broadcast_to(gain, x.shape)
 
 
-@onnx_op("MeanVarianceNormalization")
+@onnx_op("MeanVarianceNormalization", until=9)
+def early_mean_variance_norm(x: Value, *, across_channels: int = 0, normalize_variance: int = 1) -> Value:
+    axes = tuple(range(x.rank) if across_channels else other_axes(x))
+    return mean_variance_norm(x, axes=axes) if normalize_variance else x - ops.mean(x, axes)
+
+
+@onnx_op("MeanVarianceNormalization", since=9)
 def mean_variance_norm(x: Value, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     centre, variance = statistics(x, axes or range(x.rank))
     return ops.cast((ops.widen(x) - centre) / (ops.sqrt(variance) + epsilon), x.dtype)

@@ -6,7 +6,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import CODED, F8E8M0, F32, F64, I8, I16, I32, U8, U16, DType
 from graphkiln.base.errors import ModelError
-from graphkiln.frontends.onnx.operators.microsoft_layers import DOMAIN
+from graphkiln.frontends.onnx.operators.microsoft.operands import DOMAIN
 from graphkiln.frontends.onnx.operators.windows import ConvAttributes, conv_windows
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.frontends.onnx.tensors import element_type

@@ -1,6 +1,7 @@
 """RNN, GRU and LSTM."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypedDict, Unpack
 
@@ -16,6 +17,7 @@ from graphkiln.ops.primitives.movement import within
 from graphkiln.symbolic import Shape
 
 Direction = Literal["forward", "reverse", "bidirectional"]
+_Tensors = tuple[Value, Value, Value, Value | None, Value | None]
 
 # Each activation, and the defaults of the parameters that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
@@ -33,7 +35,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Value], dict[str, float]]] = {
 }
 
 
-class _Attributes(TypedDict, total=False):
+class Recurrence(TypedDict, total=False):
     activations: Strings
     activation_alpha: Floats
     activation_beta: Floats
@@ -42,7 +44,19 @@ class _Attributes(TypedDict, total=False):
     layout: Literal[0, 1]
 
 
-def _activations(given: _Attributes, defaults: Strings) -> list[list[Activation]]:
+@dataclass(frozen=True)
+class Scaling:
+    """For W and R that are codes: their product with floats, and its further operands for each, by direction."""
+
+    product: Callable[..., Value] = ops.matmul
+    w: tuple[Value, ...] = ()
+    r: tuple[Value, ...] = ()
+
+
+_UNSCALED = Scaling()
+
+
+def _activations(given: Recurrence, defaults: Strings) -> list[list[Activation]]:
     """The functions of each direction. Only those that take an alpha or a beta use one up."""
     each, directions = len(defaults), 2 if given.get("direction") == "bidirectional" else 1
     if len(names := given.get("activations") or defaults * 2) not in (each * directions, each * 2):
@@ -70,10 +84,11 @@ def _layer(
     scope: ops.Scope,
     cells: Sequence[Cell],
     gates: int,
-    tensors: tuple[Value, Value, Value, Value | None, Value | None],
+    tensors: _Tensors,
     initial: Sequence[Value | None],
-    given: _Attributes,
+    given: Recurrence,
     peepholes: Value | None = None,
+    scaling: Scaling = _UNSCALED,
 ) -> list[Value]:
     """One cell for each direction, over the inputs (X, W, R, B, sequence_lens). Gives Y and each last state."""
     (x, w, r, bias, lengths), layout = tensors, given.get("layout", 0)
@@ -93,14 +108,14 @@ def _layer(
     results = []
     for number, cell in enumerate(cells):
         own = partial(ops.take, indices=ops.lift(number), axis=0)
-        weights = [ops.transpose(own(r), (1, 0))]
+        weights = [ops.transpose(own(r), (1, 0)), *map(own, scaling.r)]
         outer, inner = ops.split(own(bias), 0, [gates * size] * 2)
         if gates == 3:  # a GRU's reset gate may scale the last third of its recurrent bias
             inner, last = ops.split(inner, 0, [2 * size, size])
             inner, weights = ops.pad(inner, [(0, size)]), [*weights, last]
         if peepholes is not None:
             weights.append(own(_shaped(peepholes, (count, 3 * size), "P")))
-        projected = ops.matmul(x, ops.transpose(own(w), (1, 0))) + (outer + inner)
+        projected = scaling.product(x, ops.transpose(own(w), (1, 0)), *map(own, scaling.w)) + (outer + inner)
         reverse = given.get("direction") == "reverse" or number == 1
         results.append(recur(scope, cell, projected, [own(s) for s in states], weights, lengths, reverse))
     # The axis of directions comes just before the batch, unless the batch goes first.
@@ -119,7 +134,7 @@ def rnn(
     *,
     clip: float | None = None,
     scope: ops.Scope,
-    **given: Unpack[_Attributes],
+    **given: Unpack[Recurrence],
 ) -> list[Value]:
     functions = _activations(given, ("Tanh",))
     cells = [rnn_cell(_clipped(f, clip)) for (f,) in functions]
@@ -138,7 +153,7 @@ def gru(
     clip: float | None = None,
     linear_before_reset: int = 0,
     scope: ops.Scope,
-    **given: Unpack[_Attributes],
+    **given: Unpack[Recurrence],
 ) -> list[Value]:
     functions = _activations(given, ("Sigmoid", "Tanh"))
     cells = [gru_cell(_clipped(f, clip), _clipped(g, clip), bool(linear_before_reset)) for f, g in functions]
@@ -159,10 +174,22 @@ def lstm(
     clip: float | None = None,
     input_forget: int = 0,
     scope: ops.Scope,
-    **given: Unpack[_Attributes],
+    **given: Unpack[Recurrence],
 ) -> list[Value]:
-    functions = _activations(given, ("Sigmoid", "Tanh", "Tanh"))
+    return lstm_layer(scope, (x, w, r, b, sequence_lens), [initial_h, initial_c], p, clip, input_forget, given)
+
+
+def lstm_layer(
+    scope: ops.Scope,
+    tensors: _Tensors,
+    initial: Sequence[Value | None],
+    peepholes: Value | None,
+    clip: float | None,
+    coupled: int,
+    given: Recurrence,
+    scaling: Scaling = _UNSCALED,
+) -> list[Value]:
+    functions, product = _activations(given, ("Sigmoid", "Tanh", "Tanh")), (scaling.product, 1 + len(scaling.r))
     # As in ONNX Runtime, the gates are clipped and the memory is not.
-    cells = [lstm_cell(_clipped(f, clip), _clipped(g, clip), h, bool(input_forget)) for f, g, h in functions]
-    tensors = (x, w, r, b, sequence_lens)
-    return _layer(scope, cells, 4, tensors, [initial_h, initial_c], given, p)
+    cells = [lstm_cell(_clipped(f, clip), _clipped(g, clip), h, bool(coupled), *product) for f, g, h in functions]
+    return _layer(scope, cells, 4, tensors, initial, given, peepholes, scaling)

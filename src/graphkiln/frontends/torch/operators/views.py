@@ -135,8 +135,7 @@ def unfold(x: Value, dim: int, size: int, step: int) -> Value:
     rows = at_least_vector(x)
     axis = ops.normalize_axis(dim, rows.rank)
     rows = ops.require(rows, sym.at_most(size, rows.shape[axis]), f"a window of {size} does not fit {list(x.shape)}")
-    shape = (*rows.shape[:axis], (rows.shape[axis] - size) // step + 1, *rows.shape[axis + 1 :], size)
-    windows = ops.reindex(rows, shape, lambda *i: (*i[:axis], i[axis] * step + i[-1], *i[axis + 1 : -1]))
+    windows = arranging.unfold(rows, axis, size, (rows.shape[axis] - size) // step + 1, step)
     return windows if x.rank else flat(windows)
 
 

@@ -1,9 +1,9 @@
 """ONNX Runtime's attention operators and its rotary embedding.
 
-Where their schemas leave room, they mean what ONNX Runtime's CPU kernels compute. Those take only 1 for a set flag.
+Its CPU kernels take only 1 for a set flag.
 """
 
-from typing import Literal
+from typing import Literal, Required, TypedDict, Unpack
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
@@ -11,7 +11,16 @@ from graphkiln.base.dtypes import I64
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.frontends.onnx.operators import attention as standard
 from graphkiln.frontends.onnx.operators.attention import after_past, by_head, per_sequence
-from graphkiln.frontends.onnx.operators.microsoft_layers import DOMAIN, plus, required
+from graphkiln.frontends.onnx.operators.microsoft.operands import (
+    DOMAIN,
+    floating,
+    plus,
+    refuse,
+    required,
+    shaped,
+    with_rank,
+)
+from graphkiln.frontends.onnx.operators.microsoft.quantised import matmul_integer_to_float
 from graphkiln.frontends.onnx.operators.norms import rms_norm
 from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.graph import Value
@@ -20,12 +29,6 @@ from graphkiln.ops.nn.attention import CAUSAL, UNLIMITED, Attended, attend, band
 from graphkiln.ops.nn.rotary import rotate
 from graphkiln.ops.primitives.movement import within
 from graphkiln.symbolic import Dim, Shape
-
-
-def _refuse(**given: Value | int | None) -> None:
-    for name, x in given.items():
-        if isinstance(x, Value) or x:
-            raise UnsupportedError(f"`{name}` is not supported")
 
 
 def _kept(mask: Value, batch: Dim, length: Dim, total: Dim) -> Value:
@@ -68,6 +71,35 @@ def _attend(
     return attend(q, k, v, [*masks, seen], scale or None)
 
 
+class _SelfAttention(TypedDict, total=False):
+    do_rotary: int
+    mask_filter_value: float
+    num_heads: Required[int]
+    past_present_share_buffer: int
+    qkv_hidden_sizes: Ints
+    rotary_embedding_dim: int
+    scale: float
+    unidirectional: int
+
+
+def _self_attention(
+    projected: Value, mask: Value | None, past: Value | None, bias: Value | None, outputs: int, given: _SelfAttention
+) -> list[Value]:
+    refuse(do_rotary=given.get("do_rotary"), past_present_share_buffer=given.get("past_present_share_buffer"))
+    if len(sizes := given.get("qkv_hidden_sizes", ())) not in (0, 3):
+        raise ModelError(f"`qkv_hidden_sizes` must be three sizes, not {list(sizes)}")
+    parts = ops.split(with_rank(projected, 3, "input"), 2, sizes or [projected.shape[-1] // 3] * 3)
+    q, k, v = (split_heads(part, given["num_heads"]) for part in parts)
+    if past is not None:
+        k, v = after_past(k, v, *(ops.squeeze(half, [0]) for half in ops.split(past, 0, [1, 1])))
+    causal_from = k.shape[2] - q.shape[2] if given.get("unidirectional") == 1 else None
+    result = _attend(
+        q, k, v, mask, bias, given.get("mask_filter_value", -10000.0), given.get("scale", 0.0), causal_from
+    )
+    y = ops.cast(merge_heads(result.output), projected.dtype)
+    return [y] if outputs < 2 else [y, stack([k, v], 0)]
+
+
 @onnx_op("Attention", domain=DOMAIN)
 def attention(
     x: Value,
@@ -78,28 +110,29 @@ def attention(
     attention_bias: Value | None = None,
     past_sequence_length: Value | None = None,
     *,
-    num_heads: int,
-    qkv_hidden_sizes: Ints = (),
-    unidirectional: int = 0,
-    scale: float = 0.0,
-    mask_filter_value: float = -10000.0,
-    do_rotary: int = 0,
-    rotary_embedding_dim: int = 0,
-    past_present_share_buffer: int = 0,
     output_count: int,
+    **given: Unpack[_SelfAttention],
 ) -> list[Value]:
-    _refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    if len(qkv_hidden_sizes) not in (0, 3):
-        raise ModelError(f"`qkv_hidden_sizes` must be three sizes, not {list(qkv_hidden_sizes)}")
-    projected = plus(ops.matmul(x, weights), bias)
-    parts = ops.split(projected, 2, qkv_hidden_sizes or [projected.shape[-1] // 3] * 3)
-    q, k, v = (split_heads(part, num_heads) for part in parts)
-    if past is not None:
-        k, v = after_past(k, v, *(ops.squeeze(half, [0]) for half in ops.split(past, 0, [1, 1])))
-    causal_from = k.shape[2] - q.shape[2] if unidirectional == 1 else None
-    result = _attend(q, k, v, mask_index, attention_bias, mask_filter_value, scale, causal_from)
-    y = ops.cast(merge_heads(result.output), x.dtype)
-    return [y] if output_count < 2 else [y, stack([k, v], 0)]
+    return _self_attention(plus(ops.matmul(x, weights), bias), mask_index, past, attention_bias, output_count, given)
+
+
+@onnx_op("QAttention", domain=DOMAIN)
+def quantised_attention(
+    x: Value,
+    weights: Value,
+    bias: Value,
+    x_scale: Value,
+    weights_scale: Value,
+    mask_index: Value | None = None,
+    x_zero: Value | None = None,
+    weights_zero: Value | None = None,
+    past: Value | None = None,
+    *,
+    output_count: int,
+    **given: Unpack[_SelfAttention],
+) -> list[Value]:
+    projected = matmul_integer_to_float(x, weights, x_scale, weights_scale, x_zero, weights_zero, bias)
+    return _self_attention(projected, mask_index, past, None, output_count, given)
 
 
 @onnx_op("MultiHeadAttention", domain=DOMAIN)
@@ -121,7 +154,7 @@ def multi_head_attention(
     mask_filter_value: float = -10000.0,
     output_count: int,
 ) -> list[Value]:
-    _refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
+    refuse(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     if key is None:
         q, k, v = _unpacked(query, 3)
     else:
@@ -183,9 +216,9 @@ def group_query_attention(
     kv_cache_bit_width: int = 0,
     sliding_window_cache: int = 0,
 ) -> list[Value]:
-    _refuse(k_quant_type=k_quant_type.upper() != "NONE", v_quant_type=v_quant_type.upper() != "NONE")
-    _refuse(k_scale=k_scale, v_scale=v_scale, kv_cache_bit_width=kv_cache_bit_width)
-    _refuse(query_seqlens=query_seqlens, qk_output=qk_output, sliding_window_cache=sliding_window_cache)
+    refuse(k_quant_type=k_quant_type.upper() != "NONE", v_quant_type=v_quant_type.upper() != "NONE")
+    refuse(k_scale=k_scale, v_scale=v_scale, kv_cache_bit_width=kv_cache_bit_width)
+    refuse(query_seqlens=query_seqlens, qk_output=qk_output, sliding_window_cache=sliding_window_cache)
     if len(total_sequence_length) != 1:
         raise ModelError("`total_sequence_length` must be one number")
     if key is None:
@@ -283,6 +316,44 @@ def rotary_embedding(
         cos,
         sin,
         position_ids,
+        interleaved=interleaved == 1,
+        num_heads=num_heads,
+        rotary_embedding_dim=rotary_embedding_dim,
+    )
+
+
+@onnx_op("MRotaryEmbedding", domain=DOMAIN)
+def multimodal_rotary_embedding(
+    x: Value,
+    position_ids: Value,
+    cos_cache: Value,
+    sin_cache: Value,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    mrope_layout: Literal[0, 1] = 0,
+    mrope_section: Ints,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Value:
+    """A token has a position in time, in height and in width, and each pair of features turns by one of them."""
+    pairs, width = sum(mrope_section), with_rank(cos_cache, 2, "cos_cache").shape[1]
+    if len(mrope_section) != 3 or min(mrope_section) < 0 or pairs != width or not pairs:
+        raise ModelError(f"`mrope_section` must divide {width} angles in three, not as {list(mrope_section)}")
+    pair, (time, height, _) = ops.iota([pairs]), mrope_section
+    if mrope_layout:
+        turn = ops.remainder(pair, 3)
+        stream = ops.where(pair < 3 * ops.take(ops.constant(mrope_section, I64), turn, 0), turn, 0)
+    else:
+        stream = ops.cast(pair >= time, I64) + ops.cast(pair >= time + height, I64)
+    positions = ops.take(ops.move_axis(with_rank(position_ids, 3, "position_ids"), 0, 2), stream, 2)
+    at, tables = within(positions, cos_cache.shape[0]), (cos_cache, shaped(sin_cache, cos_cache.shape, "sin_cache"))
+    cos, sin = (ops.gather(floating(table), at.shape, lambda *i: (at, i[2])) * scale for table in tables)
+    return standard.rotary_embedding(
+        x,
+        cos,
+        sin,
         interleaved=interleaved == 1,
         num_heads=num_heads,
         rotary_embedding_dim=rotary_embedding_dim,
