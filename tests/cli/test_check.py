@@ -3,7 +3,7 @@ import json
 import onnx
 from small_models import parse
 
-ODD = """odd (float[n] x, string[1] words) => (float[n] y) {
+ODD = """odd (float[n] x, complex64[1] wave) => (float[n] y) {
     [first] a = Odd(x) [second] b = Odd(a) [last] y = Relu<slope=1.0>(b)
 }"""
 
@@ -18,7 +18,11 @@ def test_everything_is_listed_with_counts_and_names(cli):
     onnx.save(parse(ODD), "odd.onnx")
     text, report = cli("check odd.onnx"), cli("check odd.onnx --json")
     assert text.status == report.status == 1
-    for line in ("Odd: 2 nodes ('first', 'second')", "string: 1 input ('words')", "'slope' is not supported: 1 node"):
+    for line in (
+        "Odd: 2 nodes ('first', 'second')",
+        "complex64: 1 input ('wave')",
+        "'slope' is not supported: 1 node",
+    ):
         assert line in text.out
     first = {"kind": "operator", "what": "Odd", "where": "node", "count": 2, "names": ["first", "second"]}
     assert json.loads(report.out)["problems"][0] == first

@@ -23,6 +23,9 @@ RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "Rando
 # ONNX Runtime has no CPU kernel for these. frontends/onnx/test_contrib.py compares them with PyTorch.
 _FOR_GPUS = "BiasAdd BiasSoftmax BiasSplitGelu GemmFastGelu GroupNorm NhwcConv SkipGroupNorm"
 UNCOMPARED = RANDOM | {f"com.microsoft.{name}" for name in _FOR_GPUS.split()}
+# The random graphs hold only tensors of numbers. test_text.py and test_containers.py compare these with ONNX Runtime.
+UNCOMPARED |= {"RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "com.microsoft.Tokenizer"}
+UNCOMPARED |= {"ai.onnx.ml.CastMap", "ai.onnx.ml.DictVectorizer", "ai.onnx.ml.ZipMap"}
 
 
 def run_campaign(log, *arguments):

@@ -9,7 +9,8 @@ import pytest
 from onnx.backend.test import BackendTest
 
 import graphkiln as gk
-from graphkiln import compiler, onnx_backend
+from graphkiln import onnx_backend
+from graphkiln.compiler import specialiser
 
 X = np.arange(6, dtype=np.float32).reshape(3, 2)
 
@@ -21,8 +22,8 @@ def parse(text):
 @pytest.fixture
 def compiles(monkeypatch):
     """The models that have been compiled."""
-    made, real = [], compiler.compile
-    monkeypatch.setattr(compiler, "compile", lambda *args, **options: made.append(real(*args, **options)) or made[-1])
+    made, real = [], specialiser.compile_with
+    monkeypatch.setattr(specialiser, "compile_with", lambda *args: made.append(real(*args)) or made[-1])
     return made
 
 

@@ -21,11 +21,11 @@ class DType:
     """An element type. There is one object for each, so they compare by identity.
 
     A coded type is one that neither NumPy nor the processor has. Its arrays are those of ml_dtypes, with at least a
-    byte for each element, and arithmetic on it is done in its `wide` type.
+    byte for each element, and arithmetic on it is done in its `wide` type. A string is coded too: see `ops/text.py`.
     """
 
     name: str
-    kind: Literal["bool", "int", "uint", "float", "token"]
+    kind: Literal["bool", "int", "uint", "float", "string", "token"]
     bits: int
     is_coded: bool = False
 
@@ -58,12 +58,12 @@ class DType:
     @property
     def storage(self) -> "DType":
         """The type in which generated code moves an element: a coded one as its raw bits."""
-        return self if not self.is_coded else U16 if self.bits == 16 else U8
+        return self if not self.is_coded else {64: I64, 16: U16}.get(self.bits, U8)
 
     @property
     def wide(self) -> "DType":
         """The narrowest type with arithmetic of its own that holds every value of this one."""
-        return self if not self.is_coded else F32 if self.is_float else I8 if self.kind == "int" else U8
+        return {"float": F32, "int": I8, "uint": U8, "string": I64}[self.kind] if self.is_coded else self
 
     @property
     def largest(self) -> float:
@@ -72,6 +72,8 @@ class DType:
 
     @once
     def numpy(self) -> np.dtype[Any]:
+        if self.kind == "string":
+            return np.dtype(_STRING_CODES)
         scalar: type | str = getattr(_ml_dtypes(), self.name) if self.is_coded else self.name
         return np.dtype(bool if self.kind == "token" else scalar)
 
@@ -99,10 +101,14 @@ F4E2M1 = DType("float4_e2m1fn", "float", 4, is_coded=True)
 I2, I4 = (DType(f"int{bits}", "int", bits, is_coded=True) for bits in (2, 4))
 U2, U4 = (DType(f"uint{bits}", "uint", bits, is_coded=True) for bits in (2, 4))
 CODED = (BF16, F8E4M3FN, F8E4M3FNUZ, F8E5M2, F8E5M2FNUZ, F8E8M0, F4E2M1, I2, I4, U2, U4)
+STRING = DType("string", "string", 64, is_coded=True)
+# An array of codes must not pass for one of numbers, so it has an int64 type of NumPy's that nobody has a use for.
+_STRING_CODES = "timedelta64[7as]"
 # A token holds no data. Operators with side effects take one and give one, which makes their order a data dependency.
 TOKEN = DType("token", "token", 0)
 
-_BY_NAME = {t.name: t for t in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, *CODED, TOKEN)}
+_BY_NAME = {t.name: t for t in (BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, F32, F64, *CODED, STRING, TOKEN)}
+_BY_NAME[_STRING_CODES] = STRING
 
 
 @lru_cache

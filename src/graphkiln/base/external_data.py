@@ -1,6 +1,7 @@
 """Where the external data that a model names may lie."""
 
 import os
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
 from graphkiln.base.errors import ModelError
@@ -10,7 +11,7 @@ def locate_external_data(location: str, model: Path | None) -> Path:
     """The file that a model names. A model is untrusted, so it may name only what lies in its own folder."""
     if model is None:
         raise ModelError(
-            f"its data is in the external file {location!r}, which a ModelProto cannot locate. Pass the model's path."
+            f"its data is in the external file {location!r}, which a model in memory cannot locate. Pass its path."
         )
     # Windows' rules know both separators, and so catch the paths of both systems.
     written = PureWindowsPath(location)
@@ -32,3 +33,19 @@ def _is_cached_blob(real: Path, folder: Path) -> bool:
         if shared or real.parent == repository / "blobs":
             return True
     return False
+
+
+@dataclass(frozen=True, eq=False)
+class Serialised:
+    """The bytes of an ONNX model. Its external data, if it may have any, lies where it would for a file at `path`."""
+
+    data: bytes
+    path: Path | None = None
+    # The hash of each piece that the compile cache has needed, by its start.
+    digests: dict[int, bytes] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, piece: slice) -> memoryview:
+        return memoryview(self.data)[piece]

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from graphkiln.base.errors import KilnError, OptionError
-from graphkiln.base.external_data import locate_external_data
+from graphkiln.base.external_data import Serialised, locate_external_data
 from graphkiln.base.overwrites import replaceable
 from graphkiln.compiler.keys import Bulk, File, Key, NoKeyError, start_hashing, written_since
 from graphkiln.compiler.options import Options
@@ -66,7 +66,9 @@ class _Hashed:
         files = [x for x in self._bulk if isinstance(x, File)]
         if any(file.has_changed() for file in files):
             return True
-        return any(file.was_fresh for file in files) and start_hashing(self._bulk).results() != self.digests()
+        return (
+            any(file.was_fresh for file in files) and start_hashing(self._bulk, afresh=True).results() != self.digests()
+        )
 
 
 class Entry:
@@ -111,11 +113,22 @@ class Entry:
                 self._store.create_later(name, partial(write_cached, package))
             self._store.write(f"{self._outline}.json", json.dumps(self._names).encode())
 
-    def _name(self) -> str:
+    def read_note(self) -> Any:
+        """What `write_note` stored about the source, which is independent of its external data, or else None."""
+        with suppress(*_TOLERATED, KilnError):
+            return json.loads(self._store.read(self._name(".json")) or "null")
+        return None
+
+    def write_note(self, note: object) -> None:
+        with suppress(*_TOLERATED, KilnError):
+            if (name := self._name(".json")) and not self._has_changed():
+                self._store.write(name, json.dumps(note).encode())
+
+    def _name(self, suffix: str = ".kiln") -> str:
         if self._external is None:
             raise NoKeyError("the external data cannot be read")
         parts = self._outline, self._names, self._external.digests(), self._own.digests()
-        return f"{hashlib.sha256(ascii(parts).encode()).hexdigest()}.kiln"
+        return f"{hashlib.sha256(ascii(parts).encode()).hexdigest()}{suffix}"
 
     def _has_changed(self) -> bool:
         """Whether a file was written during the compilation, so that the key may not be the model's."""
@@ -133,5 +146,6 @@ def find_entry(
     if store:
         with suppress(*_TOLERATED):  # but a command may be told here that it would overwrite its source
             path = Path(local_path(subject)) if isinstance(subject, str | os.PathLike) else None
+            path = subject.path if isinstance(subject, Serialised) else path
             return Entry(store, key_of(subject, options), path, stack)
     return None

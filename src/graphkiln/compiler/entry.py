@@ -41,12 +41,16 @@ def _keywords(
 
 
 @_keywords(Options)
-@collecting_seldom()
 def compile(source: Any, options: Options) -> Model:
     """Compile the path of a model, an `onnx.ModelProto`, a `torch.export.ExportedProgram` or a `gk.Graph`.
 
     docs/options.md describes the options.
     """
+    return compile_with(source, options)
+
+
+@collecting_seldom()
+def compile_with(source: Any, options: Options) -> Model:
     guard_launched_job()
     models, kernels = open_caches(options)
     # Whoever asks for the cache can tell a hit by its silence, and finds the entry there on return.

@@ -21,6 +21,7 @@ import numpy as np
 
 from graphkiln.base.background import Background
 from graphkiln.base.dtypes import Array
+from graphkiln.base.external_data import Serialised
 from graphkiln.compiler.options import Options
 from graphkiln.frontends.common.adapters import has_foreign_adapters
 from graphkiln.runtime.platform.files import local_path, open_to_read
@@ -43,12 +44,16 @@ class NoKeyError(Exception):
 
 
 class File:
-    """A file that a compilation reads, as it was first seen."""
+    """A file that a compilation reads, as it was first seen. As a source, it is hashed only once for all of them."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path, self._seen_ns = local_path(path), time.time_ns()
         with open_to_read(self.path) as file:  # never a pipe, which can be read only once
             self._status, self.head = os.fstat(file.fileno()), file.read(_HEAD)
+        self.digests: dict[int, bytes] = {}
+
+    def __fspath__(self) -> str:
+        return self.path
 
     def __len__(self) -> int:
         return self._status.st_size
@@ -62,6 +67,10 @@ class File:
         now, old = os.stat(self.path), self._status
         return not os.path.samestat(now, old) or (now.st_size, now.st_ctime_ns) != (old.st_size, old.st_ctime_ns)
 
+    def is_as_seen(self, now: os.stat_result) -> bool:
+        """Of the same file, which may have been renamed or deleted."""
+        return (now.st_size, now.st_mtime_ns) == (self._status.st_size, self._status.st_mtime_ns)
+
     @property
     def was_fresh(self) -> bool:
         """Whether it was seen so soon after a write that the next write might have the same time."""
@@ -74,7 +83,7 @@ def written_since(path: Path, time_ns: int) -> bool:
     return any(time_ns <= x.st_ctime_ns < time.time_ns() + _SKEW_NS for x in (path.stat(), path.lstat()))
 
 
-Bulk = File | memoryview
+Bulk = File | Serialised | memoryview
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,11 +92,14 @@ class Key:
     bulk: Sequence[Bulk]
 
 
-def start_hashing(bulk: Sequence[Bulk]) -> Background[bytes]:
+def start_hashing(bulk: Sequence[Bulk], afresh: bool = False) -> Background[bytes]:
     """A digest for each piece, of which even an empty file has one."""
 
     def digest(whole: Bulk, start: int) -> bytes:
-        return hashlib.sha256(whole[start : start + _PIECE]).digest() + len(whole).to_bytes(8)
+        known = {} if afresh or isinstance(whole, memoryview) else whole.digests
+        if start not in known:
+            known[start] = hashlib.sha256(whole[start : start + _PIECE]).digest() + len(whole).to_bytes(8)
+        return known[start]
 
     pieces = [(whole, start) for whole in bulk for start in range(0, len(whole) or 1, _PIECE)]
     return Background([partial(digest, *x) for x in pieces], [min(len(whole) - at, _PIECE) for whole, at in pieces])
@@ -98,10 +110,13 @@ def key_of_source(source: Any, options: Options) -> Key:
     if has_foreign_adapters():
         raise NoKeyError("registered operators are Python code")
     if isinstance(source, str | os.PathLike):
-        suffix, file = os.path.splitext(source)[1].lower(), File(source)  # the suffix chooses the front end
+        file = source if isinstance(source, File) else File(source)
+        suffix = os.path.splitext(source)[1].lower()  # which chooses the front end
         if file.head.startswith(b"PK") and _calls_custom_operators(file.path):
             raise NoKeyError("the meaning of a custom operator of PyTorch is Python code")
         return _key((suffix, file), options)
+    if isinstance(source, Serialised):
+        return _key((".onnx", source), options)
     if (onnx := sys.modules.get("onnx")) and isinstance(source, onnx.ModelProto):
         from google.protobuf.message import EncodeError
 
@@ -198,9 +213,11 @@ class _Speller:
             return ascii(value)
         if isinstance(value, Mapping):
             return self._contents(list(value.items()))
-        if isinstance(value, File):
+        if isinstance(value, File | Serialised):
             self.bulk.append(value)
-            return f"{len(value)},{hashlib.sha256(value.head).hexdigest()}"
+            return (
+                f"{len(value)},{hashlib.sha256(value.head if isinstance(value, File) else value[:_HEAD]).hexdigest()}"
+            )
         kind: type = type(value)
         return self._contents([getattr(value, name) for name in _fields(kind)])
 

@@ -58,3 +58,13 @@ class Options:
                 raise OptionError(f"{field.name}= is True or False, not {value!r}")
         if not (self.progress is None or callable(self.progress)):
             raise OptionError(f"progress= takes a function of (stage, done, total), not {self.progress!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeedOptions(Options):
+    """For one of several versions of a model, which the specialiser compiles as feeds call for them."""
+
+    # Where the feed decides a rank, the first case to try for each node.
+    cases: Mapping[str, int]
+    # Whether a feed may override the inputs that have defaults.
+    overridable: bool

@@ -11,7 +11,7 @@ from graphkiln.compiler.options import Options
 from graphkiln.compiler.specialisations import Specialisation
 from graphkiln.compiler.steps import describe_steps
 from graphkiln.format import abi
-from graphkiln.format.description import Default, Description, Image, Package, Port, Variable, Variant
+from graphkiln.format.description import Border, Default, Description, Image, Package, Port, Variable, Variant
 from graphkiln.format.weights import WeightStore
 from graphkiln.graph import Declaration, Graph, Parameter
 from graphkiln.lowering.backend import Backend
@@ -44,8 +44,16 @@ def describe(specialisations: Sequence[Specialisation], options: Options) -> tup
     for port in (port for port in inputs if port.layout == "strided"):
         span, origin, strides = abi.stride_symbols(port.name, len(port.shape))
         symbols += [span, origin, *strides]
-    images, frozen = general.images, general.graph.frozen
-    return Description(inputs, outputs, variables, tuple(symbols), (), images=images, frozen=frozen), weights.arrays
+    rest = general.images, general.graph.frozen, _border(specialisations), graph.metadata, general.graph.cases
+    return Description(inputs, outputs, variables, tuple(symbols), (), *rest), weights.arrays
+
+
+def _border(specialisations: Sequence[Specialisation]) -> Border | None:
+    """They were read into one table of strings, so the last has it all, as it has all the inputs."""
+    borders = [each.graph.border for each in specialisations if each.graph.border]
+    if len({border.outputs for border in borders}) > 1:
+        raise OptionError("gears= cannot be used here: some of them change how a sequence or an optional is given")
+    return borders[-1] if borders else None
 
 
 def _variable(name: str, x: Declaration, weights: Weights) -> Variable:

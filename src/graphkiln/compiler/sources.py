@@ -9,6 +9,7 @@ from typing import Any
 
 from graphkiln.base import limits
 from graphkiln.base.errors import ModelError, OptionError, within
+from graphkiln.base.external_data import Serialised
 from graphkiln.frontends import jit
 from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.common.survey import Survey
@@ -80,7 +81,7 @@ def front_end_of(source: object) -> str:
         return "torch"
     from graphkiln.frontends import onnx
 
-    if isinstance(source, str) or onnx.is_model_proto(source):
+    if isinstance(source, str | Serialised) or onnx.is_model_proto(source):
         return "onnx"
     raise ModelError(
         f"cannot compile a {type(source).__name__}. "

@@ -9,7 +9,7 @@ from typing import Any
 from graphkiln import symbolic as sym
 from graphkiln.base.errors import ModelError, OptionError, UnsupportedError, suggest
 from graphkiln.compiler.images import choose_images, take_frames
-from graphkiln.compiler.options import Options
+from graphkiln.compiler.options import FeedOptions, Options
 from graphkiln.compiler.sources import read_source
 from graphkiln.format.description import Gear, ImagePort
 from graphkiln.format.schedule import Schedule, read_schedules
@@ -42,7 +42,12 @@ def read_specialisations(source: object, options: Options) -> list[Specialisatio
     signature = Signature(
         options.shapes or {}, options.dims or {}, options.constants or {}, variables=options.variables
     )
-    general, *special = _read_all(source, signature, options.gears or ())
+    gears, overridable = options.gears or (), True
+    if isinstance(gears, list | tuple):
+        signature = replace(signature, named=frozenset(name for x in gears if isinstance(x, Mapping) for name in x))
+    if isinstance(options, FeedOptions):
+        signature, overridable = replace(signature, cases=options.cases), options.overridable
+    general, *special = _read_all(source, signature, gears, overridable)
     images = choose_images(options.image_inputs or {}, general.graph, (options.strided, options.mapped))
 
     def with_inputs(each: Specialisation) -> Specialisation:
@@ -53,7 +58,7 @@ def read_specialisations(source: object, options: Options) -> list[Specialisatio
     return [with_inputs(each) for each in (replace(general, schedules=schedules), *special)]
 
 
-def _read_all(source: object, signature: Signature, gears: Any) -> list[Specialisation]:
+def _read_all(source: object, signature: Signature, gears: Any, overridable: bool) -> list[Specialisation]:
     general = read_source(source, signature)
     found = [Specialisation(general)]
 
@@ -78,7 +83,7 @@ def _read_all(source: object, signature: Signature, gears: Any) -> list[Speciali
     # Weights that a feed may override cannot be packed ahead, so the usual run has them as constants. If one decides
     # a rank, it stays a constant for good, and a feed that names it is refused.
     with suppress(UnsupportedError):
-        if general.defaults:
+        if general.defaults and overridable:
             found.append(Specialisation(read_source(source, replace(signature, overridable=True)), overridable=True))
     return found
 

@@ -139,6 +139,7 @@ class Request(IntEnum):
     POLL = 3
     STEP = 4  # (step, whether it has ended, its kernel's arguments)
     ALL_REDUCE = 5  # (source, destination, elements, NumPy's character code): the number of ranks
+    TEXT = 6  # (the code of a string that names a function of strings, its operand, that one's length, its result)
 
 
 class Arena(IntEnum):

@@ -1,9 +1,10 @@
 """What a compiled model consists of."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Literal
 
-from graphkiln.base.dtypes import DType
+from graphkiln.base.dtypes import STRING, DType
 from graphkiln.base.records import record
 from graphkiln.format.images import ImageInput
 from graphkiln.format.schedule import Schedule
@@ -271,6 +272,60 @@ class Variant:
 
 
 @record
+class Container:
+    """An input or output as the caller sees it, and the ports that stand for it. docs/format.md lists the kinds."""
+
+    name: str
+    kind: Literal["nothing", "tensor", "listed", "table", "map", "maps"]
+    ports: tuple[str, ...]
+    # Whether a further port, the first, says if it is there.
+    optional: bool = False
+    # Of the tensors of a table.
+    dtype: DType | None = None
+
+
+@record
+class Border:
+    """What the host needs for a model with strings, sequences, maps or optionals. A string's code is its position."""
+
+    inputs: tuple[Container, ...]
+    outputs: tuple[Container, ...]
+    strings: tuple[str, ...]
+
+
+def outer_ports(containers: Sequence[Container], ports: Sequence[Port]) -> tuple[Port, ...]:
+    """How inputs or outputs look from outside. What is no tensor counts as one object, as a string does."""
+    named = {port.name: port for port in ports}
+    inner = (named.get(x.ports[-1]) if x.kind == "tensor" else None for x in containers)
+    return tuple(replace(port or Port("", STRING, ()), name=x.name) for x, port in zip(containers, inner))
+
+
+@record
+class Case:
+    """Which of a node's cases was compiled, where the feed decides the rank of its result."""
+
+    node: str
+    taken: int
+    count: int
+
+    @property
+    def problem(self) -> str:
+        """What a run says if its feed calls for another."""
+        return (
+            f"this feed gives {self.node!r} a result of another rank than was compiled. "
+            "Fix what decides it with dims= or constants=, or run the model through graphkiln.ort."
+        )
+
+
+def next_cases(cases: Sequence[Case]) -> dict[str, int] | None:
+    """The combination that follows this one, as on an odometer, by node. A node that it leaves out takes case 0."""
+    for number, case in reversed(list(enumerate(cases))):
+        if case.taken + 1 < case.count:
+            return {**{x.node: x.taken for x in cases[:number]}, case.node: case.taken + 1}
+    return None
+
+
+@record
 class Description:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
@@ -280,6 +335,9 @@ class Description:
     images: tuple[ImagePort, ...] = ()
     # The source's names for the parameters and buffers that became constants.
     frozen: Sequence[str] = ()
+    border: Border | None = None
+    metadata: tuple[tuple[str, str], ...] = ()
+    cases: tuple[Case, ...] = ()
 
 
 @record

@@ -17,7 +17,7 @@ from graphkiln.base import limits
 from graphkiln.base.dtypes import Array, DType
 from graphkiln.base.errors import ModelError
 from graphkiln.base.once import once
-from graphkiln.format.description import Check, Layout, Strides
+from graphkiln.format.description import Border, Case, Check, Layout, Strides
 from graphkiln.symbolic import Dim, Expr, Shape
 
 _FIX = "Fix the symbols with shapes= or dims=."
@@ -276,6 +276,10 @@ class Graph:
     sources: tuple[Source, ...] = ()
     # The symbols for which its source takes a size of 1, and it does not. Each gets a gear.
     needs_gears: tuple[str, ...] = ()
+    # These go into the file as they are.
+    border: Border | None = None
+    metadata: tuple[tuple[str, str], ...] = ()
+    cases: tuple[Case, ...] = ()
 
     def first_values(self) -> dict[str, Array]:
         return {name: x.first for name, x in self.variables.items() if not x.same_as}

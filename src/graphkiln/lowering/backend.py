@@ -78,7 +78,7 @@ class Kernels(Protocol):
     def routine(self, op: ops.Routine, inputs: tuple[Type, ...], outputs: tuple[Type, ...]) -> Kernel: ...
 
     def effect(self, op: Op, inputs: Sequence[Buffer], outputs: Sequence[Buffer], number: int) -> Kernel:
-        """For Measure, whose phase is `number`; Put, Get and Entropy, whose cell it is; Rank and AllReduce."""
+        """For Measure, whose phase is `number`; Put, Get and Entropy, whose cell it is; and the host's work."""
 
     def check(self, checks: Sequence[Check]) -> Kernel:
         """Fails unless these conditions on sizes hold."""

@@ -205,6 +205,8 @@ class _Lowering:
                 yield effect([], [*outputs, self.cell(key)], self.cell(key).number)
             case ops.Rank():
                 yield effect([], outputs)
+            case ops.TextFunction():
+                yield replace(effect(inputs, outputs), role="host")
             case ops.AllReduce():
                 yield replace(effect(inputs[:1], outputs), in_place=((outputs[0], inputs[0]),), role="collective")
             case ops.Branch(arms):

@@ -9,8 +9,8 @@ from onnx import IR_VERSION, ModelProto, NodeProto, ValueInfoProto, defs, helper
 
 from graphkiln import compiler
 from graphkiln.base.errors import InputError, KilnError, ModelError, OptionError
+from graphkiln.compiler.options import Options
 from graphkiln.frontends.common.files import Storage
-from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.onnx.importer import open_model
 from graphkiln.frontends.onnx.registry import NEWEST_OPSET, canonical_domain
 from graphkiln.onnx_backend.prepared import PreparedModel
@@ -38,8 +38,7 @@ def prepare(model: ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedMo
     if not isinstance(model, ModelProto):
         raise ModelError(f"cannot prepare a {type(model).__name__}. Give an onnx.ModelProto.")
     options = {name: x for name, x in kwargs.items() if name in inspect.signature(compiler.compile).parameters}
-    shapes, dims, constants = (options.pop(name, None) or {} for name in ("shapes", "dims", "constants"))
-    return PreparedModel(model, Signature(shapes, dims, constants), options)
+    return PreparedModel(model, Options(**options))
 
 
 def run_model(model: ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any) -> tuple[Any, ...]:

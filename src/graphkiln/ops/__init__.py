@@ -104,4 +104,5 @@ from graphkiln.ops.primitives.views import (
     view,
     with_shape,
 )
+from graphkiln.ops.text import TextFunction
 from graphkiln.ops.vision.nms import Suppress

@@ -9,7 +9,7 @@ from graphkiln.graph import Graph, Node, Parameter, Value, label_new_nodes, read
 from graphkiln.passes.matching import distinct_shape, rebroadcast, unbroadcast, unreshaped
 from graphkiln.passes.rewrite import rewrite
 
-_WANT_MEMORY = ops.Write | ops.Routine | ops.Measure | ops.Put | ops.Get | ops.AllReduce
+_WANT_MEMORY = ops.Write | ops.Routine | ops.Measure | ops.Put | ops.Get | ops.AllReduce | ops.TextFunction
 
 
 def materialise_views(graph: Graph) -> Graph:

@@ -102,8 +102,9 @@ class Work:
     refusals: tuple[tuple[str, str], ...] = ()
 
 
-# A measure gives symbols their values, a collective meets the other ranks, and past a commit nothing stops the run.
-Role: TypeAlias = Literal["compute", "measure", "collective", "commit"]
+# The host does the work of some launches. A measure gives symbols their values, a collective meets the other ranks, and
+# past a commit nothing stops the run.
+Role: TypeAlias = Literal["compute", "host", "measure", "collective", "commit"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -110,7 +110,7 @@ def step_graph(description: Description, steps: Sequence[Step]) -> Diagram:
 
 
 def _kernel(number: int, step: Step) -> Vertex:
-    role: Role = "host" if step.kind in ("allreduce", "measure") else "kernel"
+    role: Role = "host" if step.kind in ("allreduce", "measure", "text") else "kernel"
     return Vertex(f"step {number}", role, f"{number}: {step.kind}", step.nodes, number, step.within)
 
 

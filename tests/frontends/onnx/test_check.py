@@ -36,10 +36,10 @@ def test_the_verdict_agrees_with_the_import_of_node_cases():
 
 
 def test_all_problems_are_found_at_any_depth():
-    text = """g (float[4] x, bool c, seq(float[1]) list, map(int64, float[]) table) => (float[4] y) {
+    text = """g (float[4] x, bool c, seq(float[]) list, seq(map(int64, float[])) table) => (float[4] y) {
         [odd] a = my.Odd(x)
         [relu] b = Relu<one=1, two=2>(a)
-        [cast] s = Cast<to=8>(b)
+        [cast] s = Cast<to=15>(b)
         [pad] p = Pad<mode="mirror">(b, b)
         [norm] n = MeanVarianceNormalization<three=3>(b)
         [call] d = my.Twice(b) e = my.Twice(d)
@@ -51,7 +51,7 @@ def test_all_problems_are_found_at_any_depth():
     found = problems(parse(text, waves=np.ones(4, np.complex64), unused=np.ones(4, np.complex128)))
     kinds = {what: names for (kind, what), names in found.items() if kind in ("operator", "type")}
     operators = {"my.Odd": ("odd", "branch/inner"), "Rare": ("my.Twice/deep",)}
-    assert kinds == operators | {"string": ("cast",), "complex64": ("waves",)}
+    assert kinds == operators | {"complex128": ("cast",), "complex64": ("waves",)}
     attributes = sorted(names for (kind, _), names in found.items() if kind == "attribute")
     assert attributes == [("branch/add",), ("norm",), ("pad",), ("relu",), ("relu",)]
     assert [names for (kind, _), names in found.items() if kind == "other"] == [("list",), ("table",)]

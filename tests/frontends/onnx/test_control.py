@@ -205,8 +205,6 @@ def test_an_optional_from_a_branch():
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("(float[2] x) => (y) { y = SequenceConstruct(x) }", "output 'y'.*onnx_backend"),
-        ("(optional(float[2]) x) => (y) { y = OptionalGetElement(x) }", "input 'x'.*onnx_backend"),
         ("(float[2] x) => (y) { s = SequenceConstruct(x)  y = Neg(s) }", "must be a tensor"),
         ("(float[2] x) => (y) { y = SequenceLength(x) }", "cannot be float32"),
         ("(float[2] x) => (y) <int64 k = {1}> { s = SequenceConstruct(x)  y = SequenceAt(s, k) }", "out of range"),

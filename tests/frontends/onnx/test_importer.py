@@ -155,7 +155,7 @@ def test_external_data_stays_in_the_folder(tmp_path, location):
         (with_weights(TensorProto(name="w", data_type=1, dims=[4], raw_data=bytes(15))), "needs 16 bytes"),
         (with_weights(TensorProto(name="w", data_type=1, dims=[4], float_data=[1])), "needs 4 elements"),
         (with_weights(TensorProto(name="w", data_type=1, dims=[-4])), "not a possible shape"),
-        (with_weights(TensorProto(name="w", data_type=TensorProto.STRING)), "element type string"),
+        (with_weights(TensorProto(name="w", data_type=TensorProto.STRING)), "needs 1 elements"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
@@ -168,7 +168,7 @@ def test_bad_weights(tmp_path, model, message):
 
 
 def test_external_data_needs_a_path():
-    with pytest.raises(ModelError, match="Pass the model's path"):
+    with pytest.raises(ModelError, match="Pass its path"):
         load(external())
 
 
@@ -247,8 +247,8 @@ def test_all_unsupported_operators_are_named_before_weights_are_read():
         (parse("y = LeakyRelu(x)", "int32[4] x"), ModelError, "'x' cannot be int32"),
         (parse("y = Cast<to=14>(x)"), UnsupportedError, "complex64"),
         (parse("y = Cast<to=7>(x)"), ModelError, "output 'y': it is declared as float32"),
-        (parse("y = Neg(x)", "seq(float[4]) x"), UnsupportedError, "input 'x': the sequence type"),
-        (parse("y = Squeeze(x)", "float[n] x"), UnsupportedError, "whether n is 1"),
+        (parse("y = Neg(x)", "seq(seq(float[4])) x"), UnsupportedError, "input 'x': the sequence type"),
+        (parse("s = Squeeze(x) y = Flatten<axis=0>(s)", "float[n] x"), UnsupportedError, "whether n is 1"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )

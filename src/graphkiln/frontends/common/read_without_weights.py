@@ -76,9 +76,8 @@ def skim(path: Path, kind: Kind, layout: Layout) -> tuple[bytes, Skimmed]:
     return bytes(read_message(path, kind)), Skimmed(path)
 
 
-def read_in_place(path: Path, kind: Kind, layout: Layout) -> tuple[bytes, Storage]:
-    """Likewise for a file that is read whole, so that its tensors need no copy besides that one."""
-    data = read_message(path, kind)
+def read_in_place(data: memoryview, path: Path | None, layout: Layout) -> tuple[bytes, Storage]:
+    """Likewise for a file that has been read whole, so that its tensors need no copy besides that one."""
     try:
         return _slim(data, 0, len(data), layout.model, layout), Storage(path, mapped={ITSELF: data})
     except (ValueError, IndexError, RecursionError):

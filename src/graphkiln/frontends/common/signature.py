@@ -10,13 +10,14 @@ import numpy as np
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
-from graphkiln.base.dtypes import DType
+from graphkiln.base.dtypes import STRING, DType
 from graphkiln.base.errors import InputError, OptionError, UnsupportedError, suggest, within
 from graphkiln.format.description import Port
 from graphkiln.graph import Parameter, Value, parameter
+from graphkiln.ops import text
 from graphkiln.ops.control.measured_sizes import NotKnownError
 from graphkiln.ops.control.regions import parameters_behind
-from graphkiln.runtime.core.feed import accept, name_shapes
+from graphkiln.runtime.core.feed import accept, name_shapes, read_strings
 from graphkiln.symbolic import Dim
 
 # The compiler's own symbols: axes, registers, sizes from data, and the strides of an input.
@@ -60,6 +61,12 @@ class Signature:
     variables: bool = False
     # Shown each node once it is translated, by the front ends that go through them in order.
     observe: Observer | None = None
+    # Symbols that options other than `dims` name.
+    named: frozenset[str] = frozenset()
+    # Where the feed decides a rank, the first case to try for each node. With None, the model must leave no doubt.
+    cases: Mapping[str, int] | None = None
+    # The code of each string. It grows as a source is read, so that all its gears agree.
+    strings: dict[str, int] = field(default_factory=lambda: {"": 0})
 
 
 def bind_inputs(declared: Sequence[Declared], signature: Signature) -> dict[str, Value]:
@@ -70,7 +77,7 @@ def bind_inputs(declared: Sequence[Declared], signature: Signature) -> dict[str,
         for name in given:
             if name not in names:
                 raise OptionError(f"{option}= names {name!r}, which is not an input. {suggest(name, names)}")
-    constants = {x.name: _constant(x, signature.constants[x.name]) for x in declared if x.name in signature.constants}
+    constants = {x.name: _constant(x, signature) for x in declared if x.name in signature.constants}
     for name, value in constants.items():
         if signature.observe:
             signature.observe(SourceNode(name, FIXED_INPUT, (), {name: value}))
@@ -113,8 +120,11 @@ def with_advice(error: NotKnownError, scope: ops.Scope) -> UnsupportedError:
     return advised
 
 
-def _constant(x: Declared, value: Any) -> Value:
+def _constant(x: Declared, signature: Signature) -> Value:
+    value = signature.constants[x.name]
     try:
+        if x.dtype is STRING:
+            return text.constant(read_strings(value, x.name), ops.Scope(strings=signature.strings))
         return ops.constant(np.array(accept(value, Port(x.name, x.dtype, ()))))
     except InputError as error:
         raise OptionError(f"constants=: {error}") from None

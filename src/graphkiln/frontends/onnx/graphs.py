@@ -10,6 +10,7 @@ from graphkiln.base.errors import ModelError, within
 from graphkiln.frontends.common.files import Storage
 from graphkiln.frontends.common.provenance import WEIGHT, Provenance
 from graphkiln.frontends.common.signature import Observer, SourceNode
+from graphkiln.frontends.onnx.cases import Cases
 from graphkiln.frontends.onnx.casts import closing_casts
 from graphkiln.frontends.onnx.custom import call_registered, find_registered
 from graphkiln.frontends.onnx.functions import Functions, expand
@@ -23,7 +24,7 @@ from graphkiln.frontends.onnx.standard import (
     TensorProto,
     ValueInfoProto,
 )
-from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, read_stand_in, read_tensor
+from graphkiln.frontends.onnx.tensors import ELEMENT_TYPES, as_constant, read_stand_in, read_tensor
 from graphkiln.graph import Value, label_new_nodes
 from graphkiln.ops.control.items import Item, Pattern, tensors_in
 from graphkiln.ops.control.measured_sizes import LARGEST
@@ -45,11 +46,17 @@ class Context:
     dry: bool = False
     observe: Observer | None = None
     provenance: Provenance = field(default_factory=Provenance)
+    cases: Cases = field(default_factory=Cases)
 
 
 def import_graph(graph: GraphProto, given: Mapping[str, Item], context: Context) -> list[Item]:
     """A graph's outputs. What is `given` takes the place of an initializer of the same name."""
     limits.check_depth(context.calls, context.regions)
+    with context.cases.on_trial():
+        return _import_nodes(graph, given, context)
+
+
+def _import_nodes(graph: GraphProto, given: Mapping[str, Item], context: Context) -> list[Item]:
     stored, values = {name: x for name, x in initializers(graph).items() if name not in given}, dict(given)
     order = sort_nodes(graph, [*given, *stored])
     operands = [reads(node) for node in graph.node]
@@ -90,7 +97,8 @@ def import_node(node: NodeProto, values: Mapping[str, Item], context: Context) -
     if call := expand(node, inputs, context.opsets, context.functions):
         return import_graph(call.graph, call.arguments, replace(context, opsets=call.opsets, calls=context.calls + 1))
     opset, enclose = context.opsets[canonical_domain(node.domain)], partial(_enclose, values=values, context=context)
-    results = translate(node, inputs, opset, context.storage, context.scope, enclose)
+    decide = partial(context.cases.decide, context.path[:-1])
+    results = translate(node, inputs, opset, context.storage, context.scope, enclose, decide)
     named = (x for name, x in zip(node.output, results) if name)
     return [context.scope.abbreviate(x) if isinstance(x, Value) else x for x in named]
 
@@ -108,7 +116,9 @@ def _is_weight(node: NodeProto) -> bool:
 
 
 def _read_weight(tensor: TensorProto | SparseTensorProto, context: Context) -> Value:
-    return read_stand_in(tensor, context.storage) if context.dry else ops.constant(read_tensor(tensor, context.storage))
+    if context.dry:
+        return read_stand_in(tensor, context.storage, context.scope)
+    return as_constant(read_tensor(tensor, context.storage), context.scope)
 
 
 def _enclose(graph: GraphProto, values: Mapping[str, Item], context: Context) -> Subgraph:

@@ -1,87 +1,121 @@
 """From a ModelProto to a graph: its inputs and outputs."""
 
 import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import TypeGuard
 
 from graphkiln import ops
-from graphkiln.base.dtypes import Array, dtype_of
-from graphkiln.base.errors import ModelError, UnsupportedError, within
+from graphkiln.base.dtypes import STRING, Array, dtype_of
+from graphkiln.base.errors import ModelError, within
+from graphkiln.format.description import Border, Container
 from graphkiln.frontends.common.files import Storage, refuse_repeats
 from graphkiln.frontends.common.provenance import INPUT
 from graphkiln.frontends.common.read_without_weights import ITSELF
 from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs, with_advice
+from graphkiln.frontends.onnx.border import Input, declare, declare_input, flatten_output, item_of
+from graphkiln.frontends.onnx.cases import Cases, settle
 from graphkiln.frontends.onnx.functions import read_functions, read_opsets, refuse_excess, refuse_unsupported
 from graphkiln.frontends.onnx.graphs import Context, import_graph
-from graphkiln.frontends.onnx.names import initializers
-from graphkiln.frontends.onnx.reader import check_whole, read_with_storage
-from graphkiln.frontends.onnx.standard import ModelProto, TypeProto, ValueInfoProto
+from graphkiln.frontends.onnx.names import initializers, text_of
+from graphkiln.frontends.onnx.reader import Source, check_whole, read_with_storage
+from graphkiln.frontends.onnx.standard import GraphProto, ModelProto, ValueInfoProto
 from graphkiln.frontends.onnx.tensors import element_type, open_external_files, read_tensor
 from graphkiln.graph import Graph, Parameter, Value, label_new_nodes
+from graphkiln.ops import text
 from graphkiln.ops.control.items import Item, tensors_in
 from graphkiln.ops.control.measured_sizes import NotKnownError
 
-_ONLY_TENSORS = "is not supported here: a compiled model takes and gives tensors. graphkiln.onnx_backend can run it."
+# What exporters write for sizes that have nothing to do with each other.
+_PLACEHOLDERS = ("None", "none", "-1", "unk", "unknown", "dynamic")
 
 
 def is_model_proto(source: object) -> TypeGuard[ModelProto]:
     return isinstance(source, ModelProto)
 
 
-def import_model(source: str | os.PathLike[str] | ModelProto, signature: Signature) -> Graph:
+def import_model(source: Source, signature: Signature) -> Graph:
     """The graph of a model or its file. It holds no reference to the ModelProto, which is left as it was."""
-    if isinstance(source, ModelProto):
-        return _import(source, signature, Storage(None))
-    with within(os.fspath(source)):
-        model, storage = read_with_storage(Path(source))
-        return _import(model, signature, storage)
+    with within(os.fspath(source)) if isinstance(source, str | os.PathLike) else nullcontext():
+        model, storage = read_with_storage(source)
+        graph, cases = settle(partial(_import, model, signature, storage), signature.cases)
+        return replace(graph, cases=cases, metadata=metadata_of(model))
 
 
-def _import(model: ModelProto, signature: Signature, storage: Storage) -> Graph:
-    context, stored = replace(open_model(model, storage), observe=signature.observe), initializers(model.graph)
-    declared = [declare(x.name, x.type) for x in model.graph.input if x.name not in stored]
+def metadata_of(model: ModelProto) -> tuple[tuple[str, str], ...]:
+    return tuple((text_of(x.key), text_of(x.value)) for x in model.metadata_props)
+
+
+def _import(model: ModelProto, signature: Signature, storage: Storage, cases: Cases) -> tuple[Graph, bool]:
+    """It also says whether the outputs have the ranks that the model declares."""
+    context, stored = open_model(model, storage), initializers(model.graph)
+    context = replace(context, scope=ops.Scope(strings=signature.strings), observe=signature.observe, cases=cases)
+    given = [declare_input(x.name, x.type, signature) for x in model.graph.input if x.name not in stored]
     defaults = {}
     for x in optional_inputs(model):
         with within(f"initializer {x.name!r}"):
-            defaults[x.name] = read_tensor(stored[x.name], storage)
-        declared.append(_declare_optional(x, defaults[x.name]))
-    inputs = bind_inputs(declared, signature)
+            array = read_tensor(stored[x.name], storage)
+        defaults[x.name] = text.numbers(array, context.scope).view(STRING.numpy) if array.dtype.hasobject else array
+        given.append(Input(Container(x.name, "tensor", (x.name,)), [_declare_optional(x, defaults[x.name])]))
+    bound = bind_parts(given, signature)
     defaults = {name: array for name, array in defaults.items() if name not in signature.constants}
     if not signature.overridable:
-        inputs |= {name: ops.constant(array) for name, array in defaults.items()}
-    for x in model.graph.output:
-        with within(f"output {x.name!r}"):
-            refuse_container(x)
-    outputs = {}
-    for name, y in import_outputs(model, inputs, context).items():
-        with within(f"output {name!r}"):
-            outputs[name] = as_tensor(y)
-    parameters = tuple(x for x in inputs.values() if isinstance(x.op, Parameter))
-    measures = tuple(context.scope.measures)
+        bound |= {name: ops.constant(array) for name, array in defaults.items()}
+    results = _import_outputs(model, {x.container.name: item_of(x, bound) for x in given}, context)
+    containers, outputs = [], dict[str, Value]()
+    for name, y in results.items():
+        container, tensors = flatten_output(name, y, context.scope)
+        label_new_nodes([*tensors.values(), *context.scope.measures], name)
+        containers.append(container)
+        outputs |= tensors
+    parameters = {name: x for name, x in bound.items() if isinstance(x.op, Parameter)}
+    fed = [x.container for x in given if not parameters.keys().isdisjoint(x.container.ports)]
+    is_plain = all(x.ports == (x.name,) for x in (*fed, *containers)) and len(signature.strings) == 1
+    is_plain &= all(x.dtype is not STRING for x in (*parameters.values(), *outputs.values()))
     open_external_files(stored.values(), storage)
     graph = Graph(
-        parameters,
+        tuple(parameters.values()),
         tuple(outputs.values()),
         tuple(outputs),
-        measures=measures,
+        measures=tuple(context.scope.measures),
         defaults=defaults,
         files=tuple(name for name in storage.mapped if name != ITSELF),
         frozen=tuple(stored),
+        border=None if is_plain else Border(tuple(fed), tuple(containers), tuple(signature.strings)),
     )
-    return context.provenance.attach(graph)
+    return context.provenance.attach(graph), has_declared_ranks(
+        model.graph, [results[x.name] for x in model.graph.output]
+    )
 
 
-def refuse_container(x: ValueInfoProto) -> None:
-    if x.type.WhichOneof("value") in ("sequence_type", "optional_type"):
-        raise UnsupportedError(f"the {_kind(x.type)} {_ONLY_TENSORS}")
+def has_declared_ranks(graph: GraphProto, results: Sequence[Item]) -> bool:
+    pairs = ((x.type.tensor_type, y) for x, y in zip(graph.output, results) if isinstance(y, Value))
+    return all(len(tensor.shape.dim) == y.rank for tensor, y in pairs if tensor.HasField("shape"))
 
 
-def as_tensor(y: Item) -> Value:
-    if not isinstance(y, Value):
-        raise UnsupportedError(f"a sequence or an optional {_ONLY_TENSORS}")
-    return y
+def bind_parts(inputs: Sequence[Input], signature: Signature) -> dict[str, Value]:
+    """The tensors that stand for some inputs, by name.
+
+    Axes of the same name have the same size, but for a placeholder, and a name that just one input repeats.
+    """
+    declared, seen = [x for each in inputs for x in each.parts], set[str]()
+    users = Counter(n for x in declared for n in set(x.shape or ()))
+
+    def untied(size: int | str | None) -> int | str | None:
+        if not isinstance(size, str) or size in signature.dims or size in signature.named:
+            return size
+        if size in seen and (size in _PLACEHOLDERS or users[size] == 1):
+            return None
+        seen.add(size)
+        return size
+
+    tables = {x.container.name for x in inputs if x.element}
+    shapes = {name: shape for name, shape in signature.shapes.items() if name not in tables}
+    declared = [replace(x, shape=x.shape and tuple(map(untied, x.shape))) for x in declared]
+    return bind_inputs(declared, replace(signature, shapes=shapes))
 
 
 def open_model(model: ModelProto, storage: Storage) -> Context:
@@ -108,7 +142,7 @@ def optional_inputs(model: ModelProto) -> list[ValueInfoProto]:
     return [x for x in model.graph.input if x.name in stored and model.ir_version >= 4]
 
 
-def import_outputs(model: ModelProto, inputs: Mapping[str, Item], context: Context) -> dict[str, Item]:
+def _import_outputs(model: ModelProto, inputs: Mapping[str, Item], context: Context) -> dict[str, Item]:
     for name, x in inputs.items():
         label_new_nodes(tensors_in([x]), name)
         context.provenance.add_given(name, INPUT, [*tensors_in([x])])
@@ -119,37 +153,14 @@ def import_outputs(model: ModelProto, inputs: Mapping[str, Item], context: Conte
     return {x.name: check_output(x, y) for x, y in zip(model.graph.output, results)}
 
 
-def declare(name: str, type_: TypeProto) -> Declared:
-    with within(f"input {name!r}"):
-        if not name or not isinstance(name, str):  # protobuf gives bytes for what is not UTF-8
-            raise ModelError("that is not a valid name")
-        if (kind := type_.WhichOneof("value")) is None:
-            raise ModelError("it has no type")
-        if kind != "tensor_type":
-            verdict = _ONLY_TENSORS if kind in ("sequence_type", "optional_type") else "is not supported"
-            raise UnsupportedError(f"the {_kind(type_)} {verdict}")
-        tensor = type_.tensor_type
-        sizes = (_declared_size(n.dim_value if n.HasField("dim_value") else str(n.dim_param)) for n in tensor.shape.dim)
-        return Declared(name, element_type(tensor.elem_type), tuple(sizes) if tensor.HasField("shape") else None)
-
-
-def _kind(type_: TypeProto) -> str:
-    return str(type_.WhichOneof("value")).replace("_", " ")
-
-
 def _declare_optional(x: ValueInfoProto, default: Array) -> Declared:
     """The default has the last word where the declaration is missing or stale."""
     exact = Declared(x.name, dtype_of(default.dtype), default.shape, has_default=True)
-    if not x.type.tensor_type.elem_type or (shape := declare(x.name, x.type).shape) is None:
-        return exact
+    with within(f"input {x.name!r}"):
+        if not x.type.tensor_type.elem_type or (shape := declare(x.name, x.type).shape) is None:
+            return exact
     fits = len(shape) == default.ndim and all(a == b for a, b in zip(shape, default.shape) if isinstance(a, int))
     return replace(exact, shape=shape) if fits else exact
-
-
-def _declared_size(size: int | str) -> int | str | None:
-    # Exporters write -1 or "?" for sizes that are unknown, and that need not equal one another.
-    unknown = size < 0 if isinstance(size, int) else size in ("", "?")
-    return None if unknown else size
 
 
 def check_output(x: ValueInfoProto, y: Item) -> Item:

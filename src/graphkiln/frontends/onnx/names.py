@@ -8,6 +8,11 @@ from graphkiln.frontends.common.files import refuse_repeats
 from graphkiln.frontends.onnx.standard import AttributeProto, GraphProto, NodeProto, SparseTensorProto, TensorProto
 
 
+def text_of(field: str | bytes) -> str:
+    """protobuf gives bytes for a string that is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
+
+
 def label(node: NodeProto, index: int) -> str:
     return str(node.name or f"{node.op_type}_{index}")
 

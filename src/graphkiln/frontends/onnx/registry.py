@@ -11,6 +11,7 @@ A translation's signature is its whole declaration:
 - `**attributes: Unpack[SomeTypedDict]` declares attributes that several operators share. It gets those that are given.
 - The keywords `opset`, `output_count` and `scope` receive the version of the node's domain, how many outputs it
   has, and the `ops.Scope` in which to measure sizes. An attribute of one of those names is declared as `opset_`.
+  The keyword `decide` is for a result whose rank the feed decides: see `cases.py`.
 
 It returns an item, usually a Value, or a sequence of them, of which the node may use fewer.
 """
@@ -29,6 +30,7 @@ from graphkiln.base.errors import ModelError, UnsupportedError, last_resort
 from graphkiln.base.once import once
 from graphkiln.frontends.common.adapters import declared, load_modules
 from graphkiln.frontends.common.files import Storage
+from graphkiln.frontends.onnx.cases import Decide
 from graphkiln.frontends.onnx.known import known_ints
 from graphkiln.frontends.onnx.standard import (
     AttributeProto,
@@ -49,7 +51,7 @@ from graphkiln.symbolic import Shape
 # The newest version of the standard that the translations have been checked against.
 NEWEST_OPSET = 29
 # The keywords of a translation that are no attributes.
-_FACTS = ("opset", "output_count", "scope")
+_FACTS = ("opset", "output_count", "scope", "decide")
 
 Ints: TypeAlias = tuple[int, ...]
 Offsets: TypeAlias = Annotated[Shape, "signed"]
@@ -148,13 +150,14 @@ def translate(
     storage: Storage,
     scope: Scope,
     enclose: Callable[[GraphProto], Subgraph],
+    decide: Decide,
 ) -> Sequence[Item]:
     """The values of a node whose operator is supported, at least as far as its last named output."""
     operator = find_operator(node, opset)
     assert operator is not None
     check_types(node, inputs, opset)
     output_count = max((i + 1 for i, name in enumerate(node.output) if name), default=0)
-    facts = zip(_FACTS, (opset, output_count, scope))
+    facts = zip(_FACTS, (opset, output_count, scope, decide))
     given: dict[str, Any] = {name: fact for name, fact in facts if name in operator.parameters}
     for attribute in node.attribute:
         if (value := read_attribute(node, opset, attribute, storage)) is None:

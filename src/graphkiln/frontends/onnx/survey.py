@@ -1,23 +1,23 @@
 """What the survey behind `check` needs to know of an ONNX model."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
-from graphkiln.base.errors import ModelError, UnsupportedError
-from graphkiln.format.kinds import Kind
+from graphkiln import ops
+from graphkiln.base.errors import ModelError, OptionError, UnsupportedError
 from graphkiln.frontends.common.findings import Finding, finding_of
-from graphkiln.frontends.common.read_without_weights import Layout, Skimmed, skim, unread
-from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs
+from graphkiln.frontends.common.read_without_weights import unread
+from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.common.survey import Step, Subject, Survey
 from graphkiln.frontends.onnx import importer
+from graphkiln.frontends.onnx.border import Input, declare, declare_input, item_of
+from graphkiln.frontends.onnx.cases import Cases, settle
 from graphkiln.frontends.onnx.functions import Site, missing_operators, read_opsets, sites
-from graphkiln.frontends.onnx.graphs import Context, import_node
+from graphkiln.frontends.onnx.graphs import Context, import_graph, import_node
 from graphkiln.frontends.onnx.names import initializers, label, reads, sort_nodes, subgraphs
-from graphkiln.frontends.onnx.reader import external_tensor, parse_model
+from graphkiln.frontends.onnx.reader import Source, skim_model
 from graphkiln.frontends.onnx.registry import NEWEST_OPSET
 from graphkiln.frontends.onnx.standard import (
     AttributeProto,
@@ -35,30 +35,26 @@ from graphkiln.runtime.core.feed import name_shapes
 
 # The standard's names for an attribute that is the number of an element type.
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
+_SQUEEZE_ALL = ("Squeeze", 1)
 
 
-def open_subject(source: str | os.PathLike[str] | ModelProto, signature: Signature, survey: Survey) -> Subject:
-    if isinstance(source, ModelProto):
-        model, storage = source, Skimmed(None)
-    else:
-        layout = Layout(ModelProto.DESCRIPTOR, {"raw_data", "float_data", "double_data"}, external_tensor)
-        data, storage = skim(Path(source), Kind.ONNX, layout)
-        model = parse_model(data)
+def open_subject(source: Source, signature: Signature, survey: Survey) -> Subject:
+    model, storage = skim_model(source)
     graph, survey.missing_files = model.graph, storage.missing
     context = replace(importer.main_context(model, _with_known_opset(model, survey), storage), dry=True)
     order = sort_nodes(graph, [*{x.name for x in graph.input}.union(initializers(graph))])
     missing = missing_operators(enumerate(graph.node), context.opsets, context.functions)
 
     def translate() -> None:
-        values = _stored(graph, storage, survey) | _inputs(model, signature, survey)
-        guessed = _translate(graph, order, values, context, survey, bool(missing))
+        values = _stored(graph, context, survey) | _inputs(model, signature, survey)
+        cases = Cases() if missing else _likeliest_cases(graph, values, context, signature)
+        guessed = _translate(graph, order, values, replace(context, cases=cases), survey, bool(missing))
         for x in graph.output:
             with survey.noting(x.name, "output"):
                 if code := x.type.tensor_type.elem_type:
                     element_type(code)
-                importer.refuse_container(x)
                 if x.name in values and x.name not in guessed:
-                    importer.as_tensor(importer.check_output(x, values[x.name]))
+                    importer.check_output(x, values[x.name])
 
     return Subject(str(graph.name), len(graph.node), missing, translate)
 
@@ -77,36 +73,57 @@ def _with_known_opset(model: ModelProto, survey: Survey) -> ModelProto:
     return known
 
 
-def _stored(graph: GraphProto, storage: Skimmed, survey: Survey) -> dict[str, Item]:
+def _likeliest_cases(graph: GraphProto, values: dict[str, Item], context: Context, signature: Signature) -> Cases:
+    """Those that compiling would end with, where the feed decides a rank."""
+    tried = [Cases()]
+
+    def read(cases: Cases) -> tuple[None, bool]:
+        tried.append(cases)
+        results = import_graph(graph, values, replace(context, scope=ops.Scope(), cases=cases))
+        return None, importer.has_declared_ranks(graph, results)
+
+    if any(node.op_type in ("If", "Loop") or (node.op_type, len(node.input)) == _SQUEEZE_ALL for node in graph.node):
+        with suppress(ModelError):
+            return Cases({case.node: case.taken for case in settle(read, signature.cases)[1]})
+    return Cases(tried[-1].wanted, refused=tried[-1].refused)
+
+
+def _stored(graph: GraphProto, context: Context, survey: Survey) -> dict[str, Item]:
     used = {name for node in graph.node for name in reads(node)} | {x.name for x in graph.output}
     values: dict[str, Item] = {}
     for name, tensor in initializers(graph).items():
         if name in used:
             with survey.noting(name, "initializer"):
-                values[name] = read_stand_in(tensor, storage)
+                values[name] = read_stand_in(tensor, context.storage, context.scope)
     return values
 
 
-def _inputs(model: ModelProto, signature: Signature, survey: Survey) -> dict[str, Value]:
+def _inputs(model: ModelProto, signature: Signature, survey: Survey) -> dict[str, Item]:
     """The inputs that can be bound, less those that keep their default."""
     stored = initializers(model.graph)
     shapes = name_shapes(signature.shapes, [x.name for x in model.graph.input if x.name not in stored])
     chosen = {*shapes, *signature.constants}
-    declared: list[Declared] = []
+
+    def declared(x: ValueInfoProto) -> Input:
+        with suppress(OptionError):
+            found = declare_input(x.name, x.type, signature)
+            if all(part.shape is not None or part.name in chosen for part in found.parts):
+                return found
+        raise ModelError("the model does not give its rank. Give its shape with shapes=.")
+
+    given: list[Input] = []
     for x in model.graph.input:
         if x.name not in stored:
             with survey.noting(x.name, "input"):
-                if (found := importer.declare(x.name, x.type)).shape is None and x.name not in chosen:
-                    raise ModelError("the model does not give its rank. Give its shape with shapes=.")
-                declared.append(found)
+                given.append(declared(x))
     for x in importer.optional_inputs(model):
         with suppress(ModelError):
-            if (found := importer.declare(x.name, x.type)).shape is not None or x.name in chosen:
-                declared.append(found)
-    lost = {x.name for x in model.graph.input} - {x.name for x in declared}
+            given.append(declared(x))
+    lost = {x.name for x in model.graph.input} - {x.container.name for x in given}
     shapes = {name: shape for name, shape in shapes.items() if name not in lost}
     constants = {name: x for name, x in signature.constants.items() if name not in lost}
-    inputs = bind_inputs(declared, replace(signature, shapes=shapes, constants=constants))
+    bound = importer.bind_parts(given, replace(signature, shapes=shapes, constants=constants))
+    inputs = {x.container.name: item_of(x, bound) for x in given}
     return {name: x for name, x in inputs.items() if name not in stored or name in constants}
 
 
@@ -120,8 +137,8 @@ def _translate(
     declared = {x.name: x for x in (*graph.value_info, *graph.output)}
     failed, guessed = dict[int, NodeProto](), set[str]()
 
-    def translate(node: NodeProto) -> dict[str, Item]:
-        return dict(zip(filter(None, node.output), import_node(node, values, context)))
+    def translate(node: NodeProto, name: str) -> dict[str, Item]:
+        return dict(zip(filter(None, node.output), import_node(node, values, replace(context, path=f"{name}/"))))
 
     def guess(index: int) -> dict[str, Value]:
         failed[index] = graph.node[index]
@@ -133,7 +150,7 @@ def _translate(
         supported = not (incomplete and missing_operators([(index, node)], context.opsets, context.functions))
         ready = all(name in values for name in needed)
         survey.untried += supported and not ready
-        work = partial(translate, node) if supported and ready else None
+        work = partial(translate, node, label(node, index)) if supported and ready else None
         step = Step(node, label(node, index), str(node.op_type), work, partial(guess, index))
         values |= survey.attempt(step, context.scope, doubtful, ModelError)
         if doubtful or index in failed:
@@ -147,7 +164,7 @@ def _translate(
 def _declared_stand_ins(declared: Sequence[ValueInfoProto]) -> Iterator[tuple[str, Value]]:
     for x in declared:
         with suppress(ModelError):
-            if (found := importer.declare(x.name, x.type)).shape is not None:
+            if (found := declare(x.name, x.type)).shape is not None:
                 yield x.name, unread(x.name, found.dtype, found.shape)
 
 
@@ -156,7 +173,7 @@ def _faults(site: Site, context: Context) -> Iterator[tuple[ModelError, Finding]
         try:
             if site.read_attribute and not attribute.ref_attr_name:
                 if attribute.HasField("t"):
-                    read_stand_in(attribute.t, context.storage)
+                    read_stand_in(attribute.t, context.storage, context.scope)
                     attribute = AttributeProto(name=attribute.name, type=attribute.type, t=_EMPTY)
                 site.read_attribute(attribute, context.storage)
                 if attribute.name in _TYPE_ATTRIBUTES and attribute.i:

@@ -8,12 +8,13 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln.base import dtypes, limits
-from graphkiln.base.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64, Array, DType
+from graphkiln.base.dtypes import BOOL, F16, F32, F64, I8, I16, I32, I64, STRING, U8, U16, U32, U64, Array, DType
 from graphkiln.base.errors import FileError, ModelError, UnsupportedError
 from graphkiln.frontends.common.files import Storage, stored_shape
 from graphkiln.frontends.common.read_without_weights import SMALL, Skimmed, unread
 from graphkiln.frontends.onnx.standard import SparseTensorProto, TensorProto
 from graphkiln.graph import Value
+from graphkiln.ops import text
 
 ELEMENT_TYPES: dict[int, DType] = {
     TensorProto.BOOL: BOOL,
@@ -28,6 +29,7 @@ ELEMENT_TYPES: dict[int, DType] = {
     TensorProto.FLOAT16: F16,
     TensorProto.FLOAT: F32,
     TensorProto.DOUBLE: F64,
+    TensorProto.STRING: STRING,
     TensorProto.BFLOAT16: dtypes.BF16,
     TensorProto.FLOAT8E4M3FN: dtypes.F8E4M3FN,
     TensorProto.FLOAT8E4M3FNUZ: dtypes.F8E4M3FNUZ,
@@ -53,13 +55,21 @@ def element_type(code: int) -> DType:
 
 
 def read_tensor(tensor: TensorProto | SparseTensorProto, storage: Storage) -> Array:
-    """A tensor's elements. External ones stay in their mapped file; embedded ones are copied once."""
+    """A tensor's elements. External ones stay in their mapped file; embedded ones are copied once.
+
+    Strings come as an array of objects.
+    """
     array = _read_dense(tensor, storage) if isinstance(tensor, TensorProto) else _read_sparse(tensor, storage)
     array.flags.writeable = False
     return array
 
 
-def read_stand_in(tensor: TensorProto | SparseTensorProto, storage: Storage) -> Value:
+def as_constant(array: Array, scope: ops.Scope) -> Value:
+    """Of what `read_tensor` gives."""
+    return text.constant(array, scope) if array.dtype.hasobject else ops.constant(array)
+
+
+def read_stand_in(tensor: TensorProto | SparseTensorProto, storage: Storage, scope: ops.Scope) -> Value:
     """A constant, or only its type if the tensor is large or its file is missing."""
     dense = tensor if isinstance(tensor, TensorProto) else tensor.values
     dtype, shape = element_type(dense.data_type), stored_shape(tensor.dims)
@@ -71,7 +81,7 @@ def read_stand_in(tensor: TensorProto | SparseTensorProto, storage: Storage) -> 
         return unread(str(dense.name), dtype, shape)
     array = read_tensor(tensor, storage)
     absent = external and isinstance(storage, Skimmed) and storage.missing
-    return unread(str(dense.name), dtype, shape) if absent else ops.constant(array)
+    return unread(str(dense.name), dtype, shape) if absent else as_constant(array, scope)
 
 
 def _read_dense(tensor: TensorProto, storage: Storage) -> Array:
@@ -81,6 +91,10 @@ def _read_dense(tensor: TensorProto, storage: Storage) -> Array:
     count = -(-math.prod(shape) // together)
     if tensor.HasField("segment"):
         raise UnsupportedError("tensors in segments are not supported")
+    if dtype is STRING:
+        if len(tensor.string_data) != count:
+            raise ModelError(f"string{list(shape)} needs {count} elements, but it has {len(tensor.string_data)}")
+        return np.array([x.decode(errors="replace") for x in tensor.string_data], object).reshape(shape)
     data: bytes | memoryview
     if tensor.data_location == TensorProto.EXTERNAL:
         data = _external_bytes(tensor, count * dtype.itemsize, storage)
@@ -108,7 +122,7 @@ def _read_sparse(tensor: SparseTensorProto, storage: Storage) -> Array:
     )
     limits.generate(math.prod(shape) * values.itemsize, values.nbytes + indices.nbytes)
     try:
-        dense = np.zeros(shape, values.dtype)
+        dense = np.full(shape, "", object) if values.dtype.hasobject else np.zeros(shape, values.dtype)
         if indices.ndim == 2:
             dense[tuple(indices.T)] = values
         else:

@@ -9,7 +9,7 @@ from graphkiln.base.dtypes import BOOL, I64
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Value
 from graphkiln.ops.control.items import Closure, Item, Pattern
-from graphkiln.ops.control.measured_sizes import NotKnownError, Scope, cell_bytes, get, put
+from graphkiln.ops.control.measured_sizes import ArmsDifferError, Scope, cell_bytes, get, put
 from graphkiln.ops.control.primitives import Branch, Loop
 from graphkiln.ops.control.region_values import Form, RankError, axes, filled, form_of, join, pattern_of, stand_in
 from graphkiln.ops.control.regions import Crossing, Region, changing_sizes, measured_in, operands_of
@@ -72,7 +72,7 @@ def join_arms(
     try:
         crossing = Crossing.of(scope, [functools.reduce(join, forms) for forms in zip(*each)])
     except RankError as error:
-        raise NotKnownError(f"{error}, so the choice of arm must be known at compile time", [index]) from None
+        raise ArmsDifferError(f"{error}, so the choice of arm must be known at compile time", [index]) from None
     unused = crossing.items([stand_in(pattern) for pattern in crossing.patterns])
     graphs = tuple(region.close(crossing.send(results.get(n, unused))) for n, region in enumerate(regions))
     return crossing.items(crossing.receive(scope, apply_many(Branch(graphs), index, *operands)))
@@ -150,7 +150,7 @@ def repeat(
         try:
             forms, previous = list(map(join, forms, _forms(results, region))), forms
         except RankError as error:
-            raise UnsupportedError(f"a carried value cannot change its rank: {error}") from None
+            raise RankError(f"a carried value cannot change its rank: {error}") from None
 
     again = constant(True) if go is None else cast(reshape(_tensor(again, "the condition"), ()), BOOL)
     following = [trip + 1, *crossing.send(results[: len(carried)], received)]

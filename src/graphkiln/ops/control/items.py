@@ -1,4 +1,4 @@
-"""What crosses the border of a region: tensors, lists of tensors, and either of those or nothing."""
+"""What crosses the border of a region: tensors, lists of tensors, and either of those or nothing. Maps do not."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -49,7 +49,15 @@ class Maybe:
     content: Value | List
 
 
-Item: TypeAlias = Value | List | Maybe | None
+@dataclass(frozen=True)
+class Map:
+    """A map from a vector of keys. If `values` is a matrix, it is a sequence of maps, with one for each row."""
+
+    keys: Value
+    values: Value
+
+
+Item: TypeAlias = Value | List | Map | Maybe | None
 
 
 def tensors_in(items: Iterable[Item]) -> Iterator[Value]:
@@ -62,6 +70,8 @@ def tensors_in(items: Iterable[Item]) -> Iterator[Value]:
                 yield from x.tensors
             case Table():
                 yield x.rows
+            case Map():
+                yield from (x.keys, x.values)
             case Maybe():
                 yield from tensors_in([x.present, x.content])
 

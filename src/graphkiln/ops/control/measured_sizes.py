@@ -37,6 +37,10 @@ class NotKnownError(UnsupportedError):
         self.values = list(values)
 
 
+class ArmsDifferError(NotKnownError):
+    """The arms of a branch give results of different ranks."""
+
+
 @dataclass(frozen=True)
 class Measure(Op):
     """Gives each symbol the value of one element of an int64 vector. A value below the symbol's range is an error."""
@@ -117,10 +121,14 @@ def get(cell: int, position: Value | Dim, dtype: DType, shape: Sequence[Dim], af
 
 @dataclass(eq=False)
 class Scope:
-    """A graph or region under construction. Its `measures` go into the finished Graph."""
+    """A graph or region under construction. Its `measures` go into the finished Graph.
+
+    `strings` has the code of each string that the model mentions, and all its regions share it.
+    """
 
     measures: list[Value] = field(default_factory=list)
     depth: int = 0
+    strings: dict[str, int] = field(default_factory=lambda: {"": 0})
     _numbers: Iterator[int] = field(default_factory=lambda: itertools.count(HEAP + 1))
     _known: dict[tuple[Value, bool], Shape] = field(default_factory=dict)
     _abbreviations: dict[Dim, Dim] = field(default_factory=dict)
@@ -128,7 +136,7 @@ class Scope:
     def nested(self) -> "Scope":
         """The scope of a region inside this one. It may use this one's symbols, but not the reverse."""
         limits.check_depth(regions=self.depth + 1)
-        return Scope(depth=self.depth + 1, _numbers=self._numbers)
+        return Scope(depth=self.depth + 1, strings=self.strings, _numbers=self._numbers)
 
     def cell(self) -> int:
         """A new cell: growable memory that is empty when a run starts."""

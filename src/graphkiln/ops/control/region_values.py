@@ -9,7 +9,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, I64
 from graphkiln.base.errors import ModelError, UnsupportedError
 from graphkiln.graph import Value
-from graphkiln.ops.control.items import Item, List, Listed, Maybe, Pattern, Table
+from graphkiln.ops.control.items import Item, List, Listed, Map, Maybe, Pattern, Table
 from graphkiln.ops.control.measured_sizes import END, HEAP, put
 from graphkiln.ops.primitives.core import constant, sizes
 from graphkiln.ops.primitives.movement import concat, pad
@@ -80,6 +80,8 @@ def form_of(x: Item, hidden: Set[Symbol] = frozenset()) -> Form:
             return Form("table", (pattern_of(x.rows, hidden),), pattern_of(x.pattern, hidden))
         case Maybe():
             return replace(form_of(x.content, hidden), optional=True)
+        case Map():
+            raise UnsupportedError("a map cannot go into or out of a subgraph")
     return Form("nothing")
 
 
@@ -144,6 +146,7 @@ def flatten(form: Form, x: Item) -> list[Value]:
     elif isinstance(content, Listed) and form.kind == "listed":
         parts = list(content.tensors)
     else:
+        assert not isinstance(content, Map)
         parts = [rows_of(content, _width(form))]
     return [present] * form.optional + parts
 

@@ -16,7 +16,7 @@ from graphkiln.ops.primitives.elementwise import cast, lift, remainder
 from graphkiln.ops.primitives.movement import pad
 from graphkiln.ops.primitives.reductions import widen
 from graphkiln.ops.primitives.views import move_axis
-from graphkiln.symbolic import Shape
+from graphkiln.symbolic import Dim, Shape
 
 
 def space_of(shape: Shape, axis: int = 1) -> Shape:
@@ -101,7 +101,7 @@ def average_pool(
     stated: Sequence[Window],
     ceil_mode: int = False,
     count_padding: int = False,
-    divisor: int | None = None,
+    divisor: Dim | None = None,
     axis: int = 1,
     gradient_for: Shape | None = None,
 ) -> Value:
@@ -110,7 +110,7 @@ def average_pool(
     windows = rounded_up(stated, space, ceil_mode)
     counts = (
         lift(divisor, wide.dtype)
-        if divisor
+        if divisor is not None and divisor != 0
         else cell_counts(space, windows, wide.dtype, stated if count_padding else ())
     )
 

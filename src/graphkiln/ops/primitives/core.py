@@ -8,7 +8,7 @@ import numpy as np
 
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
-from graphkiln.base.dtypes import I64, Array, DType, dtype_of
+from graphkiln.base.dtypes import I64, STRING, Array, DType, dtype_of
 from graphkiln.base.errors import ModelError, RunError
 from graphkiln.graph import Node, Op, Type, Value
 from graphkiln.symbolic import Condition, Dim, Shape
@@ -182,7 +182,7 @@ def scalar_of(x: Value) -> Any:
 
 def sizes_of(x: Value) -> Shape | None:
     """The elements of an integer tensor in row-major order, if they are known, even as symbols."""
-    known = None if x.dtype.is_float else _known(x, FOLD_LIMIT)
+    known = None if x.dtype.is_float or x.dtype is STRING else _known(x, FOLD_LIMIT)
     return None if known is None else tuple(n if isinstance(n, sym.Expr) else int(n) for n in known.ravel().tolist())
 
 

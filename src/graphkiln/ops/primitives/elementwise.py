@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL, F4E2M1, F32, I64, U8, Array, DType, dtype_of
+from graphkiln.base.dtypes import BOOL, F4E2M1, F32, I64, STRING, U8, Array, DType, dtype_of
 from graphkiln.base.errors import ModelError, RunError
 from graphkiln.graph import Op, Type, Value
 from graphkiln.graph.ir import Operand
@@ -123,7 +123,7 @@ FUNCTIONS = {
 _MOVES = ("copy", "select")
 _INFINITIES = (math.inf, -math.inf)
 _KINDS = {
-    "any": "bool int uint float",
+    "any": "bool int uint float string",
     "number": "int uint float",
     "float": "float",
     "bits": "bool int uint",
@@ -264,7 +264,9 @@ def _number(x: Operand, dtype: DType) -> Value:
 
 
 def cast(x: Value, dtype: DType) -> Value:
-    """For giving a result its type. A cast that the model itself asks for is `convert`."""
+    """For giving a result its type. A cast that the model itself asks for is `convert`. A string gives its code."""
+    if STRING in (x.dtype, dtype) and x.dtype is not dtype:
+        return cast(bitcast(x, I64), dtype) if x.dtype is STRING else bitcast(cast(x, I64), STRING)
     return x if x.dtype is dtype else apply(Cast(dtype), x)
 
 

@@ -6,10 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from graphkiln.base.dtypes import Array
+from graphkiln.base.dtypes import STRING, Array
 from graphkiln.base.once import once
 from graphkiln.base.records import record
-from graphkiln.format.description import Memory, Package, Port, Variant
+from graphkiln.format.description import Memory, Package, Port, Variant, outer_ports
 from graphkiln.format.schedule import Schedule
 from graphkiln.runtime.core.frames import ImageSpec, image_spec, public_inputs
 from graphkiln.runtime.core.loaded import Loaded, choose_variants, load_variants
@@ -54,7 +54,8 @@ class CompiledModel:
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """Those that a feed must give. It may also give, by name, the ones that have a default."""
-        return tuple(_spec(port) for port in public_inputs(self._package.description) if not port.default)
+        ports, border = public_inputs(self._package.description), self._package.description.border
+        return tuple(_spec(x) for x in (outer_ports(border.inputs, ports) if border else ports) if not x.default)
 
     @property
     def image_inputs(self) -> dict[str, ImageSpec]:
@@ -63,7 +64,13 @@ class CompiledModel:
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return tuple(map(_spec, self._package.description.outputs))
+        ports, border = self._package.description.outputs, self._package.description.border
+        return tuple(map(_spec, outer_ports(border.outputs, ports) if border else ports))
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The `metadata_props` of an ONNX source."""
+        return dict(self._package.description.metadata)
 
     @property
     def memory(self) -> Memory:
@@ -118,4 +125,5 @@ def loaded_variants(model: CompiledModel) -> tuple[Loaded, ...]:
 
 
 def _spec(port: Port) -> TensorSpec:
-    return TensorSpec(port.name, port.dtype.numpy, tuple(n if isinstance(n, int) else str(n) for n in port.shape))
+    dtype = np.dtype(object) if port.dtype is STRING else port.dtype.numpy
+    return TensorSpec(port.name, dtype, tuple(n if isinstance(n, int) else str(n) for n in port.shape))

@@ -72,7 +72,11 @@ class Executor:
         store = self._session._store
         self._runner = Runner(model, self._threads, store, stream_pool, allocator, self._subscribers, self._ranks)
         self._variables = Variables(self._runner, package, self._ranks, model._settings)
-        self._in_flight, self._closing = _InFlight(), False
+        self._in_flight, self._closing, self._crossing = _InFlight(), False, None
+        if package.description.border:
+            from graphkiln.runtime.core.border import Crossing
+
+            self._crossing = Crossing(package.description)
         if is_parallel:
             self.broadcast()
 
@@ -139,9 +143,19 @@ class Executor:
             return self._submit(feed, out, timeout, self._stream).await_or_stop(timeout)
         if self._variables.settings:
             self._follow_settings()
+        if self._crossing or out is not None or timeout is not None:
+            return self._prepare(feed, out)(deadline_of(timeout), None)
+        return self._runner.run(*self._runner.intake.take(feed), None)
+
+    def _prepare(self, feed: Feed, out: Out) -> Callable[[int, Submission | None], Results]:
+        """Check a feed now, for a run that takes a deadline and a future."""
+        crossing, strings = self._crossing, None
+        if crossing:
+            feed, strings = crossing.enter(feed, out)
         inputs, overridden = self._runner.intake.take(feed)
         given = None if out is None else self._runner.outlet.destinations(out, inputs)
-        return self._runner.run(inputs, overridden, given, 0 if timeout is None else deadline_of(timeout))
+        run = partial(self._runner.run, inputs, overridden, given, strings=strings)
+        return (lambda *rest: crossing.leave(run(*rest), strings)) if crossing and strings else run
 
     @explain_calls
     def submit(
@@ -158,15 +172,11 @@ class Executor:
         if self._closing:
             raise RunError(CLOSED)
         self._follow_settings()
-        inputs, overridden = self._runner.intake.take(feed)
-        given, deadline = None if out is None else self._runner.outlet.destinations(out, inputs), deadline_of(timeout)
-        future = Submission()
+        run, deadline, future = self._prepare(feed, out), deadline_of(timeout), Submission()
         self._in_flight[future] = stream
         future.add_done_callback(self._in_flight.forget)
         try:
-            stream._enqueue(
-                partial(future.carry_out, partial(self._runner.run, inputs, overridden, given, deadline, future))
-            )
+            stream._enqueue(partial(future.carry_out, partial(run, deadline, future)))
         except RunError:
             del self._in_flight[future]  # or `close` would wait for it
             raise
@@ -195,6 +205,8 @@ class Executor:
         """Run a step on each feed, many for one native call, and give their first outputs. See docs/training.md."""
         from graphkiln.runtime.training.fit import fit
 
+        if self._crossing:
+            raise OptionError("fit needs a model whose inputs and outputs are all tensors of numbers. Use run.")
         # Work that was submitted earlier comes first.
         earlier = self._stream if (self._joins_stream or self._in_flight) and not self._stream._is_current() else None
         return fit(self._runner, self._variables, earlier, data, iterations_per_loop, steps, capacity, progress)
@@ -233,6 +245,12 @@ class Executor:
             for future in reversed(self._in_flight.copy()):
                 future.cancel()
         self.close()
+
+
+def run_as(future: Submission, executor: Executor, feed: Feed, out: Out = None) -> Results:
+    """Run on this thread, in such a way that another can cancel the run through its future."""
+    future.carry_out(partial(executor._prepare(feed, out), 0, future))
+    return future.result()
 
 
 def workspace_of(executor: Executor) -> Workspace:

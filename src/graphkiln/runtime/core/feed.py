@@ -124,6 +124,22 @@ def accept(item: Any, port: Port) -> Array:
     return array if in_place else np.ascontiguousarray(array)
 
 
+def read_strings(item: Any, name: str) -> Array:
+    """An array of objects that are all `str`. Bytes are read as UTF-8, and as in ONNX Runtime objects are printed."""
+    try:
+        if getattr(item, "dtype", None) is not None and np.asarray(item).dtype.kind not in "OSTU":
+            raise TypeError(f"it is {item.dtype}")
+        array = np.array(item, object)
+        for number, x in enumerate(flat := array.reshape(-1)):
+            if isinstance(x, list | tuple | np.ndarray):
+                raise ValueError("its rows differ in length")
+            flat[number] = x.decode() if isinstance(x, bytes) else str(x)
+        "".join(flat).encode()
+    except (TypeError, ValueError) as error:
+        raise InputError(f"input {name!r} must be an array of strings: {error}") from None
+    return flat.reshape(array.shape)
+
+
 def _advice(array: Array, wanted: np.dtype[Any]) -> str:
     name = f"{'ml_dtypes' if wanted.isbuiltin == 2 else 'np'}.{wanted.name}"
     return f"Convert it with .astype({name})." if array.dtype.kind not in "OSU" else "Give an array of numbers."

@@ -27,6 +27,7 @@ from graphkiln.runtime.core.workspace import Collective, Workspace
 from graphkiln.runtime.platform.forks import renew_after_fork
 
 if TYPE_CHECKING:
+    from graphkiln.runtime.core.strings import Strings
     from graphkiln.runtime.core.submission import Submission
     from graphkiln.runtime.subscribers.events import Subscriber
 
@@ -112,6 +113,7 @@ class Runner:
         deadline: int = 0,
         future: Submission | None = None,
         loop: Loop | None = None,
+        strings: Strings | None = None,
     ) -> Results:
         lock, workspace = self._turn() if self.busy else self._lock, self.workspace
         with held_by(lock, deadline) if deadline else lock:
@@ -129,7 +131,8 @@ class Runner:
                     if shape is not None:
                         self._give_output(results, given, number, shape)
                 workspace.frame[_DEADLINE], workspace.frame[_POLL] = deadline, is_main
-                if self._attended or self._subscribers or future or deadline:
+                if self._attended or self._subscribers or future or deadline or strings:
+                    workspace.strings = strings
                     self._call_attended(inputs, results, given, future, loop)
                 elif (status := workspace.loaded.main(workspace.address)) or workspace.errors:
                     self._fail(status)
@@ -157,7 +160,7 @@ class Runner:
             lasting = (*self.variables.values(), *self._weights.fetch(workspace.loaded.variant.weights))
             watch(call, subscribers, workspace, RunMemory(named, results, workspace.arenas, lasting))
         finally:
-            workspace.give_output = None
+            workspace.give_output = workspace.strings = None
 
     def _call_whole(self, future: Submission | None, loop: Loop | None, watched: bool) -> None:
         """A call that changes all of its variables or none."""

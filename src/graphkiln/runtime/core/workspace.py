@@ -4,7 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from graphkiln.runtime.core.shape_plan import broken, broken_phase
 from graphkiln.runtime.core.workers import process_pool
 from graphkiln.runtime.platform.code import handle_signals
 from graphkiln.runtime.platform.memory import address_of, allocate, memory_at, tensor_of
+
+if TYPE_CHECKING:
+    from graphkiln.runtime.core.strings import Strings
 
 # Called with (step, whether it has ended, the address of its kernel's arguments).
 Hook = Callable[[int, int, int], None]
@@ -56,6 +59,7 @@ class Workspace:
         # As of the last `bind`. An output whose shape depends on data has None.
         self.loaded, self.output_shapes = variants[0], list[tuple[int, ...] | None]()
         self.give_output: GiveOutput | None = None
+        self.strings: Strings | None = None
         # The threads that are in a subscriber's call from generated code.
         self.calling_back: set[int] = set()
         self.listener = Listener()
@@ -187,6 +191,11 @@ class Workspace:
             return self.frame[self.slots.outputs + a]
         elif request == Request.ALL_REDUCE:
             return self._sum(a, b, c, d)
+        elif request == Request.TEXT:
+            assert self.strings
+            result = self.strings.call(a, memory_at(b, 8 * c).view(np.int64) if c else np.empty(0, np.int64))
+            if result.size:
+                memory_at(d, result.nbytes).view(np.int64)[:] = result
         else:
             handle_signals()
         return 1

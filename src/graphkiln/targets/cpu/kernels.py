@@ -59,6 +59,8 @@ class CpuKernels:
                 return host.get_kernel(number, outputs[0].size, self.context)
             case ops.Entropy(_, seeded):
                 return host.entropy_kernel(number, seeded, self.context)
+            case ops.TextFunction(call, length):
+                return host.text_kernel(call, sym.product(inputs[0].shape or ()), length, self.context)
             case ops.AllReduce():
                 return host.all_reduce_kernel(outputs[0].dtype, sym.product(outputs[0].shape or ()), self.context)
         assert isinstance(op, ops.Rank)

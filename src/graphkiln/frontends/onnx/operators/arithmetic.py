@@ -7,10 +7,11 @@ from functools import reduce
 from typing import Literal, TypeAlias
 
 from graphkiln import ops
-from graphkiln.base.dtypes import F8E4M3FNUZ, F8E5M2FNUZ, F8E8M0, F64, I64, DType
+from graphkiln.base.dtypes import F8E4M3FNUZ, F8E5M2FNUZ, F8E8M0, F64, I64, STRING, DType
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
+from graphkiln.ops import text
 from graphkiln.ops.math.arithmetic import sign, whole_power
 from graphkiln.ops.math.functions import named
 from graphkiln.ops.nn.quantisation import saturating_cast
@@ -147,7 +148,11 @@ def where(condition: Value, a: Value, b: Value) -> Value:
     return ops.where(condition, a, b)
 
 
-def _convert(x: Value, dtype: DType, saturate: int, round_mode: RoundMode, opset: int) -> Value:
+def _convert(x: Value, dtype: DType, saturate: int, round_mode: RoundMode, opset: int, scope: ops.Scope) -> Value:
+    if dtype is STRING:
+        return x if x.dtype is STRING else text.formatted(x, scope)
+    if x.dtype is STRING:
+        x = text.parsed(x, dtype, scope)
     if dtype is F8E8M0:
         return _power_of_two(x, saturate, round_mode)
     if not saturate or not dtype.is_float or dtype.bits != 8:
@@ -168,10 +173,12 @@ def _power_of_two(x: Value, saturate: int, round_mode: RoundMode) -> Value:
 
 
 @onnx_op("Cast")
-def cast(x: Value, *, to: int, saturate: int = 1, round_mode: RoundMode = "up", opset: int) -> Value:
-    return _convert(x, element_type(to), saturate, round_mode, opset)
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: RoundMode = "up", opset: int, scope: ops.Scope) -> Value:
+    return _convert(x, element_type(to), saturate, round_mode, opset, scope)
 
 
 @onnx_op("CastLike")
-def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: RoundMode = "up", opset: int) -> Value:
-    return _convert(x, like.dtype, saturate, round_mode, opset)
+def cast_like(
+    x: Value, like: Value, *, saturate: int = 1, round_mode: RoundMode = "up", opset: int, scope: ops.Scope
+) -> Value:
+    return _convert(x, like.dtype, saturate, round_mode, opset, scope)

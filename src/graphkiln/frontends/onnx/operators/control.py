@@ -4,21 +4,51 @@ from collections.abc import Sequence
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL
-from graphkiln.base.errors import ModelError
+from graphkiln.base.dtypes import BOOL, F32
+from graphkiln.base.errors import ModelError, UnsupportedError
+from graphkiln.format.description import Case
+from graphkiln.frontends.onnx.cases import Decide
 from graphkiln.frontends.onnx.registry import Ints, Subgraph, onnx_op
 from graphkiln.graph import Value
-from graphkiln.ops.control.items import Closure, Item
+from graphkiln.ops.control.flow import known_scalar
+from graphkiln.ops.control.items import Closure, Item, Pattern
+from graphkiln.ops.control.measured_sizes import ArmsDifferError, NotKnownError
+from graphkiln.ops.control.region_values import RankError, stand_in
+from graphkiln.ops.primitives.checks import demand, insist
+
+# As many as a value could need that gains an axis in each.
+_MOST_PEELED = 8
 
 
 @onnx_op("If")
-def if_(cond: Value, *, then_branch: Subgraph, else_branch: Subgraph, scope: ops.Scope) -> Sequence[Item]:
-    return ops.choose(scope, cond, [else_branch, then_branch])
+def if_(
+    cond: Value, *, then_branch: Subgraph, else_branch: Subgraph, scope: ops.Scope, decide: Decide
+) -> Sequence[Item]:
+    try:
+        return ops.choose(scope, cond, [else_branch, then_branch])
+    except ArmsDifferError as error:
+        # PyTorch writes `squeeze` so, and means its first arm.
+        return (then_branch if _assume(cond, decide(error, ""), scope) else else_branch).inline(scope)
+
+
+def _assume(condition: Value, case: Case, scope: ops.Scope) -> bool:
+    """Case 0 is that a condition holds. Any run for which the case is wrong fails."""
+    flag = ops.cast(ops.reshape(condition, ()), BOOL)
+    if (known := known_scalar(flag)) is not None:
+        demand(scope, sym.equal(known, 1 - case.taken), case.problem)
+    else:
+        insist(scope, ~flag if case.taken else flag, case.problem)
+    return not case.taken
 
 
 @onnx_op("Loop")
 def loop(
-    count: Value | None = None, cond: Value | None = None, *carried: Item, body: Subgraph, scope: ops.Scope
+    count: Value | None = None,
+    cond: Value | None = None,
+    *carried: Item,
+    body: Subgraph,
+    scope: ops.Scope,
+    decide: Decide,
 ) -> Sequence[Item]:
     if len(body.outputs) < 1 + len(carried):
         raise ModelError(f"its body has {len(body.outputs)} outputs, for a condition and {len(carried)} carried values")
@@ -26,9 +56,42 @@ def loop(
         cond = ops.constant(True)
     # A body that runs has been told to go on. Knowing that shows when only the count ends the loop.
     go = ops.full((1,) * (cond.rank if cond else 0), True, BOOL)
-    step = Closure(lambda inner, trip, *items: body.body(inner, trip, go, *items), body.captured)
-    finals, stacked = ops.repeat(scope, step, carried, count, cond, body.outputs[1 + len(carried) :])
+    declared, peeled = body.outputs[1 + len(carried) :], list[Sequence[Item]]()
+
+    def step(inner: ops.Scope, trip: Value, *items: Item) -> Sequence[Item]:
+        return body.body(inner, trip + len(peeled) if peeled else trip, go, *items)
+
+    # A carried value may gain rank in the first trips, as a sum that starts from a scalar does. Those are written out.
+    while True:
+        try:
+            finals, stacked = ops.repeat(scope, Closure(step, body.captured), carried, count, cond, declared)
+            break
+        except RankError as error:
+            if len(peeled) == _MOST_PEELED:
+                raise UnsupportedError(str(error)) from None
+            goes_on = ops.reshape(ops.lift(True if cond is None else cond), ())
+            goes_on &= True if count is None else ops.reshape(count, ()) > 0
+            doubt = NotKnownError(f"{error}, so the number of trips must be known at compile time", [goes_on])
+        if (known := ops.scalar_of(goes_on)) is None:
+            known = _assume(goes_on, decide(doubt, f"trip {len(peeled)}"), scope)
+        if not known:
+            finals = list(carried)
+            stacked = [stand_in(Pattern(x.dtype if x else F32, (0, *((x and x.shape) or ())))) for x in declared]
+            break
+        again, *results = body.inline(scope, ops.lift(len(peeled)), go, *carried)
+        count, cond = count and count - 1, cond and _tensor(again)
+        carried = tuple(results[: len(carried)])
+        peeled.append(results[len(carried) :])
+    for number, rest in enumerate(stacked if peeled else ()):
+        firsts = [ops.unsqueeze(_tensor(trip[number]), [0]) for trip in peeled]
+        stacked[number] = ops.concat(firsts if rest.shape[0] == 0 else [*firsts, rest], 0)
     return [*finals, *stacked]
+
+
+def _tensor(x: Item) -> Value:
+    if not isinstance(x, Value):
+        raise ModelError("its condition and its scan outputs must be tensors")
+    return x
 
 
 @onnx_op("Scan", since=9)

@@ -4,11 +4,12 @@ from typing import Literal
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import F32
+from graphkiln.base.dtypes import F32, STRING
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.common.adapters import single
 from graphkiln.frontends.onnx.registry import onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops import text
 from graphkiln.ops.math import selection
 from graphkiln.symbolic import Shape
 
@@ -37,7 +38,10 @@ def compress(x: Value, condition: Value, *, axis: int | None = None, scope: ops.
 
 @onnx_op("Unique")
 def unique(x: Value, *, axis: int | None = None, sorted: int = 1, scope: ops.Scope) -> list[Value]:
-    return selection.unique(x, axis, bool(sorted), scope)
+    if x.dtype is not STRING:
+        return selection.unique(x, axis, bool(sorted), scope)
+    _, firsts, *rest = selection.unique(text.ranks(x, scope), axis, bool(sorted), scope)
+    return [ops.take(ops.reshape(x, [x.size]) if axis is None else x, firsts, axis or 0), firsts, *rest]
 
 
 @onnx_op("NonMaxSuppression")

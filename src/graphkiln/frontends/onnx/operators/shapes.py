@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import F32, F64, I64, U64, Array
+from graphkiln.base.dtypes import F64, I64, U64, Array
 from graphkiln.base.errors import ModelError
+from graphkiln.frontends.onnx.cases import Decide
 from graphkiln.frontends.onnx.known import entries, measure_entries, require_flag
-from graphkiln.frontends.onnx.registry import Floats, Ints, onnx_op
-from graphkiln.frontends.onnx.tensors import element_type
+from graphkiln.frontends.onnx.registry import Floats, Ints, Strings, onnx_op
+from graphkiln.frontends.onnx.tensors import as_constant, element_type
 from graphkiln.graph import Value
 from graphkiln.ops.control.measured_sizes import LARGEST, NotKnownError
 from graphkiln.ops.math import arranging
+from graphkiln.ops.primitives.checks import demand
 from graphkiln.symbolic import Dim, Expr, Shape
 
 
@@ -26,12 +30,16 @@ def constant(
     value_ints: Ints | None = None,
     value_float: float | None = None,
     value_floats: Floats | None = None,
+    value_string: str | None = None,
+    value_strings: Strings | None = None,
+    scope: ops.Scope,
 ) -> Value:
-    forms = [(value, None), (sparse_value, None), (value_int, I64), (value_ints, I64)]
-    given = [form for form in [*forms, (value_float, F32), (value_floats, F32)] if form[0] is not None]
+    forms: list[tuple[Any, str | None]] = [(value, None), (sparse_value, None), (value_int, "i8"), (value_ints, "i8")]
+    forms += [(value_float, "f4"), (value_floats, "f4"), (value_string, "O"), (value_strings, "O")]
+    given = [np.asarray(*form) for form in forms if form[0] is not None]
     if len(given) != 1:
         raise ModelError(f"it must have one value, not {len(given)}")
-    return ops.constant(*given[0])
+    return as_constant(given[0], scope)
 
 
 @onnx_op("ConstantOfShape")
@@ -144,12 +152,16 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 
 @onnx_op("Squeeze")
-def squeeze(x: Value, axes: Ints | None = None) -> Value:
-    if axes is None:
-        if unsure := [n for n in x.shape if isinstance(n, Expr) and not sym.equal(n, 1).refuted]:
-            raise NotKnownError(f"without axes, whether {unsure[0]} is 1 must be known", [ops.sizes(unsure)])
-        axes = tuple(axis for axis, n in enumerate(x.shape) if n == 1)
-    return ops.squeeze(x, axes)
+def squeeze(x: Value, axes: Ints | None = None, *, scope: ops.Scope, decide: Decide) -> Value:
+    if axes is not None:
+        return ops.squeeze(x, axes)
+    ones: list[Dim] = [1]
+    for n in dict.fromkeys(n for n in x.shape if isinstance(n, Expr) and not sym.equal(n, 1).refuted):
+        case = decide(NotKnownError(f"without axes, whether {n} is 1 must be known", [ops.sizes([n])]), str(n))
+        other = sym.one_of(sym.at_most(n, 0), sym.at_most(2, n))
+        demand(scope, sym.equal(n, 1) if case.taken else other, case.problem)
+        ones += [n] * case.taken
+    return ops.squeeze(x, [axis for axis, n in enumerate(x.shape) if n in ones])
 
 
 @onnx_op("Unsqueeze")

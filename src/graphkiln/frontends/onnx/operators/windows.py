@@ -135,6 +135,18 @@ def col2im(x: Value, image_shape: Shape, block_shape: Shape, **steps: Unpack[Ste
     return transposed_convolution.overlap_add(blocks, windows, image_shape)
 
 
+def pool_windows(x: Value, ceil_mode: int, **sliding: Any) -> tuple[Value, list[Window]]:
+    """ONNX Runtime rounds toward zero, so a window that is too large by less than a stride has one position."""
+    windows = sliding_windows(x, **sliding)
+    for axis, (w, length) in enumerate(() if ceil_mode else zip(windows, x.shape[2:])):
+        slack = length + w.before + w.after - w.reach
+        if w.stride > 1 and not sym.nonnegative(slack - length + sym.maximum(length, 1)):
+            problem = f"a window of {w.reach} does not fit in {slack + w.reach} cells"
+            x = ops.require(x, sym.at_most(1 - w.stride, slack), problem)
+            windows[axis] = replace(w, after=w.after + sym.maximum(slack, 0) - slack)
+    return x, windows
+
+
 @onnx_op("MaxPool")
 def max_pool(
     x: Value,
@@ -144,7 +156,8 @@ def max_pool(
     output_count: int,
     **sliding: Unpack[PoolAttributes],
 ) -> list[Value]:
-    windows = rounded_up(sliding_windows(x, **sliding), x.shape[2:], ceil_mode)
+    x, windows = pool_windows(x, ceil_mode, **sliding)
+    windows = rounded_up(windows, x.shape[2:], ceil_mode)
     result = spatial.max_pool(x, windows)
     if output_count == 1:
         return [result]
@@ -171,9 +184,14 @@ def max_unpool(
 
 @onnx_op("AveragePool")
 def average_pool(
-    x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, **sliding: Unpack[PoolAttributes]
+    x: Value, *, ceil_mode: int = 0, count_include_pad: int = 0, opset: int = 0, **sliding: Unpack[PoolAttributes]
 ) -> Value:
-    return spatial.average_pool(x, sliding_windows(x, **sliding), ceil_mode, count_include_pad)
+    stated, (x, windows) = sliding_windows(x, **sliding), pool_windows(x, ceil_mode, **sliding)
+    if not count_include_pad or opset < 19 or windows == stated:
+        return spatial.average_pool(x, windows, ceil_mode, count_include_pad)
+    # From this opset on, ONNX Runtime does not count the cells by which a window is too large.
+    cells = (sym.minimum(w.size, sym.ceildiv(n + w.before + w.after, w.dilation)) for w, n in zip(stated, x.shape[2:]))
+    return spatial.average_pool(x, windows, divisor=sym.product(cells))
 
 
 @onnx_op("GlobalAveragePool")
@@ -195,7 +213,8 @@ def _lp_norm(x: Value, p: int, total: Callable[[Value], Value]) -> Value:
 
 @onnx_op("LpPool", since=2)
 def lp_pool(x: Value, *, ceil_mode: int = 0, p: int = 2, **sliding: Unpack[PoolAttributes]) -> Value:
-    windows = rounded_up(sliding_windows(x, **sliding), x.shape[2:], ceil_mode)
+    x, windows = pool_windows(x, ceil_mode, **sliding)
+    windows = rounded_up(windows, x.shape[2:], ceil_mode)
     return _lp_norm(x, p, lambda powers: spatial.channels_last(lambda x: ops.pool("add", x, windows), powers))
 
 

@@ -1,4 +1,4 @@
-"""The kernels that work with the frame or the host: on sizes from data, cells, ranks and random seeds."""
+"""The kernels that work with the frame or the host: on sizes from data, cells, ranks, strings and random seeds."""
 
 from collections.abc import Sequence
 
@@ -74,6 +74,13 @@ def all_reduce_kernel(dtype: DType, size: Dim, context: Context) -> Kernel:
         kernel.frame, Request.ALL_REDUCE, word_of(source), word_of(destination), size, ord(dtype.numpy.char)
     )
     return kernel.finish("a sum over the ranks, by the host")
+
+
+def text_kernel(call: int, given: Dim, wanted: Dim, context: Context) -> Kernel:
+    kernel = KernelFrame("text", [Argument(I64, given), Argument(I64, wanted)], context)
+    operand, result = kernel.operands
+    request(kernel.frame, Request.TEXT, call, word_of(operand), given, word_of(result))
+    return kernel.finish("a function of strings, by the host")
 
 
 def entropy_kernel(number: int, seeded: bool, context: Context) -> Kernel:
