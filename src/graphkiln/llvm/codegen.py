@@ -15,7 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from threading import Semaphore
+from threading import Lock, Semaphore
 from weakref import WeakKeyDictionary
 
 from graphkiln.base.errors import RunError
@@ -167,6 +167,7 @@ class _Jobs:
         self._objects: dict[str, bytes] = {}
         self._futures: dict[str, Future[bytes]] = {}
         self._waiting: list[_Source] = []  # by size
+        self._lock = Lock()  # The list must not shrink while a place in it is being sought.
         self._unsaved: set[str] = set()
 
     def start(self, source: _Source) -> None:
@@ -178,7 +179,8 @@ class _Jobs:
             self._objects[key] = found
         elif not self._alone and os.getpid() == self._process:
             self._futures[key] = Future()
-            insort(self._waiting, source, key=lambda x: len(x.text))
+            with self._lock:
+                insort(self._waiting, source, key=lambda x: len(x.text))
             try:
                 require_room(_SPARE_ROOM + self._threads * _room(source.text), "generate code")
                 self._pool.submit(self._compile_largest)
@@ -213,7 +215,8 @@ class _Jobs:
 
     def _compile_largest(self) -> None:
         with self._cores, suppress(IndexError):
-            source = self._waiting.pop()
+            with self._lock:
+                source = self._waiting.pop()
             if (future := self._futures[source.key]).set_running_or_notify_cancel():
                 try:
                     future.set_result(compile_object(source.text, source.machine))
