@@ -22,7 +22,8 @@ onnxruntime.set_default_logger_severity(4)
 # onnx.reference is slow at these, or often wrong.
 _RUNTIME_FIRST = set(
     """AveragePool MaxPool LpPool LRN ConvTranspose Resize Upsample RNN GRU LSTM GridSample RoiAlign MaxRoiPool
-    GlobalLpPool GlobalMaxPool MaxUnpool Col2Im TreeEnsemble NonMaxSuppression DeformConv""".split()
+    GlobalLpPool GlobalMaxPool MaxUnpool Col2Im TreeEnsemble NonMaxSuppression DeformConv
+    Normalizer FeatureVectorizer LinearClassifier LinearRegressor SVMClassifier SVMRegressor""".split()
 )
 # Even for float64, a reference works these out in float32: it has no other kernel, or `stash_type` tells it to.
 SINGLE_PRECISION = _RUNTIME_FIRST | set(

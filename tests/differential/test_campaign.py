@@ -26,6 +26,8 @@ UNCOMPARED = RANDOM | {f"com.microsoft.{name}" for name in _FOR_GPUS.split()}
 # The random graphs hold only tensors of numbers. test_text.py and test_containers.py compare these with ONNX Runtime.
 UNCOMPARED |= {"RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit", "com.microsoft.Tokenizer"}
 UNCOMPARED |= {"ai.onnx.ml.CastMap", "ai.onnx.ml.DictVectorizer", "ai.onnx.ml.ZipMap"}
+# One needs strings, and the graphs' opset has dropped the others. See test_classical.py and test_trees.py.
+UNCOMPARED |= {"ai.onnx.ml.CategoryMapper", "ai.onnx.ml.TreeEnsembleClassifier", "ai.onnx.ml.TreeEnsembleRegressor"}
 
 
 def run_campaign(log, *arguments):

@@ -16,6 +16,8 @@ TENSOR_BYTES, ARENA_BYTES = 1 << 40, 1 << 56
 NODES, PRIMITIVES = 250_000, 2_000_000
 # The pieces of one split, and the sizes in one list.
 PARTS = 1 << 16
+# The levels of a decision tree.
+TREE_DEPTH = 1 << 16
 # Each level takes a few frames of Python's stack.
 REGION_DEPTH, CALL_DEPTH = 40, 200
 # The operations in the formula of a symbolic size, and how deep they nest.

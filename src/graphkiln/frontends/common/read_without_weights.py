@@ -23,6 +23,7 @@ from graphkiln.runtime.platform.memory import map_file, zero_pages
 SMALL = 4096
 # The location that stands for the model's own file. No other file can have it, since it is not relative.
 ITSELF = "/the model"
+_LONG_LIST = 256
 _VARINT, _DELIMITED, _FIXED_BYTES = 0, 2, {1: 8, 5: 4}
 
 
@@ -87,7 +88,7 @@ def read_in_place(data: memoryview, path: Path | None, layout: Layout) -> tuple[
 def _slim(data: memoryview, start: int, end: int, message: Any, layout: Layout) -> bytes:
     parts: list[bytes | memoryview] = []
     last = b""  # Of two fields that say where a tensor is, the later one counts.
-    for number, payload, stop in _large_fields(data, start, end):
+    for number, payload, stop in _large_fields(data, start, end, message):
         head = payload - len(_varint(stop - payload)) - len(tag := _varint(number << 3 | _DELIMITED))
         # A length may be padded out, and a field unknown.
         if data[head : head + len(tag)] != tag or not (known := message.fields_by_number.get(number)):
@@ -104,10 +105,17 @@ def _slim(data: memoryview, start: int, end: int, message: Any, layout: Layout) 
     return b"".join([*parts, data[start:end], last])
 
 
-def _large_fields(data: memoryview, at: int, end: int) -> Iterator[tuple[int, int, int]]:
-    """The number of each large field of a message, and where its contents start and end."""
+def _large_fields(data: memoryview, at: int, end: int, message: Any) -> Iterator[tuple[int, int, int]]:
+    """The number of each large field of a message, and where its contents start and end.
+
+    It stops in a long list of numbers or strings, which protobuf's own parser goes through far sooner.
+    """
+    previous = repeats = 0
     while at < end:
         tag, at = _read_varint(data, at)
+        previous, repeats = tag, repeats + 1 if tag == previous else 0
+        if repeats == _LONG_LIST and (known := message.fields_by_number.get(tag >> 3)) and not known.message_type:
+            return
         if tag < 8 or (kind := tag & 7) not in (_VARINT, _DELIMITED, *_FIXED_BYTES):
             raise ValueError("no field starts here")
         if kind in _FIXED_BYTES:

@@ -8,6 +8,7 @@ A translation's signature is its whole declaration:
   an attribute of the same name, which is accepted too. Annotated `List`, it is a sequence, and `Item` is anything.
 - Keyword-only parameters are attributes, annotated `int`, `float`, `str`, a `Literal`, `Ints`, `Floats`, `Array`,
   `Subgraph` or `TypeProto`. Any other attribute on a node is refused, unless it states the standard's default.
+  `IntArray` and `FloatArray` give a list that may have millions of entries as an array.
 - `**attributes: Unpack[SomeTypedDict]` declares attributes that several operators share. It gets those that are given.
 - The keywords `opset`, `output_count` and `scope` receive the version of the node's domain, how many outputs it
   has, and the `ops.Scope` in which to measure sizes. An attribute of one of those names is declared as `opset_`.
@@ -24,6 +25,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
+from numpy.typing import NDArray
 
 from graphkiln.base.dtypes import Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError, last_resort
@@ -56,6 +58,8 @@ _FACTS = ("opset", "output_count", "scope", "decide")
 Ints: TypeAlias = tuple[int, ...]
 Offsets: TypeAlias = Annotated[Shape, "signed"]
 Floats: TypeAlias = tuple[float, ...]
+IntArray: TypeAlias = NDArray[np.int64]
+FloatArray: TypeAlias = NDArray[np.float32]
 Strings: TypeAlias = tuple[str, ...]
 Translation: TypeAlias = Callable[..., Item | Sequence[Item]]
 T = TypeVar("T", bound=Translation)
@@ -76,6 +80,8 @@ _ATTRIBUTE_TYPES: dict[object, tuple[int, ...]] = {
     Shape: (AttributeProto.INTS,),
     Offsets: (AttributeProto.INTS,),
     Floats: (AttributeProto.FLOATS,),
+    IntArray: (AttributeProto.INTS,),
+    FloatArray: (AttributeProto.FLOATS,),
     Strings: (AttributeProto.STRINGS,),
     Array: (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR),
     Subgraph: (AttributeProto.GRAPH,),
@@ -257,11 +263,13 @@ def _decode(attribute: AttributeProto, kind: Any, storage: Storage) -> Any:
     if attribute.type not in accepted:
         wanted, found = (AttributeProto.AttributeType.Name(code) for code in (accepted[0], attribute.type))
         raise ModelError(f"the attribute {attribute.name!r} must be of type {wanted}, not {found}")
+    if kind in (IntArray, FloatArray):
+        return np.array(attribute.ints, np.int64) if kind == IntArray else np.array(attribute.floats, np.float32)
     value = attribute_value(attribute)
     if kind == Array:
         return read_tensor(value, storage)
     if kind == Strings:
-        return tuple(text.decode(errors="replace") for text in value)
+        return tuple(map({text: text.decode(errors="replace") for text in set(value)}.get, value))
     if isinstance(value, bytes):
         value = value.decode(errors="replace")
     if choices and value not in choices:

@@ -11,7 +11,7 @@ from graphkiln.frontends.torch.operators.operands import (
 )
 from graphkiln.graph import Value
 from graphkiln.graph.ir import Operand
-from graphkiln.ops.math import selection
+from graphkiln.ops.math import searching, selection
 from graphkiln.ops.math.arranging import flat
 from graphkiln.symbolic import Dim
 
@@ -28,16 +28,7 @@ def search_sorted(
     out_int32: bool = False,
 ) -> Value:
     rows, dtype = rows if sorter is None else gather(rows, -1, sorter), common_type(rows, x)
-    rows, sought, size = ops.cast(rows, dtype), typed(x, dtype), rows.shape[-1]
-    # A binary search, with as many steps as the longest row could need.
-    count = ops.full(sought.shape, 0, I64)
-    for power in reversed(range(int(min(sym.bounds(size)[1], 1 << 32)).bit_length())):
-        trial = count + (1 << power)
-        at = ops.minimum(trial, size) - 1
-        seen = ops.take(rows, at, 0) if rows.rank == 1 else gather(rows, -1, at)
-        passed = ~(seen > sought if right or side == "right" else seen >= sought)
-        count = ops.where(passed & (trial <= size), trial, count)
-    return ops.cast(count, result)
+    return ops.cast(searching.search_sorted(ops.cast(rows, dtype), typed(x, dtype), right or side == "right"), result)
 
 
 @aten("bucketize")

@@ -1,0 +1,1 @@
+"""Classical machine learning: decision trees and support vector machines."""
