@@ -131,3 +131,15 @@ def test_what_cannot_be_proved_is_checked():
     assert run(model, noise(1, 2)).shape == (2,)
     with pytest.raises(gk.InputError, match="n == 1"):
         run(model, noise(3, 2))
+
+
+def test_the_exported_phase_of_a_negative_real_bin_is_pi():
+    """The body is how PyTorch exports `stft(x).angle()`, which at an imaginary part of zero would give -pi."""
+    body = """s = STFT(x, step, window)  re = Gather<axis=3>(s, first)  im = Gather<axis=3>(s, second)
+        slope = Div(im, re)  angle = Atan(slope)  above = Greater(im, zero)  left = Less(re, zero)
+        up = Add(angle, pi)  down = Sub(angle, pi)  turned = Where(above, up, down)  y = Where(left, turned, angle)"""
+    x, window = noise(1, 60), np.hanning(20)
+    model = model_of(17, body, x.shape, step=5, window=window, first=0, second=1, zero=0.0, pi=np.pi)
+    spectra = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(x, 20, 1)[:, ::5] * window)
+    assert (spectra[..., [0, 10]].real < 0).any(1).all()
+    np.testing.assert_allclose(run(model, x), np.angle(spectra), atol=1e-4)

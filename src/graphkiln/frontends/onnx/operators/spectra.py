@@ -9,7 +9,7 @@ from graphkiln.frontends.onnx.registry import Ints, onnx_op
 from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
 from graphkiln.ops.math import fourier
-from graphkiln.symbolic import Shape
+from graphkiln.symbolic import Dim, Shape
 
 
 def _signal(x: Value) -> Value:
@@ -61,7 +61,19 @@ def stft(
         signal = ops.require(signal, condition, f"cannot take frames of {n} every {step} from {length} samples")
     frames = ops.reindex(signal, (batch, (length - n) // step + 1, n, parts), lambda b, f, j, p: (b, f * step + j, p))
     frames = frames if window is None else frames * ops.reshape(ops.widen(window), (n, 1))
-    return ops.cast(fourier.dft(frames, n // 2 + 1 if onesided else n), x.dtype)
+    spectra = fourier.dft(frames, n // 2 + 1 if onesided else n)
+    inexact = parts == 1 and isinstance(n, int) and n.bit_count() > 1
+    return ops.cast(_above_the_cut(spectra, n) if inexact else spectra, x.dtype)
+
+
+def _above_the_cut(spectra: Value, n: Dim) -> Value:
+    """Give a real signal's first and middle bins, where they are negative, an imaginary part far below rounding.
+
+    Exporters spell atan2 so that an exact zero there makes the phase -pi, but vocoders were trained on +pi. They get
+    away with it in ONNX Runtime, which leaves rounding noise in those bins unless the length is a power of two.
+    """
+    is_zero = ops.equal(ops.iota(spectra.shape[-2:], lambda k, part: 2 * k % n + 1 - part), 0)
+    return ops.where(is_zero, ops.maximum(-ops.narrow(spectra, -1, 0, 1), 0) * 2.0**-60, spectra)
 
 
 def _cosine_window(size: Shape, periodic: int, output_datatype: int, *coefficients: float) -> Value:
