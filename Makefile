@@ -50,7 +50,7 @@ ifneq ($(strip $(GRAPHS)),)
 endif
 
 # Real models with dynamic sizes, against ONNX Runtime. It downloads them, so CI leaves it out.
-DYNAMIC = detector lstm_tagger gpt2_step piper_voice
+DYNAMIC = detector lstm_tagger gpt2_step piper_voice kokoro kokoro_int8
 
 models: .venv-bench/installed
 	.venv-bench/bin/python benchmarks/make_zoo.py --out "$(ZOO)" minilm

@@ -5,6 +5,8 @@
 
 It fails if an error is above its limit. The engines take turns in one process, and ONNX Runtime's threads get time
 to stop spinning before graphkiln's turn. Errors are against ONNX Runtime with its optimiser off, as in compare.py.
+Kokoro's phase is ill-conditioned, so its spectra are compared, and the error is a multiple of how far ONNX Runtime's
+own spectra move when the voice changes by a few roundings.
 """
 
 import argparse
@@ -13,6 +15,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from compare import error
@@ -43,6 +46,21 @@ def latency(call: Callable[[Feed], object], feed: Feed) -> float:
     return statistics.median(times)
 
 
+def spectral_error(ours: np.ndarray, reference: Any, feed: Feed) -> float:
+    def spectra(sound: np.ndarray) -> np.ndarray:
+        frames = np.lib.stride_tricks.sliding_window_view(sound.ravel(), 1024)[::256]
+        return np.abs(np.fft.rfft(frames * np.hanning(1024)))
+
+    def distance(sound: np.ndarray) -> float:
+        # A duration that rounds the other way changes the length, so the bins are compared by their mean power.
+        return float(np.linalg.norm(np.log((spectra(sound) ** 2).mean(0) / (spectra(theirs) ** 2).mean(0))))
+
+    theirs, *others = (
+        reference.run(None, feed | {"style": feed["style"] * np.float32(1 + n * 1e-5)})[0] for n in range(4)
+    )
+    return distance(ours) / max(map(distance, others))
+
+
 def compare(folder: Path, sentences: bool, threads: int) -> bool:
     import onnxruntime as ort
 
@@ -56,9 +74,12 @@ def compare(folder: Path, sentences: bool, threads: int) -> bool:
     executor = gk.Executor(gk.compile(folder / "model.onnx", dims=dims, cache=False), threads)
     print(f"{folder.name}: compiled in {time.perf_counter() - began:.1f} s", flush=True)
     limit, errors, gains = 1e-4 if sentences else 0.1 if "int8" in folder.name else 2e-3, [], []
+    limit = 2 if (by_spectra := "kokoro" in folder.name) else limit
     for feed in sentence_feeds() if sentences else (dict(np.load(path)) for path in sorted(folder.glob("inputs*.npz"))):
         outputs = list(executor.run(feed).values())
-        errors.append(error(outputs, reference.run(None, feed)))
+        errors.append(
+            spectral_error(outputs[0], reference, feed) if by_spectra else error(outputs, reference.run(None, feed))
+        )
         rounds = [(latency(executor.run, feed), latency(lambda f: peer.run(None, f), feed)) for _ in range(ROUNDS)]
         gains.append(statistics.median(theirs / ours for ours, theirs in rounds))
         shapes = f"{next(iter(feed.values())).shape} -> {outputs[0].shape}"

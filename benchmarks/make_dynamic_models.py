@@ -2,7 +2,7 @@
 
     python benchmarks/make_dynamic_models.py [--out DIR] [NAME ...]
 
-GPT-2 and the voice come from the Hugging Face hub. The detector and the tagger have seeded random weights.
+GPT-2 and the voices come from the Hugging Face hub. The detector and the tagger have seeded random weights.
 """
 
 import shutil
@@ -132,5 +132,22 @@ def piper_voice(folder: Path) -> None:
     save_feeds(folder, feeds)
 
 
+def kokoro(folder: Path, file: str = "model.onnx") -> None:
+    """Text to speech, from the phonemes of "hello world" and "how could I know". A seeded vector is the voice."""
+    shutil.copyfile(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", f"onnx/{file}"), folder / "model.onnx")
+    hello = [50, 83, 54, 156, 57, 135, 16, 65, 156, 87, 158, 54, 46, 4]
+    question = [50, 157, 43, 135, 16, 53, 135, 46, 16, 43, 102, 16, 56, 156, 57, 135, 6]
+    style = 0.1 * torch.randn(1, 256)
+    feeds = [
+        {"input_ids": [[0, *phonemes, 0]], "style": style, "speed": np.float32([speed])}
+        for phonemes, speed in [(hello, 1.0), (question, 1.2)]
+    ]
+    save_feeds(folder, feeds)
+
+
+def kokoro_int8(folder: Path) -> None:
+    kokoro(folder, "model_quantized.onnx")
+
+
 if __name__ == "__main__":
-    main({f.__name__: f for f in (detector, lstm_tagger, gpt2_step, piper_voice)})
+    main({f.__name__: f for f in (detector, lstm_tagger, gpt2_step, piper_voice, kokoro, kokoro_int8)})
