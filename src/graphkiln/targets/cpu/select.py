@@ -16,6 +16,7 @@ from graphkiln.targets.cpu.attention.kernel import TiledAttention
 from graphkiln.targets.cpu.attention.masks import OUT_OF_SIGHT, key_ranges, mask_formula
 from graphkiln.targets.cpu.choices import BY_RULE, Choice, candidates
 from graphkiln.targets.cpu.conv import select as convolution
+from graphkiln.targets.cpu.gemm.in_place import multiply_in_place
 from graphkiln.targets.cpu.gemm.kernel import Gemm
 from graphkiln.targets.cpu.gemm.paired_steps import pack_weights
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product, choose_factors, in_whole_steps, recast
@@ -81,6 +82,8 @@ def _matmul(a: Value, b: Value, target: Target, precision: str, choice: Choice) 
         return ops.reduce("add", ops.unsqueeze(a, [-2]) * columns, [-1], keepdims=False)
     if a.dtype is F32 and is_lying(a) and not ops.is_constant(b) and distinct.shape == b.shape:
         return outer_products(with_contiguous_rows(ops.move_axis(a, -1, -2)), with_contiguous_rows(b), target)
+    if (result := multiply_in_place(a, distinct)) is not None:
+        return result
     factors = in_whole_steps(factors)
     a, b, product = factors.left, factors.right, factors.product
     # Trailing batch axes along which b repeats are just more rows.
