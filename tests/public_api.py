@@ -8,7 +8,7 @@ from pathlib import Path
 import typer
 
 import graphkiln as gk
-from graphkiln import onnx_backend, ort
+from graphkiln import onnx_backend, ort, torch_backend
 from graphkiln.cli.commands import app
 
 SNAPSHOT = Path(__file__).with_suffix(".txt")
@@ -47,6 +47,7 @@ def members(name, kind):
 def python_lines():
     named = {f"gk.{name}": getattr(gk, name) for name in gk.__all__}
     named |= {f"onnx_backend.{name}": getattr(onnx_backend, name) for name in onnx_backend.__all__}
+    named |= {f"torch_backend.{name}": getattr(torch_backend, name) for name in torch_backend.__all__}
     yield from (f"ort.{name}" for name in ort.__all__)  # Their signatures are tested against ONNX Runtime.
     for name, thing in named.items():
         if inspect.isclass(thing) and issubclass(thing, Exception):

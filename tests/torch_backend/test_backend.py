@@ -7,27 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-import graphkiln as gk
-
-
-@pytest.fixture(autouse=True)
-def fresh():
-    torch.manual_seed(0)
-    yield
-    torch.compiler.reset()
-
-
-@pytest.fixture
-def runs(monkeypatch):
-    """The feed and the results of every run."""
-    seen, run = [], gk.Executor.run
-
-    def recording(executor, feed):
-        seen.append((feed, run(executor, feed)))
-        return seen[-1][1]
-
-    monkeypatch.setattr(gk.Executor, "run", recording)
-    return seen
+from graphkiln.torch_backend import fallbacks, freezing
 
 
 def compiled(function, **options):
@@ -123,3 +103,84 @@ def test_random_numbers_follow_the_seed():
 def test_unknown_option():
     with pytest.raises(Exception, match="Did you mean 'freeze'"):
         compiled(lambda x: x + 1, options={"frozen": True})(torch.ones(2))
+
+
+@pytest.mark.slow
+def test_operands_and_empty_results_can_still_be_resized():
+    x = torch.ones(3)
+    _, empty = compiled(lambda x: (x * 2, x.new_empty(0)))(x)
+    assert_close(torch.add(x, 1, out=empty), x + 1)
+    assert x.resize_(100).shape == (100,)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("freeze", [False, True])
+def test_large_weights_are_read_in_place_for_few_rows(freeze, runs):
+    module, tokens = nn.Sequential(nn.Embedding(300, 256), nn.Linear(256, 300, bias=False)), torch.tensor([5, 7])
+    fast = compiled(module, options={"freeze": freeze})
+    with torch.no_grad():
+        for _ in range(2):
+            assert_close(fast(tokens), module(tokens))
+            module[0].weight.data[5, 1] += 1
+            module[1].weight.data[201, 3] += 1
+    assert all(addresses(feed) >= {p.data_ptr() for p in module.parameters()} for feed, _ in runs)
+
+
+@pytest.mark.slow
+def test_frozen_graphs_share_their_weights(monkeypatch):
+    models, share = [], freezing.with_shared_weights
+    monkeypatch.setattr(
+        "graphkiln.torch_backend.calls.with_shared_weights", lambda x: models.append(share(x)) or models[-1]
+    )
+    layer = nn.Linear(64, 48)
+    fast = compiled(layer, dynamic=False, options={"freeze": True})
+    with torch.no_grad():
+        for x in (torch.randn(9, 64), torch.randn(20, 64)):
+            assert_close(fast(x), layer(x))
+    assert len(models) == 2 and addresses(models[0].weights) == addresses(models[1].weights) != set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("norm_first", "activation", "mask"), [(False, "relu", None), (True, "gelu", "padding"), (False, "gelu", "causal")]
+)
+def test_the_fast_path_of_a_transformer_encoder(norm_first, activation, mask):
+    layer = nn.TransformerEncoderLayer(16, 4, 24, activation=activation, norm_first=norm_first, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False).eval()
+    fast = compiled(encoder, fullgraph=True, options={"fallback": False})
+    for batch, length in ((2, 5), (3, 7)):
+        padding = {"src_key_padding_mask": torch.arange(length) > torch.arange(batch)[:, None] + 2}
+        causal = {"mask": nn.Transformer.generate_square_subsequent_mask(length), "is_causal": True}
+        x, masks = torch.randn(batch, length, 16), {None: {}, "padding": padding, "causal": causal}[mask]
+        with torch.no_grad():
+            assert_close(fast(x, **masks), encoder(x, **masks))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"average_attn_weights": False}, {"need_weights": False}])
+def test_the_fast_path_of_multihead_attention(settings):
+    attention, x = nn.MultiheadAttention(16, 4, batch_first=True).eval(), torch.randn(2, 5, 16)
+    settings = settings | {"key_padding_mask": torch.arange(5) > torch.tensor([[2], [3]])}
+    with torch.no_grad():
+        fast = compiled(attention, fullgraph=True, options={"fallback": False})
+        assert_close(fast(x, x, x, **settings), attention(x, x, x, **settings))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("foreach", [True, False])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("SGD", {"momentum": 0.9}), ("AdamW", {"amsgrad": True}), ("RMSprop", {"centered": True})]
+)
+def test_optimiser_steps(kind, settings, foreach, runs):
+    ours = nn.Linear(5, 3)
+    theirs = copy.deepcopy(ours)
+    optimisers = [getattr(torch.optim, kind)(x.parameters(), 0.1, foreach=foreach, **settings) for x in (ours, theirs)]
+    fast = compiled(optimisers[0].step)
+    for _ in range(3):
+        for p, q in zip(ours.parameters(), theirs.parameters()):
+            p.grad = torch.randn_like(p)
+            q.grad = p.grad.clone()
+        fast()
+        optimisers[1].step()
+    assert_close(ours.state_dict(), theirs.state_dict())
+    assert len(runs) >= 3 and not fallbacks()

@@ -1,24 +1,28 @@
 """The backend behind `torch.compile(module, backend="graphkiln")`."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext
 
-from graphkiln.base.errors import OptionError, suggest
+from graphkiln.base.errors import KilnError, OptionError, suggest
 from graphkiln.frontends.torch.decompositions import decompositions
-from graphkiln.torch_backend.calls import compile_call
+from graphkiln.torch_backend.calls import Settings
+from graphkiln.torch_backend.freezing import worth_freezing
+from graphkiln.torch_backend.graphs import compile_graph
+from graphkiln.torch_backend.refusals import WHOLE_GRAPH, Fallback, fallbacks, note, reason_of, unreadable
 
-__all__ = ["backend"]
+__all__ = ["Fallback", "backend", "fallbacks"]
 
 # The options of gk.compile that name no input or output.
 _PASSED_ON = ("target", "streams", "priority", "memory_limit", "fuse", "reuse_memory", "checked", "cache")
-_OPTIONS = ("freeze", "threads", *_PASSED_ON)
+_OPTIONS = ("fallback", "freeze", "threads", *_PASSED_ON)
 
 
 def backend(
@@ -33,22 +37,30 @@ def backend(
         if name not in _OPTIONS:
             raise OptionError(f"the graphkiln backend has no option {name!r}. {suggest(name, _OPTIONS)}")
     freeze, threads = options.pop("freeze", False), options.pop("threads", torch.get_num_threads())
+    settings = Settings(threads, options.pop("fallback", True), options)
 
     def compiler(graph: fx.GraphModule, examples: Sequence[Any], freeze: bool = False) -> Callable[..., Any]:
-        call = compile_call(graph, threads, options, _unchanging(graph) if freeze else ())
+        call = compile_graph(graph, settings, worth_freezing(graph) if freeze else ())
         call._boxed_call = True  # type: ignore[attr-defined]
         return call
 
-    return aot_autograd(
-        fw_compiler=compiler,
-        inference_compiler=partial(compiler, freeze=freeze),
-        decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
-    )(module, example_inputs)
+    try:
+        return aot_autograd(
+            fw_compiler=compiler,
+            inference_compiler=partial(compiler, freeze=freeze),
+            decompositions={op: partial(_decompose, rule) for op, rule in decompositions().items()},
+            partition_fn=min_cut_rematerialization_partition,
+        )(module, example_inputs)
+    except (KilnError, RestartAnalysis, SkipFrame):
+        raise
+    except Exception as error:
+        note([(WHOLE_GRAPH, f"AOTAutograd cannot trace it: {reason_of(error)}")], settings.fallback)
+        return module.forward
 
 
-def _unchanging(graph: fx.GraphModule) -> list[int]:
-    """The positions of the parameters and buffers that the graph does not write to."""
-    facts, nodes = TracingContext.get().fw_metadata, graph.graph.find_nodes(op="placeholder")
-    assert facts is not None
-    return [n for n in facts.static_input_indices if nodes[n].users and not facts.input_info[n].mutates_data]
+def _decompose(rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """An operator stays whole if it is bound for PyTorch anyway, or if its rule cannot take these operands."""
+    if not unreadable((args, kwargs)):
+        with suppress(RuntimeError, TypeError, ValueError, LookupError, AssertionError):
+            return rule(*args, **kwargs)
+    return NotImplemented

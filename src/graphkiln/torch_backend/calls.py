@@ -1,55 +1,101 @@
-"""One compiled graph as a function of PyTorch's tensors."""
+"""One compiled part as a function of PyTorch's tensors."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from graphkiln.base.dtypes import Array
+from graphkiln.base.errors import InputError, OptionError, RunError
 from graphkiln.compiler import compile
-from graphkiln.frontends.torch.tensors import to_array, to_tensor
-from graphkiln.frontends.torch.traced import KEY, Crossing, import_traced
+from graphkiln.frontends.torch.tensors import part_type, to_array, to_tensor
+from graphkiln.frontends.torch.traced import KEY, Crossing, Traced, import_traced
 from graphkiln.runtime.core.executor import Executor
-from graphkiln.torch_backend.freezing import Call, freezing
-from graphkiln.torch_backend.views import split_views
+from graphkiln.runtime.platform.memory import memory_at
+from graphkiln.torch_backend.freezing import freezing, with_shared_weights
+from graphkiln.torch_backend.partition import Call
+from graphkiln.torch_backend.refusals import WHOLE_PART, note, reason_of
+
+# An operand is read through its address, since `Tensor.numpy` is slower and forbids resizing the tensor for good.
+_MEMORY = memory_at(1, sys.maxsize - 1)
+
+translate = unset_fake_temporarily()(import_traced)  # The graph's constants are real tensors.
 
 
-def compile_call(module: fx.GraphModule, threads: int, options: Mapping[str, Any], frozen: Sequence[int] = ()) -> Call:
+@dataclass(frozen=True)
+class Settings:
+    threads: int
+    fallback: bool
+    # For `compile`.
+    options: Mapping[str, Any]
+
+
+def compile_part(module: fx.GraphModule, traced: Traced, settings: Settings, frozen: Sequence[int]) -> Call:
     """The arguments at the positions `frozen` become constants."""
-    head, tail = split_views(module)
-    if not head.graph.output_node().all_input_nodes:
-        return lambda arguments: list(module(*arguments))
-    build = partial(_compile, head, threads=threads, options=options)
-    run = freezing(build, frozen) if frozen else build({})
-    return lambda arguments: list(tail.forward(*arguments, *run(arguments)))
+    return freezing(partial(_build, module, None, settings), frozen) if frozen else _build(module, traced, settings, {})
 
 
-def _compile(module: fx.GraphModule, frozen: Mapping[int, torch.Tensor], threads: int, options: Any) -> Call:
-    with unset_fake_temporarily():  # The graph's constants are real tensors.
-        traced = import_traced(module, frozen)
-    model = compile(traced.graph, strided=[x.name for x in traced.inputs if x.strided], **options)
-    executor, random = Executor(model, threads), traced.random
-    inputs = [(x.name, x.position, _passing(x)) for x in traced.inputs]
-    outputs = [(y.name, _wrapping(y)) for y in traced.outputs]
+def _build(
+    module: fx.GraphModule, traced: Traced | None, settings: Settings, frozen: Mapping[int, torch.Tensor]
+) -> Call:
+    try:
+        traced = traced or translate(module, frozen)
+        model = compile(traced.graph, strided=[x.name for x in traced.inputs if x.strided], **settings.options)
+    except OptionError:
+        raise
+    except Exception as error:
+        note([(WHOLE_PART, reason_of(error))], settings.fallback)
+        return lambda arguments: list(module.forward(*arguments))
+    executor, random = Executor(with_shared_weights(model) if frozen else model, settings.threads), traced.random
+    examples = [node.meta["val"] for node in module.graph.find_nodes(op="placeholder")]
+    inputs = [(x.name, x.position, _passing(x, examples[x.position])) for x in traced.inputs]
+    outputs, has_failed = [(y.name, _wrapping(y)) for y in traced.outputs], False
 
     def call(arguments: Sequence[Any]) -> list[Any]:
+        nonlocal has_failed
         feed = {name: convert(arguments[position]) for name, position, convert in inputs}
         if random:  # From PyTorch's generator, so that torch.manual_seed repeats a run.
-            feed[KEY] = torch.randint(1 << 62, ()).numpy()
-        results = executor.run(feed)
-        return [convert(results[name]) for name, convert in outputs]
+            feed[KEY] = torch.randint(1 << 62, (), device="cpu").numpy()
+        try:
+            results = executor.run(feed)
+            return [convert(results[name]) for name, convert in outputs]
+        except (InputError, RunError) as error:
+            reason = reason_of(error)
+        # The run has changed nothing. PyTorch raises the error that a caller expects, or else accepts these operands.
+        answers = list(module.forward(*arguments))
+        note([] if has_failed else [(WHOLE_PART, reason)], settings.fallback)
+        has_failed = True
+        return answers
 
     return call
 
 
-def _passing(crossing: Crossing) -> Callable[[Any], Any]:
+def _passing(crossing: Crossing, example: Any) -> Callable[[Any], Any]:
+    if crossing.size:
+        return lambda size: np.empty((size, 0), bool)
     if (order := crossing.order) is None:
         return lambda number: number
-    if crossing.complex:
-        return lambda tensor: to_array(torch.view_as_real(tensor.detach().resolve_conj())).transpose(order)
-    return to_array if list(order) == sorted(order) else lambda tensor: to_array(tensor).transpose(order)
+    dtype, ordered = example.dtype.to_real(), list(order) == sorted(order)
+    element = part_type(dtype).numpy
+
+    def array_of(tensor: torch.Tensor) -> Array:
+        if tensor.dtype is not dtype or tensor.is_neg() or not (address := tensor.data_ptr()):
+            return to_array(tensor)
+        strides = None if tensor.is_contiguous() else [step * element.itemsize for step in tensor.stride()]
+        return np.ndarray(tensor.shape, element, _MEMORY, address - 1, strides)
+
+    def parts_of(tensor: torch.Tensor) -> Array:
+        pairs = torch.view_as_real(tensor.detach().resolve_conj())
+        return to_array(pairs) if tensor.is_conj() else array_of(pairs)  # That keeps the copy alive.
+
+    read = parts_of if crossing.complex else array_of
+    return read if ordered else lambda tensor: read(tensor).transpose(order)
 
 
 def _wrapping(crossing: Crossing) -> Callable[[Any], Any]:
@@ -57,5 +103,11 @@ def _wrapping(crossing: Crossing) -> Callable[[Any], Any]:
         return lambda array: array.item()
     back = [order.index(axis) for axis in range(len(order))]
     if crossing.complex:
-        return lambda array: torch.view_as_complex(to_tensor(array).permute(back))
-    return to_tensor if back == sorted(back) else lambda array: to_tensor(array.transpose(back))
+        return lambda array: torch.view_as_complex(_result(array).permute(back)).detach()
+    return _result if back == sorted(back) else lambda array: _result(array.transpose(back))
+
+
+def _result(array: Array) -> torch.Tensor:
+    """An empty tensor is often made for `out=`, which can only resize memory that is PyTorch's own."""
+    tensor = to_tensor(array)
+    return tensor if array.size else torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")

@@ -3,20 +3,72 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
+from torch import fx
+from torch._guards import TracingContext
 
 from graphkiln.base.dtypes import Array
+from graphkiln.format.weights import WeightStore
 from graphkiln.frontends.torch.tensors import to_array
+from graphkiln.runtime.core.compiled import package_of
+from graphkiln.runtime.core.model import Model
+from graphkiln.runtime.platform.memory import allocate
+from graphkiln.torch_backend.partition import Call, is_view
 
-Call = Callable[[Sequence[Any]], list[Any]]
+aten = torch.ops.aten
+
 # A tensor that has changed this often is being trained or used as state, and would compile at every call.
 _MOST_CHANGES = 2
 # Reading all of a large weight would cost as much as the product that it is for.
 _WHOLE_BYTES, _SAMPLES = 1 << 15, 64
+# With so few rows, a product with a weight of this size waits for memory whether the weight is packed or not.
+_FEW_ROWS, _LARGE_BYTES = 4, 1 << 18
+
+# The weights of all frozen models, by their contents.
+_weights = weakref.WeakValueDictionary[str, Array]()
+
+
+def worth_freezing(module: fx.GraphModule) -> set[fx.Node]:
+    """The parameters and buffers that the graph does not write to, but for large ones that it reads well in place."""
+    facts, nodes = TracingContext.get().fw_metadata, module.graph.find_nodes(op="placeholder")
+    assert facts is not None
+    unchanging = (nodes[n] for n in facts.static_input_indices if not facts.input_info[n].mutates_data)
+    return {x for x in unchanging if not (_is_large(x.meta["val"]) and _is_read_in_place(x))}
+
+
+def _is_large(example: Any) -> bool:
+    size = example.numel() * example.element_size() if isinstance(example, torch.Tensor) else 0
+    return isinstance(size, int) and size >= _LARGE_BYTES
+
+
+def _is_read_in_place(weight: fx.Node) -> bool:
+    def suits(user: fx.Node) -> bool:
+        if user.target in (aten.mm.default, aten.addmm.default):
+            return user.args[-1] is weight and isinstance(rows := user.meta["val"].shape[0], int) and rows <= _FEW_ROWS
+        return _is_read_in_place(user) if is_view(user) else user.target is aten.embedding.default
+
+    return all(map(suits, weight.users))
+
+
+def with_shared_weights(model: Model) -> Model:
+    """A module has a graph for each of several shapes, and most of their packed weights are the same."""
+    package = package_of(model)
+    keys = package.weights.keys()
+    known = [_weights.get(key) for key in keys]
+    # Weights from the compile cache lie in one block, all of which any of them would keep.
+    keep = _copy if any(x is not None for x in known) else np.asarray
+    arrays = [keep(own) if x is None else x for x, own in zip(known, package.weights)]
+    _weights.update(zip(keys, arrays))
+    return Model(replace(package, weights=WeightStore(arrays)))
+
+
+def _copy(weight: Array) -> Array:
+    np.copyto(block := allocate(weight.size), weight)
+    return block
 
 
 class _Watch:

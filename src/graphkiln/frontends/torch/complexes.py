@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 
 from graphkiln import ops
@@ -46,8 +47,8 @@ def is_complex(example: Any) -> bool:
     return isinstance(example, torch.Tensor) and example.is_complex()
 
 
-def constant_of(tensor: torch.Tensor) -> Value | Complex:
-    """A copy, so that later changes to the tensor do not count."""
-    if not tensor.is_complex():
-        return ops.constant(to_array(tensor).copy())
-    return Complex(*(ops.constant(to_array(part).copy()) for part in (tensor.real, tensor.imag)))
+def constant_of(tensor: torch.Tensor, copy: bool = True) -> Value | Complex:
+    """Without a copy, the tensor must not change until the graph has been compiled."""
+    if tensor.is_complex():
+        return Complex(*(ops.constant(to_array(part).copy()) for part in (tensor.real, tensor.imag)))
+    return ops.constant(np.array(to_array(tensor), order="C", copy=copy or None))

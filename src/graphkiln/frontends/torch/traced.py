@@ -4,7 +4,7 @@ Our inputs and outputs are contiguous, and PyTorch's may have their axes in any 
 in the order of its memory, and is transposed inside the graph.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BOOL, F64, I64
 from graphkiln.base.errors import within
 from graphkiln.frontends.torch.complexes import constant_of, from_pairs, tensors_of, to_pairs
-from graphkiln.frontends.torch.interpreter import Context, draws_from, interpret, refuse_unsupported
+from graphkiln.frontends.torch.interpreter import Context, draws_from, interpret
 from graphkiln.frontends.torch.scalars import as_number, as_tensor
 from graphkiln.frontends.torch.symbols import bounds_of, conform, expression_of, is_integer, is_symbol, to_dim
 from graphkiln.frontends.torch.tensors import check_tensor, part_type
@@ -34,7 +34,8 @@ _USUAL = 16
 class Crossing:
     """An argument or result. `order` lists a tensor's axes from the outermost in memory, and is None for a number.
 
-    A complex tensor crosses as a real one, with its parts along one more axis.
+    A complex tensor crosses as a real one, with its parts along one more axis. A number that is a `size` crosses as
+    the length of an empty array, so that it is known before the run.
     """
 
     name: str
@@ -42,6 +43,7 @@ class Crossing:
     order: tuple[int, ...] | None
     strided: bool = False
     complex: bool = False
+    size: bool = False
 
 
 @dataclass(frozen=True)
@@ -52,12 +54,13 @@ class Traced:
     random: bool
 
 
-def import_traced(module: fx.GraphModule, frozen: Mapping[int, torch.Tensor]) -> Traced:
+def import_traced(
+    module: fx.GraphModule, frozen: Mapping[int, torch.Tensor] | None = None, attempt: Callable[..., Any] | None = None
+) -> Traced:
     """`frozen` gives the arguments, by position, that are to be constants. The results must be distinct nodes."""
-    refuse_unsupported(module)
     key, known = parameter(KEY, I64, ()), dict[Any, Dim]()
-    context = Context(ops.Scope(), State(), draw=draws_from(key), sizes=known)
-    inputs, arguments = _bind(module.graph.find_nodes(op="placeholder"), frozen, known, context.scope)
+    context = Context(ops.Scope(), State(), draw=draws_from(key), sizes=known, attempt=attempt)
+    inputs, arguments = _bind(module.graph.find_nodes(op="placeholder"), frozen or {}, known, context.scope)
     results = zip(module.graph.output_node().all_input_nodes, interpret(module, arguments, context), strict=True)
     outputs = dict(_output(position, node.meta["val"], y) for position, (node, y) in enumerate(results))
     random = key.node in walk([*outputs.values(), *context.scope.measures])
@@ -81,15 +84,21 @@ def _bind(
     for position, (node, example) in enumerate(zip(nodes, examples)):
         if isinstance(example, torch.SymInt | torch.SymFloat | torch.SymBool):
             values[position] = to_dim(expression_of(example), known) if is_integer(example) else None
-            if values[position] is None and node.users:
+            if values[position] is None and is_integer(example) and bounds_of(example)[0] >= 0:
+                values[position] = known[example.node.expr] = size = _size(example, node.name, known)
+                inputs[Crossing(node.name, position, None, size=True)] = parameter(node.name, BOOL, (size, 0))
+            elif values[position] is None and node.users:
                 dtype = I64 if is_integer(example) else F64 if isinstance(example, torch.SymFloat) else BOOL
                 inputs[Crossing(node.name, position, None)] = x = parameter(node.name, dtype, ())
                 values[position] = known[example.node.expr] = as_number(x, example, scope)  # type: ignore[assignment]
     for position, (node, example) in enumerate(zip(nodes, examples)):
         if position in frozen:
-            values[position] = constant_of(frozen[position])
+            values[position] = constant_of(frozen[position], copy=False)
         elif isinstance(example, torch.Tensor):
             sizes = [*map(expression_of, example.shape), *([2] if example.is_complex() else [])]
+            for size, own in zip(sizes, values[position].shape):
+                if to_dim(size, known) is None:  # A formula in sizes that another part has measured.
+                    known[size] = own
             x = conform(f"input {node.name!r}", values[position], sizes, known, scope)
             values[position] = from_pairs(x) if example.is_complex() else x
         label_new_nodes([*tensors_of(values[position]), *scope.measures], node.name)

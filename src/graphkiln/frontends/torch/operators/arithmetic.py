@@ -76,6 +76,11 @@ def sub(a: Value, b: Value, alpha: Operand = 1) -> Value:
     return a - scaled(b, alpha)
 
 
+@pointwise("prims.fma")
+def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    return a * b + c
+
+
 @pointwise("rsub")
 def rsub(a: Value, b: Value, alpha: Operand = 1) -> Value:
     return b - scaled(a, alpha)
