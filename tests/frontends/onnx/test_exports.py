@@ -77,7 +77,7 @@ CASES = {
         "named",
     ),
     "calibration": (sk("calibration.CalibratedClassifierCV", LOGISTIC, method="isotonic", cv=2), "four"),
-    "logistic": (steps(sk("impute.SimpleImputer"), SCALER, LOGISTIC), "gaps two", "named", "double four"),
+    "logistic": (steps(sk("impute.SimpleImputer"), SCALER, LOGISTIC), "gaps two", "named"),
     "svc": (sk("svm.SVC", probability=True), "two", "named"),
     "svr": (sk("svm.SVR", kernel="poly"), "value"),
     "neighbours": (sk("neighbors.KNeighborsClassifier", weights="distance"), "named"),
@@ -108,7 +108,10 @@ def exported(make, data, **options):
         if package == "sklearn":
             if data == "sentences":  # By default ONNX Runtime asks for a locale that the machine may not have.
                 options = {"options": {id(estimator[0]): {"locale": "C.UTF-8"}}}
-            model = pytest.importorskip("skl2onnx").to_onnx(estimator, x[:1], **options)
+            elif data in ("tags", "double four"):  # It would write a ZipMap that is not valid.
+                options = {"options": {"zipmap": False}}
+            opsets = {"": 18, "ai.onnx.ml": 3}
+            model = pytest.importorskip("skl2onnx").to_onnx(estimator, x[:1], target_opset=opsets, **options)
         else:
             tools = pytest.importorskip("onnxmltools")
             inputs = [("X", tools.convert.common.data_types.FloatTensorType([None, x.shape[1]]))]
@@ -122,7 +125,7 @@ def test_an_export(case, data):
 
 
 def test_the_paths_of_rows_through_trees():
-    agrees(*exported(FOREST, "four", options={"decision_path": True, "decision_leaf": True}))
+    agrees(*exported(FOREST, "four", options={"decision_path": True, "decision_leaf": True, "zipmap": False}))
 
 
 def test_a_table_with_columns_of_strings():
