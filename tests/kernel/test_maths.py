@@ -158,6 +158,11 @@ def test_gelu_float32(lanes):
     assert (error[x < -6] <= 6e-9).all()
 
 
+def test_gelu_keeps_its_sign_where_the_tail_ends():
+    x = -np.arange(*np.array([5.9, 6.1], np.float32).view(np.int32), dtype=np.int32).view(np.float32)
+    assert np.signbit(apply(maths.gelu, x)).all()
+
+
 @every_lane_count
 def test_gelu_float64(lanes):
     x = np.concatenate([np.linspace(-39, 9, 400), np.linspace(-2, 2, 300), [1e-300, -1e-9]])
@@ -247,7 +252,7 @@ def test_fmod_is_exact(dtype, lanes):
         (maths.sigmoid, 14),
         (maths.tanh, 16),
         (maths.erf, 18),
-        (maths.gelu, 16),
+        (maths.gelu, 15),
         (maths.gelu_tanh, 18),
     ],
 )

@@ -56,6 +56,23 @@ def test_sums_and_products_do_not_overflow_on_the_way():
     assert_same(gk.jit(totals)(*arrays), expected)
 
 
+@pytest.mark.parametrize("rows", [48, 43])
+def test_a_column_that_overflows_on_the_way_leaves_its_neighbours_as_they_were(rows):
+    def moments(x):
+        y = x * 0.5
+        return x.sum(0), (x * x).sum(0), x.max(0), x - x.mean(0), y, (y + y).sum(0)
+
+    plain = np.random.default_rng(0).standard_normal((rows, 21), np.float32)
+    x, others = plain.copy(), np.r_[1:19]
+    x[:, 0], x[:16, 0], x[16:32, 0], x[5, 19], x[7, 20] = 0, 2.0**127, -(2.0**127), np.inf, np.nan
+    compiled = gk.jit(moments)
+    with np.errstate(all="ignore"):
+        expected = [y.astype(np.float32) for y in moments(x.astype(np.float64))]
+    for got, usual, exact in zip(compiled(x), compiled(plain), expected, strict=True):
+        np.testing.assert_allclose(got, exact, rtol=1e-5, atol=1e-5)
+        np.testing.assert_array_equal(got[..., others], usual[..., others])
+
+
 @pytest.mark.parametrize("name", ["float16", "float", "double"])
 def test_a_power_has_the_sign_that_its_integer_exponent_gives(name):
     model = parse(

@@ -196,7 +196,7 @@ class Builder:
             bias = self.constant(_INTEGER_BIAS, F64)
             x, y = ((n + bias.bitcast(I64)).bitcast(F64) - bias for n in (a, b))
             quotient = self.variable((floor(x / y) + bias).bitcast(I64) - bias.bitcast(I64))
-            with self.when(self.fold(Reg.__or__, (a + (1 << 50) | b) >> 51 != 0)):
+            with self.when(self.any((a + (1 << 50) | b) >> 51 != 0), rare=True):
                 memory = self.local(I64, 2 * a.lanes)
                 memory[0], memory[a.lanes] = a, b
                 for lane in self.range(a.lanes):
@@ -240,6 +240,9 @@ class Builder:
             low, high = (self.shuffle(vector, vector, builtins.range(at, at + half)) for at in (0, half))
             vector = combine(low, high)
         return vector
+
+    def any(self, mask: Reg) -> Reg:
+        return mask if mask.lanes == 1 else self.pure("any", ir.type_of(BOOL), mask)
 
     def transpose(self, rows: Sequence[Reg]) -> list[Reg]:
         """Transpose a square of vectors, with the in-lane shuffles that x86 does fastest."""
@@ -303,8 +306,8 @@ class Builder:
             self.effect("break")
 
     @contextmanager
-    def when(self, condition: Reg) -> Iterator[None]:
-        self._scope.block.append(statement := ir.If(condition.operand))
+    def when(self, condition: Reg, *, rare: bool = False) -> Iterator[None]:
+        self._scope.block.append(statement := ir.If(condition.operand, rare))
         with self._inside(statement.then):
             yield
 
@@ -323,7 +326,7 @@ class Builder:
         """Unless every lane of `condition` holds, return the number of `failure` in the function's list."""
         if failure not in self._failures:
             self._failures.append(failure)
-        with self.when(~self.fold(Reg.__and__, condition)):
+        with self.when(self.any(~condition), rare=True):
             self.leave(self._failures.index(failure) + 1)
 
     def call(self, function: ir.Function | Reg, *arguments: Operand | Pointer) -> Reg:

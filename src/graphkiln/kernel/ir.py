@@ -56,7 +56,10 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True)
 class If:
+    """If it is `rare`, the other arm gets the registers and the straight path."""
+
     condition: Operand
+    rare: bool = False
     then: Block = field(default_factory=list)
     otherwise: Block = field(default_factory=list)
 

@@ -27,6 +27,7 @@ _BINARY = {
 }
 _FLOAT_INTRINSICS = {"fma", "sqrt", "floor", "ceil", "roundeven", "copysign"}
 _BREAK = [ir.Instruction("break", None, ())]
+_RARE = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 # Labels hold names from the model, which must mean nothing to LLVM, an assembler or a profiler.
 _UNSAFE, _LONGEST_NAME = re.compile(r"^[^A-Za-z]|^llvm|[^A-Za-z0-9_./:-]"), 120
 
@@ -167,7 +168,8 @@ class _FunctionPrinter:
             elif isinstance(statement, ir.If):
                 then, otherwise, end = self.fresh("then"), self.fresh("else"), self.fresh("end")
                 otherwise = otherwise if statement.otherwise else end
-                self.lines += [f"  br {self.typed(statement.condition)}, label %{then}, label %{otherwise}", f"{then}:"]
+                branch = f"  br {self.typed(statement.condition)}, label %{then}, label %{otherwise}"
+                self.lines += [branch + _RARE * statement.rare, f"{then}:"]
                 self.block(statement.then)
                 if statement.otherwise:
                     self.jump(end, otherwise)
@@ -242,6 +244,8 @@ class _FunctionPrinter:
             case "opaque":
                 # The hint means nothing here, but no pass sees through it, and it takes no instruction.
                 return self.intrinsic(type_, "expect.i64", *pairs, ("i64", "0"))
+            case "any":
+                return self.intrinsic(type_, f"vector.reduce.or.{_suffix(operands[0].type)}", *pairs)
             case "select":
                 return f"select {', '.join(typed)}"
             case "byte_pairs":

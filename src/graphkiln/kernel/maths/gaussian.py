@@ -12,6 +12,9 @@ from graphkiln.kernel.maths.coefficients import ERF_NEAR_ZERO, ERFC_ROOT, NORMAL
 from graphkiln.kernel.maths.exponential import exp_of_sum
 from graphkiln.kernel.maths.floats import bits_of, exact_product, join_sign, polynomial, split_sign
 
+# Here the computed tail is at its lowest so far, and its last square is exact. Less that value, it ends at exactly 0.
+_TAIL_END, _LAST_TAIL = 5.978643, float.fromhex("0x1.efcp-14") ** 2
+
 
 def erf(x: Reg) -> Reg:
     """Within both 5 ulp and 1.5e-7 in float32, and 2 ulp in float64. Saturates at exactly 1 and -1."""
@@ -32,19 +35,17 @@ def erf(x: Reg) -> Reg:
 def gelu(x: Reg) -> Reg:
     """x * Phi(x), which like the formula is -0 far below zero, and NaN at -inf.
 
-    float32 takes 16 instructions and is within 2e-7 * max(1, |x|). float64 is within 6 ulp.
+    float32 takes 15 instructions and is within 2e-7 * max(1, |x|). float64 is within 6 ulp.
     """
     if x.dtype is F64:
         a = minimum(abs(x), 40)
         factor = a * _scaled_erfc(a * math.sqrt(0.5)) * 0.5
         near = fma(-factor, exp_of_sum(*exact_product(a, a * -0.5)), maximum(x, 0))
         return select(near == 0, x * 0, near)
-    a = abs(x)
-    tail = polynomial(a, NORMAL_TAIL_ROOT[F32])
-    for _ in range(3):
-        tail = tail * tail
-    tail = select(a < 6, tail, 0)
-    return x * select(bits_of(x) < 0, tail, 1 - tail)
+    root = polynomial(minimum(abs(x), _TAIL_END), NORMAL_TAIL_ROOT[F32])
+    for _ in range(2):
+        root = root * root
+    return x * select(bits_of(x) < 0, fma(root, root, -_LAST_TAIL), fma(-root, root, 1))
 
 
 def _scaled_erfc(a: Reg) -> Reg:

@@ -38,7 +38,7 @@ def _sine(x: Reg, quarter_turns: int) -> Reg:
     for part in _HALF_PI if x.dtype is F64 else _HALF_PI[:2]:
         r = fma(n, -part, r)
     rest, quarters, far = x.k.variable(r), x.k.variable(quadrant), abs(x) > _NEAR
-    with x.k.when(_any(far)):
+    with x.k.when(x.k.any(far), rare=True):
         whole, fraction = _quarter_turns(x.to(F64))
         rest.value = select(far, fraction * _HALF_PI[0], r)
         quarters.value = select(far, round_product(whole, 1, quarter_turns)[1], quadrant)
@@ -65,12 +65,6 @@ def _quarter_turns(x: Reg) -> tuple[Reg, Reg]:
     return whole.value, fraction.value
 
 
-def _any(mask: Reg) -> Reg:
-    # `fold` needs a power of two of lanes.
-    padded = mask.k.shuffle(mask, mask, [i % mask.lanes for i in range(1 << (mask.lanes - 1).bit_length())])
-    return mask.k.fold(Reg.__or__, padded)
-
-
 def atan(x: Reg) -> Reg:
     """Within 2 ulp."""
     a, sign = split_sign(x)
@@ -95,7 +89,7 @@ def fmod(x: Reg, y: Reg) -> Reg:
     with k.loop():
         r = remainder.value
         pending = r >= divisor
-        k.break_if(~_any(pending))
+        k.break_if(~k.any(pending))
         # The divisor times a power of two, large enough that the quotient's integer part fits a significand.
         scaled = (bits_of(r * 2.0 ** (2 - width)) & ~mask | bits_of(normal) & mask).bitcast(x.dtype)
         step = select(r >= normal, maximum(scaled, normal), divisor)

@@ -84,5 +84,5 @@ def _overlaps(box: Sequence[Reg], kept: Sequence[Pointer], total: Dim, limit: Re
         height, width = (maximum(minimum(box[a + 2], other[a + 2]) - maximum(box[a], other[a]), 0) for a in (0, 1))
         first, second = ((b[2] - b[0]) * (b[3] - b[1]) for b in (box, other))
         over = height * width / (first + second - height * width) > limit
-        found.value, done.value = k.fold(Reg.__or__, over & k.first_lanes(live, lanes)), start + lanes
+        found.value, done.value = k.any(over & k.first_lanes(live, lanes)), start + lanes
     return found.value

@@ -73,6 +73,14 @@ class Epilogue:
         loads = (term for term in self.nest.terms if term.kind == "load")
         return any(sym.linear(load.dims[0], self.nest.axes[-1]) is None for load in loads)
 
+    @once
+    def can_repeat(self) -> bool:
+        """Whether a wrong result can be finished and then put right: nothing may fail, or overwrite an operand."""
+        stored = {store.offset for store in self.nest.stores}
+        terms = self.nest.terms
+        fails = any(x.kind == "pick" or (x.kind == "apply" and x.dtype.is_integer) for x in terms)
+        return not fails and not any(x.kind == "load" and x.dims[0] in stored for x in terms)
+
     def __call__(self, row: Dim, column: Dim, result: Reg, count: Dim) -> None:
         """Finish and store the first `count` lanes of a vector of results that starts at this row and column."""
         self._point(row, column, result, count).write(self.nest.stores)

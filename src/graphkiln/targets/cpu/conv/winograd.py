@@ -8,7 +8,7 @@ NaN are computed again directly.
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
@@ -136,11 +136,13 @@ def _points(m: int) -> list[float]:
     return [0.0, *(sign * point for point in _PAIRS[m] for sign in (1, -1))]
 
 
+@cache
 def _vanishing(m: int, but: float | None) -> Array:
     """The coefficients of the polynomial that is zero at every finite point but one."""
     return np.round(polyfromroots([point for point in _points(m) if point != but]), 12)
 
 
+@cache
 def _filter_matrix(m: int) -> Array:
     return np.array([*(np.array([1, p, p * p]) / polyval(p, _vanishing(m, p)) for p in _points(m)), [0, 0, 1]])
 
@@ -283,8 +285,9 @@ class _Collect(Tuned):
         originals = list(zip(frame.operands, views))[1:]
 
         def store(image: Dim, top: Dim, left: Dim, channel: Dim, value: Reg, live: Dim) -> None:
-            with k.when((k.value(top) < height) & (k.value(left) < width)):
-                pixel = k.index(sym.flatten([image, top, left], self.shape[:-1]), 0, sym.product(self.shape[:-1]) - 1)
+            tests, pixel = [*_tests(k, top, height), *_tests(k, left, width)], (image * height + top) * width + left
+            with k.when(reduce(Reg.__and__, tests)) if tests else nullcontext():
+                pixel = k.index(pixel, 0, sym.product(self.shape[:-1]) - 1) if tests else pixel
                 finish(pixel, channel, value if value.dtype is F32 else value >> _FRACTION_BITS, live)
 
         for image, down, across in frame.items(self.grid, 8 * side * side * channels):
@@ -296,13 +299,14 @@ class _Collect(Tuned):
                     for i in range(side)
                 ]
                 values = [value for row in _along_both(_collect, m, cells) for value in row]
-                # The test comes before any store, since the epilogue may write over its operands.
-                with k.when(~fallback.any_not_finite(values)) if originals else nullcontext():
-                    for pixel, value in enumerate(values):
-                        store(image, top + pixel // m, left + pixel % m, channel, value, live)
+                pixels = [(top + n // m, left + n % m, channel, value, live) for n, value in enumerate(values)]
+                # Storing before the test lets each value leave its register at once.
+                early = not originals or finish.can_repeat
+                for pixel in pixels * early:
+                    store(image, *pixel)
                 if not originals:
                     continue
-                with k.otherwise():
+                with k.when(fallback.any_not_finite(values), rare=True):
                     if len(originals) == 2:
                         taps = fallback.given_taps(originals[1], channel, lanes, live)
                     else:
@@ -313,6 +317,9 @@ class _Collect(Tuned):
                     sums = fallback.convolve_tile(originals[0], taps, corner, m, lanes)
                     for at in k.range(m * m):
                         store(image, top + at // m, left + at % m, channel, sums.load(at * lanes, lanes), live)
+                with k.otherwise():
+                    for pixel in pixels * (not early):
+                        store(image, *pixel)
         return frame.finish(f"tiles of {m} x {m}")
 
 
@@ -353,7 +360,7 @@ class _CollectFilters(Tuned):
                 values = [value for row in _along_both(_to_taps, self.m, cells) for value in row]
                 for number, value in enumerate(values):
                     taps.store(number * lanes, value)
-                with k.when(fallback.any_not_finite(values)):
+                with k.when(fallback.any_not_finite(values), rare=True):
                     for tap in k.range(9):
                         offsets = tap // 3 - self.before[0], tap % 3 - self.before[1]
                         taps.store(tap * lanes, fallback.correlate(x, dy, offsets, output, channel, lanes, live))

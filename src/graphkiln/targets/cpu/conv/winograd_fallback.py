@@ -15,6 +15,7 @@ from graphkiln.base.dtypes import F32, I32, U16, Array
 from graphkiln.graph import Value
 from graphkiln.kernel import Builder, Pointer, Reg, fma, maximum, select
 from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu.loops.functions import not_finite
 
 # A strided tensor in a kernel.
 Strided = tuple[Pointer, ops.View]
@@ -24,9 +25,8 @@ Taps = Callable[[Dim], Iterator[tuple[Dim, Dim, Reg]]]
 
 def any_not_finite(vectors: Sequence[Reg]) -> Reg:
     """It also holds if their sum overflows, which costs only time."""
-    rows = [reduce(Reg.__add__, vectors[first::4]) for first in range(4)]
-    total = (rows[0] + rows[1]) + (rows[2] + rows[3])
-    return total.k.fold(Reg.__or__, total - total != 0)
+    total = reduce(Reg.__add__, (reduce(Reg.__add__, vectors[at : at + 4]) for at in range(0, len(vectors), 4)))
+    return total.k.any(not_finite(total))
 
 
 def pack_signs(filters: Array) -> Value:

@@ -1,6 +1,7 @@
 """The right operand of a GEMM, packed into panels that are as wide as a register tile."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
@@ -131,7 +132,7 @@ class Pack(Tuned):
             found = dict(zip(order, sym.unflatten(step, [sizes[axis] for axis in order])))
             return [found[axis] for axis in range(len(sizes))]
 
-        def store(index: list[Dim], panel: Dim, at: list[Dim], column: int, vector: Reg) -> None:
+        def store(index: list[Dim], panel: Dim, at: list[Dim], column: Dim, vector: Reg) -> None:
             finish(sym.flatten([*index, panel, *at], [*batch, panels, *sizes]), column, vector, lanes)
 
         step = sym.axis("#step", depth).expr
@@ -139,13 +140,14 @@ class Pack(Tuned):
         if across != 1 and b.at([*[0] * len(batch), *position(step), 0]) == start + step:
             for *index, panel, part in frame.items([*batch, panels, sym.ceildiv(depth, _RUN)], _RUN * width):
                 top, count = block(k, part, _RUN, depth)
-                for column in range(0, width, lanes):
+                for column in k.range(0, width, lanes):
                     # Columns past the end repeat the last one. Their products are never stored.
                     chosen = (sym.minimum(panel * width + column + lane, columns - 1) for lane in range(lanes))
                     lines = [frame.operands[0] + (b.at([*index, *[0] * len(sizes), at]) + top) for at in chosen]
                     for at, _, live in vectors(k, count, depth, [lanes]):
-                        for lane, row in enumerate(k.transpose([line.load(at, lanes, live) for line in lines])):
-                            with k.when(k.value(live) > lane):
+                        rows = k.transpose([line.load(at, lanes, live) for line in lines])
+                        for lane, row in enumerate(rows[: int(sym.bounds(live)[1])]):
+                            with nullcontext() if isinstance(live, int) else k.when(k.value(live) > lane):
                                 store(index, panel, position(k.index(top + at + lane, 0, depth - 1)), column, row)
             return frame.finish("transposed in registers")
         for *index, part in frame.items([*batch, sym.ceildiv(depth, _ROWS)], _ROWS * columns):

@@ -175,10 +175,19 @@ def _stage(
 def _sweep_row(point: Point, columns: tuple[Dim, Dim], target: Target) -> None:
     nest, column = point.nest, point.nest.axes[-1]
     point.hoist(_roots(nest), [column])
-    # Two vectors a trip halve the loop's own cost, but a long body would run out of registers.
-    widths = [2 * target.lanes] * (len(nest.terms) <= target.registers) + [target.lanes]
+    widths = [2 * target.lanes] * _is_light(nest, target) + [target.lanes]
     for start, width, count in vectors(point.k, columns[1], sym.extent(column), widths):
         point.moved({column: columns[0] + start}, along(column, width, count)).write(nest.stores)
+
+
+def _is_light(nest: Nest, target: Target) -> bool:
+    """Whether to take two vectors a trip, which halves the loop's own cost and doubles its code.
+
+    A long body would run out of registers, 64-bit lanes fill two already, and a scatter costs far more than the loop.
+    """
+    scatters = any(stride(store.offset, nest.axes[-1]) != 1 for store in nest.stores)
+    wide = any(term.dtype.bits == 64 and nest.axes[-1] in axes for term, axes in zip(nest.terms, nest.depends))
+    return len(nest.terms) <= target.registers and not (wide or scatters)
 
 
 def _sweep_across_rows(point: Point, rows: tuple[Dim, Dim], lanes: int) -> tuple[Dim, Dim]:

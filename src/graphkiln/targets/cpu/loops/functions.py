@@ -1,6 +1,5 @@
 """The elementwise functions of `ops`, in the kernel language."""
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 
@@ -92,12 +91,18 @@ _FUNCTIONS: dict[str, Callable[..., Reg]] = {
 }
 
 
+def not_finite(x: Reg) -> Reg:
+    """It needs no constant, and so no register."""
+    zero = x - x
+    return zero != zero
+
+
 def without_overflow(add_up: Callable[[Sequence[Reg]], Reg], parts: Sequence[Reg], dtype: DType) -> Reg:
     """A sum of a few float32s, as a `dtype`. In the rare case that it is not finite, it is redone in float64."""
     k, quick = parts[0].k, add_up(parts)
     total = k.variable(quick.to(dtype))
-    with k.when(k.fold(operator.or_, ~(abs(quick) < math.inf))):
-        total.value = select(abs(quick) < math.inf, total.value, add_up([x.to(F64) for x in parts]).to(dtype))
+    with k.when(k.any(not_finite(quick)), rare=True):
+        total.value = select(not_finite(quick), add_up([x.to(F64) for x in parts]).to(dtype), total.value)
     return total.value
 
 

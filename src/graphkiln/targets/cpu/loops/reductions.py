@@ -4,7 +4,7 @@ Vectors run along the last axis. If that is reduced, a work item is one row, whi
 pass. If it is kept, an item is a block of columns, with their totals in a tile.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,12 +12,12 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32, F64, DType
 from graphkiln.fusion.nest import Nest, Store, Term
-from graphkiln.kernel import Pointer, Reg, select
+from graphkiln.kernel import Builder, Pointer, Reg, Variable, select
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Symbol
 from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame, block, vectors
 from graphkiln.targets.cpu.loops import staging
-from graphkiln.targets.cpu.loops.functions import compute, without_overflow
+from graphkiln.targets.cpu.loops.functions import compute, not_finite, without_overflow
 from graphkiln.targets.cpu.loops.terms import Point, along
 from graphkiln.targets.cpu.target import Target
 
@@ -73,7 +73,12 @@ def _addend(term: Term, value: Reg) -> Reg:
     return value.to(F32) if term.dtype.is_float and term.dtype.bits < 32 else value
 
 
-def _combine(nest: Nest, term: Term, addends: Sequence[Reg], lanes: int) -> Reg:
+def _may_overflow(nest: Nest, term: Term) -> bool:
+    """Whether a few of its addends can overflow where the whole sum does not."""
+    return term.detail == "add" and nest.terms[term.args[0]].dtype is F32 and not nest.is_nonnegative(term.args[0])
+
+
+def _combine(term: Term, addends: Sequence[Reg], lanes: int, guarded: bool) -> Reg:
     """A few addends, combined as a tree into one of at most `lanes` lanes, in the type of the total."""
 
     def tree(parts: Sequence[Reg]) -> Reg:
@@ -81,8 +86,7 @@ def _combine(nest: Nest, term: Term, addends: Sequence[Reg], lanes: int) -> Reg:
             parts = [compute(term.detail, a, b) for a, b in zip(parts[::2], parts[1::2])]
         return parts[0].k.fold(partial(compute, term.detail), parts[0], lanes)
 
-    adds = term.detail == "add" and addends[0].dtype is F32 and len(addends) * addends[0].lanes > lanes
-    if adds and not nest.is_nonnegative(term.args[0]):
+    if guarded and len(addends) * addends[0].lanes > lanes:
         return without_overflow(tree, addends, F64)
     return tree(addends).to(_total_type(term))
 
@@ -178,7 +182,8 @@ def _row_pass(point: Point, one: _Pass, filled: dict[int, tuple[Pointer, Dim]], 
                 part = _addend(term, k.value(here.value(term.args[0]), lanes=width))
                 if count != width:
                     part = select(k.first_lanes(count, width), part, ops.identity(term.detail, term.dtype))
-                totals[number].value = compute(term.detail, totals[number].value, _combine(nest, term, [part], lanes))
+                part = _combine(term, [part], lanes, _may_overflow(nest, term))
+                totals[number].value = compute(term.detail, totals[number].value, part)
             for number, place in filled.items():
                 here.store(*place, here.value(number))
             here.write(one.stores)
@@ -208,44 +213,70 @@ def _column_kernel(nest: Nest, context: Context) -> Kernel:
                 yield point.moved({column: first + start}, along(column, width, live))
 
         for one in passes:
-            for here in sweep(point):
-                for n in one.reductions:
-                    here.store(
-                        totals[n], slot, k.constant(ops.identity(terms[n].detail, terms[n].dtype), totals[n].dtype)
-                    )
-            for rows in _row_groups(point, one):
-                rows = [restage(row, by_row) for row in rows]
-                for row in rows:
-                    row.hoist(one.roots(nest), [column])
-                for here in sweep(rows[0]):
-                    _add_rows([row.moved({column: here.at[column]}, here.lanes) for row in rows], one, totals, slot)
-            for here in sweep(point):
-                for n in one.reductions:
-                    here.store(results[n], slot, here.load(totals[n], slot).to(terms[n].dtype))
+            many, risky = _rows_at_once(nest, one), [n for n in one.reductions if _may_overflow(nest, terms[n])]
+            # Testing each few rows for overflow slows the loop. So the totals are tested, and the pass is made again a
+            # row at a time. But the last pass may have written over its operands.
+            repeats = many > 1 and bool(risky) and not (one is passes[-1] and one.stores)
+            for again, repeat in _attempts(k) if repeats else [(None, None)]:
+                for here in sweep(point):
+                    for n in one.reductions:
+                        start = k.constant(ops.identity(terms[n].detail, terms[n].dtype), totals[n].dtype)
+                        here.store(totals[n], slot, start)
+                for rows in _row_groups(point, many, again):
+                    rows = [restage(row, by_row) for row in rows]
+                    for row in rows:
+                        row.hoist(one.roots(nest), [column])
+                    for here in sweep(rows[0]):
+                        moved = [row.moved({column: here.at[column]}, here.lanes) for row in rows]
+                        _add_rows(moved, one, totals, slot, () if repeats else risky)
+                for here in sweep(point):
+                    for n in one.reductions:
+                        result = here.load(totals[n], slot).to(terms[n].dtype)
+                        if again is not None and result.dtype.is_float:
+                            # A column's rounding does not depend on its neighbours.
+                            first_result = here.load(results[n], slot)
+                            result = select(not_finite(_addend(terms[n], first_result)) | ~again, result, first_result)
+                        if repeat and n in risky:
+                            repeat.value |= k.any(not_finite(result))
+                        here.store(results[n], slot, result)
             point = point.with_tiles({n: (results[n], slot) for n in one.reductions})
         for here in sweep(point):
             here.write(after)
     return frame.finish(_describe(f"blocks of {width} columns", nest, passes))
 
 
-def _row_groups(point: Point, one: _Pass) -> Iterator[list[Point]]:
-    """Loop over the reduced axes, a few rows at a time where there are totals to add to."""
-    nest = point.nest
-    *leading, last = (axis for axis in nest.axes if axis in nest.reduced)
+def _attempts(k: Builder) -> Iterator[tuple[Reg, Variable]]:
+    """Loop once, or twice if the body sets the variable. The register says whether this is the second trip."""
+    again = k.variable(False)
+    with k.loop():
+        yield (second := again.value), again
+        k.break_if(second | ~again.value)
+
+
+def _rows_at_once(nest: Nest, one: _Pass) -> int:
     light = nest.cost(nest.reach(one.roots(nest))) <= 32 and not staging.mapped_loads(nest)
-    many = _ROWS_AT_ONCE if one.reductions and light else 1
+    return _ROWS_AT_ONCE if one.reductions and light else 1
+
+
+def _row_groups(point: Point, many: int, singly: Reg | None) -> Iterator[list[Point]]:
+    """Loop over the reduced axes, `many` rows at a time unless `singly` holds."""
+    k, (*leading, last) = point.k, (axis for axis in point.nest.axes if axis in point.nest.reduced)
     for line in _reduced_loops(point, leading):
         size = _extent(line, last)
-        for first, group, trips in ((0, many, size // many), (size // many * many, 1, size % many)):
-            for trip in point.k.range(trips):
-                yield [line.moved({last: first + trip * group + n}) for n in range(group)]
+        groups = size // many
+        if singly is not None and groups != 0:
+            groups = k.index(select(singly, 0, k.value(groups)), 0, groups)
+        for group in k.range(groups):
+            yield [line.moved({last: group * many + n}) for n in range(many)]
+        for row in k.range(groups * many, size) if many > 1 else ():
+            yield [line.moved({last: row})]
 
 
-def _add_rows(rows: list[Point], one: _Pass, totals: dict[int, Pointer], slot: Dim) -> None:
+def _add_rows(rows: list[Point], one: _Pass, totals: dict[int, Pointer], slot: Dim, guarded: Container[int]) -> None:
     for number in one.reductions:
         term = rows[0].nest.terms[number]
         parts = [_addend(term, row.value(term.args[0])) for row in rows]
-        part = _combine(rows[0].nest, term, parts, max(x.lanes for x in parts))
+        part = _combine(term, parts, max(x.lanes for x in parts), number in guarded)
         total = compute(term.detail, rows[0].load(totals[number], slot), part)
         rows[0].store(totals[number], slot, total)
     for row in rows:

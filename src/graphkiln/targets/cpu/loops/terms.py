@@ -124,7 +124,7 @@ class Point:
         chosen = k.variable(0, term.dtype.storage, self.lanes.width if spread else here.lanes)
         for start, end, piece in zip([0, *ends], ends, term.args):
             inside = (here >= start) & (here < end)
-            with k.when(k.fold(Reg.__or__, inside)):
+            with k.when(k.any(inside)):
                 chosen.value = select(inside, self.moved({}).value(piece), chosen.value)
         return chosen.value
 
