@@ -6,8 +6,9 @@ execution condition. The order of `Nest.axes` is the order of the loops, which a
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal
 
 from graphkiln import ops
@@ -156,6 +157,30 @@ def rebind(nest: Nest, values: Mapping[Symbol, Dim], axes: Iterable[Symbol], red
         numbers.append(terms.add(replace(term, dims=tuple(map(moved, term.dims)), args=args)))
     stores = tuple(Store(s.operand, moved(s.offset), numbers[s.term]) for s in nest.stores)
     return prune(Nest(tuple(axes), frozenset(reduced), nest.operands, tuple(terms.items), stores))
+
+
+def anonymise(nest: Nest, sizes: Container[Symbol]) -> tuple[Nest, list[Symbol]]:
+    """The nest with these symbols numbered in the order in which it mentions them, and those that it does mention."""
+    found: list[Symbol] = []
+
+    @cache
+    def symbol(old: Symbol) -> Symbol:
+        high = None if old.high is None else dim(old.high)
+        found.extend([old] * (old in sizes))
+        return Symbol(f"${len(found)}" if old in sizes else old.name, old.low, high)
+
+    @cache
+    def dim(old: Dim) -> Dim:
+        return sym.rename(old, symbol)
+
+    axes, reduced, tile = tuple(map(symbol, nest.axes)), frozenset(map(symbol, nest.reduced)), nest.tile
+    operands = tuple(Argument(x.dtype, dim(x.size), x.layout) for x in nest.operands)
+    terms = tuple(
+        Term(x.kind, x.dtype, symbol(x.detail) if x.kind == "pick" else x.detail, tuple(map(dim, x.dims)), x.args)
+        for x in nest.terms
+    )
+    stores = tuple(Store(x.operand, dim(x.offset), x.term) for x in nest.stores)
+    return Nest(axes, reduced, operands, terms, stores, tile and symbol(tile)), found
 
 
 def prune(nest: Nest) -> Nest:

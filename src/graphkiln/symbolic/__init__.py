@@ -17,6 +17,7 @@ from graphkiln.symbolic.expr import (
     minimum,
     never,
     nonnegative,
+    rename,
     symbol,
     symbols,
 )

@@ -271,6 +271,20 @@ def sum_of(parts: Iterable[Dim]) -> Dim:
     return _collect(term for part in parts for term in _terms(part).items())
 
 
+def rename(x: Dim, new: Callable[[Symbol], Symbol]) -> Dim:
+    """`x` in other symbols, and otherwise as it is written."""
+
+    def renamed(atom: Atom) -> Atom:
+        if isinstance(atom, Symbol):
+            return new(atom)
+        assert isinstance(atom, Call)
+        return Call(atom.op, rename(atom.a, new), rename(atom.b, new))
+
+    if not isinstance(x, Expr):
+        return x
+    return _collect([(tuple(sorted(map(renamed, monomial), key=_KEY)), factor) for monomial, factor in x.ordered()])
+
+
 # Ranges and proofs
 
 

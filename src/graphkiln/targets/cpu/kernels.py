@@ -11,13 +11,13 @@ from graphkiln.format.description import Check
 from graphkiln.format.schedule import Schedule
 from graphkiln.fusion import Group
 from graphkiln.fusion.axes import longest_reduced, normalise, split_reduction
-from graphkiln.fusion.nest import Argument, Nest, Store, Term
+from graphkiln.fusion.nest import Argument, Nest, Store, Term, anonymise
 from graphkiln.fusion.schedules import apply_schedule, axis_name, listing, tileable
 from graphkiln.graph import Op, Type, Value
 from graphkiln.lowering.backend import Chain, GroupKernels, Pass
 from graphkiln.ops.primitives.routines import Tensor
 from graphkiln.plan import Buffer, Kernel
-from graphkiln.symbolic import Dim
+from graphkiln.symbolic import Dim, Symbol
 from graphkiln.targets.cpu.chains import find_chains
 from graphkiln.targets.cpu.driver import host_kernels as host
 from graphkiln.targets.cpu.epilogue import Tuned
@@ -35,6 +35,7 @@ class CpuKernels:
         self.context, self._banded = context, replace(context, banded=True)
         self._tuned, self._routine = cache(self._build_tuned), cache(self._build_routine)
         self._normalise, self._loops = cache(normalise), cache(self._build_loops)
+        self._alike: dict[Nest, tuple[Kernel, list[Symbol]]] = {}
 
     def group(self, group: Group, schedule: Schedule | None, chained: bool) -> GroupKernels:
         assert group.nest is not None
@@ -107,9 +108,19 @@ class CpuKernels:
         return GroupKernels(passes, listing(nest), tuple(map(axis_name, nest.axes)), axis_name(tile) if tile else None)
 
     def _pass(self, nest: Nest) -> Pass:
-        if nest.reduced:
-            return Pass(reduce_kernel(nest, self.context), nest, last_pass_stores(nest))
-        return Pass(map_kernel(nest, self.context), nest, nest.stores)
+        return Pass(self._loop_kernel(nest), nest, last_pass_stores(nest) if nest.reduced else nest.stores)
+
+    def _loop_kernel(self, nest: Nest) -> Kernel:
+        """Symbolic sizes are arguments, so nests that differ only in which they have share a function."""
+        key, symbols = anonymise(nest, self.context.all_symbols) if self.context.all_symbols else (nest, [])
+        if key not in self._alike:
+            self._alike[key] = (reduce_kernel if nest.reduced else map_kernel)(nest, self.context), symbols
+        kernel, theirs = self._alike[key]
+        if theirs == symbols:
+            return kernel
+        own = dict(zip(theirs, symbols, strict=True)).__getitem__
+        chunks, scratch, *sizes = (sym.rename(x, own) for x in (kernel.chunks, kernel.scratch_bytes, *kernel.sizes))
+        return replace(kernel, chunks=chunks, scratch_bytes=scratch, sizes=tuple(sizes))
 
     def _split(self, nest: Nest) -> tuple[Nest, ...]:
         """Split a long reduction with few results, by its shape alone: the sum's order is the same on any threads."""
