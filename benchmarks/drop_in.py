@@ -121,9 +121,7 @@ def main() -> None:
         speech = np.concatenate([np.pad(x, 11025) for x in in_new_process("piper", "ort", folder, [])[0]])
         times = np.arange(0, len(speech), 22050 / 16000)
         np.save(folder / "audio.npy", np.interp(times, np.arange(len(speech)), speech).astype(np.float32))
-        print(
-            "| Program | Results | Largest difference | ONNX Runtime | First run | Later runs |\n|---|--:|--:|--:|--:|--:|"
-        )
+        print("| Program | Results | Largest difference | ONNX Runtime | First run | Later runs |")
         for name in arguments.programs:
             runs = [in_new_process(name, engine, folder, arguments.silero) for engine in ("ort", *["graphkiln"] * 2)]
             error = max(difference(results, runs[0][0]) for results, _ in runs[1:])

@@ -103,6 +103,11 @@ def test_one_name_for_unrelated_axes_of_two_inputs():
         gk.compile(model).run({"a": ramp(1, 2), "b": ramp(3, 2)})
 
 
+def test_an_input_that_is_declared_a_scalar_may_have_any_shape():
+    model = parse("(float[n] x, float gain) => (y) { y = Mul(x, gain) }")
+    check_session(model, *({"x": ramp(3), "gain": ramp(*shape).astype(np.float32)} for shape in [(1,), (2, 1)]))
+
+
 def test_a_repeated_name_stays_one_symbol_if_an_option_names_it():
     model = parse("(float[n, n] x) => (y) { y = Neg(x) }")
     assert gk.compile(model, dims={"n": 3}).inputs[0].shape == (3, 3)

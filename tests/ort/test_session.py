@@ -71,7 +71,8 @@ def test_what_it_has_is_spelt_as_in_onnx_runtime():
 
 def test_it_describes_a_model_in_the_same_words():
     model = parse("""(float[batch, ?, 3] x, seq(int64[n]) s, map(string, float) m, optional(double[2]) o, string[] t,
-        bool[1] u = {1}) => (y, seq(int64[n]) s, z) { y = Neg(x) r = Reshape(x, k) z = ai.onnx.ml.ZipMap<classlabels_int64s=[1, 2, 3]>(r) }""")
+        bool[1] u = {1}) => (y, seq(int64[n]) s, z) { y = Neg(x) r = Reshape(x, k)
+        z = ai.onnx.ml.ZipMap<classlabels_int64s=[1, 2, 3]>(r) }""")
     model.graph.initializer.append(onnx.numpy_helper.from_array(np.array([-1, 3]), "k"))
     model.graph.output[0].CopyFrom(onnx.helper.make_tensor_value_info("y", 1, ["batch", None, 3]))
     scores = onnx.helper.make_map_type_proto(7, onnx.helper.make_tensor_type_proto(1, []))

@@ -18,7 +18,7 @@ from graphkiln.cli.verify import verify
 from graphkiln.format.schedule import schedules_to_json
 from graphkiln.runtime.core.executor import Executor
 from graphkiln.runtime.platform.files import local_path, write_atomically
-from graphkiln.tools.arrays import read_feed, write_arrays
+from graphkiln.tools.arrays import as_arrays, read_feed, write_arrays
 from graphkiln.tools.bench import benchmark
 from graphkiln.tools.dot import dot_paths, write_dot
 from graphkiln.tools.models import Options, check_destination, compile_source, open_model
@@ -108,7 +108,7 @@ def run(
         model = open_model(path, options, progress)
     feed = add_pictures(feed, pictures, model.image_inputs)
     with Executor(model, threads) as executor:
-        results = executor.run(feed)
+        results = as_arrays(executor.run(feed))
     if output:
         write_arrays(output, results)
     tensors = [Tensor(name, array.dtype.name, array.shape) for name, array in results.items()]

@@ -76,7 +76,7 @@ class Specialiser:
         self._note = _note_on(self._source, self._options)
         self._inputs = {x.name: x for x in self.interface.inputs if x.name not in (options.constants or ())}
         self._required = {name for name, x in self._inputs.items() if not x.has_default}
-        # Whether some feed has given different sizes to axes of the same name.
+        # Whether some feed has strayed from the declared shapes in a way that ONNX Runtime allows.
         self._unties = False
         self._general = self._compile_ahead()
         if not self._general and self._file:
@@ -187,7 +187,7 @@ class Specialiser:
                 if item is not None and (needs.shapes or name in constants):
                     shapes[name] = _shape(name, item, declared)
                 elif untie or not _has_one_form(x):
-                    sizes = [None] * len(_shape(name, item, None)) if declared is None else declared
+                    sizes = declared or [None] * len(_shape(name, item, None))
                     kept = (n if isinstance(n, int) or n in (given.dims or ()) else None for n in sizes)
                     shapes[name] = tuple(f"{name}.{axis}" if n is None else n for axis, n in enumerate(kept))
         overridable = any(self._inputs[name].has_default and name not in constants for name in feed)
@@ -198,11 +198,13 @@ class Specialiser:
         return key, replace(given, shapes=shapes, constants=constants, cases=cases, overridable=overridable)
 
     def _has_clash(self, feed: Mapping[str, Any]) -> bool:
+        """Whether it gives different sizes to axes of one name, or more than a scalar where that is declared."""
         sizes: dict[object, int] = {}
-        return any(
+        tensors = [x for x in self._inputs.values() if x.name in feed and x.type.startswith("tensor")]
+        return any(x.sizes == () and _shape(x.name, feed[x.name], None) for x in tensors) or any(
             sizes.setdefault(symbol, n) != n
-            for x in self._inputs.values()
-            if x.name in feed and x.type.startswith("tensor") and x.sizes is not None
+            for x in tensors
+            if x.sizes
             for symbol, n in zip(x.shape, _shape(x.name, feed[x.name], x.shape))
             if isinstance(symbol, str)
         )
@@ -325,7 +327,7 @@ def _shape(name: str, item: Any, declared: list[int | str | None] | None) -> tup
         shape: tuple[int, ...] = np.shape(item)
     except ValueError as error:
         raise InputError(f"input {name!r} is not an array: {error}") from None
-    if item is not None and declared is not None:
+    if item is not None and declared:
         if len(declared) != len(shape) or any(isinstance(a, int) and a != b for a, b in zip(declared, shape)):
             raise InputError(f"input {name!r} must have the shape {declared}, not {list(shape)}")
     return shape

@@ -1,10 +1,9 @@
 """What a compiled model consists of."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Literal
 
-from graphkiln.base.dtypes import STRING, DType
+from graphkiln.base.dtypes import DType
 from graphkiln.base.records import record
 from graphkiln.format.images import ImageInput
 from graphkiln.format.schedule import Schedule
@@ -291,13 +290,6 @@ class Border:
     inputs: tuple[Container, ...]
     outputs: tuple[Container, ...]
     strings: tuple[str, ...]
-
-
-def outer_ports(containers: Sequence[Container], ports: Sequence[Port]) -> tuple[Port, ...]:
-    """How inputs or outputs look from outside. What is no tensor counts as one object, as a string does."""
-    named = {port.name: port for port in ports}
-    inner = (named.get(x.ports[-1]) if x.kind == "tensor" else None for x in containers)
-    return tuple(replace(port or Port("", STRING, ()), name=x.name) for x, port in zip(containers, inner))
 
 
 @record

@@ -4,13 +4,15 @@ import math
 
 import numpy as np
 
-from graphkiln.base.dtypes import Array, dtype_of
+from graphkiln.base.dtypes import STRING, Array, dtype_of
 
 
 def relative_error(actual: Array, expected: Array) -> float:
     """The largest difference over the reference's largest magnitude. NaN and infinities must match exactly."""
     if actual.shape != expected.shape:
         return math.inf
+    if actual.dtype.kind == "U":
+        return 0 if np.array_equal(actual, expected) else math.inf
     ours, theirs = actual.astype(np.float64), expected.astype(np.float64)
     finite = np.isfinite(ours) & np.isfinite(theirs)
     if not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
@@ -21,7 +23,7 @@ def relative_error(actual: Array, expected: Array) -> float:
 
 def agrees(actual: Array, expected: Array, tolerance: float) -> bool:
     """Bytes count as rounded numbers. Wider integers are indices or counts, and must be exact."""
-    dtype = dtype_of(actual.dtype)
+    dtype = STRING if actual.dtype.kind == "U" else dtype_of(actual.dtype)
     if dtype.is_float or (dtype.is_integer and dtype.bits <= 8):
         return relative_error(actual, expected) <= tolerance
     return np.array_equal(actual, expected)

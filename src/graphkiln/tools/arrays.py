@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
+from typing import Any
 
 import numpy as np
 
@@ -69,6 +70,21 @@ def read_feed(files: Iterable[tuple[str | None, Path]]) -> Feed:
                 raise OptionError(f"input {key!r} is given twice")
             feed[key] = array
     return feed
+
+
+def as_arrays(results: Mapping[str, Any]) -> dict[str, Array]:
+    """A run's results as arrays that need no pickle. A sequence or maps become several, and an empty optional none."""
+    arrays: dict[str, Array] = {}
+    for name, x in results.items():
+        if isinstance(x, dict) or (isinstance(x, list) and x and isinstance(x[0], dict)):
+            keys = sorted(x if isinstance(x, dict) else x[0])
+            values = [x[key] for key in keys] if isinstance(x, dict) else [[row[key] for key in keys] for row in x]
+            arrays |= {f"{name}[keys]": np.array(keys), f"{name}[values]": np.array(values)}
+        elif isinstance(x, list):
+            arrays |= as_arrays({f"{name}[{number}]": each for number, each in enumerate(x)})
+        elif x is not None:
+            arrays[name] = x.astype(str) if x.dtype.hasobject else x
+    return arrays
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

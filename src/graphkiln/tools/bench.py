@@ -15,6 +15,7 @@ from graphkiln.runtime.core.frames import Frame
 from graphkiln.runtime.platform.memory import peak_resident_bytes
 from graphkiln.runtime.subscribers.profiler import KernelTime, Profiler
 from graphkiln.tools.accuracy import relative_error
+from graphkiln.tools.arrays import as_arrays
 from graphkiln.tools.models import Options, Progress
 from graphkiln.tools.peers import check_peer, open_onnxruntime
 from graphkiln.tools.samples import named_arrays, open_sized, sample_feed
@@ -99,7 +100,8 @@ def benchmark(
             (ours,) = time_rounds([lambda: executor.run(arrays)], seconds)
         else:
             peer = open_onnxruntime(path, model, arrays, options.get("constants", {}), executor.threads)
-            error = max(map(relative_error, outputs.values(), peer.run()), default=0.0)
+            expected = as_arrays(dict(zip(outputs, peer.run())))
+            error = max(map(relative_error, as_arrays(outputs).values(), expected.values()), default=0.0)
             ours, theirs = time_rounds([lambda: executor.run(arrays), peer.run], seconds)
             comparison = Comparison(peer.name, peer.version, latency(theirs), speed_up(ours, theirs), error)
         profiler = Profiler(_MOST_PROFILED)

@@ -70,8 +70,8 @@ def open_onnxruntime(
     return Peer("onnxruntime", ort.__version__, lambda: session.run(None, inputs))
 
 
-def evaluate_with_onnxruntime(model: bytes, source: Path, feed: Mapping[str, Array]) -> dict[str, Array]:
-    """The output tensors by name, computed node by node with no rewrites. External data lies beside `source`."""
+def evaluate_with_onnxruntime(model: bytes, source: Path, feed: Mapping[str, Array]) -> dict[str, Any]:
+    """The outputs by name, computed node by node with no rewrites. External data lies beside `source`."""
     ort = _import_onnxruntime()
     options = ort.SessionOptions()
     options.graph_optimization_level, options.log_severity_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL, 4
@@ -81,7 +81,7 @@ def evaluate_with_onnxruntime(model: bytes, source: Path, feed: Mapping[str, Arr
         results = session.run(None, {name: np.asarray(x, order="C") for name, x in feed.items()})
     except Exception as error:  # its errors share no base class
         raise RunError(f"onnxruntime cannot run {source}: {error}") from error
-    return {x.name: y for x, y in zip(session.get_outputs(), results) if isinstance(y, np.ndarray)}
+    return {x.name: y for x, y in zip(session.get_outputs(), results)}
 
 
 def _set_folder(options: Any, source: Path) -> None:

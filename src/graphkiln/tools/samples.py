@@ -7,14 +7,15 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import U8
+from graphkiln.base.dtypes import STRING, U8
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.format.description import ImagePort, Port
 from graphkiln.format.images import fixed_size, frame_shape
 from graphkiln.runtime.core.compiled import package_of
-from graphkiln.runtime.core.feed import Feed, accept, arrange, name_shapes
-from graphkiln.runtime.core.frames import Frame, public_inputs
+from graphkiln.runtime.core.feed import Feed, accept, arrange, name_shapes, read_strings
+from graphkiln.runtime.core.frames import Frame
 from graphkiln.runtime.core.model import Model
+from graphkiln.runtime.core.ports import public_inputs
 from graphkiln.tools.models import Options, Progress, is_compiled, open_model
 
 Shapes: TypeAlias = Mapping[str, Sequence[int | str]]
@@ -62,6 +63,9 @@ def sample_feed(model: Model, shapes: Shapes | None = None, dims: Dims | None = 
             if name in images:
                 feed[name] = _frames(images[name], extents[0], random)
                 continue
+            if port.dtype is STRING:
+                feed[name] = _words(model, name, extents, random)
+                continue
             values = random.standard_normal(extents, np.float32) if port.dtype.is_float else np.ones(extents, bool)
             feed[name] = np.asarray(values, port.dtype.numpy)
         except (MemoryError, ValueError) as error:
@@ -76,7 +80,7 @@ def varied_feeds(model: Model) -> Iterator[dict[str, Any]]:
     free = [s for s in sym.symbols(*(size for port in ports for size in port.shape)) if not isinstance(s.high, int)]
     plain = sample_feed(model, dims={s.name: max(s.low or 0, 2 if s in leading else _USUAL_SIZE) for s in free})
     varied = dict(plain)
-    for port in (port for port in ports if not port.dtype.is_float and plain[port.name].size > 1):
+    for port in (port for port in ports if port.dtype.kind not in ("float", "string") and plain[port.name].size > 1):
         # A mask must leave something in each row, or what comes of the row is not defined.
         values = random.integers(0, 256 if port.dtype is U8 else 2, plain[port.name].shape)
         values[..., 0] = 1
@@ -88,7 +92,22 @@ def named_arrays(model: Model, feed: Feed) -> dict[str, Any]:
     """A feed by name, with each item converted as a run would convert it."""
     ports = [port for port in public_inputs(package_of(model).description) if not port.default or port.name in feed]
     items = zip(arrange(feed, ports, {})[0], ports)
-    return {port.name: x if isinstance(x, Frame) else accept(x, port) for x, port in items}
+    return {port.name: _converted(x, port) for x, port in items}
+
+
+def _converted(x: Any, port: Port) -> Any:
+    if port.dtype is STRING:
+        return read_strings(x, port.name)
+    return x if isinstance(x, Frame) else accept(x, port)
+
+
+def _words(model: Model, name: str, shape: Sequence[int], random: np.random.Generator) -> Any:
+    """Some of the model's own strings, among which are the categories that it knows."""
+    border = package_of(model).description.border
+    assert border
+    if any(x.name == name and x.kind != "tensor" for x in border.inputs):
+        raise OptionError(f"input {name!r} is a sequence or a map, which can be given only from Python")
+    return np.array(random.choice(np.array(border.strings, object), shape), object)
 
 
 def _ports(model: Model) -> dict[str, Port]:

@@ -1,13 +1,16 @@
 """What a compiled model takes, gives, runs and needs, as plain data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
-from graphkiln.format.description import Memory, Port, Refusal, Step
+from graphkiln.format.description import Container, Memory, Port, Refusal, Step
 from graphkiln.format.schedule import Schedule
 from graphkiln.runtime.core.compiled import package_of
-from graphkiln.runtime.core.frames import public_inputs
 from graphkiln.runtime.core.model import Model
+from graphkiln.runtime.core.ports import public_inputs, public_outputs
 from graphkiln.symbolic import Dim
+
+_KINDS = {"nothing": "none", "listed": "sequence", "table": "sequence", "map": "map", "maps": "sequence of maps"}
 
 
 @dataclass(frozen=True)
@@ -65,13 +68,13 @@ class Summary:
 def summarise(model: Model) -> Summary:
     """Describe the first variant that this processor would run, or the first of all if it can run none."""
     description = package_of(model).description
-    variant = model._variants[0]
+    variant, border = model._variants[0], description.border
     return Summary(
         target=variant.target,
         targets=model.description.targets,
         features=variant.features,
-        inputs=tuple(map(_tensor, public_inputs(description))),
-        outputs=tuple(map(_tensor, description.outputs)),
+        inputs=_tensors(public_inputs(description), border.inputs if border else ()),
+        outputs=_tensors(public_outputs(description), border.outputs if border else ()),
         variables=tuple(_tensor(variable.port) for variable in description.variables),
         bounds={s.name: (s.low or 0, _plain(s.high)) for s in description.symbols if s.high is not None},
         kernels=tuple(map(_kernel, variant.steps)),
@@ -102,6 +105,11 @@ def _plain(size: Dim) -> int | str:
 
 def _tensor(port: Port) -> Tensor:
     return Tensor(port.name, port.dtype.name, tuple(map(_plain, port.shape)))
+
+
+def _tensors(ports: Sequence[Port], containers: Sequence[Container]) -> tuple[Tensor, ...]:
+    kinds = {x.name: _KINDS[x.kind] for x in containers if x.kind != "tensor"}
+    return tuple(Tensor(x.name, kinds[x.name], ()) if x.name in kinds else _tensor(x) for x in ports)
 
 
 def _kernel(step: Step) -> Kernel:

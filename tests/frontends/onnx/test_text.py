@@ -124,3 +124,13 @@ def test_tokenise(attributes):
 
 def test_unique_strings_are_in_the_order_of_their_characters():
     check_compiled(one_node("Unique", outputs=4), {"x": strings(["b", "é", "a", "b", "Z"])})
+
+
+@pytest.mark.parametrize(("mode", "shortest", "skip"), [("TFIDF", 1, 2), ("TF", 2, 0), ("IDF", 3, 1)])
+def test_counting_grams(mode, shortest, skip):
+    pool = ["a", "b", "é", "a", "b", "b", "a", "b", "b", "a", "b", "a", "é", "b", "b"]
+    attributes = {"mode": mode, "min_gram_length": shortest, "max_gram_length": 3, "max_skip_count": skip}
+    attributes |= {"pool_strings": pool, "ngram_counts": [0, 3, 9], "ngram_indexes": [7, 1, 2, 3, 0, 5, 6, 4]}
+    model = one_node("TfIdfVectorizer", shape="m, n", weights=np.linspace(1, 2, 8).tolist(), **attributes)
+    words = np.random.default_rng(0).choice(strings(["a", "b", "é", "other"]), (4, 30))
+    check_compiled(model, {"x": words}, {"x": words[:, :2].copy()})

@@ -115,6 +115,8 @@ def bind_parts(inputs: Sequence[Input], signature: Signature) -> dict[str, Value
     tables = {x.container.name for x in inputs if x.element}
     shapes = {name: shape for name, shape in signature.shapes.items() if name not in tables}
     declared = [replace(x, shape=x.shape and tuple(map(untied, x.shape))) for x in declared]
+    if signature.cases is not None:  # ONNX Runtime holds no feed to the shape of a scalar.
+        declared = [replace(x, shape=None) if x.shape == () and x.name in shapes else x for x in declared]
     return bind_inputs(declared, replace(signature, shapes=shapes))
 
 

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
@@ -15,8 +16,8 @@ from graphkiln.frontends.onnx.reader import read_model
 from graphkiln.frontends.onnx.tensors import read_tensor
 
 
-def evaluate_model(path: Path, feed: Mapping[str, Array]) -> dict[str, Array]:
-    """Every tensor of the main graph, by the standard's reference implementation."""
+def evaluate_model(path: Path, feed: Mapping[str, Array]) -> dict[str, Any]:
+    """Every value of the main graph, by the standard's reference implementation."""
     from onnx.reference import ReferenceEvaluator
 
     model = _in_order(read_model(path))
@@ -28,7 +29,7 @@ def evaluate_model(path: Path, feed: Mapping[str, Array]) -> dict[str, Array]:
         reason = str(error).strip().partition("\n")[0][:200]
         raise RunError(f"onnx.reference cannot run the model: {type(error).__name__}: {reason}") from error
     assert isinstance(found, dict)
-    return {name: np.asarray(x) for name, x in found.items() if isinstance(x, np.ndarray | np.generic)}
+    return {name: np.asarray(x) if isinstance(x, np.generic) else x for name, x in found.items()}
 
 
 def with_every_output(path: Path) -> bytes:

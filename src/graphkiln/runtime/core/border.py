@@ -8,8 +8,9 @@ import numpy as np
 
 from graphkiln.base.dtypes import F32, STRING, Array, DType
 from graphkiln.base.errors import InputError
-from graphkiln.format.description import Container, Description, Port, outer_ports
+from graphkiln.format.description import Container, Description, Port
 from graphkiln.runtime.core.feed import Feed, accept, arrange, read_strings
+from graphkiln.runtime.core.ports import public_inputs
 from graphkiln.runtime.core.strings import Strings
 
 
@@ -21,7 +22,7 @@ class Crossing:
         self._border, self._ports = description.border, {port.name: port for port in description.inputs}
         self._own = np.array(self._border.strings, object)
         self._codes = {text: code for code, text in enumerate(self._border.strings)}
-        self._outer = outer_ports(self._border.inputs, description.inputs)
+        self._outer = public_inputs(description)
         self._plain = {x.name for x in self._border.outputs if x.ports == (x.name,)}
         self._plain -= {port.name for port in description.outputs if port.dtype is STRING}
 

@@ -9,10 +9,11 @@ import numpy as np
 from graphkiln.base.dtypes import STRING, Array
 from graphkiln.base.once import once
 from graphkiln.base.records import record
-from graphkiln.format.description import Memory, Package, Port, Variant, outer_ports
+from graphkiln.format.description import Memory, Package, Port, Variant
 from graphkiln.format.schedule import Schedule
-from graphkiln.runtime.core.frames import ImageSpec, image_spec, public_inputs
+from graphkiln.runtime.core.frames import ImageSpec, image_spec
 from graphkiln.runtime.core.loaded import Loaded, choose_variants, load_variants
+from graphkiln.runtime.core.ports import public_inputs, public_outputs
 
 
 @record
@@ -54,8 +55,7 @@ class CompiledModel:
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """Those that a feed must give. It may also give, by name, the ones that have a default."""
-        ports, border = public_inputs(self._package.description), self._package.description.border
-        return tuple(_spec(x) for x in (outer_ports(border.inputs, ports) if border else ports) if not x.default)
+        return tuple(_spec(port) for port in public_inputs(self._package.description) if not port.default)
 
     @property
     def image_inputs(self) -> dict[str, ImageSpec]:
@@ -64,8 +64,7 @@ class CompiledModel:
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        ports, border = self._package.description.outputs, self._package.description.border
-        return tuple(map(_spec, outer_ports(border.outputs, ports) if border else ports))
+        return tuple(map(_spec, public_outputs(self._package.description)))
 
     @property
     def metadata(self) -> dict[str, str]:

@@ -15,7 +15,8 @@ from graphkiln.format import abi
 from graphkiln.format.description import Description, Port
 from graphkiln.format.weights import WeightStore
 from graphkiln.runtime.core.foreign import has_masked, is_tensor, tensor_elements
-from graphkiln.runtime.core.frames import public_inputs, unpack
+from graphkiln.runtime.core.frames import unpack
+from graphkiln.runtime.core.ports import fed_ports
 
 T = TypeVar("T")
 Feed = Mapping[str, Any] | Sequence[Any]
@@ -27,7 +28,7 @@ class Intake:
 
     def __init__(self, description: Description, weights: WeightStore) -> None:
         self._ports = ports = description.inputs
-        self._images, self._public = description.images, public_inputs(description)
+        self._images, self._public = description.images, fed_ports(description)
         self._usual = [(port.name, port.dtype.numpy) for port in ports]
         self._donated = [number for number, port in enumerate(ports) if port.donated]
         self._strided = any(port.layout == "strided" for port in ports)

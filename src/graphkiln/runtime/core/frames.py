@@ -12,7 +12,7 @@ from graphkiln.base.dtypes import U8, Array
 from graphkiln.base.errors import InputError
 from graphkiln.base.records import record
 from graphkiln.format import images
-from graphkiln.format.description import Description, ImagePort, Port
+from graphkiln.format.description import ImagePort, Port
 from graphkiln.format.images import ImageInput
 
 
@@ -46,12 +46,6 @@ def image_spec(port: ImagePort) -> ImageSpec:
     if settings.max_src_image_size:
         return ImageSpec("dynamic", settings, None, None, *after)
     return ImageSpec("static", settings, settings.format, images.fixed_size(settings, port.size), *after)
-
-
-def public_inputs(description: Description) -> tuple[Port, ...]:
-    """The inputs that a feed knows of."""
-    hidden = {images.settings_name(port.original.name) for port in description.images}
-    return tuple(port for port in description.inputs if port.name not in hidden)
 
 
 def unpack(item: Any, port: ImagePort, accept: Callable[[Any, Port], Array]) -> Mapping[str, Array]:

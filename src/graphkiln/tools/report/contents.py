@@ -8,8 +8,8 @@ from typing import Any
 
 from graphkiln.format.description import Block, Description, Operand, Part, Port, Step, Variant
 from graphkiln.runtime.core.compiled import package_of
-from graphkiln.runtime.core.frames import public_inputs
 from graphkiln.runtime.core.model import Model
+from graphkiln.runtime.core.ports import public_inputs
 from graphkiln.tools.bottleneck import bound_by
 from graphkiln.tools.graphs import step_graph, type_of
 from graphkiln.tools.report.memory import at_sizes, figure, map_memory

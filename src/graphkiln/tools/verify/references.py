@@ -1,8 +1,10 @@
 """The evaluations of a source model that a compiled one is held against."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import OptionError, RunError, suggest
 from graphkiln.compiler.sources import front_end_of
 from graphkiln.ops.control.variables import SEED
+from graphkiln.tools.arrays import as_arrays
 from graphkiln.tools.peers import check_peer, evaluate_with_onnxruntime
 from graphkiln.tools.verify.anatomy import Anatomy, feed_for
 
@@ -86,12 +89,23 @@ def _evaluate(name: str, source: Path, anatomy: Anatomy, feed: Mapping[str, Arra
         results = dict(zip(graph.output_names, arrays))
         results |= {f"variable {key}": np.asarray(x) for key, x in variables.items() if key != SEED}
         return Reference(_TITLES[name], results, dict(zip(anatomy.values, arrays[len(graph.outputs) :])))
-    from graphkiln.frontends.onnx.reference import evaluate_model, with_every_output
-
-    if name == "onnx":
-        tensors = evaluate_model(source, feed)
-    else:
-        tensors = evaluate_with_onnxruntime(with_every_output(source), source, feed)
+    tensors = {key: x for key, x in _evaluate_onnx(name, source, feed).items() if isinstance(x, np.ndarray)}
     for key in (key for key in graph.output_names if key not in tensors):
         raise RunError(f"{_TITLES[name]} gives no tensor for the output {key!r}")
     return Reference(_TITLES[name], {key: tensors[key] for key in graph.output_names}, tensors)
+
+
+def evaluate_outputs(name: str | None, source: Path, outputs: Sequence[str], feed: Mapping[str, Array]) -> Reference:
+    """For a model with strings, sequences or maps, of which onnx.reference knows few and our own evaluator none."""
+    if (name := name or ("onnxruntime" if find_spec("onnxruntime") else "onnx")) == "numpy":
+        raise OptionError("a model with strings, sequences or maps cannot be verified against 'numpy'")
+    values = _evaluate_onnx(name, source, feed)
+    return Reference(_TITLES[name], as_arrays({key: values[key] for key in outputs}), {})
+
+
+def _evaluate_onnx(name: str, source: Path, feed: Mapping[str, Array]) -> dict[str, Any]:
+    from graphkiln.frontends.onnx.reference import evaluate_model, with_every_output
+
+    if name == "onnx":
+        return evaluate_model(source, feed)
+    return evaluate_with_onnxruntime(with_every_output(source), source, feed)

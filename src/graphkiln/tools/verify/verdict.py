@@ -17,13 +17,14 @@ from graphkiln.runtime.core.executor import Executor
 from graphkiln.runtime.core.feed import Feed
 from graphkiln.runtime.core.model import Model
 from graphkiln.tools.accuracy import agrees, relative_error
+from graphkiln.tools.arrays import as_arrays
 from graphkiln.tools.models import Options, Progress, compile_source
 from graphkiln.tools.samples import named_arrays, varied_feeds
 from graphkiln.tools.summary import Tensor
 from graphkiln.tools.verify.anatomy import dissect, is_fixed
 from graphkiln.tools.verify.faults import Fault, describe_fault, write_reproduction
 from graphkiln.tools.verify.losses import Loss, find_losses
-from graphkiln.tools.verify.references import check_reference, evaluate_source
+from graphkiln.tools.verify.references import check_reference, evaluate_outputs, evaluate_source
 from graphkiln.tools.verify.search import GENERAL_OPTIONS, Trial, narrow
 
 # Shares of a tensor's largest value. The second is for a model that rounds to 16 bits or fewer on its way.
@@ -72,16 +73,23 @@ def verify_source(
 
     signature = _signature(model, arrays, options)
     anatomy = dissect(source, signature)
-    reference = evaluate_source(against, source, anatomy, arrays | anatomy.fixed_inputs)
+    if border := anatomy.graph.border:
+        reference = evaluate_outputs(against, source, [x.name for x in border.outputs], arrays | anatomy.fixed_inputs)
+    else:
+        reference = evaluate_source(against, source, anatomy, arrays | anatomy.fixed_inputs)
     narrowed = options.get("precision", "f32") != "f32"
     tolerance = tolerance if tolerance is not None else _COARSE if narrowed or _rounds(anatomy.graph) else _FINE
     outputs = tuple(
         Agreement(name, relative_error(results[name], x), agrees(results[name], x, tolerance))
+        if name in results
+        else Agreement(name, math.inf, False)
         for name, x in reference.results.items()
     )
     inputs = tuple(Tensor(name, x.dtype.name, x.shape) for name, x in arrays.items())
     matches = all(output.matches for output in outputs)
     verdict = Verdict(matches, reference.title, tolerance, inputs, outputs, tuple(filter(None, [reference.note])))
+    if border:
+        return replace(verdict, notes=("Only its outputs were compared, since it has more than tensors of numbers.",))
 
     general = {name: value for name, value in options.items() if name in GENERAL_OPTIONS}
     trial = Trial(anatomy, {**reference.tensors, **arrays, **anatomy.fixed_inputs}, general, threads, tolerance)
@@ -107,7 +115,7 @@ def _run(model: Model, feed: Feed | None, threads: int | None) -> tuple[dict[str
         try:
             with Executor(model, threads) as executor:
                 # Copies, since a run may write over an input that was donated.
-                results = executor.run({name: x.copy(order="K") for name, x in arrays.items()})
+                results = as_arrays(executor.run({name: x.copy(order="K") for name, x in arrays.items()}))
                 return arrays, results | {f"variable {name}": np.array(x) for name, x in executor.variables.items()}
         except (InputError, RunError) as error:
             if feed is not None:

@@ -1,4 +1,4 @@
-"""Feature extraction, from ai.onnx.ml and the standard's own domain. Strings are not supported."""
+"""The operators of ai.onnx.ml that prepare features."""
 
 import math
 from typing import Literal
@@ -7,7 +7,6 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base import limits
 from graphkiln.base.dtypes import F32, F64, I64, STRING, Array, DType
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.onnx.registry import Floats, Ints, Strings, onnx_op
@@ -171,47 +170,3 @@ def label_encoder(
     else:
         default = default_tensor.item()
     return _mapped(x, keys, values, default, scope)
-
-
-@onnx_op("TfIdfVectorizer")
-def tf_idf(
-    x: Value,
-    *,
-    max_gram_length: int,
-    max_skip_count: int,
-    min_gram_length: int,
-    mode: Literal["TF", "IDF", "TFIDF"],
-    ngram_counts: Ints,
-    ngram_indexes: Ints,
-    pool_int64s: Ints,
-    weights: Floats = (),
-) -> Value:
-    pools = [pool_int64s[start:end] for start, end in zip(ngram_counts, (*ngram_counts[1:], None))]
-    whole = all(len(pool) % n == 0 for n, pool in enumerate(pools, 1))
-    grams = sum(len(pool) // n for n, pool in enumerate(pools, 1))
-    if not whole or not grams or len(ngram_indexes) != grams or min(ngram_indexes) < 0:
-        raise ModelError("the pool, ngram_counts and ngram_indexes do not agree")
-    if x.rank not in (1, 2):
-        raise ModelError(f"{list(x.shape)} is not a sequence or a batch of them")
-    rows, counts = ops.cast(x if x.rank == 2 else ops.unsqueeze(x, [0]), I64), []
-    skips = min(max_skip_count, rows.shape[1]) if isinstance(rows.shape[1], int) else max_skip_count
-    for n, pool in enumerate(pools, 1):
-        table = ops.constant(np.reshape(pool, (-1, n)), I64)
-        steps = range(1, 2 if n == 1 else limits.parts(skips) + 2) if min_gram_length <= n <= max_gram_length else ()
-        none = ops.full((rows.shape[0], len(pool) // n), 0, F32)
-        counts.append(sum((_occurrences(rows, table, step) for step in steps), none))
-    width, places = max(ngram_indexes) + 1, ops.constant(ngram_indexes, I64)
-    zeros = ops.full((rows.shape[0], width), 0, F32)
-    result = ops.scatter(zeros, ops.concat(counts, 1), lambda r, _: (r, places), "add")
-    result = ops.minimum(result, 1) if mode == "IDF" else result
-    if weights and mode != "TF":
-        result *= ops.narrow(ops.pad(ops.constant(weights, F32), [(0, max(width - len(weights), 0))]), 0, 0, width)
-    return ops.reshape(result, (*x.shape[:-1], width))
-
-
-def _occurrences(rows: Value, grams: Value, step: int) -> Value:
-    """How often each gram occurs in each row, with its words this far apart."""
-    n = grams.shape[1]
-    starts = sym.maximum(rows.shape[1] - (n - 1) * step, 0)
-    words = ops.reindex(rows, (rows.shape[0], starts, 1, n), lambda r, start, _, j: (r, start + j * step))
-    return ops.reduce("add", ops.reduce("min", ops.cast(ops.equal(words, grams), F32), [3]), [1, 3], keepdims=False)
