@@ -1,4 +1,4 @@
-"""The time from importing the engine to the first result, in a new process: graphkiln.ort from its cache, and ONNX Runtime.
+"""The time from the import to the first result, in a new process, of graphkiln.ort from its cache and of ONNX Runtime.
 
     python benchmarks/second_start.py [--rounds N] FOLDER ...
 

@@ -22,8 +22,8 @@ import numpy as np
 from graphkiln.base.background import Background
 from graphkiln.base.dtypes import Array
 from graphkiln.base.external_data import Serialised
+from graphkiln.base.records import record
 from graphkiln.compiler.options import Options
-from graphkiln.frontends.common.adapters import has_foreign_adapters
 from graphkiln.runtime.platform.files import local_path, open_to_read
 from graphkiln.runtime.platform.processor import processor_identity
 from graphkiln.symbolic import Atom, Expr
@@ -79,14 +79,19 @@ class File:
 
 
 def written_since(path: Path, time_ns: int) -> bool:
-    """Of a link, or what it leads to. A time far in the future says only that a clock was wrong."""
-    return any(time_ns <= x.st_ctime_ns < time.time_ns() + _SKEW_NS for x in (path.stat(), path.lstat()))
+    """Of a link, or what it leads to."""
+    return _is_since(path.stat(), time_ns) or _is_since(path.lstat(), time_ns)
+
+
+def _is_since(status: os.stat_result, time_ns: int) -> bool:
+    """A time far in the future says only that a clock was wrong."""
+    return time_ns <= status.st_ctime_ns < time.time_ns() + _SKEW_NS
 
 
 Bulk = File | Serialised | memoryview
 
 
-@dataclasses.dataclass(frozen=True)
+@record
 class Key:
     outline: str
     bulk: Sequence[Bulk]
@@ -107,7 +112,8 @@ def start_hashing(bulk: Sequence[Bulk], afresh: bool = False) -> Background[byte
 
 def key_of_source(source: Any, options: Options) -> Key:
     """From the bytes of a file or a ModelProto, short of its external data. It needs no front end."""
-    if has_foreign_adapters():
+    # If nothing has imported it, nothing is registered. Another thread may be importing it.
+    if getattr(sys.modules.get("graphkiln.frontends.common.adapters"), "has_foreign_adapters", bool)():
         raise NoKeyError("registered operators are Python code")
     if isinstance(source, str | os.PathLike):
         file = source if isinstance(source, File) else File(source)
@@ -166,17 +172,22 @@ def _changed_targets() -> object:
 
 @cache
 def _compiler() -> str:
-    """Our own source, and which installation of each library there is. Importing them to ask would take too long."""
-    digest, root = hashlib.sha256(), Path(__file__).parents[1]
-    paths = sorted(path for pattern in ("*.py", "*.json") for path in root.rglob(pattern))
-    if Path(__file__) not in paths:
+    """Which installation there is of graphkiln and of each library. Reading or importing them would take too long."""
+    found: list[tuple[str, os.stat_result]] = []
+    folders = [os.path.dirname(os.path.dirname(__file__))]
+    while folders:
+        for entry in os.scandir(folders.pop()):
+            if entry.name.endswith((".py", ".json")):
+                found.append((entry.path, entry.stat()))
+            elif entry.name != "__pycache__" and entry.is_dir():
+                folders.append(entry.path)
+    if __file__ not in dict(found):
         raise NoKeyError("a frozen program has no source to tell its compiler by")
-    for path in paths:
-        digest.update(b"%s\0%s\0" % (os.fsencode(path.relative_to(root)), path.read_bytes()))
-    origins = [spec.origin for name in _LIBRARIES if (spec := find_spec(name)) and spec.origin]
-    if any(written_since(path, _IMPORTED_NS) for path in (*paths, *map(Path, origins))):
+    found += ((spec.origin, os.stat(spec.origin)) for name in _LIBRARIES if (spec := find_spec(name)) and spec.origin)
+    if any(_is_since(status, _IMPORTED_NS) for _, status in found):
         raise NoKeyError("the code that is running may not be the code that is installed now")
-    return repr((digest.digest(), sys.version, [(origin, os.stat(origin).st_ctime_ns) for origin in origins]))
+    versions = sorted((path, status.st_size, status.st_ctime_ns) for path, status in found)
+    return hashlib.sha256(ascii((sys.version, versions)).encode()).hexdigest()
 
 
 class _Speller:

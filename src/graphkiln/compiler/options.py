@@ -14,7 +14,7 @@ STAGES = ("read", "optimise", "build kernels", "plan memory", "generate code")
 Progress: TypeAlias = Callable[[str, int, int], object]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Options:
     # What the inputs are.
     shapes: Mapping[str, Sequence[int | str]] | None = None
@@ -60,7 +60,7 @@ class Options:
             raise OptionError(f"progress= takes a function of (stage, done, total), not {self.progress!r}")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class FeedOptions(Options):
     """For one of several versions of a model, which the specialiser compiles as feeds call for them."""
 

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -53,12 +53,12 @@ class _Note:
     needs: _Needs
 
 
-@dataclass(eq=False)
+@record
 class _Version:
     model: Model
     cases: tuple[Case, ...]
     # Each run takes one of its own, so that runs overlap.
-    idle: list[Executor] = field(default_factory=list)
+    idle: list[Executor]
 
 
 class Specialiser:
@@ -231,7 +231,7 @@ class Specialiser:
         if self._file and not _is_unchanged(self._source):
             self._source = self._read_whole()
         model = compile_with(self._source, options)
-        return _Version(model, package_of(model).description.cases)
+        return _Version(model, package_of(model).description.cases, [])
 
     def _read_whole(self) -> Serialised:
         """Programs delete a model's file once they have a session, and an open file outlives its name."""

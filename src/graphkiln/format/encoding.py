@@ -131,8 +131,9 @@ def _union(kinds: Sequence[Any]) -> _Decoder:
 
 
 def _record(kind: Any) -> _Decoder:
-    hints = typing.get_type_hints(kind)
-    fields = {field.name: _decoder(hints[field.name]) for field in dataclasses.fields(kind)}
+    fields = {field.name: field.type for field in dataclasses.fields(kind)}
+    if any(isinstance(annotation, str) for annotation in fields.values()):
+        fields = {name: hint for name, hint in typing.get_type_hints(kind).items() if name in fields}
 
     def build(data: Any) -> Any:
         if _object(data).keys() != fields.keys():
@@ -141,7 +142,7 @@ def _record(kind: Any) -> _Decoder:
         values = {}
         try:
             for name, value in data.items():
-                values[name] = fields[name](value)
+                values[name] = _decoder(fields[name])(value)
             return kind(**values)
         except FileError as error:
             raise FileError(f"{name}: {error}") from None

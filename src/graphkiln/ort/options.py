@@ -1,6 +1,5 @@
 """The options of a session and of a run. Those that only tune ONNX Runtime are kept, and have no effect."""
 
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -49,7 +48,7 @@ def _entry(entries: dict[str, str], key: str) -> str:
     return entries[key]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class SessionOptions:
     intra_op_num_threads: int = 0
     enable_profiling: bool = False
@@ -67,12 +66,12 @@ class SessionOptions:
     logid: str = ""
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
-    _entries: dict[str, str] = field(default_factory=dict, repr=False)
-    _sizes_by_name: dict[str, int] = field(default_factory=dict, repr=False)
-    _sizes_by_denotation: dict[str, int] = field(default_factory=dict, repr=False)
-    _initializers: dict[str, OrtValue] = field(default_factory=dict, repr=False)
-    _has_providers: bool = field(default=False, repr=False)
-    _cancelled: bool = field(default=False, repr=False)
+    _entries: dict[str, str] = field(default_factory=dict)
+    _sizes_by_name: dict[str, int] = field(default_factory=dict)
+    _sizes_by_denotation: dict[str, int] = field(default_factory=dict)
+    _initializers: dict[str, OrtValue] = field(default_factory=dict)
+    _has_providers: bool = False
+    _cancelled: bool = False
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         if _REFUSED.get(key) == value:
@@ -115,15 +114,15 @@ class SessionOptions:
         self._cancelled = value
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, repr=False)
 class RunOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
     only_execute_path_to_fetches: bool = False
-    _terminate: bool = field(default=False, repr=False)
-    _entries: dict[str, str] = field(default_factory=dict, repr=False)
-    _running: set[Future[Any]] = field(default_factory=set, repr=False)
+    _terminate: bool = False
+    _entries: dict[str, str] = field(default_factory=dict)
+    _running: set[Any] = field(default_factory=set)
 
     @property
     def terminate(self) -> bool:

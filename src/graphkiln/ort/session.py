@@ -6,9 +6,9 @@ import os
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import KilnError, suggest
 from graphkiln.base.external_data import Serialised
 from graphkiln.base.once import once
+from graphkiln.base.records import record
 from graphkiln.compiler.options import Options
 from graphkiln.compiler.specialiser import Call, Specialiser, interface_of
 from graphkiln.format.abi import Frame
@@ -49,14 +50,14 @@ def set_seed(seed: int) -> None:
     _seed = seed
 
 
-@dataclass(frozen=True)
+@record
 class NodeArg:
     name: str
     type: str
     shape: list[int | str | None]
 
 
-@dataclass(frozen=True)
+@record
 class ModelMetadata:
     producer_name: str
     graph_name: str
@@ -98,7 +99,8 @@ class InferenceSession:
         compiled = {x.name: x for x in model.outputs} if model else {}
         self._inputs_meta = [_node_arg(x, sizes) for x in interface.inputs if not x.has_default]
         self._overridable_initializers = [_node_arg(x, sizes) for x in interface.inputs if x.has_default]
-        self._outputs_meta = [_node_arg(x, sizes, compiled.get(x.name)) for x in interface.outputs]
+        names = {n.name for x in interface.inputs for n in x.sizes or ()}
+        self._outputs_meta = [_node_arg(x, sizes, compiled.get(x.name), names) for x in interface.outputs]
         self._names = [x.name for x in interface.outputs]
         self._required = {x.name for x in self._inputs_meta if not x.type.startswith("optional")}
 
@@ -279,13 +281,15 @@ def _fixed_sizes(interface: Interface, options: SessionOptions) -> dict[Size, in
     return {n: size for n, size in found.items() if size is not None}
 
 
-def _node_arg(x: Argument, sizes: Mapping[Size, int], compiled: TensorSpec | None = None) -> NodeArg:
-    """As the model declares it, with what the compiler has worked out where the model says nothing."""
+def _node_arg(
+    x: Argument, sizes: Mapping[Size, int], compiled: TensorSpec | None = None, names: Collection[str] = ()
+) -> NodeArg:
+    """As the model declares it, but with the numbers that the compiler has worked out, and any of the inputs' `names`."""
     shape = [sizes.get(n, declared) for n, declared in zip(x.sizes or (), x.shape)]
     if compiled and x.sizes is None:
         shape = [None] * len(compiled.shape)
     if compiled and len(compiled.shape) == len(shape):
-        shape = [m if n is None and isinstance(m, int) else n for n, m in zip(shape, compiled.shape)]
+        shape = [m if isinstance(m, int) or (n is None and m in names) else n for n, m in zip(shape, compiled.shape)]
     if "seq(" in x.type or "map(" in x.type:
         shape = []
     inferred = compiled and not x.type and OrtValue(np.empty(0, compiled.dtype)).data_type()

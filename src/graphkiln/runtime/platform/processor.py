@@ -24,6 +24,7 @@ def processor_identity() -> tuple[str, str, list[str], int | None]:
     return ARCHITECTURE, _processor_fact("model name", "CPU part"), sorted(processor_flags()), os.cpu_count()
 
 
+@cache
 def _processor_fact(*names: str) -> str:
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:

@@ -12,11 +12,11 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from graphkiln.base.errors import FileError, KilnError
+from graphkiln.base.records import record
 from graphkiln.runtime.platform.files import write_atomically
 from graphkiln.runtime.platform.forks import no_fork
 
@@ -32,7 +32,7 @@ _TALLY = ".graphkiln-tally"
 _KEPT = 0.9
 
 
-@dataclass(frozen=True)
+@record
 class Store:
     folder: Path
     most_bytes: int
