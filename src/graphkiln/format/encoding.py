@@ -131,7 +131,7 @@ def _union(kinds: Sequence[Any]) -> _Decoder:
 
 
 def _record(kind: Any) -> _Decoder:
-    fields = {field.name: field.type for field in dataclasses.fields(kind)}
+    fields: dict[str, Any] = {field.name: field.type for field in dataclasses.fields(kind)}
     if any(isinstance(annotation, str) for annotation in fields.values()):
         fields = {name: hint for name, hint in typing.get_type_hints(kind).items() if name in fields}
 

@@ -284,7 +284,7 @@ def _fixed_sizes(interface: Interface, options: SessionOptions) -> dict[Size, in
 def _node_arg(
     x: Argument, sizes: Mapping[Size, int], compiled: TensorSpec | None = None, names: Collection[str] = ()
 ) -> NodeArg:
-    """As the model declares it, but with the numbers that the compiler has worked out, and any of the inputs' `names`."""
+    """As the model declares it, but with the numbers that the compiler has worked out, and the inputs' `names`."""
     shape = [sizes.get(n, declared) for n, declared in zip(x.sizes or (), x.shape)]
     if compiled and x.sizes is None:
         shape = [None] * len(compiled.shape)
