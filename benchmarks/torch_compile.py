@@ -44,7 +44,7 @@ def cnn(prepare: Compiler) -> Cases:
     model = prepare(resnet18(1000).eval())
     return {
         f"{n} x {side} x {side}": partial(model, torch.randn(n, 3, side, side))
-        for n, side in ((1, 32), (1, 96), (8, 64))
+        for n, side in ((1, 224), (1, 96), (8, 224))
     }
 
 

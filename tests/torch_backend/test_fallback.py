@@ -92,15 +92,26 @@ def test_mutation_and_views():
 @pytest.mark.slow
 def test_other_devices_and_arguments_that_are_refused(runs):
     def function(x, meta):
-        windows = [x[:, n::2].as_strided((2, 2), (1, 2)) + n for n in range(2)]
+        windows = [(x * 2)[:, n::2].as_strided((2, 2), (1, 2)) + n for n in range(2)]
         return x.sin(), meta.sin() + 1, windows
 
     x, meta = torch.randn(3, 4), torch.empty(2, device="meta")
     assert_close(compiled(function)(x, meta), function(x, meta))
     reasons = {x.operator: x.reason for x in fallbacks()}
     assert (
-        "'meta'" in reasons["aten.sin.default"] and "no gaps" in reasons["aten.as_strided.default"] and len(runs) == 1
+        "'meta'" in reasons["aten.sin.default"] and "no gaps" in reasons["aten.as_strided.default"] and len(runs) == 2
     )
+
+
+@pytest.mark.slow
+def test_as_strided_sees_the_whole_storage():
+    def function(x, y):
+        y[:, ::2].add_(1)
+        return x.as_strided((2,), (1,), 5) * 2, y.as_strided((2,), (3,), 0) * 2
+
+    fast, x, y = compiled(function), torch.randn(12), torch.randn(4, 4)
+    for start in (4, 2):
+        assert_close(fast(x[start : start + 4], y.clone()[1:]), function(x[start : start + 4], y.clone()[1:]))
 
 
 @pytest.mark.slow
@@ -121,6 +132,9 @@ def test_errors_are_those_of_eager_mode():
         fast(x, torch.tensor([3]))
     assert_close(fast(x, torch.tensor([2])), x[2:] + 1)
     assert not fallbacks()
+    for draw in (lambda p: torch.multinomial(p, 1), lambda p: torch.bernoulli(p)):
+        with pytest.raises(RuntimeError, match=r"probability tensor|p_in"):
+            compiled(draw)(torch.tensor([0.5, -0.5]))
     with pytest.raises(torch.linalg.LinAlgError):
         compiled(lambda x: torch.linalg.cholesky(-x) + 1)(torch.eye(2))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from graphkiln.base.errors import KilnError, OptionError, suggest
 from graphkiln.frontends.torch.decompositions import decompositions
+from graphkiln.frontends.torch.registry import aten_op
 from graphkiln.torch_backend.calls import Settings
 from graphkiln.torch_backend.freezing import worth_freezing
 from graphkiln.torch_backend.graphs import compile_graph
@@ -48,7 +49,7 @@ def backend(
         return aot_autograd(
             fw_compiler=compiler,
             inference_compiler=partial(compiler, freeze=freeze),
-            decompositions={op: partial(_decompose, rule) for op, rule in decompositions().items()},
+            decompositions=dict(_decompositions(frozenset(aten_op.names))),
             partition_fn=min_cut_rematerialization_partition,
         )(module, example_inputs)
     except (KilnError, RestartAnalysis, SkipFrame):
@@ -56,6 +57,12 @@ def backend(
     except Exception as error:
         note([(WHOLE_GRAPH, f"AOTAutograd cannot trace it: {reason_of(error)}")], settings.fallback)
         return module.forward
+
+
+@lru_cache(1)
+def _decompositions(adapters: frozenset[str]) -> dict[Any, Callable[..., Any]]:
+    """Gathering them takes as long as compiling a small graph. They change when a user registers an operator."""
+    return {op: partial(_decompose, rule) for op, rule in decompositions().items()}
 
 
 def _decompose(rule: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -8,14 +8,24 @@ from torch import fx
 from graphkiln.frontends.torch.interpreter import name_of
 from graphkiln.frontends.torch.traced import Traced
 from graphkiln.torch_backend.calls import Settings, compile_part, translate
-from graphkiln.torch_backend.partition import Call, Part, extract, is_number, is_pick, is_view, join, part_of, partition
-from graphkiln.torch_backend.refusals import note, obstacle, reason_of
+from graphkiln.torch_backend.partition import (
+    Call,
+    Part,
+    base_of,
+    extract,
+    is_number,
+    is_pick,
+    is_view,
+    join,
+    part_of,
+    partition,
+)
+from graphkiln.torch_backend.refusals import note, obstacles, reason_of
 
 
 def compile_graph(module: fx.GraphModule, settings: Settings, frozen: Collection[fx.Node] = ()) -> Call:
     """The `frozen` placeholders become constants."""
-    calls = [node for node in module.graph.nodes if node.op.startswith("call")]
-    refused = {node: reason for node in calls if not is_pick(node) and (reason := obstacle(node))}
+    refused = obstacles(module.graph)
     translated: dict[Part, tuple[fx.GraphModule, Traced]] = {}
     while True:
         picks = [pick for node in refused for pick in node.users if is_pick(pick)]
@@ -28,9 +38,11 @@ def compile_graph(module: fx.GraphModule, settings: Settings, frozen: Collection
                 translated[part] = result
         if all(part in translated for part in parts):
             break
-    # Views and sizes are PyTorch's work anyway, unless a part has to wait for them.
-    awaited = {x.all_input_nodes[0] if is_pick(x) else x for part in parts for x in part.inputs}
-    listed = (node for node in refused if node in awaited or not (is_view(node) or is_number(node)))
+    # Views and sizes are PyTorch's work anyway, unless they stand between two parts.
+    results = {y for part in parts for y in part.outputs}
+    taken = (x.all_input_nodes[0] if is_pick(x) else x for part in parts for x in part.inputs)
+    between = {x for x in taken if any(base_of(operand) in results for operand in x.all_input_nodes)}
+    listed = (node for node in refused if node in between or not (is_view(node) or is_number(node)))
     note([(name_of(node), refused[node]) for node in listed], settings.fallback)
     compiled = {
         part: compile_part(*translated[part], settings, [n for n, x in enumerate(part.inputs) if x in frozen])

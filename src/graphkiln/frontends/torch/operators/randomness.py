@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from graphkiln import ops
-from graphkiln.base.dtypes import F32, F64, I64, DType
+from graphkiln.base.dtypes import F32, F64, I64, U8, DType
 from graphkiln.base.errors import UnsupportedError
 from graphkiln.frontends.torch.operators.creation import shape_of
 from graphkiln.frontends.torch.operators.operands import aten, typed, working_type
@@ -14,6 +14,7 @@ from graphkiln.graph.ir import Operand
 from graphkiln.ops.math import randomness
 from graphkiln.ops.nn.activations import leaky_relu
 from graphkiln.ops.nn.dropout import keep_mask
+from graphkiln.ops.primitives.checks import checked
 from graphkiln.symbolic import Dim, Shape
 
 Draw: TypeAlias = Callable[[], Value]
@@ -88,13 +89,22 @@ def multinomial(
     wide = ops.unsqueeze(ops.widen(weights), [-2]) if replacement else ops.widen(weights)
     shape = (*weights.shape[:-1], count, weights.shape[-1]) if replacement else weights.shape
     times = ops.where(wide > 0, -ops.log1p(-_uniform(shape, wide.dtype, draw, generator)) / wide, math.inf)
-    return ops.squeeze(ops.sort(times, -1, count=1)[1], [-1]) if replacement else ops.sort(times, -1, count=count)[1]
+    drawn = ops.squeeze(ops.sort(times, -1, count=1)[1], [-1]) if replacement else ops.sort(times, -1, count=count)[1]
+    usable = (wide >= 0) & (wide < math.inf) & (ops.reduce("max", wide, [-1]) > 0)
+    return checked(drawn, _all(usable), "the weights must be finite, none negative, and not all zero")
 
 
 @aten("bernoulli")
 def bernoulli(x: Value, chance: Operand | None = None, *, draw: Draw, generator: object = None) -> Value:
     _refuse(generator)
-    return ops.cast(keep_mask(x.shape, x if chance is None else chance, draw()), x.dtype)
+    chance, key = x if chance is None else chance, draw()
+    if isinstance(chance, Value):
+        key = checked(key, _all((chance >= 0) & (chance <= 1)), "a probability must be between 0 and 1")
+    return ops.cast(keep_mask(x.shape, chance, key), x.dtype)
+
+
+def _all(flags: Value) -> Value:
+    return ops.reduce("min", ops.cast(flags, U8), range(flags.rank)) > 0
 
 
 @aten("rrelu_with_noise_functional")
