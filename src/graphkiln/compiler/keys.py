@@ -30,6 +30,7 @@ from graphkiln.symbolic import Atom, Expr
 
 _WITHOUT_EFFECT = ("cache", "dump_ir", "progress")
 _LIBRARIES = ("llvmlite", "ml_dtypes", "numpy", "onnx", "torch")
+_PLAIN = {type(None), str, int, bool, bytes}
 # An outline has this much of the start of each file or array.
 _HEAD = 16 << 10
 # Hashed at a time. A thread waits for the GIL after each piece, so they are large.
@@ -200,27 +201,29 @@ class _Speller:
 
     def spell(self, value: Any) -> str:
         kind: Any = type(value)
-        if value is None or kind in (str, int, bool, bytes):
+        if kind in _PLAIN:
             return ascii(value)
+        if kind is tuple:
+            return f"({','.join([self.spell(x) for x in value])})"
         if known := self._named.get(id(value)):
             return known[0]
         name = ""
-        if (kind.__eq__ is object.__eq__ and not isinstance(value, Expr | Atom)) or kind is np.ndarray:
+        if (kind.__eq__ is object.__eq__ and not isinstance(value, (Expr, Atom))) or kind is np.ndarray:
             self._named[id(value)] = (name := f"#{len(self._named)}"), value
         return f"{name}{kind.__module__}.{kind.__name__}({self._contents(value)})"
 
     def _contents(self, value: Any) -> str:
-        if isinstance(value, tuple | list):
-            return ",".join(map(self.spell, value))
-        if isinstance(value, set | frozenset):
+        if isinstance(value, (tuple, list)):
+            return ",".join([self.spell(x) for x in value])
+        if isinstance(value, (set, frozenset)):
             return ",".join(sorted(map(self.spell, value)))
         if isinstance(value, Expr):
             return ascii([([atom.key for atom in term], factor) for term, factor in value.ordered()])
-        if isinstance(value, np.ndarray | np.generic):
+        if isinstance(value, (np.ndarray, np.generic)):
             return self._array(np.asarray(value))
         if isinstance(value, float):
             return np.float64(value).tobytes().hex()  # NaNs differ
-        if isinstance(value, str | int | Enum):
+        if isinstance(value, (str, int, Enum)):
             return ascii(value)
         if isinstance(value, Mapping):
             return self._contents(list(value.items()))

@@ -356,12 +356,20 @@ def counting_whole_batches(net, y):
 
 @pytest.mark.parametrize(
     ("body", "checked"),
-    [(lambda net, y: y / len(y), 2), (lambda net, y: y.view(8, 4), 8), (lambda net, y: y + (len(y) > 4), 8)],
+    [
+        (lambda net, y: y.view(len(y), 2, 2).flatten(1) / len(y), [2, 2]),
+        # A number that only a decomposition has needs a second trace.
+        (lambda net, y: y + functional.smooth_l1_loss(y, -y), [2, 2, 2]),
+        (lambda net, y: y.view(8, 4), [2, 8, 8]),
+        (lambda net, y: y + (len(y) > 4), [2, 8, 8]),
+        (lambda net, y: y * torch.tensor(1 + 1e-6 * len(y)), [2, 8, 8]),
+        (lambda net, y: torch.add(*[y * 1, y * 1][:: 1 if len(y) > 4 else -1], alpha=2), [2, 8, 8]),
+    ],
 )
 def test_few_rows_are_checked_only_if_the_step_does_the_same_with_them(body, checked):
     net, rows = wide(body)
     executor = gk.Executor(gk.compile_training(net, mse, sgd(net), batch(0)))
-    assert rows == [checked] * 2
+    assert rows == checked
     x, target = batch(1)
     assert executor.run([x, target])["loss"] == pytest.approx(mse(net(x), target).item(), rel=1e-4)
 
@@ -378,6 +386,12 @@ def test_few_rows_hide_no_fault(body, words):
     net, _ = wide(body)
     with pytest.raises(gk.UnsupportedError, match=words):
         gk.compile_training(net, mse, sgd(net), batch(0))
+
+
+def test_few_rows_get_the_random_numbers_of_eager_mode():
+    net, rows = wide(lambda net, y: functional.dropout(y) + torch.randn(y.shape))
+    gk.compile_training(net, mse, sgd(net), batch(0))
+    assert rows == [2, 2]
 
 
 def test_the_backward_pass_lets_go_of_each_gradient_as_it_goes():

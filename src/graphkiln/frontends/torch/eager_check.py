@@ -1,8 +1,10 @@
 """Checking a traced step against PyTorch's own. What a trace cannot see shows as a difference by the second step."""
 
+import operator
 import random
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,6 +14,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from graphkiln.base.errors import KilnError, ModelError, UnsupportedError
+from graphkiln.frontends.torch.few_rows import Resizing
 from graphkiln.frontends.torch.python_state import find_places
 from graphkiln.frontends.torch.step import Step, TracedPart
 from graphkiln.frontends.torch.storage import Owners, is_whole
@@ -23,20 +26,29 @@ _TOLERANCE = 1e-3
 _ADVICE = "Keep what changes from step to step in tensors, such as buffers, that have their shapes from the start."
 
 
-def check_step(step: Step, parts: Sequence[TracedPart], owners: Owners, names: Mapping[torch.Tensor, str]) -> None:
-    """Make two steps in eager mode, and undo them. Refuse unless the traces agree on each tensor in `names`."""
+def check_step(
+    step: Step,
+    parts: Sequence[TracedPart],
+    owners: Owners,
+    names: Mapping[torch.Tensor, str],
+    resizing: Resizing | None = None,
+) -> None:
+    """Make two steps in eager mode, and undo them. Refuse unless the traces agree on each tensor in `names`.
+
+    With `resizing`, the trace is of a larger batch than the step's.
+    """
     inputs = {x for trace, *_ in parts if trace for x in trace.inputs} - set(step.gradients.values())
     kept = inputs | set(map(owners.of, names))
     state = [x for x in pytree.tree_leaves(list(step.optimizer.state.values())) if isinstance(x, torch.Tensor)]
     places = {name: place.value for name, place in find_places(step.roots).items()}
     with step.undoing(), _undoing_writes([*kept, *state]) as values, _undoing_draws(), eager_mode():
         comparison = _Comparison(step, owners, names, kept, values, places)
-        first = comparison.step(parts, "first")
+        first = comparison.step(parts, "first", resizing)
         before, generators = find_places(step.roots), _generator_states()
         # Another batch, so that nothing kept from the first can pass for new.
         for x in step.batch.values():
             values[x] = (x.mul_(0.75) if x.is_floating_point() else x).clone()
-        second = comparison.step(parts, "second")
+        second = comparison.step(parts, "second", resizing)
         after, drew = find_places(step.roots), generators != _generator_states()
     if drew:
         _refuse("draws from Python's or NumPy's generator, and would keep one draw for ever. Use PyTorch's.")
@@ -65,7 +77,7 @@ class _Comparison:
         tracked = {name: x for name, x in places.items() if isinstance(x, torch.Tensor) and (x in kept or x in names)}
         self._places = {name: owners.of(x) for name, x in tracked.items() if is_whole(x, owners.of(x))}
 
-    def step(self, parts: Sequence[TracedPart], ordinal: str) -> set[bytes]:
+    def step(self, parts: Sequence[TracedPart], ordinal: str, resizing: Resizing | None) -> set[bytes]:
         """Give the states from which PyTorch's generator drew."""
         step, values, states = self._step, self._values, set[bytes]()
         for parameter in step.parameters:
@@ -76,9 +88,12 @@ class _Comparison:
                 values |= {owner: owner.detach().clone() for owner in map(self._owners.of, step.parameters)}
             if part and trace:
                 with (draws := _Draws()):
-                    _eagerly(part, ordinal)
+                    if resizing and ordinal == "first":
+                        resizing.learn(step.log(part))
+                    else:
+                        _eagerly(part, ordinal)
                 with torch.no_grad():
-                    results = _Replay(trace.graph, draws.results).run(*(values[x] for x in trace.inputs))
+                    results = _Replay(trace.graph, draws.results, resizing).run(*(values[x] for x in trace.inputs))
                     values |= zip(trace.outputs, results)
                     self._compare(ordinal, set(trained))
                 states |= draws.states
@@ -92,9 +107,13 @@ class _Comparison:
         pairs += [(f"a tensor of shape {list(x.shape)} outside the module", values[x], x) for x in unnamed]
         gradients = {p: (values[step.gradients[p]] if p in trained else None, p.grad) for p in step.parameters}
         # A gradient that should be zero is all rounding, which is as large as that of the others.
-        floor = max((_largest(eager) for _, eager in gradients.values() if eager is not None), default=0) * _TOLERANCE
-        checks = [(f"the gradient of {self._names.get(p, 'a parameter')!r}", *x, floor) for p, x in gradients.items()]
-        for name, traced, eager, least in [*((*pair, 0) for pair in pairs), *checks]:
+        floor = cache(
+            lambda: max((_largest(x) for _, x in gradients.values() if x is not None), default=0) * _TOLERANCE
+        )
+        checks: list[Any] = [
+            (f"the gradient of {self._names.get(p, 'a parameter')!r}", *x, floor) for p, x in gradients.items()
+        ]
+        for name, traced, eager, least in [*((*pair, lambda: 0) for pair in pairs), *checks]:
             if problem := _difference(traced, eager, least):
                 _refuse(f"would differ from PyTorch's: in the {ordinal} step, {name} {problem}. {_ADVICE}")
 
@@ -112,7 +131,7 @@ def _largest(x: torch.Tensor) -> float:
     return float(x.abs().float().nan_to_num(0, 0).max()) if x.numel() else 0
 
 
-def _difference(traced: torch.Tensor | None, eager: Any, floor: float) -> str | None:
+def _difference(traced: torch.Tensor | None, eager: Any, floor: Callable[[], float]) -> str | None:
     if not isinstance(traced, torch.Tensor) or not isinstance(eager, torch.Tensor):
         return None if traced is eager else "exists in only one of them"
     if (traced.shape, traced.dtype) != (eager.shape, eager.dtype):
@@ -121,7 +140,7 @@ def _difference(traced: torch.Tensor | None, eager: Any, floor: float) -> str | 
         return None
     if not (eager.is_floating_point() or eager.is_complex()):
         return "has other values"
-    scale, wide = max(_largest(eager), floor), torch.complex128 if eager.is_complex() else torch.float64
+    scale, wide = max(_largest(eager), floor()), torch.complex128 if eager.is_complex() else torch.float64
     allowed = scale * max(_TOLERANCE, 8 * torch.finfo(eager.dtype).eps)
     if torch.allclose(traced.to(wide), eager.to(wide), rtol=0, atol=allowed, equal_nan=True):
         return None
@@ -156,18 +175,29 @@ _DROPOUT = torch.ops.aten.native_dropout.default
 class _Replay(fx.Interpreter):
     """Runs a trace with the random numbers of eager mode."""
 
-    def __init__(self, graph: fx.GraphModule, draws: Sequence[list[torch.Tensor] | None]) -> None:
+    def __init__(
+        self, graph: fx.GraphModule, draws: Sequence[list[torch.Tensor] | None], resizing: Resizing | None
+    ) -> None:
         super().__init__(graph)
-        self._draws, self.extra_traceback = draws, False
+        self._draws, self._resizing, self.extra_traceback = draws, resizing, False
+
+    def fetch_args_kwargs_from_env(self, node: fx.Node) -> tuple[Any, Any]:
+        resized = self._resizing and node.op == "call_function" and self._resizing.arguments(node)
+        args, kwargs = resized or (node.args, node.kwargs)
+        return self.map_nodes_to_values(args, node), self.map_nodes_to_values(kwargs, node)
+
+    def _fit(self, shapes: Sequence[torch.Size], drawn: Sequence[torch.Tensor]) -> bool:
+        fits = self._resizing.fits if self._resizing else operator.eq
+        return len(shapes) == len(drawn) and all(fits(shape, x.shape) for shape, x in zip(shapes, drawn))
 
     def run_node(self, node: fx.Node) -> Any:
         call = node.meta.get("result of draw", len(self._draws))
         drawn = self._draws[call] if call < len(self._draws) else None
         shapes = [x.shape for x in pytree.tree_leaves(node.meta.get("val"))] if drawn else []
-        if drawn and node.target is _DROPOUT and shapes[1:] == [x.shape for x in drawn]:
+        if drawn and node.target is _DROPOUT and self._fit(shapes[1:], drawn):
             (x, chance, *_), _ = self.fetch_args_kwargs_from_env(node)
             return x * drawn[0] * (0 if chance == 1 else 1 / (1 - chance)), drawn[0]
-        if drawn and shapes == [x.shape for x in drawn]:
+        if drawn and self._fit(shapes, drawn):
             return drawn if isinstance(node.meta["val"], list | tuple) else drawn[0]
         # Real kernels may give other strides than the tracer assumed.
         if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):

@@ -1,7 +1,7 @@
 """A training step as PyTorch would make it, in parts that can be run or traced."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils import _pytree as pytree
 
 from graphkiln.base.errors import OptionError, UnsupportedError
+from graphkiln.frontends.torch.call_log import Call, CallLog
 from graphkiln.frontends.torch.python_state import find_places, restoring
 from graphkiln.frontends.torch.storage import Owners
 from graphkiln.frontends.torch.tracer import Trace, trace
@@ -23,11 +24,11 @@ Part = Callable[[], None]
 
 
 class TracedPart(NamedTuple):
-    """`trained` has the parameters that it leaves with a gradient, and `rebound` the places that it assigns to."""
+    """`trained` has the parameters that it leaves with a gradient, and `calls` what its Python did."""
 
     trace: Trace | None
     trained: list[torch.Tensor]
-    rebound: frozenset[str] = frozenset()
+    calls: Sequence[Call] = ()
 
 
 @dataclass
@@ -76,6 +77,17 @@ class Step:
         if any(hook(self.optimizer, (self.optimizer,), {}) not in (None, ((self.optimizer,), {})) for hook in hooks):
             raise UnsupportedError("a hook of the optimizer changes the arguments of its step")
 
+    def log(self, part: Part) -> list[Call]:
+        """Run a part, and give its calls. The last says where the loss and gradients are, and what it assigned to."""
+        before = find_places(self.roots)
+        with (log := CallLog(self.batch)):
+            part()
+        now = {name: place.value for name, place in find_places(self.roots).items()}
+        rebound = {name: x for name, x in now.items() if name not in before or before[name].value is not x}
+        tensors = {name: x if isinstance(x, torch.Tensor) else None for name, x in rebound.items()}
+        log.add("end", (self.value, [p.grad for p in self.parameters], tensors))
+        return log.calls
+
     def trace(self, owners: Owners) -> list[TracedPart]:
         try:
             return self._trace_parts(owners)
@@ -92,15 +104,14 @@ class Step:
         return traced
 
     def _trace(self, part: Part, owners: Owners, trained: list[torch.Tensor]) -> TracedPart:
-        before, left, rebound = find_places(self.roots), list[torch.Tensor](), set[str]()
+        before, left, calls = find_places(self.roots), list[torch.Tensor](), list[Call]()
 
         def run() -> dict[torch.Tensor, torch.Tensor]:
-            part()
+            calls.extend(self.log(part))
             left.extend(p for p in self.parameters if p.grad is not None)
             results = {self.gradients[p]: p.grad for p in left if p.grad is not None}
             for name, place in find_places(self.roots).items():
                 old, new = before[name].value if name in before else None, place.value
-                rebound.update([name] if new is not old else [])
                 if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and new is not old:
                     # Binding a name anew leaves the memory that it shared with others as it was.
                     if owners.of(old) is old:
@@ -113,7 +124,7 @@ class Step:
             for layer in self.module.modules():
                 if isinstance(layer, _BatchNorm) and layer.momentum is None and layer.training:
                     _average_in_the_graph(layer)
-            return TracedPart(trace(run, owners), left, frozenset(rebound))
+            return TracedPart(trace(run, owners), left, calls)
 
     @contextmanager
     def undoing(self) -> Iterator[None]:

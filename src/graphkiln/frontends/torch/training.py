@@ -13,7 +13,7 @@ from graphkiln import ops
 from graphkiln.base.errors import KilnError, ModelError, OptionError, UnsupportedError, within
 from graphkiln.frontends.common.signature import Declared, Signature, bind_inputs
 from graphkiln.frontends.torch.eager_check import check_step
-from graphkiln.frontends.torch.few_rows import does_the_same, shorten
+from graphkiln.frontends.torch.few_rows import Resizing, does_the_same, shorten
 from graphkiln.frontends.torch.interpreter import Context, interpret, refuse_unsupported
 from graphkiln.frontends.torch.optimisers import apply_gradients, check_optimiser
 from graphkiln.frontends.torch.python_state import find_places
@@ -134,9 +134,14 @@ def _check(
     step: Step, parts: list[TracedPart], owners: Owners, saved: set[torch.Tensor], names: Mapping[torch.Tensor, str]
 ) -> None:
     """On few rows if they pass. Only the whole example can refuse a step, since a module need not take fewer."""
-    with suppress(Exception):
-        if (short := shorten(step, parts)) and does_the_same(step, parts, short, few := _trace(short, owners, saved)):
-            return check_step(short, few, owners, names)
+    if short := shorten(step, parts):
+        with suppress(Exception):
+            if not any(step.parts[1:]):
+                resizing = Resizing(step, parts[0], short)
+                return check_step(short, [resizing.part, *parts[1:]], owners, names, resizing)
+        with suppress(Exception):
+            if does_the_same(step, parts, short, few := _trace(short, owners, saved)):
+                return check_step(short, few, owners, names)
     return check_step(step, parts, owners, names)
 
 
