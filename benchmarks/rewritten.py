@@ -48,8 +48,13 @@ def session(path: Path | bytes, level: Any = LEVELS.ORT_DISABLE_ALL, save_to: Pa
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
+def _opset(path: Path) -> int:
+    return max(x.version for x in onnx.load(path, load_external_data=False).opset_import if not x.domain)
+
+
 def optimised(source: Path, result: Path, feed: Feed, level: Any) -> None:
-    session(source, level, result)
+    # From a path, it would leave the result pointing at weights in the folder of the source.
+    session(onnx.load(source).SerializeToString(), level, result)
 
 
 def fused(source: Path, result: Path, feed: Feed) -> None:
@@ -77,8 +82,7 @@ def static(source: Path, result: Path, feed: Feed, **options: Any) -> None:
         def get_next(self) -> Feed | None:
             return next(self.feeds, None)
 
-    opset = max(x.version for x in onnx.load(source, load_external_data=False).opset_import if not x.domain)
-    if opset < 13 and options["quant_format"] == _QDQ and options["weight_type"] == TYPES.QInt8:
+    if _opset(source) < 13 and options["quant_format"] == _QDQ and options["weight_type"] == TYPES.QInt8:
         options["per_channel"] = False  # Its DequantizeLinear has no axis yet.
     q.quantize_static(source, result, Samples(), **options)
 
@@ -87,7 +91,10 @@ def few_bits(source: Path, result: Path, feed: Feed, config: str = "Default", **
     from onnxruntime.quantization import matmul_nbits_quantizer as n_bits
 
     algorithm = getattr(n_bits, f"{config}WeightOnlyQuantConfig")(**options)
-    quantiser = n_bits.MatMulNBitsQuantizer(onnx.load(source), algo_config=algorithm)
+    model = onnx.load(source)
+    if _opset(source) < 21 and options.keys() & {"op_types_to_quantize", "quant_format"}:
+        model = onnx.version_converter.convert_version(model, 21)  # The tool would only raise the number, for int4.
+    quantiser = n_bits.MatMulNBitsQuantizer(model, algo_config=algorithm)
     quantiser.process()
     quantiser.model.save_model_to_file(str(result))
 
@@ -206,7 +213,8 @@ def judge(folder: Path, variant: str, store: Path, only_check: bool) -> tuple[st
         return "ok" if gap <= LIMIT else "WRONG", f"error {gap:.1e}"
     loss = error(expected, session(folder / "model.onnx").run(None, feed))
     steps, rest = (0, 0.0) if "float16" in variant else in_pieces(path, feed)
-    right = gap <= 1.5 * loss < np.inf and steps <= 1 and rest <= LIMIT
+    # The loss is infinite if rounding changes the length of a result. Then only the pieces can tell.
+    right = gap <= 1.5 * loss and (gap < np.inf or "float16" not in variant) and steps <= 1 and rest <= LIMIT
     pieces = f"; in pieces, {steps} steps and {rest:.1e}" * ("float16" not in variant)
     return "ok" if right else "WRONG", f"error {gap:.1e}, loss {loss:.1e}{pieces}"
 
