@@ -11,6 +11,8 @@ T = TypeVar("T", bound=type)
 
 def _init(self: Any, *values: Any, **named: Any) -> None:
     fields = self.__dataclass_fields__
+    if len(values) == len(fields) and not named:
+        return self.__dict__.update(zip(fields, values))  # type: ignore[no-any-return]
     state = dict(zip(fields, values), **named)
     complete = state.keys() <= fields.keys() and all(name in state or hasattr(self, name) for name in fields)
     if not complete or len(state) < len(values) + len(named):
