@@ -95,6 +95,14 @@ def test_loops_of_any_size(target):
     check(function, *feeds[0], shapes=[("m", "n"), ("n",)], also=feeds[1:], target=target)
 
 
+def test_loops_that_differ_only_in_their_symbols_each_get_their_own_sizes():
+    def function(*arrays):
+        return [y for x in arrays for y in (ops.transpose(x, [1, 0]) * 2, ops.softmax(x, 1))]
+
+    feeds = [[normal(a, b), normal(c, d), normal(b, a)] for a, b, c, d in [(3, 700, 900, 5), (41, 2, 0, 9)]]
+    check(function, *feeds[0], shapes=[("a", "b"), ("c", "d"), ("b", "a")], also=feeds[1:])
+
+
 def test_sizes_that_may_be_one_broadcast_at_entry():
     feeds = [(normal(a), normal(b, seed=1)) for a, b in [(19, 19), (1, 19), (19, 1)]]
     model = check(lambda a, b: a + b, *feeds[0], shapes=[("a",), ("b",)], also=feeds[1:])
