@@ -19,11 +19,13 @@ if TYPE_CHECKING:
     from graphkiln.compiler import compile
     from graphkiln.compiler.check import check
     from graphkiln.compiler.jit import jit
+    from graphkiln.compiler.language import compile_language_model
     from graphkiln.compiler.training import compile_training
     from graphkiln.format.images import ImageInput
     from graphkiln.format.schedule import Schedule
     from graphkiln.frontends.common.custom import call_kernel, register_op, unregister_op
     from graphkiln.frontends.jit import Graph
+    from graphkiln.generation.generator import Generator
     from graphkiln.runtime.core.allocators import Allocator, CachingAllocator
     from graphkiln.runtime.core.compiled import TensorSpec
     from graphkiln.runtime.core.executor import Executor
@@ -45,6 +47,7 @@ __all__ = [
     "Executor",
     "FileError",
     "Frame",
+    "Generator",
     "Graph",
     "ImageInput",
     "InputError",
@@ -68,6 +71,7 @@ __all__ = [
     "call_kernel",
     "check",
     "compile",
+    "compile_language_model",
     "compile_training",
     "jit",
     "load",
@@ -94,6 +98,8 @@ _ON_FIRST_USE = {
     "compile": "graphkiln.compiler",
     "check": "graphkiln.compiler.check",
     "compile_training": "graphkiln.compiler.training",
+    "compile_language_model": "graphkiln.compiler.language",
+    "Generator": "graphkiln.generation.generator",
     "jit": "graphkiln.compiler.jit",
     "Graph": "graphkiln.frontends.jit",
     "call_kernel": "graphkiln.frontends.common.custom",

@@ -10,7 +10,7 @@ from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.garbage import collecting_seldom
 from graphkiln.base.limits import needing_memory
 from graphkiln.compiler.cache import find_entry, open_caches
-from graphkiln.compiler.keys import key_of_graphs, key_of_source
+from graphkiln.compiler.keys import Key, key_of_graphs, key_of_source
 from graphkiln.compiler.options import STAGES, Options
 from graphkiln.format.description import Package
 from graphkiln.runtime.core.compiled import package_of
@@ -50,13 +50,13 @@ def compile(source: Any, options: Options) -> Model:
 
 
 @collecting_seldom()
-def compile_with(source: Any, options: Options) -> Model:
+def compile_with(source: Any, options: Options, key_of: Callable[[Any, Options], Key] = key_of_source) -> Model:
     guard_launched_job()
     models, kernels = open_caches(options)
     # Whoever asks for the cache can tell a hit by its silence, and finds the entry there on return.
     asked = bool(options.cache)
     with needing_memory("compile the model"), ExitStack() as stack:
-        entry = find_entry(models, key_of_source, source, options, stack)
+        entry = find_entry(models, key_of, source, options, stack)
         if entry and (package := entry.load()):
             return _found(package, () if asked else STAGES, options)
         with no_fork():  # here, since importing these takes longer than a hit does

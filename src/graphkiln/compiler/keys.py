@@ -134,6 +134,11 @@ def key_of_source(source: Any, options: Options) -> Key:
     raise NoKeyError(f"a {type(source).__name__} has no bytes")
 
 
+def key_of_files(paths: Sequence[str], settings: object, options: Options) -> Key:
+    """From a source that is several files, and whatever else says how to read them."""
+    return _key(([(os.path.basename(path), File(path)) for path in paths], settings), options)
+
+
 def key_of_graphs(graphs: object, options: Options) -> Key:
     """From the graphs that a front end has made of any source, in which the constant inputs are folded."""
     return _key(graphs, dataclasses.replace(options, constants=None))

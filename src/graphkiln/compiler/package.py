@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import Array, dtype_of
 from graphkiln.base.errors import OptionError, suggest
@@ -17,6 +19,7 @@ from graphkiln.graph import Declaration, Graph, Parameter
 from graphkiln.lowering.backend import Backend
 from graphkiln.lowering.program import Lowered
 from graphkiln.lowering.weights import Weights, filled
+from graphkiln.ops.nn.paged_attention import Append
 from graphkiln.plan import Plan, launches
 from graphkiln.plan.report import list_buffers, name_buffers, summarise_memory
 from graphkiln.plan.variables import when_written
@@ -45,7 +48,10 @@ def describe(specialisations: Sequence[Specialisation], options: Options) -> tup
         span, origin, strides = abi.stride_symbols(port.name, len(port.shape))
         symbols += [span, origin, *strides]
     rest = general.images, general.graph.frozen, _border(specialisations), graph.metadata, general.graph.cases
-    return Description(inputs, outputs, variables, tuple(symbols), (), *rest), weights.arrays
+    attached = tuple((name, weights.add(np.frombuffer(x, np.uint8))) for name, x in graph.attachments.items())
+    caches = (node.inputs[0].op for node in graph.nodes if isinstance(node.op, Append))
+    written = tuple({op.name: None for op in caches if isinstance(op, Parameter)})
+    return Description(inputs, outputs, variables, tuple(symbols), (), *rest, attached, written), weights.arrays
 
 
 def _border(specialisations: Sequence[Specialisation]) -> Border | None:

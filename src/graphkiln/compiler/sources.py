@@ -13,6 +13,7 @@ from graphkiln.base.external_data import Serialised
 from graphkiln.frontends import jit
 from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.common.survey import Survey
+from graphkiln.frontends.language.source import LanguageSource
 from graphkiln.graph import Graph
 from graphkiln.runtime.platform.files import local_path
 from graphkiln.runtime.platform.forks import no_fork
@@ -23,6 +24,10 @@ def read_source(source: object, signature: Signature) -> Graph:
     _check_signature(signature)
     if isinstance(source, Graph):
         return source
+    if isinstance(source, LanguageSource):
+        from graphkiln.frontends.language import importer
+
+        return importer.import_model(source)
     if isinstance(source, jit.Graph):
         _refuse_variables(signature)
         return jit.import_graph(source, signature)

@@ -13,6 +13,8 @@ from graphkiln.symbolic import Symbol
 
 # About how much the ranks of a job exchange in one call.
 BUCKET_BYTES = 25 << 20
+# The tokens in a page of a language model's cache.
+PAGE = 32
 # The pool whose arena starts as zeros, and holds its contents from run to run.
 KEPT_POOL = "kept"
 # Words in two cache lines: processors fetch lines in pairs.

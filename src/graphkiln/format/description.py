@@ -330,6 +330,10 @@ class Description:
     border: Border | None = None
     metadata: tuple[tuple[str, str], ...] = ()
     cases: tuple[Case, ...] = ()
+    # Files that go with the model, such as a tokenizer, each as its name and the number of a weight.
+    attachments: tuple[tuple[str, int], ...] = ()
+    # The inputs that a run writes into, as it does into a language model's cache.
+    written: tuple[str, ...] = ()
 
 
 @record

@@ -12,7 +12,7 @@ def upgrade_index(index: Any, version: int) -> None:
     if version == 1:
         description = index["description"]
         del description["tables"]
-        description |= {"frozen": [], "border": None, "metadata": [], "cases": []}
+        description |= {"frozen": [], "border": None, "metadata": [], "cases": [], "attachments": [], "written": []}
         for variant in description["variants"]:
             variant["sources"] = []
         for variable in description["variables"]:

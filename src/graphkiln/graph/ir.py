@@ -280,6 +280,7 @@ class Graph:
     border: Border | None = None
     metadata: tuple[tuple[str, str], ...] = ()
     cases: tuple[Case, ...] = ()
+    attachments: Mapping[str, bytes] = field(default_factory=dict)
 
     def first_values(self) -> dict[str, Array]:
         return {name: x.first for name, x in self.variables.items() if not x.same_as}

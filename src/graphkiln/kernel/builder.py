@@ -24,7 +24,7 @@ from operator import attrgetter
 from typing import Any, TypeAlias
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL, F16, F32, F64, I32, I64, U64, DType
+from graphkiln.base.dtypes import BOOL, F16, F32, F64, I32, I64, U8, U64, DType
 from graphkiln.kernel import ir
 from graphkiln.symbolic import Dim, Expr, Symbol
 
@@ -240,6 +240,14 @@ class Builder:
             low, high = (self.shuffle(vector, vector, builtins.range(at, at + half)) for at in (0, half))
             vector = combine(low, high)
         return vector
+
+    def pinned(self, x: Reg) -> Reg:
+        """`x`, computed by this point. LLVM would regroup a long sum of integers, and run out of registers."""
+        return self.emit("pin", x.operand.type, x)
+
+    def look_up(self, table: Sequence[int], indices: Reg) -> Reg:
+        """The entries of a table of 16 bytes, for a whole vector of bytes that are below 16."""
+        return self.pure("look_up", indices.operand.type, self.constant([*table] * (indices.lanes // 16), U8), indices)
 
     def any(self, mask: Reg) -> Reg:
         return mask if mask.lanes == 1 else self.pure("any", ir.type_of(BOOL), mask)

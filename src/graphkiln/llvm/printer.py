@@ -244,6 +244,12 @@ class _FunctionPrinter:
             case "opaque":
                 # The hint means nothing here, but no pass sees through it, and it takes no instruction.
                 return self.intrinsic(type_, "expect.i64", *pairs, ("i64", "0"))
+            case "pin":
+                register = "w" if self.triple.startswith("aarch64") else "v"
+                return f'call {type_} asm sideeffect "", "={register},0"({typed[0]})'
+            case "look_up":
+                names = {16: "aarch64.neon.tbl1.v16i8", 32: "x86.avx2.pshuf.b", 64: "x86.avx512.pshuf.b.512"}
+                return self.intrinsic(type_, names[result.lanes], *pairs)
             case "any":
                 return self.intrinsic(type_, f"vector.reduce.or.{_suffix(operands[0].type)}", *pairs)
             case "select":

@@ -1,43 +1,25 @@
 """The weights of a model, which all its variants share."""
 
-import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from graphkiln.base.dtypes import Array
-from graphkiln.runtime.platform.memory import allocate, bases_of, drop_pages
+from graphkiln.graph.weight_memory import blank, owner_of
+from graphkiln.runtime.platform.memory import drop_pages
 
 _SAMPLES = 64
 # From this many bytes on, a copy is worth handing to another thread.
 _LARGE = 1 << 18
 
 
-class _Own(np.ndarray[Any, Any]):
-    """Marks the memory of `blank`. While that is still being filled, `wait` returns when it is."""
-
-    wait: Callable[[], None] | None = None
-
-
-def blank(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    """Zeros to make a weight in, which `Weights` then takes without a copy."""
-    # Through a memoryview, since a view of a view forgets the array between them.
-    block = np.frombuffer(allocate(math.prod(shape) * dtype.itemsize).view(_Own).data, np.uint8)
-    return block.view(dtype).reshape(shape)
-
-
-def _owner(array: Array) -> _Own | None:
-    return next((base for base in bases_of(array) if isinstance(base, _Own)), None)
-
-
 def filled(weights: Sequence[Array]) -> list[Array]:
     """The weights, once their bytes are all there. It helps from the end that the other thread reaches last."""
-    for owner in map(_owner, reversed(weights)):
+    for owner in map(owner_of, reversed(weights)):
         if owner is not None and owner.wait:
             owner.wait()
             owner.wait = None
@@ -64,7 +46,7 @@ class Weights:
 
     def add(self, array: Array) -> int:
         """The number of a weight with these bytes. It is a copy, which no change to the source reaches."""
-        alike, whole = self._like(array), _owner(array)
+        alike, whole = self._like(array), owner_of(array)
         if whole is None or whole.nbytes != array.nbytes or not array.flags.c_contiguous:
             array = self._copy(array)
         block = array.reshape(-1).view(np.uint8)
@@ -78,7 +60,7 @@ class Weights:
 
     def _copy(self, source: Array) -> Array:
         array, process = blank(source.shape, source.dtype), os.getpid()
-        if source.nbytes >= _LARGE and (owner := _owner(array)) is not None:
+        if source.nbytes >= _LARGE and (owner := owner_of(array)) is not None:
             # Past the owner, which keeps it: Python never frees a cycle through an array.
             copy = partial(_fill, np.asarray(owner).view(source.dtype).reshape(source.shape), source)
             with suppress(RuntimeError):  # no thread can be started

@@ -118,6 +118,11 @@ def package_of(model: CompiledModel) -> Package:
     return model._package
 
 
+def attachment_of(model: CompiledModel, name: str) -> bytes | None:
+    number = dict(model._package.description.attachments).get(name)
+    return None if number is None else model._package.weights[number].tobytes()
+
+
 def loaded_variants(model: CompiledModel) -> tuple[Loaded, ...]:
     """Those for this machine, ready to call. It raises FileError if there are none."""
     return model._loaded

@@ -31,6 +31,7 @@ class Intake:
         self._images, self._public = description.images, fed_ports(description)
         self._usual = [(port.name, port.dtype.numpy) for port in ports]
         self._donated = [number for number, port in enumerate(ports) if port.donated]
+        self._written = [number for number, port in enumerate(ports) if port.name in description.written]
         self._strided = any(port.layout == "strided" for port in ports)
         self._defaults = {
             p.name: weights[p.default.weight].view(p.dtype.numpy).reshape(p.default.shape) for p in ports if p.default
@@ -40,7 +41,7 @@ class Intake:
         """The arrays in the order of the inputs, and whether any takes the place of a default."""
         if self._images:
             feed = self._unpack_frames(feed)
-        if type(feed) is dict and len(feed) == len(self._usual) and not self._donated:
+        if type(feed) is dict and len(feed) == len(self._usual) and not (self._donated or self._written):
             arrays = []
             for name, dtype in self._usual:
                 if (
@@ -59,6 +60,12 @@ class Intake:
                 arrays[number] = _own_alone(arrays, number)
         except MemoryError as error:
             raise limits.no_memory("copy an input", error) from None
+        for number in self._written:
+            if arrays[number] is not items[number] or _own_alone(arrays, number) is not items[number]:
+                name = self._ports[number].name
+                raise InputError(
+                    f"a run writes into input {name!r}, so it must be a contiguous, writable array of its own"
+                )
         return arrays, overridden
 
     @limits.needing_memory("copy a frame")

@@ -81,6 +81,7 @@ def load(
     _ = model._loaded
     package.weights.fetch([port.default.weight for port in package.description.inputs if port.default])
     package.weights.fetch([v.initial for v in package.description.variables if v.initial is not None])
+    package.weights.fetch([number for _, number in package.description.attachments])
     return model
 
 

@@ -8,14 +8,18 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import BF16, F32, I32, U16, U32
 from graphkiln.graph import Graph, Node, Value, label_new_nodes
 from graphkiln.lowering.backend import Chooser
+from graphkiln.ops.nn.block_scaled import BlockProduct
 from graphkiln.ops.nn.convolution_gradients import WeightGradient
+from graphkiln.ops.nn.paged_attention import PagedAttention
 from graphkiln.passes import rewrite
 from graphkiln.passes.layout import memory_order
 from graphkiln.passes.matching import unbroadcast
 from graphkiln.targets.cpu.attention.kernel import TiledAttention
 from graphkiln.targets.cpu.attention.masks import OUT_OF_SIGHT, key_ranges, mask_formula
+from graphkiln.targets.cpu.attention.paged import PagedKernel
 from graphkiln.targets.cpu.choices import BY_RULE, Choice, candidates
 from graphkiln.targets.cpu.conv import select as convolution
+from graphkiln.targets.cpu.gemm.block_scaled import multiply_blocks
 from graphkiln.targets.cpu.gemm.in_place import multiply_in_place
 from graphkiln.targets.cpu.gemm.kernel import Gemm
 from graphkiln.targets.cpu.gemm.paired_steps import pack_weights
@@ -39,7 +43,8 @@ _FEW_KEYS = 64
 
 
 def claims(node: Node) -> bool:
-    op = node.op
+    if isinstance(op := node.op, BlockProduct):
+        return True
     return isinstance(op, ops.Attention) and node.outputs[0].dtype is F32 and math.isfinite(op.scale * (op.cap or 1))
 
 
@@ -47,6 +52,10 @@ def select_kernels(graph: Graph, target: Target, precision: str, choose: Chooser
     def rule(node: Node, old: Node) -> Value | None:
         if isinstance(node.op, ops.Gather) and precision == "bf16":
             return _narrow_lookup(node.op, *node.inputs)
+        if isinstance(node.op, BlockProduct):
+            return multiply_blocks(node.op, target, *node.inputs)
+        if isinstance(node.op, PagedAttention):
+            return ops.apply(PagedKernel(node.op, target.registers), *node.inputs)
         if not isinstance(node.op, _Heavy):
             return None
         inputs = [ops.widen(x) for x in node.inputs]

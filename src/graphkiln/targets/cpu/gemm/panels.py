@@ -13,8 +13,8 @@ from graphkiln.base.background import Background
 from graphkiln.base.dtypes import F32, I64, Array
 from graphkiln.fusion import Nest
 from graphkiln.graph import Parameter, Type, Value
+from graphkiln.graph.weight_memory import blank
 from graphkiln.kernel import Reg
-from graphkiln.lowering.weights import blank
 from graphkiln.plan import Kernel
 from graphkiln.runtime.platform.memory import drop_pages
 from graphkiln.symbolic import Dim

@@ -1,0 +1,1 @@
+"""The front end for language models, from a Hugging Face folder or a GGUF file. It needs no PyTorch."""

@@ -1,0 +1,158 @@
+"""The layers that architectures are written in. Every tensor has a row for each token of a ragged batch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Literal, Protocol, TypeAlias
+
+import numpy as np
+
+from graphkiln import ops
+from graphkiln import symbolic as sym
+from graphkiln.base.dtypes import BF16, F16, F32, I64, Array, dtype_of
+from graphkiln.base.errors import ModelError, within
+from graphkiln.format.abi import PAGE
+from graphkiln.frontends.language.checkpoint import Checkpoint, Stored
+from graphkiln.graph import Value, label_new_nodes, parameter
+from graphkiln.ops.nn import activations
+from graphkiln.ops.nn.block_formats import BlockMatrix, plain_matrix, stacked
+from graphkiln.ops.nn.block_scaled import linear, take_rows
+from graphkiln.ops.nn.paged_attention import Cache, PagedAttention, append, attend
+from graphkiln.ops.nn.rotary import rotate
+from graphkiln.runtime.platform.memory import drop_pages
+
+# Errors in the vocabulary's rows reach the logits undamped, so those get more bits.
+Role: TypeAlias = Literal["layer", "vocabulary", "router"]
+# The cosine and sine of each token's angles, as [1, tokens, pairs].
+Angles: TypeAlias = tuple[Value, Value]
+_TANH_GELU = partial(activations.gelu, approximate=True)
+ACTIVATIONS: dict[str, Callable[[Value], Value]] = {
+    "silu": activations.swish,
+    "swish": activations.swish,
+    "relu": activations.relu,
+    "gelu": activations.gelu,
+    "gelu_new": _TANH_GELU,
+    "gelu_fast": _TANH_GELU,
+    "gelu_pytorch_tanh": _TANH_GELU,
+}
+
+
+class Quantise(Protocol):
+    def __call__(self, weights: Array, bits: int) -> BlockMatrix: ...
+
+
+class Decoder:
+    """One step of a model under construction. A layer's `name` is that of its weights, less ".weight"."""
+
+    def __init__(self, checkpoint: Checkpoint, weights: str | None, quantise: Quantise) -> None:
+        self.settings, self.unread = checkpoint.settings, dict(checkpoint.tensors)
+        self._weights, self._quantise, self._tables = weights, quantise, dict[str, BlockMatrix]()
+        # Activations, and the cache, are rounded only where the weights are.
+        self.rounds = weights in ("int4", "int8") or (weights is None and checkpoint.is_quantised)
+        tokens, sequences = sym.symbol("tokens", 1), sym.symbol("sequences", 1)
+        self.ids, self.positions, self._sequences = (
+            parameter(x, I64, [tokens]) for x in ("ids", "positions", "sequences")
+        )
+        self._page_tables = parameter("tables", I64, [sequences, sym.symbol("table_width", 1)])
+        self._wanted = parameter("wanted", I64, [sym.symbol("wanted")])
+        self._cache: Cache | None = None
+        # What an architecture must set: its depth, and the most tokens in a sequence.
+        self.layers = self.context = 0
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        assert self._cache
+        return self.ids, self.positions, self._sequences, self._page_tables, self._wanted, self._cache.pages
+
+    def has(self, name: str) -> bool:
+        return name in self.unread or name.removesuffix(".weight") in self._tables
+
+    def read(self, name: str, *shape: int | None) -> Stored:
+        """A tensor, which must have this shape wherever that is not None."""
+        if name not in self.unread:
+            raise ModelError(f"the tensor {name!r} is missing")
+        with within(f"tensor {name!r}"):
+            stored = self.unread.pop(name)()
+            found = (stored.rows, stored.depth) if isinstance(stored, BlockMatrix) else stored.shape
+            if len(found) != len(shape) or 0 in found or any(n not in (None, m) for n, m in zip(shape, found)):
+                wanted = ", ".join(str(n or "?") for n in shape)
+                raise ModelError(f"the settings give it the shape [{wanted}], but it has {list(found)}")
+        return stored
+
+    def vector(self, name: str, size: sym.Dim) -> Value:
+        return ops.constant(np.array(self.read(name, sym.nominal(size)), np.float32))
+
+    def matrix(self, stored: Stored, role: Role = "layer") -> BlockMatrix:
+        """In the precision that was asked for."""
+        if isinstance(stored, BlockMatrix):
+            if self._weights is None:
+                return stored
+            stored = stored.dense().astype(np.float32)
+        if self._weights in ("int4", "int8") and role != "router":
+            result = self._quantise(stored, 8 if self._weights == "int8" else 4 if role == "layer" else 6)
+        else:
+            result = plain_matrix(stored, {"bf16": BF16, "f32": F32}.get(self._weights or "", dtype_of(stored.dtype)))
+        drop_pages(stored)
+        return result
+
+    def embed(self, name: str, width: int, rows: Value | None = None, count: int | None = None) -> Value:
+        """The rows of a table for the tokens, unless other `rows` are given."""
+        self._tables[name] = table = self.matrix(self.read(f"{name}.weight", count, width), "vocabulary")
+        return named(take_rows(table, self.ids if rows is None else rows), name)
+
+    def linear(self, x: Value, name: str, width: int | None = None, role: Role = "layer") -> Value:
+        """With a bias if the checkpoint has one."""
+        return self.linears(x, {name: width}, role)[0]
+
+    def linears(self, x: Value, widths: Mapping[str, int | None], role: Role = "layer") -> Sequence[Value]:
+        """Several layers on one input, which take one kernel if their weights are alike."""
+        depth = sym.nominal(x.shape[-1])
+        matrices = [self.matrix(self.read(f"{name}.weight", width, depth), role) for name, width in widths.items()]
+        if len(matrices) > 1 and (joined := stacked(matrices)):
+            results = ops.split(linear(x, joined, self.rounds), -1, [each.rows for each in matrices])
+        else:
+            results = [linear(x, each, self.rounds) for each in matrices]
+        return [named(self.biased(y, name), name) for y, name in zip(results, widths)]
+
+    def biased(self, x: Value, name: str) -> Value:
+        return x + self.vector(f"{name}.bias", x.shape[-1]) if self.has(f"{name}.bias") else x
+
+    def rms_norm(self, x: Value, name: str, epsilon: float, plus_one: bool = False) -> Value:
+        gain = self.vector(f"{name}.weight", x.shape[-1])
+        return named(ops.rms_norm(x, [-1], epsilon) * (gain + 1 if plus_one else gain), name)
+
+    def layer_norm(self, x: Value, name: str, epsilon: float) -> Value:
+        scaled = ops.layer_norm(x, [-1], epsilon) * self.vector(f"{name}.weight", x.shape[-1])
+        return named(self.biased(scaled, name), name)
+
+    def heads(self, x: Value, features: int) -> Value:
+        return ops.reshape(x, (x.shape[0], x.shape[1] // features, features))
+
+    def rotated(self, x: Value, angles: Angles) -> Value:
+        """RoPE, on [tokens, heads, features]."""
+        turned = rotate(ops.unsqueeze(ops.move_axis(x, 0, 1), [0]), *angles, interleaved=False)
+        return ops.move_axis(ops.squeeze(turned, [0]), 0, 1)
+
+    def attention(self, q: Value, k: Value, v: Value, op: PagedAttention) -> Value:
+        """Keep the keys and values, and attend to those of each token's sequence. The heads come out side by side."""
+        if self._cache is None:
+            shape = sym.symbol("pages", 1), self.layers, k.shape[1], 2, PAGE * k.shape[2]
+            pages = parameter("cache", F16 if self.rounds else F32, shape)
+            self._cache = Cache(pages, self._page_tables, self._sequences, self.positions)
+        y = attend(self._cache, op, q, append(self._cache, op.layer, k, v))
+        return named(ops.reshape(y, (y.shape[0], y.shape[1] * y.shape[2])), f"attention.{op.layer}")
+
+    def wanted(self, x: Value) -> Value:
+        """The rows whose logits are asked for, which for a prompt is only its last."""
+        return named(ops.take(x, self._wanted, 0), "wanted")
+
+    def logits(self, x: Value, name: str, tied_to: str | None) -> Value:
+        if tied_to is None:
+            return self.linear(x, name, None, "vocabulary")
+        self.unread.pop(f"{name}.weight", None)  # some checkpoints store the tied table twice
+        return named(linear(x, self._tables[tied_to], self.rounds), name)
+
+
+def named(x: Value, name: str) -> Value:
+    """So that profiles and errors name the layer."""
+    label_new_nodes([x], name)
+    return x

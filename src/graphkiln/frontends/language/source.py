@@ -1,0 +1,107 @@
+"""Finding the files of a language model, which is all that a hit in the compile cache needs."""
+
+import json
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from graphkiln.base.errors import FileError, ModelError, OptionError, suggest
+from graphkiln.base.extras import import_extra
+from graphkiln.base.records import record
+from graphkiln.runtime.platform.files import local_path
+
+WEIGHTS = ("int4", "int8", "bf16", "f32")
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+# The files of a folder that are read if they are there, besides the weights.
+SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX,
+)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+@record
+class LanguageSource:
+    """`path` is a folder or a GGUF file, and `files` are all that the model is read from."""
+
+    path: str
+    files: tuple[str, ...]
+    weights: str | None
+    # Gives the function that rounds weights to blocks, which itself needs the compiler.
+    open_quantiser: Callable[[], Any]
+
+
+def is_hub_name(source: object) -> bool:
+    """A name such as "HuggingFaceTB/SmolLM2-360M-Instruct", unless it looks more like a path."""
+    if not isinstance(source, str) or not _HUB_NAME.fullmatch(source) or os.path.exists(source):
+        return False
+    return not source.lower().endswith((".gguf", ".kiln", ".onnx", ".pt2", ".mindir"))
+
+
+def locate(source: Any, weights: str | None, open_quantiser: Callable[[], Any]) -> LanguageSource:
+    if weights is not None and weights not in WEIGHTS:
+        raise OptionError(f"weights= cannot be {weights!r}. {suggest(weights, WEIGHTS)}")
+    if not isinstance(source, str | os.PathLike):
+        raise OptionError(f"a language model is a Hugging Face name, a folder or a GGUF file, not {source!r:.60}")
+    path = _download(source) if isinstance(source, str) and is_hub_name(source) else local_path(source)
+    if not os.path.exists(path):
+        raise FileError(f"there is no file or folder {path}")
+    if not os.path.isdir(path):
+        return LanguageSource(path, (path,), weights, open_quantiser)
+    small = [file for name in SMALL_FILES if os.path.exists(file := os.path.join(path, name))]
+    return LanguageSource(path, (*small, *weight_files(path)), weights, open_quantiser)
+
+
+def read_json(folder: str, name: str) -> dict[str, Any]:
+    """An empty object if there is no such file."""
+    try:
+        with open(path := os.path.join(folder, name), "rb") as file:
+            found = json.load(file)
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise ModelError(f"{path} does not hold a JSON object")
+    return found
+
+
+def weight_files(folder: str) -> list[str]:
+    if not os.path.exists(os.path.join(folder, "config.json")):
+        raise FileError(f"{folder} has no config.json, so it is not the folder of a Hugging Face model")
+    shards = (
+        {"": SINGLE} if os.path.exists(os.path.join(folder, SINGLE)) else read_json(folder, INDEX).get("weight_map")
+    )
+    if not isinstance(shards, dict) or not shards:
+        raise FileError(f"{folder} has no {SINGLE}, nor an index of shards. Pickled weights are never loaded.")
+    for name in shards.values():
+        if (
+            not isinstance(name, str)
+            or os.path.basename(name) != name
+            or not os.path.isfile(os.path.join(folder, name))
+        ):
+            raise FileError(f"{folder} lacks the shard {name!r}")
+    return [os.path.join(folder, name) for name in sorted(set(shards.values()))]
+
+
+def _download(name: str) -> str:
+    """A copy that is whole already is used as it is, so that a later start needs no network."""
+    hub, patterns = import_extra("huggingface_hub", "llm"), [*SMALL_FILES, "model*.safetensors"]
+    with suppress(OSError, FileError):
+        folder: str = hub.snapshot_download(name, allow_patterns=patterns, local_files_only=True)
+        if weight_files(folder) and os.path.exists(os.path.join(folder, "tokenizer.json")):
+            return folder
+    try:
+        return str(hub.snapshot_download(name, allow_patterns=patterns))
+    except Exception as error:  # its errors share no base class
+        reason = str(error).strip().partition("\n")[0]
+        raise FileError(f"{name} is no folder here, and cannot be had from Hugging Face: {reason}") from None
