@@ -1,5 +1,6 @@
 """The manual's examples run, each page's in order in a folder of its own, and its links lead somewhere."""
 
+import io
 import re
 import shlex
 import shutil
@@ -8,12 +9,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
+from tiny_language_models import save_model
 
 from graphkiln.cli import main
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FIXTURES = ROOT / "tests/frontends/mindir/fixtures"
+# A folder of this name is taken before the hub's model.
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # A file that a shell block writes out, or else one line of it.
 STATEMENT = re.compile(r"cat > (\S+) <<'EOF'\n(.*?)^EOF$|[^\n]+", re.DOTALL | re.MULTILINE)
@@ -65,6 +69,9 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
     if page.name != "quickstart.md":
         for file in stand_ins.glob("*.*"):
             shutil.copy(file, tmp_path)
+    if any(LANGUAGE_MODEL in code for _, code in blocks(page, "python", "sh")):
+        save_model(tmp_path / LANGUAGE_MODEL, max_position_embeddings=1024)
+        monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GRAPHKILN_CACHE", str(stand_ins / "cache"))
     names = {"__name__": "example"}
