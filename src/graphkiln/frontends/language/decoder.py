@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import groupby
 from typing import Literal, Protocol, TypeAlias
 
 import numpy as np
@@ -20,8 +21,8 @@ from graphkiln.ops.nn.paged_attention import Cache, PagedAttention, append, atte
 from graphkiln.ops.nn.rotary import rotate
 from graphkiln.runtime.platform.memory import drop_pages
 
-# Errors in the vocabulary's rows reach the logits undamped, so those get more bits.
-Role: TypeAlias = Literal["layer", "vocabulary", "router"]
+# In int4, the vocabulary's rows get 6 bits, and so do attention's values. Their errors cost the most for their size.
+Role: TypeAlias = Literal["layer", "values", "vocabulary", "router"]
 # The cosine and sine of each token's angles, as [1, tokens, pairs].
 Angles: TypeAlias = tuple[Value, Value]
 _TANH_GELU = partial(activations.gelu, approximate=True)
@@ -96,7 +97,9 @@ class Decoder:
 
     def embed(self, name: str, width: int, rows: Value | None = None, count: int | None = None) -> Value:
         """The rows of a table for the tokens, unless other `rows` are given."""
-        self._tables[name] = table = self.matrix(self.read(f"{name}.weight", count, width), "vocabulary")
+        only_read = rows is None and self.settings.entries.get("tie_word_embeddings") is False
+        stored = self.read(f"{name}.weight", count, width)
+        self._tables[name] = table = self.matrix(stored, "layer" if only_read else "vocabulary")
         return named(take_rows(table, self.ids if rows is None else rows), name)
 
     def linear(self, x: Value, name: str, width: int | None = None, role: Role = "layer") -> Value:
@@ -104,13 +107,17 @@ class Decoder:
         return self.linears(x, {name: width}, role)[0]
 
     def linears(self, x: Value, widths: Mapping[str, int | None], role: Role = "layer") -> Sequence[Value]:
-        """Several layers on one input, which take one kernel if their weights are alike."""
-        depth = sym.nominal(x.shape[-1])
-        matrices = [self.matrix(self.read(f"{name}.weight", width, depth), role) for name, width in widths.items()]
-        if len(matrices) > 1 and (joined := stacked(matrices)):
-            results = ops.split(linear(x, joined, self.rounds), -1, [each.rows for each in matrices])
-        else:
-            results = [linear(x, each, self.rounds) for each in matrices]
+        """Several layers on one input. Neighbours whose weights are alike take one kernel."""
+        depth, results = sym.nominal(x.shape[-1]), list[Value]()
+        matrices = (
+            self.matrix(self.read(f"{name}.weight", width, depth), "values" if name.endswith("v_proj") else role)
+            for name, width in widths.items()
+        )
+        for alike in ([*group] for _, group in groupby(matrices, lambda each: each.format)):
+            if len(alike) > 1 and (joined := stacked(alike)):
+                results += ops.split(linear(x, joined, self.rounds), -1, [each.rows for each in alike])
+            else:
+                results += [linear(x, each, self.rounds) for each in alike]
         return [named(self.biased(y, name), name) for y, name in zip(results, widths)]
 
     def biased(self, x: Value, name: str) -> Value:
