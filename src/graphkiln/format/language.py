@@ -20,6 +20,8 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     repetition_penalty: float = 1.0
+    # The model's further rules, which we do not have, such as "num_beams=4".
+    unsupported: tuple[str, ...] = ()
 
 
 @record

@@ -1,87 +1,36 @@
-"""`Generator`, and the iterators of tokens that it gives."""
+"""`Generator`, which checks what is asked for and hands it to the engine."""
 
 from __future__ import annotations
 
 import json
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+import os
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
 from numbers import Integral
-from typing import Any, Literal, Self
-
-import numpy as np
+from typing import Any, Self
 
 from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, OptionError
-from graphkiln.base.once import once
-from graphkiln.base.records import record
 from graphkiln.format import language
 from graphkiln.format.encoding import decode
 from graphkiln.generation.engine import Engine, Request
 from graphkiln.generation.pages import PagePool
 from graphkiln.generation.sampling import sample, with_choices
-from graphkiln.generation.text import TextStream, open_tokenizer, render_chat
+from graphkiln.generation.text import open_tokenizer, render_chat
+from graphkiln.generation.tokens import Generation, Transcript
 from graphkiln.runtime.core.compiled import CompiledModel, attachment_of
 from graphkiln.runtime.core.executor import Executor
 
-Reason = Literal["eos", "stop", "length", "context"]
+
+def language_settings(model: object) -> language.LanguageModel | None:
+    """None if it is not a language model."""
+    stored = attachment_of(model, language.SETTINGS) if isinstance(model, CompiledModel) else None
+    return decode(language.LanguageModel, json.loads(stored)) if stored else None
 
 
-@record
-class Token:
-    """`text` is all that has become certain with this token. It is empty if the model has no tokenizer."""
-
-    id: int
-    text: str
-
-
-class Generation(Iterator[Token]):
-    """The tokens that follow one prompt. Those of several generations are computed together."""
-
-    def __init__(
-        self, engine: Engine, request: Request, stream: TextStream | None, end_ids: Sequence[int], limit: Reason
-    ) -> None:
-        self._engine, self._request, self._stream, self._end_ids, self._limit = engine, request, stream, end_ids, limit
-        self._reason: Reason | None = None
-        # The last of these waits for the next token if text is held back, since it must carry that if none follows.
-        self._queue = deque[Token]()
-        self.prompt_tokens, self.text = len(request.tokens), ""
-
-    @property
-    def finish_reason(self) -> Reason | None:
-        """Why it ended, once all its tokens have been taken."""
-        return None if self._queue else self._reason
-
-    @property
-    def reused_tokens(self) -> int:
-        """How many tokens of the prompt were in the cache already."""
-        return self._request.reused
-
-    def __next__(self) -> Token:
-        while not self._reason and len(self._queue) <= bool(self._queue and self._stream and self._stream.is_holding):
-            self._fetch()
-        if not self._queue:
-            raise StopIteration
-        self.text += (token := self._queue.popleft()).text
-        return token
-
-    def _fetch(self) -> None:
-        token, stream, request = self._engine.next_token(self._request), self._stream, self._request
-        if token is not None and token not in self._end_ids:
-            self._queue.append(Token(token, stream.push(token) if stream else ""))
-            if not (stream and stream.stopped) and not (request.ended and not request.ready and not request.error):
-                return
-        if stream and stream.is_holding and not stream.stopped:
-            self._queue[-1] = Token(self._queue[-1].id, self._queue[-1].text + stream.flush())
-        request.ended = True
-        self._reason = "stop" if stream and stream.stopped else "eos" if token in self._end_ids else self._limit
-
-    def close(self) -> None:
-        """End it early, and give back its pages. Dropping it does the same."""
-        self._request.ended, self._reason = True, self._reason or "stop"
-        self._queue.clear()
-
-    __del__ = close
+class _Chat(list[int]):
+    """A prompt whose text the answer does not continue, so that its first word loses its leading space."""
 
 
 @explain_calls
@@ -89,21 +38,16 @@ class Generator:
     """Owns the key-value cache of a language model. Threads may share it."""
 
     def __init__(self, model: CompiledModel, threads: int | None = None, context: int | None = None) -> None:
-        if not isinstance(model, CompiledModel) or not (stored := attachment_of(model, language.SETTINGS)):
+        if not (settings := language_settings(model)):
             raise OptionError(f"a Generator needs a Model from compile_language_model, not {model!r:.80}")
-        self._model = model
-        self._settings: language.LanguageModel = decode(language.LanguageModel, json.loads(stored))
+        self._settings, stored = settings, attachment_of(model, language.TOKENIZER)
+        self._tokenizer = cache(partial(open_tokenizer, stored)) if stored else None
         self.context = self._settings.context if context is None else _count("context", context, 1)
         if self.context > self._settings.context:
             raise OptionError(f"context= cannot be {context:,}, since the model's limit is {self._settings.context:,}")
-        cache, self._vocabulary = model.inputs[-1], int(model.outputs[0].shape[1])
-        pool = PagePool(tuple(map(int, cache.shape[1:])), cache.dtype, self.context)
+        pages, self._vocabulary = model.inputs[-1], int(model.outputs[0].shape[1])
+        pool = PagePool(tuple(map(int, pages.shape[1:])), pages.dtype, self.context)
         self._engine = Engine(Executor(model, threads), pool)
-
-    @once
-    def _tokenizer(self) -> Any:
-        stored = attachment_of(self._model, language.TOKENIZER)
-        return stored and open_tokenizer(stored)
 
     @explain_calls
     def generate(
@@ -121,7 +65,7 @@ class Generator:
         ignore_eos: bool = False,
     ) -> Generation:
         """The tokens that follow a text, or a list of ids. What is not given is as the model's own defaults say."""
-        tokens, stops = self._ids(prompt), [stop] if isinstance(stop, str) else stop or []
+        tokens, stops = self._ids(prompt), [] if stop is None else [stop] if isinstance(stop, str) else stop
         rules = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
         sampling = with_choices(self._settings.sampling, rules | {"repetition_penalty": repetition_penalty})
         if not isinstance(stops, list | tuple) or not all(x and isinstance(x, str) for x in stops):
@@ -131,26 +75,23 @@ class Generator:
         if not (room := self.context - len(tokens)):
             raise InputError(f"the prompt has {len(tokens):,} tokens, which leaves no room in the context for another")
         most = room + 1 if max_tokens is None else _count("max_tokens", max_tokens, 0)
-        seed, end = None if seed is None else _count("seed", seed, 0), len(tokens) + min(most, room)
-        random = np.random.default_rng(seed) if sampling.temperature else None
+        choose = partial(sample, sampling, int.from_bytes(os.urandom(16)) if seed is None else _count("seed", seed, 0))
         end_ids = () if ignore_eos else self._settings.end_ids
-
-        def choose(logits: Array, earlier: Sequence[int]) -> tuple[int, bool]:
-            token = sample(logits, earlier, sampling, random)
-            return token, token in end_ids or len(earlier) + 1 == end
-
-        stream = TextStream(self._tokenizer, tokens, stops) if self._tokenizer else None
-        request = Request(tokens, choose, ended=not most)
-        generation = Generation(self._engine, request, stream, end_ids, "length" if most <= room else "context")
+        request = Request(tokens, len(tokens), len(tokens) + min(most, room), end_ids, choose)
+        start = len(tokens) if isinstance(prompt, _Chat) else 0
+        transcript = Transcript(self._engine, request, self._tokenizer, start, tuple(stops))
+        generation = Generation(self._engine, request, transcript, "length" if most <= room else "context")
         self._engine.add(request)
         return generation
 
+    @explain_calls
     def chat(
         self, messages: Sequence[Mapping[str, Any]], *, template: Mapping[str, Any] | None = None, **options: Any
     ) -> Generation:
         """The assistant's answer. `template` has variables for the chat template, and the rest is as for `generate`."""
-        check_keywords(Generator.generate, options)
-        return self.generate(self._encode(render_chat(self._settings, messages, template or {}), False), **options)
+        check_keywords(Generator.generate, options, ["template"])
+        prompt = render_chat(self._settings, messages, {} if template is None else template)
+        return self.generate(_Chat(self._encode(prompt, False)), **options)
 
     @explain_calls
     def logits(self, ids: Sequence[int]) -> Array:
@@ -173,7 +114,7 @@ class Generator:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the prompt is not valid text: {error}") from None
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+        return list(self._tokenizer().encode(text, add_special_tokens=add_special_tokens).ids)
 
     def _ids(self, prompt: Any) -> list[int]:
         ids = self._encode(prompt, True) if isinstance(prompt, str) else getattr(prompt, "tolist", lambda: prompt)()
@@ -181,10 +122,10 @@ class Generator:
             isinstance(x, Integral) and not isinstance(x, bool) for x in ids
         ):
             raise InputError(f"a prompt is a text or a list of token ids, not {prompt!r:.80}")
-        if not 0 < len(ids) <= self.context:
-            raise InputError(
-                f"the prompt has {len(ids):,} tokens, and may have from 1 to the context, {self.context:,}"
-            )
+        if not ids:
+            raise InputError("the prompt is empty, and needs at least one token")
+        if len(ids) > self.context:
+            raise InputError(f"the prompt has {len(ids):,} tokens, but the context holds only {self.context:,}")
         if outside := [x for x in ids if not 0 <= x < self._vocabulary]:
             raise InputError(f"the token id {outside[0]} is outside the vocabulary of {self._vocabulary:,}")
         return list(map(int, ids))

@@ -36,10 +36,17 @@ class PagePool:
         self._spare, self._touched = min(_SPARE_BYTES // page_bytes, most), 0
         self.memory: Array = np.empty((0, *page_shape), dtype)
         self._grow(min(max(_RESERVED_BYTES // page_bytes, 1), 4 * most))
-        self._users, self._free = Counter[int](), list[int]()
+        self.forget()
+
+    def forget(self) -> None:
+        """Take every page back, from all tables."""
+        self._users, self._free = Counter[int](), list(range(self._touched))
         self._known: dict[bytes, int] = {}
         # The known pages that no sequence has, with the one that was left longest ago first.
         self._unused: dict[int, bytes] = {}
+
+    def release(self) -> None:
+        self.memory = self.memory[:0].copy()
 
     def open(self, tokens: Sequence[int]) -> Table:
         """A table that has as many of these tokens already as some earlier sequence shares with them."""

@@ -1,6 +1,8 @@
 """Choosing the next token from the logits. The rules apply in the order that transformers has them in."""
 
+import hashlib
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral, Real
@@ -24,22 +26,29 @@ _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
 def with_choices(defaults: Sampling, given: Mapping[str, Any]) -> Sampling:
     """None stands for the model's default. Asking for a rule of sampling turns sampling on, if that is off."""
     given = {name: value for name, value in given.items() if value is not None}
-    for name, value in given.items():
-        kind, is_valid, wanted = _RULES[name]
-        if not isinstance(value, kind) or isinstance(value, bool) or not is_valid(value):
-            raise OptionError(f"{name}= must be {wanted}, not {value!r}")
     samples = not given.keys().isdisjoint(("top_k", "top_p", "min_p"))
-    return replace(defaults, **{"temperature": defaults.temperature or float(samples), **given})
+    rules = replace(defaults, **{"temperature": defaults.temperature or float(samples), **given})
+    for name, (kind, is_valid, wanted) in _RULES.items():
+        if not isinstance(value := getattr(rules, name), kind) or isinstance(value, bool) or not is_valid(value):
+            raise OptionError(
+                f"{name}= must be {wanted}, not {value!r}" + ", the model's default" * (name not in given)
+            )
+    if rules.unsupported:
+        problem = f"this model's defaults ask for {', '.join(rules.unsupported)}, which graphkiln does not have"
+        if "temperature" not in given:
+            raise OptionError(f"{problem}. To generate without that, give a temperature, such as 0.")
+        warnings.warn(f"{problem}. It generates without that.", stacklevel=4)
+    return rules
 
 
-def sample(logits: Array, earlier: Sequence[int], rules: Sampling, random: "np.random.Generator | None") -> int:
-    """It may change the logits."""
+def sample(rules: Sampling, seed: int, logits: Array, earlier: Sequence[int]) -> int:
+    """The token that follows the earlier ones. It may change the logits."""
     if rules.repetition_penalty != 1:
-        own = logits[seen := np.unique(earlier)]
-        logits[seen] = np.where(own < 0, own * rules.repetition_penalty, own / rules.repetition_penalty)
+        own, penalty = logits[seen := np.array(earlier)], float(rules.repetition_penalty)
+        logits[seen] = np.where(own < 0, own * penalty, own / penalty)
     if not np.isfinite(logits[best := int(logits.argmax())]):
         raise RunError("the model gave logits that are NaN or infinite")
-    if not rules.temperature or random is None:
+    if not rules.temperature:
         return best
     count = len(logits)
     tokens = (
@@ -48,7 +57,7 @@ def sample(logits: Array, earlier: Sequence[int], rules: Sampling, random: "np.r
         else np.arange(count)
     )
     with np.errstate(over="ignore"):
-        weights = np.exp((logits[tokens] - logits[best]).astype(np.float64) / rules.temperature)
+        weights = np.exp((logits[tokens] - logits[best]).astype(np.float64) / float(rules.temperature))
     if rules.top_p < 1:
         # Those below this cannot add up to what is cut off, so they need not be sorted.
         total = weights.sum()
@@ -57,4 +66,9 @@ def sample(logits: Array, earlier: Sequence[int], rules: Sampling, random: "np.r
         order = order[: np.searchsorted(np.cumsum(weights[order]), rules.top_p * total) + 1]
         tokens, weights = tokens[order], weights[order]
     sums = np.cumsum(np.where(weights >= rules.min_p, weights, 0))
-    return int(tokens[np.searchsorted(sums, random.random() * sums[-1], "right")])
+    return int(tokens[np.searchsorted(sums, _uniform(seed, len(earlier)) * sums[-1], "right")])
+
+
+def _uniform(seed: int, position: int) -> float:
+    """A number in [0, 1). It has no state, so a step that was interrupted draws the same when it is made again."""
+    return (int.from_bytes(hashlib.sha256(b"%x %x" % (seed, position)).digest()[:8]) >> 11) / (1 << 53)

@@ -22,7 +22,14 @@ from graphkiln.runtime.platform.memory import map_file
 
 _TYPES = {"F32": F32, "F16": F16, "BF16": BF16}
 # The rules of a generation_config.json that we do not have, with the values that turn them off.
-_OTHER_RULES = {"num_beams": 1, "no_repeat_ngram_size": 0, "typical_p": 1, "bad_words_ids": [], "penalty_alpha": 0}
+_OTHER_RULES = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "min_length", "min_new_tokens"), 0),
+    **dict.fromkeys(("penalty_alpha", "epsilon_cutoff", "eta_cutoff", "token_healing"), 0),
+    **dict.fromkeys(("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "top_h")),
+    **dict.fromkeys(("stop_strings", "dola_layers", "watermarking_config")),
+}
 
 
 def read_folder(folder: str) -> Checkpoint:
@@ -35,7 +42,7 @@ def read_folder(folder: str) -> Checkpoint:
     tokens = {name: x.get("content") if isinstance(x, dict) else x for name, x in words.items()}
     tokenizer, template = Path(folder, "tokenizer.json"), Path(folder, "chat_template.jinja")
     with within("generation_config.json"):
-        sampling = _sampling(Settings(generation))
+        sampling = _sampling(Settings(generation or config))
     return Checkpoint(
         Settings(config),
         dict(pair for path in weight_files(folder) for pair in _tensors(path)),
@@ -55,12 +62,13 @@ def _template(given: Any) -> str | None:
 
 def _sampling(settings: Settings) -> Sampling:
     """With transformers' defaults, by which a model that does not ask for sampling is greedy."""
-    settings.require(**_OTHER_RULES)
+    given = settings.entries
+    others = tuple(f"{x}={given[x]!r:.40}" for x, off in _OTHER_RULES.items() if given.get(x) not in (None, [], off))
     penalty = settings.number("repetition_penalty", 1)
     if not settings.flag("do_sample", False):
-        return Sampling(repetition_penalty=penalty)
+        return Sampling(repetition_penalty=penalty, unsupported=others)
     temperature, top_k = settings.number("temperature", 1), settings.size("top_k", 50, least=0)
-    return Sampling(temperature, top_k, settings.number("top_p", 1), settings.number("min_p", 0), penalty)
+    return Sampling(temperature, top_k, settings.number("top_p", 1), settings.number("min_p", 0), penalty, others)
 
 
 def _tensors(path: str) -> Iterator[tuple[str, Callable[[], Stored]]]:
