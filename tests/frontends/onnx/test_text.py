@@ -134,3 +134,36 @@ def test_counting_grams(mode, shortest, skip):
     model = one_node("TfIdfVectorizer", shape="m, n", weights=np.linspace(1, 2, 8).tolist(), **attributes)
     words = np.random.default_rng(0).choice(strings(["a", "b", "é", "other"]), (4, 30))
     check_compiled(model, {"x": words}, {"x": words[:, :2].copy()})
+
+
+@pytest.mark.parametrize("positive", [0, 1])
+def test_hashing(positive):
+    check_compiled(one_node("MurmurHash3", "com.microsoft", positive=positive, seed=7), {"x": WORDS})
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "y = Gather<axis=1>(x, i)",
+        "y = GatherND(x, i)",
+        "y = GatherElements(x, i)",
+        "y = ScatterElements(x, i, x)",
+        "y = Tile(x, two)",
+        "y = Slice(x, one, two)",
+        "y = Transpose(x)",
+        "y = ReverseSequence(x, two)",
+        "y = Compress<axis=1>(x, keep)",
+        "s = SplitToSequence(x) y = ConcatFromSequence<axis=1>(s)",
+    ],
+)
+def test_operators_that_move_strings(node):
+    constants = "int64[2, 2] i = {1, 0, 0, 1}, int64[2] one = {1, 0}, int64[2] two = {2, 2}, bool[2] keep = {0, 1}"
+    check_compiled(parse(f"(string[2, 2] x) => (y) <{constants}> {{ {node} }}"), {"x": WORDS[:4].reshape(2, 2)})
+
+
+@pytest.mark.parametrize(
+    "node", ['ScatterElements<reduction="add">(x, i, x)', "com.microsoft.Gelu(x)", 'Resize(x, "", "", i)']
+)
+def test_nothing_computes_with_the_codes_of_strings(node):
+    with pytest.raises(gk.ModelError, match="string"):
+        gk.compile(parse(f"(string[1] x) => (y) <int64[1] i = {{0}}> {{ y = {node} }}"))

@@ -27,7 +27,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, Union, get_args,
 import numpy as np
 from numpy.typing import NDArray
 
-from graphkiln.base.dtypes import Array, DType
+from graphkiln.base.dtypes import STRING, Array, DType
 from graphkiln.base.errors import ModelError, UnsupportedError, last_resort
 from graphkiln.base.once import once
 from graphkiln.frontends.common.adapters import declared, load_modules
@@ -54,6 +54,16 @@ from graphkiln.symbolic import Shape
 NEWEST_OPSET = 29
 # The keywords of a translation that are no attributes.
 _FACTS = ("opset", "output_count", "scope", "decide")
+
+# The operators that only move and compare strings, or that know them. Any other would compute with their codes.
+_TAKE_STRINGS = frozenset(
+    """ArrayFeatureExtractor Cast CastLike CategoryMapper CenterCropPad Compress Concat DepthToSpace Equal Expand
+    ExpandDims Flatten Gather GatherElements GatherND Identity LabelEncoder Loop MurmurHash3 NonZero OneHot
+    OneHotEncoder Optional OptionalGetElement OptionalHasElement Pad RegexFullMatch Reshape ReverseSequence Scan
+    Scatter ScatterElements ScatterND SequenceConstruct SequenceInsert SequenceMap Shape Size Slice SpaceToDepth Split
+    SplitToSequence Squeeze StringConcat StringNormalizer StringSplit TfIdfVectorizer Tile Tokenizer Transpose Trilu
+    Unique Unsqueeze Where""".split()
+)
 
 Ints: TypeAlias = tuple[int, ...]
 Offsets: TypeAlias = Annotated[Shape, "signed"]
@@ -283,6 +293,8 @@ def check_types(node: NodeProto, inputs: Sequence[Item], opset: int) -> None:
     for name, x, dtypes in zip(node.input, inputs, allowed):
         if isinstance(x, Value) and x.dtype not in dtypes:
             raise ModelError(f"the input {name!r} cannot be {x.dtype} in opset {opset}")
+    if node.op_type not in _TAKE_STRINGS and any(isinstance(x, Value) and x.dtype is STRING for x in inputs):
+        raise UnsupportedError("strings are not supported for this operator")
 
 
 @cache

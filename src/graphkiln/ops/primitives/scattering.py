@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BOOL, Array
+from graphkiln.base.dtypes import BOOL, STRING, Array
 from graphkiln.base.errors import ModelError
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import select
@@ -100,6 +100,8 @@ def scatter(
     """
     if updates.dtype is not x.dtype:
         raise ModelError(f"cannot scatter {updates.dtype} into {x.dtype}")
+    if combiner and x.dtype is STRING:
+        raise ModelError(f"cannot combine strings by {combiner!r}")
     if 0 in updates.shape:
         return x
     # With no result the kernel does not run, so it could not report this.

@@ -118,9 +118,24 @@ def _tokenise(texts: Array, token: str, separators: Sequence[str], shortest: int
     return [["\x02", *row, "\x03"] if mark else row for row in rows] if any(rows) else [[]] * len(rows)
 
 
+def _murmur_hash(text: str, seed: int) -> int:
+    def rotated(word: int, bits: int) -> int:
+        return (word << bits | (word & 0xFFFFFFFF) >> 32 - bits) & 0xFFFFFFFF
+
+    data, state = text.encode(), seed
+    for at in range(0, len(data), 4):
+        state ^= rotated(int.from_bytes(data[at : at + 4], "little") * 0xCC9E2D51, 15) * 0x1B873593
+        state = rotated(state, 13) * 5 + 0xE6546B64 if at + 4 <= len(data) else state
+    state = (state ^ len(data)) & 0xFFFFFFFF
+    for bits, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        state = (state ^ state >> bits) * factor & 0xFFFFFFFF
+    return state
+
+
 # Each takes an array of objects, and gives strings, numbers of 64 bits, or a list of strings for each.
 _FUNCTIONS: dict[str, Callable[..., Array | list[Sequence[str]]]] = {
     "case": _change_case,
+    "hash": lambda texts, seed: np.array([_murmur_hash(x, seed) for x in texts], np.int64),
     "join": lambda texts: np.strings.add(*texts.astype(_TEXT).reshape(2, -1)),
     "match": lambda texts, pattern: np.array([bool(compile_pattern(pattern).fullmatch(x)) for x in texts], np.int64),
     "parse": _parse,

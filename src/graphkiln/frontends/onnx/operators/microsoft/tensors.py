@@ -4,7 +4,7 @@ from typing import Literal
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import I32, I64, U32, U64
+from graphkiln.base.dtypes import I32, I64, STRING, U32, U64
 from graphkiln.base.errors import ModelError
 from graphkiln.frontends.common.adapters import single
 from graphkiln.frontends.onnx.operators import indexing, resampling
@@ -12,6 +12,7 @@ from graphkiln.frontends.onnx.operators.microsoft.operands import DOMAIN, floati
 from graphkiln.frontends.onnx.operators.shapes import range_
 from graphkiln.frontends.onnx.registry import Ints, Offsets, onnx_op
 from graphkiln.graph import Value
+from graphkiln.ops import text
 from graphkiln.ops.math import selection
 from graphkiln.ops.math.arranging import unfold
 from graphkiln.ops.primitives.movement import within
@@ -96,8 +97,10 @@ def cdist(a: Value, b: Value, *, metric: Literal["sqeuclidean", "euclidean"] = "
 
 
 @onnx_op("MurmurHash3", domain=DOMAIN)
-def murmur_hash3(x: Value, *, positive: int = 1, seed: int = 0) -> Value:
+def murmur_hash3(x: Value, *, positive: int = 1, seed: int = 0, scope: ops.Scope) -> Value:
     """Austin Appleby's 32-bit hash of each element's bytes."""
+    if x.dtype is STRING:
+        return ops.cast(text.each("hash", x, I64, scope, seed=seed % 2**32), U32 if positive == 1 else I32)
     if x.dtype.bits not in (32, 64):
         raise ModelError(f"it cannot hash {x.dtype}")
 
