@@ -45,6 +45,7 @@ def session(path: Path | bytes, level: Any = LEVELS.ORT_DISABLE_ALL, save_to: Pa
     options.graph_optimization_level, options.optimized_model_filepath = level, str(save_to)
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.add_session_config_entry("session.x64quantprecision", "1")  # Its optimiser then avoids saturation too.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")  # float32, and not int8
     return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
