@@ -7,8 +7,9 @@ from graphkiln.kernel import ir
 from graphkiln.kernel.builder import Reg, fma
 
 # "fused" is one instruction of VNNI or AVX-512 BF16. "paired" multiplies and then adds, and for bytes saturates each
-# pair of products to 16 bits, which the caller must rule out. "plain" needs no special instruction.
-Lowering = Literal["fused", "paired", "plain"]
+# pair of products to 16 bits, which the caller must rule out. "signed" is Arm's sdot, which takes only bytes, and
+# reads those of both operands as signed. "plain" needs no special instruction.
+Lowering = Literal["fused", "paired", "signed", "plain"]
 
 
 def dot(total: Reg, a: Reg, b: Reg, lowering: Lowering) -> Reg:

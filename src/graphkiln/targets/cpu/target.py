@@ -15,6 +15,7 @@ _V4_FLAGS = (*_V3_FLAGS, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512v
 
 # What a target's name may be followed by, for each width of vector: the flag that Linux shows, and LLVM's feature.
 _EXTENSIONS = {
+    128: {"dotprod": ("asimddp", "dotprod")},
     256: {"vnni": ("avx_vnni", "avxvnni")},
     512: {"vnni": ("avx512_vnni", "avx512vnni"), "bf16": ("avx512_bf16", "avx512bf16")},
 }
@@ -42,7 +43,7 @@ class Target:
         """How to compute the dot products that an extension has an instruction for."""
         flag, _ = _EXTENSIONS.get(self.machine.vector_bits, {}).get(extension, ("", ""))
         if flag in self.flags:
-            return "fused"
+            return "signed" if extension == "dotprod" else "fused"
         return (
             "paired" if extension == "vnni" and {8: "avx2", 16: "avx512bw"}.get(self.lanes) in self.flags else "plain"
         )
@@ -63,8 +64,9 @@ def _extended(target: Target, extension: str) -> Target:
     return replace(target, name=name, machine=machine, flags=flags, extensions=extensions)
 
 
-for _name, _extension in (("x86-64-v3", "vnni"), ("x86-64-v4", "vnni"), ("x86-64-v4+vnni", "bf16")):
-    TARGETS[f"{_name}+{_extension}"] = _extended(TARGETS[_name], _extension)
+for _full_name in ("x86-64-v3+vnni", "x86-64-v4+vnni", "x86-64-v4+vnni+bf16", "aarch64+dotprod"):
+    _name, _, _extension = _full_name.rpartition("+")
+    TARGETS[_full_name] = _extended(TARGETS[_name], _extension)
 # By which the compile cache tells whether a program has edited the table.
 BUILT_IN_TARGETS = dict(TARGETS)
 

@@ -1,8 +1,11 @@
 """Attention over a paged cache, against PyTorch's on whole sequences."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
+from emulator import emulate
 from oracle import NARROW, WIDE, assert_close, graph_of, normal
 
 import graphkiln as gk
@@ -63,3 +66,17 @@ def test_any_way_of_feeding_the_tokens_gives_the_same_bits(group, features, stor
     for place, wrong in ((1, 30), (2, 3), (3, 320), (3, -1)):
         with pytest.raises(gk.RunError, match="out of range"):
             model.run([np.full_like(x, wrong) if n == place else x for n, x in enumerate(arrays)])
+
+
+@pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-aarch64, from qemu-user")
+@pytest.mark.parametrize(("features", "stored", "window", "cap"), [(64, "f2", None, None), (22, "f4", 50, 2.0)])
+def test_on_arm(features, stored, window, cap, tmp_path):
+    def function(pages, tables, sequences, positions, q, k, v):
+        cache = Cache(pages, tables, sequences, positions)
+        return attend(cache, PagedAttention(0, 0.3, window, cap), q, append(cache, 0, k, v))
+
+    q, k, v = (normal(270, heads, features, seed=n).astype(stored).astype("f4") for n, heads in enumerate((3, 1, 1)))
+    pages, tables = np.full((9, 1, 1, 2, PAGE * features), np.nan, stored), np.arange(9)[None, ::-1]
+    arrays = [pages, tables, np.zeros(270, np.int64), np.arange(270), q, k, v]
+    model = gk.compile(graph_of(function, arrays), target="aarch64")
+    assert_close(emulate(model, arrays, tmp_path / "program")[0], whole(q, k, v, window, cap))

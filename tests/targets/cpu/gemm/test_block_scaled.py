@@ -1,14 +1,22 @@
 """Block-scaled weights: their packing, and the kernels that multiply by them, against plain arithmetic in NumPy."""
 
+import re
+import shutil
+from dataclasses import replace
+
 import numpy as np
 import pytest
+from emulator import emulate
 from oracle import NARROW, WIDE, assert_close, check, graph_of, normal
 
 import graphkiln as gk
 from graphkiln import ops
 from graphkiln.base.dtypes import BF16, F16, F32, I8
+from graphkiln.llvm import listings
 from graphkiln.ops.nn.block_formats import BlockFormat, BlockMatrix, stacked
 from graphkiln.ops.nn.block_scaled import grouped_linear, linear, take_rows
+from graphkiln.targets.cpu.gemm.block_tiles import FEW_ROWS, TALL, Arithmetic, tile
+from graphkiln.targets.cpu.target import TARGETS
 
 LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 FORMATS = [
@@ -20,6 +28,7 @@ FORMATS = [
     BlockFormat(5, offsets="added"),
     BlockFormat(6, 16, zero=32, scales=I8),
     BlockFormat(7, 64, zero=64, scales=BF16),
+    BlockFormat(8, 16, scales=F32, offsets="zero points"),
     BlockFormat.plain(BF16),
     BlockFormat.plain(F16),
     BlockFormat.plain(F32),
@@ -88,6 +97,52 @@ def test_the_largest_codes_overflow_no_sum_and_nan_shows(format_):
     assert_close(model.run([x])["y0"], (x @ weights.T).astype(np.float32), 1e-5)
     x[0, 9], x[1, 200] = np.nan, np.inf
     assert np.isfinite(model.run([x])["y0"]).any(1).tolist() == [False] * 2 + [True] * 14
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format_", [x for x in FORMATS if x.bits in (7, 8) or x.levels], ids=str)
+def test_the_arithmetic_for_vnni_is_right_in_its_plain_form(format_):
+    """These formats meet bytes only where an instruction adds four products at once."""
+    (matrix, weights), x = random_matrix(format_, 43, 300), normal(17, 300)
+    target = replace(WIDE, flags=NARROW.flags, extensions=("vnni",))
+    assert Arithmetic.choose(format_, True, target).element is I8
+    model = run(lambda x: linear(x, matrix, rounds=True), x, target=target)
+    assert_close(model.run([x])["y0"], (x @ weights.T).astype(np.float32), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("x86-64-v3+vnni", "vpdpbusd"),
+        ("x86-64-v4", "vpmadd"),
+        ("x86-64-v4+vnni", "vpdpbusd"),
+        ("aarch64+dotprod", "sdot"),
+    ],
+)
+@pytest.mark.slow
+def test_tiles_have_their_instruction_and_those_for_one_plane_spill_no_vector(name, instruction):
+    for format_ in (x for x in FORMATS if not x.floats):
+        how = Arithmetic.choose(format_, True, TARGETS[name])
+        for height, packed in ((1, True), (FEW_ROWS, True), (TALL, False)) if format_.bits in (4, 8) else ((1, True),):
+            assembly = listings([tile(how, height, packed)], TARGETS[name].machine).assembly
+            assert instruction in assembly
+            assert format_.bits not in (4, 8) or not re.search(r"[yz]mm.*%rsp|%rsp.*[yz]mm|\bq\d+, \[sp", assembly)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("qemu-aarch64"), reason="needs qemu-aarch64, from qemu-user")
+@pytest.mark.parametrize("target", ["aarch64", "aarch64+dotprod"])
+@each_format
+def test_on_arm(format_, target, tmp_path):
+    """The rows fill two tall tiles, and then tiles that read packed codes. Floats are the same on both targets."""
+    (matrix, weights), x, rows = random_matrix(format_, 43, 300), normal(17, 300), np.array([0, 42, 17])
+
+    def function(x, rows):
+        return linear(x, matrix, rounds=True), linear(x, matrix) if target == "aarch64" else take_rows(matrix, rows)
+
+    rounded, other = emulate(run(function, x, rows, target=target), [x, rows], tmp_path / "program")
+    assert_close(rounded, (x @ weights.T).astype(np.float32), 1e-2)
+    assert_close(other, (x @ weights.T if target == "aarch64" else weights[rows]).astype(np.float32), 1e-5)
 
 
 def test_each_group_of_rows_has_its_own_matrix():

@@ -38,11 +38,16 @@ class Arithmetic:
 
     @staticmethod
     def choose(format_: BlockFormat, rounds: bool, target: Target) -> "Arithmetic":
-        lowering = target.lowering("vnni")
+        lowering = target.lowering("dotprod" if "dotprod" in target.extensions else "vnni")
         # Without a fused instruction, two products of bytes must fit in 16 bits.
-        narrow = lowering == "fused" or (format_.bits < 7 and not format_.levels)
+        narrow = bool({"vnni", "dotprod"} & {*target.extensions}) or (format_.bits < 7 and not format_.levels)
         element = F32 if not rounds else I8 if narrow else I16
         return Arithmetic(format_, element, lowering, target.lanes, lowering != "plain" or target.lanes == 4)
+
+    @property
+    def flips(self) -> bool:
+        """Whether codes that fill a byte lose 128, by a flip of their top bit, since the instruction has a sign."""
+        return self.lowering == "signed" and self.element is I8 and (self.format.bits == 8 or bool(self.format.levels))
 
     @property
     def width(self) -> int:
@@ -124,12 +129,13 @@ class _Reader:
     def _offset(self, block: int, vector: int) -> Reg:
         """What a code of 0 stands for."""
         format_, scale = self.format, self.scale(block, vector)
+        zero = (_MIDDLE if format_.levels else format_.zero) - _MIDDLE * self.how.flips
         if not format_.offsets:
-            return scale * -float(_MIDDLE if format_.levels else format_.zero)
+            return scale * -float(zero)
         stored = self._of_block("offsets", "offset_factors", block, vector)
         if format_.offsets == "zero points":
-            return -stored * scale
-        return fma(scale, -float(format_.zero), stored) if format_.zero else stored
+            return (_MIDDLE - stored if self.how.flips else -stored) * scale
+        return fma(scale, -float(zero), stored) if zero else stored
 
     def codes(self, step: int, vector: int) -> Reg:
         element = self.how.element
@@ -142,7 +148,7 @@ class _Reader:
         else:
             codes = self._field(four, byte, element.bits, vector)
         if element is not F32:
-            return codes.bitcast(U8 if element is I8 else I16)
+            return (codes ^ 0x80808080 if self.how.flips else codes).bitcast(U8 if element is I8 else I16)
         block = step * self.how.blocks // GROUP
         return fma(codes.bitcast(I32).to(F32), self.scale(block, vector), self.offset(block, vector))
 
@@ -230,7 +236,9 @@ def tile(how: Arithmetic, height: int, packed: bool) -> Function:
 
     def update(i: int, j: int, add: Callable[[Reg], Reg]) -> None:
         if kept:
-            kept[i][j].value = add(kept[i][j].value)
+            total = add(kept[i][j].value)
+            # LLVM would put off a block's floats until the next block's integers, and run out of registers.
+            kept[i][j].value = k.pinned(total) if how.blocks > 1 and how.native and how.element is not F32 else total
         else:
             places[i][j].store(0, add(places[i][j].load(0, how.lanes)))
 
