@@ -89,6 +89,7 @@ def graph_passes(
         ("simplify", passes.simplify),
         ("recognise", passes.recognise),
         ("fuse_quantised_products", passes.fuse_quantised_products),
+        ("keep_weights_packed", passes.keep_weights_packed),
         ("decompose", lambda graph: passes.decompose(graph, backend.claims)),
         ("propagate_layouts", passes.propagate_layouts),
         ("simplify", passes.simplify),

@@ -5,6 +5,7 @@ from graphkiln.passes.halves import widen_halves
 from graphkiln.passes.inputs import set_input_layouts
 from graphkiln.passes.layout import propagate_layouts
 from graphkiln.passes.materialise import materialise_views
+from graphkiln.passes.packed_weights import keep_weights_packed
 from graphkiln.passes.projections import join_projections
 from graphkiln.passes.quantised import fuse_quantised_products
 from graphkiln.passes.recognise import decompose, recognise

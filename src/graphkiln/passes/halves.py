@@ -1,7 +1,7 @@
 """Keeping float32 between the operators of a float16 or bfloat16 graph."""
 
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
@@ -9,19 +9,13 @@ from graphkiln.base.dtypes import F32, DType
 from graphkiln.graph import Graph, Node, Parameter, Value, label_new_nodes, parameter
 from graphkiln.ops.nn.convolution_gradients import WeightGradient
 from graphkiln.ops.primitives.core import Rearrangement, SeesStorage
+from graphkiln.ops.primitives.elementwise import late_cast
 from graphkiln.passes.matching import rebroadcast, unbroadcast
 from graphkiln.passes.rewrite import rewrite
 
 # A constant of more elements stays narrow in the model, unless it is packed for a product. A smaller one, such as a
 # batch norm's, is worth more as a float32 that other passes can fold.
 _LARGE_CONSTANT = 1 << 12
-
-
-@dataclass(frozen=True)
-class _Widen(ops.Cast):
-    """A cast of a constant that is left to the kernel that reads it."""
-
-    foldable = False
 
 
 def widen_halves(graph: Graph) -> Graph:
@@ -104,4 +98,4 @@ def _wide(x: Value, packed: bool = False) -> Value:
         return _wide(source) if (source := x.node.inputs[0]).dtype.is_half else ops.cast(source, F32)
     distinct = unbroadcast(x)
     stays = not packed and ops.is_constant(ops.source_of(x)) and sym.nominal(distinct.size) > _LARGE_CONSTANT
-    return rebroadcast(ops.apply(_Widen(F32) if stays else ops.Cast(F32), distinct), x.shape)
+    return rebroadcast((late_cast if stays else ops.cast)(distinct, F32), x.shape)

@@ -216,6 +216,11 @@ class Round(Cast):
 
 
 @dataclass(frozen=True)
+class _LateCast(Cast):
+    foldable = False
+
+
+@dataclass(frozen=True)
 class Bitcast(SeesStorage):
     """The same bits as another type of the same width."""
 
@@ -268,6 +273,11 @@ def cast(x: Value, dtype: DType) -> Value:
     if STRING in (x.dtype, dtype) and x.dtype is not dtype:
         return cast(bitcast(x, I64), dtype) if x.dtype is STRING else bitcast(cast(x, I64), STRING)
     return x if x.dtype is dtype else apply(Cast(dtype), x)
+
+
+def late_cast(x: Value, dtype: DType) -> Value:
+    """A cast, even to its own type, that is left to the kernel that reads it. So a constant is stored as it is."""
+    return apply(_LateCast(dtype), x)
 
 
 def convert(x: Value, dtype: DType) -> Value:

@@ -13,6 +13,7 @@ from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, KilnError, OptionError, RunError
 from graphkiln.frontends.common.signature import Signature
 from graphkiln.graph import Graph, Parameter
+from graphkiln.ops.nn.block_scaled import BlockProduct
 from graphkiln.runtime.core.executor import Executor
 from graphkiln.runtime.core.feed import Feed
 from graphkiln.runtime.core.model import Model
@@ -148,5 +149,6 @@ def _rounds(graph: Graph) -> bool:
     return (
         any(x.dtype.is_integer and x.dtype.bits <= 8 for x in casts)
         or any(x.dtype.is_float and x.dtype.bits <= 16 for x in computed)
+        or any(isinstance(node.op, BlockProduct) and node.op.rounds for node in graph.nodes)
         or any(_rounds(region) for node in graph.nodes for region in node.op.regions)
     )

@@ -13,6 +13,7 @@ from graphkiln.frontends.onnx.tensors import element_type
 from graphkiln.graph import Value
 from graphkiln.ops.nn.channels import add_bias
 from graphkiln.ops.nn.quantisation import dequantise, integer_conv, integer_matmul, quantise
+from graphkiln.ops.nn.repacking import DequantiseBlocks
 
 _CODES = {I8, U8, I16, U16, I32, *(dtype for dtype in CODED if dtype.bits <= 8)} - {F8E8M0}
 
@@ -74,8 +75,29 @@ def quantize_linear(
 def dequantize_linear(
     x: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
-    real = dequantise(x, spread(scale, x, axis, block_size), _zero_point(zero, x.dtype, x, axis, block_size))
-    return ops.convert(real, _float_type(output_dtype, scale.dtype))
+    scales, zeros = spread(scale, x, axis, block_size), _zero_point(zero, x.dtype, x, axis, block_size)
+    dtype, zero = _float_type(output_dtype, scale.dtype), zero or ops.full(scale.shape, 0, x.dtype)
+    # Bytes without blocks are left to products of integers.
+    few_bits = x.dtype.is_integer and (x.dtype.bits < 8 or (x.dtype.bits == 8 and block_size > 0))
+    if (
+        few_bits
+        and x.rank == 2
+        and x.size != 0
+        and zero.size == scale.size
+        and all(map(ops.is_constant, (x, scale, zero)))
+    ):
+        return ops.cast(_in_blocks(x, ops.cast(scale, F32), zero, axis, block_size), dtype)
+    return ops.convert(dequantise(x, scales, zeros), dtype)
+
+
+def _in_blocks(x: Value, scale: Value, zero: Value, axis: int, block_size: int) -> Value:
+    block = [*map(sym.nominal, x.shape)]
+    if scale.size != 1:
+        block = [1, 1] if block_size else block
+        block[axis] = min(block_size or 1, sym.nominal(x.shape[axis]))
+    grid = [sym.ceildiv(size, length) for size, length in zip(x.shape, block)]
+    scale, zero = (ops.broadcast_to(y, grid) if block_size else ops.reshape(y, grid) for y in (scale, zero))
+    return ops.apply(DequantiseBlocks((block[0], block[1])), x, scale, zero)
 
 
 @onnx_op("DynamicQuantizeLinear", since=11)
