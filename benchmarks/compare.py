@@ -4,7 +4,8 @@
 
 Each engine lives in its own process. They take turns, the others suspended, so drift
 in the machine's speed reaches all alike. Every call takes NumPy inputs and returns
-NumPy outputs. Input shapes are fixed for every engine that can use that.
+NumPy outputs. Input shapes are fixed for every engine that can use that, unless the folder
+holds a file named `open`: then every engine takes the model as it was published.
 
     ms       median over the rounds of each round's median latency
     prepare  seconds from importing the engine to its first result, with no prepared file
@@ -59,13 +60,17 @@ class Job:
     scratch: Path
     precision: str
 
+    @property
+    def fixes_shapes(self) -> bool:
+        return not (self.folder / "open").exists()
+
 
 def open_graphkiln(job: Job, feed: Feed) -> Call:
     import graphkiln as gk
 
     path = job.scratch / "model.kiln"
     if not path.exists():
-        shapes = {name: value.shape for name, value in feed.items()}
+        shapes = {name: value.shape for name, value in feed.items()} if job.fixes_shapes else None
         options = {} if job.precision == "f32" else {"precision": job.precision}
         gk.compile(job.folder / "model.onnx", shapes=shapes, cache=False, **options).save(path)
     executor = gk.Executor(gk.load(path), threads=job.threads)
@@ -80,7 +85,7 @@ def open_ort(job: Job, feed: Feed, optimise: bool = True) -> Call:
     if not optimise:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     sizes = job.scratch / "sizes.json"  # the values of symbolic sizes, noted by the reference, which opens first
-    if optimise:
+    if optimise and job.fixes_shapes:
         for symbol, size in json.loads(sizes.read_text()).items():
             options.add_free_dimension_override_by_name(symbol, size)
     session = ort.InferenceSession(job.folder / "model.onnx", options, providers=["CPUExecutionProvider"])
@@ -100,7 +105,8 @@ def open_openvino(job: Job, feed: Feed) -> Call:
     core, path = ov.Core(), job.scratch / "model.xml"
     if not path.exists():
         model = core.read_model(job.folder / "model.onnx")
-        model.reshape({name: list(value.shape) for name, value in feed.items()})
+        if job.fixes_shapes:
+            model.reshape({name: list(value.shape) for name, value in feed.items()})
         ov.save_model(model, path, compress_to_fp16=False)
     config = {
         "INFERENCE_PRECISION_HINT": job.precision,
