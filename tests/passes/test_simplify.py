@@ -79,3 +79,9 @@ def test_a_condition_in_an_arm_is_asked_only_of_that_arm():
     (branch,) = nodes(graph, ops.Branch)
     assert not graph.checks and [len(arm.checks) for arm in branch.op.regions] == [1, 0]
     assert work(branch.op.regions[0]) == {"exp": 1}
+
+
+@pytest.mark.parametrize(("index", "kept"), [(0, "exp"), (-1, "sin")])
+def test_a_branch_with_a_constant_index_becomes_its_arm(index, kept):
+    arms = [lambda x: [ops.exp(x)], lambda x: [ops.sin(x)]]
+    assert work(run(SIMPLIFY, lambda x: ops.branch(ops.lift(index), arms, [x])[0], normal(5))) == {kept: 1}

@@ -21,6 +21,7 @@ from graphkiln.lowering.program import Lowered
 from graphkiln.lowering.weights import Weights, filled
 from graphkiln.ops.nn.paged_attention import Append
 from graphkiln.plan import Plan, launches
+from graphkiln.plan.program import controls
 from graphkiln.plan.report import list_buffers, name_buffers, summarise_memory
 from graphkiln.plan.variables import when_written
 from graphkiln.runtime.core.model import Model
@@ -99,6 +100,8 @@ def describe_variant(
 ) -> Variant:
     placed, names = list(launches(plan.program.tasks)), name_buffers(plan)
     steps, shapes = describe_steps(plan, names), tuple(x.shape for x in graph.outputs)
+    # The runtime itself reads the control of a branch, which may be a weight.
+    used = [*(b for launch in placed for b in launch.arguments), *controls(plan.program.tasks)]
     return Variant(
         target=backend.name,
         features=backend.flags,
@@ -116,7 +119,7 @@ def describe_variant(
         gears=specialisation.gears,
         overridable=specialisation.overridable,
         architecture=backend.machine.architecture,
-        weights=tuple(sorted({b.number for launch in placed for b in launch.arguments if b.home == "weight"})),
+        weights=tuple(sorted({b.number for b in used if b.home == "weight"})),
         collectives=tuple(n for n, launch in enumerate(placed) if launch.role == "collective"),
         sources=describe_sources(graph.sources, steps, names),
         writes=when_written(plan.program),

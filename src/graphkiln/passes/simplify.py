@@ -28,15 +28,26 @@ def _hoist_checks(graph: Graph) -> Graph:
                 node.op.condition.alternatives, Check(node.op.condition, old.origin or "?", node.op.problem)
             )
             return node.inputs[0]
-        if node.op.regions and (regions := tuple(map(_hoist_checks, node.op.regions))) != node.op.regions:
-            return ops.apply_many(node.op.with_regions(regions), *node.inputs)
-        return None
+        regions = tuple(map(_hoist_checks, node.op.regions))
+        if arm := _sure_arm(node, regions):
+            checks.update({check.condition.alternatives: check for check in arm.checks} | checks)
+            given = dict(zip(arm.inputs, node.inputs[1:], strict=True))
+            return rewrite(arm, lambda _, old: given.get(old.outputs[0]), nested=False).outputs
+        return ops.apply_many(node.op.with_regions(regions), *node.inputs) if regions != node.op.regions else None
 
     graph = rewrite(graph, rule, nested=False)
     # A condition on which no result depends has stood among the measures, to stay alive.
     measures = tuple(x for x in graph.measures if isinstance(x.op, ops.Measure))
     same = measures == graph.measures and tuple(checks.values()) == graph.checks
     return graph if same else replace(graph, checks=tuple(checks.values()), measures=measures)
+
+
+def _sure_arm(node: Node, arms: tuple[Graph, ...]) -> Graph | None:
+    """The arm that a branch always takes, if it can stand in the branch's place. Its weights can then be packed."""
+    if not isinstance(node.op, ops.Branch) or (index := ops.scalar_of(node.inputs[0])) is None:
+        return None
+    arm = arms[int(index) if 0 <= index < len(arms) else -1]
+    return None if arm.measures or arm.effects or any(isinstance(x.op, ops.Put | ops.Get) for x in arm.nodes) else arm
 
 
 def merge_duplicates(graph: Graph) -> Graph:

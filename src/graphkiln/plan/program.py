@@ -194,6 +194,14 @@ class Program:
 _USUAL = Traits()
 
 
+def controls(tasks: Sequence[Task]) -> Iterator[Buffer]:
+    """Those of every branch and loop, at any depth."""
+    for task in tasks:
+        if not isinstance(task, Launch):
+            yield task.control
+            yield from (control for block in task.blocks for control in controls(block))
+
+
 def launches(tasks: Sequence[Task]) -> Iterator[Launch]:
     """Every launch, in the order that numbers the steps."""
     for task in tasks:

@@ -214,3 +214,14 @@ def test_an_optional_from_a_branch():
 def test_refusals(text, message):
     with pytest.raises(gk.ModelError, match=message):
         gk.compile(parse(text))
+
+
+@pytest.mark.parametrize(("arm", "want"), [("Neg(x)", [-1, 0, -3]), ("Compress(x, some)", [1, 3])])
+def test_a_condition_that_only_the_passes_find_constant(arm, want):
+    """Dequantisation is folded late. The second arm measures a size, so its branch stays, with a weight for control."""
+    run = compiled(f"""(float[n] x) => (float[?] y) <int8[1, 1] codes = {{3}}, float scale = {{0.5}}> {{
+        real = DequantizeLinear(codes, scale)  go = Cast<to=9>(real)  some = Cast<to=9>(x)
+        y = If(go) <then_branch = a () => (float[?] p) {{ p = {arm} }},
+                    else_branch = b () => (float[?] q) {{ q = Exp(x) }}>
+    }}""")
+    assert run([1, 0, 3]) == [want]
