@@ -8,7 +8,7 @@ import typer
 from graphkiln.base.errors import OptionError
 from graphkiln.cli.options import AsJson
 from graphkiln.cli.terminal import print_json, print_line
-from graphkiln.tools.models import Options, is_compiled
+from graphkiln.tools.models import Options, is_compiled, refuse_language_source
 
 if TYPE_CHECKING:
     from graphkiln.compiler.check import Verdict
@@ -33,6 +33,7 @@ def check(
             f"{source} is a .kiln file, so it is already compiled. `graphkiln inspect` describes it, and "
             "`graphkiln verify` tests its checksums. Give `check` the model that it came from."
         )
+    refuse_language_source(source, "check", "`graphkiln compile` names whatever in one is not supported.")
     from graphkiln.compiler.check import check  # here, so that commands on a .kiln file never load the compiler
 
     verdict = check(source, **options)

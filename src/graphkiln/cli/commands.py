@@ -6,9 +6,11 @@ from typing import Annotated
 
 import typer
 
+from graphkiln.base.errors import OptionError
 from graphkiln.base.overwrites import announce
 from graphkiln.cli import reports
 from graphkiln.cli.check import check
+from graphkiln.cli.language import chat, generate
 from graphkiln.cli.options import AnyModel, AsJson, Inputs, Threads, with_compile_options
 from graphkiln.cli.plan import plan
 from graphkiln.cli.report import report
@@ -16,12 +18,13 @@ from graphkiln.cli.syntax import parse_inputs
 from graphkiln.cli.terminal import compile_progress, print_json, print_line
 from graphkiln.cli.verify import verify
 from graphkiln.format.schedule import schedules_to_json
+from graphkiln.generation.settings import language_of
 from graphkiln.runtime.core.executor import Executor
 from graphkiln.runtime.platform.files import local_path, write_atomically
 from graphkiln.tools.arrays import as_arrays, read_feed, write_arrays
 from graphkiln.tools.bench import benchmark
 from graphkiln.tools.dot import dot_paths, write_dot
-from graphkiln.tools.models import Options, check_destination, compile_source, open_model
+from graphkiln.tools.models import Options, check_destination, compile_source, open_model, refuse_language_source
 from graphkiln.tools.pictures import add_pictures, is_picture
 from graphkiln.tools.summary import Tensor, list_temporaries, summarise
 
@@ -99,6 +102,8 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run a model once, on arrays or pictures from files."""
+    advice = "Use `graphkiln generate` or `graphkiln chat`."
+    refuse_language_source(path, "run", advice)
     files = parse_inputs(inputs or [])
     if output:
         check_destination(output)
@@ -106,6 +111,8 @@ def run(
     feed = read_feed(file for file in files if file not in pictures)
     with compile_progress() as progress:
         model = open_model(path, options, progress)
+    if language_of(model):
+        raise OptionError(f"{path} is a language model. {advice}")
     feed = add_pictures(feed, pictures, model.image_inputs)
     with Executor(model, threads) as executor:
         results = as_arrays(executor.run(feed))
@@ -132,6 +139,12 @@ def bench(
         bool, typer.Option("--roofline", help="Hold each kernel against the machine's limits.")
     ] = False,
     trace: Annotated[Path | None, typer.Option(metavar="FILE.json", help="Also write a Chrome trace.")] = None,
+    prompt_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="For a language model: the prompt's length. The default is 512.")
+    ] = None,
+    new_tokens: Annotated[
+        int | None, typer.Option(metavar="N", help="For a language model: how many to decode. The default is 64.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure latency, throughput and memory, on given or made-up inputs."""
@@ -149,6 +162,8 @@ def bench(
             by_kernel=profile,
             roofline=roofline,
             trace=trace,
+            prompt_tokens=prompt_tokens,
+            new_tokens=new_tokens,
             progress=progress,
         )
     (print_json if as_json else reports.print_benchmark)(found)
@@ -192,6 +207,8 @@ def inspect(
             print_line(f"Wrote {', '.join(map(str, drawn))}.")
 
 
+app.command()(generate)
+app.command()(chat)
 app.command()(with_compile_options(check, ("shapes", "dims", "constants")))
 app.command()(verify)
 app.command()(report)

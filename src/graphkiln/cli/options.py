@@ -1,7 +1,7 @@
 """The arguments and options that commands share. A new compile option needs only its entry in `_OPTIONS`."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -27,33 +27,36 @@ Threads = Annotated[int | None, typer.Option(metavar="N", help="Threads to run o
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 
-class _Option(NamedTuple):
+class Option(NamedTuple):
     """`convert` turns what was typed into the value of the keyword."""
 
     annotation: Any
-    convert: Callable[[Any], Any]
+    convert: Callable[[Any], Any] = lambda x: x
 
 
-def _one(flag: str, metavar: str | None, kind: Any, text: str, convert: Callable[[Any], Any] = lambda x: x) -> _Option:
+def _one(flag: str, metavar: str | None, kind: Any, text: str, convert: Callable[[Any], Any] = lambda x: x) -> Option:
     option = typer.Option(flag, help=text, metavar=metavar, rich_help_panel="Compile options")
-    return _Option(Annotated[kind | None, option], convert)
+    return Option(Annotated[kind | None, option], convert)
 
 
-def _many(flag: str, metavar: str, parse: Callable[[list[str]], Any], text: str) -> _Option:
+def _many(flag: str, metavar: str, parse: Callable[[list[str]], Any], text: str) -> Option:
     return _one(flag, metavar, list[str], text, parse)
 
 
-def _switch(flag: str, text: str) -> _Option:
+def _switch(flag: str, text: str) -> Option:
     return _one(flag, None, bool, text, lambda _: not flag.startswith("--no-"))
 
 
-# By the keywords of `compile`.
+# By the keywords of `compile` and `compile_language_model`.
 _OPTIONS = {
     "shapes": _many("--shape", "[NAME=]SIZES", parse_shapes, "Fix an input's shape: x=1,3,224,224 or x=batch,128."),
     "dims": _many("--dim", "NAME=SIZE", parse_dims, "Fix a symbol, or bound it: seq=128 or seq=1:512."),
     "gears": _many("--gear", "NAME=SIZE,...", parse_gears, "Also compile a variant for these sizes: batch=1,seq=32."),
     "constants": _many("--constant", "NAME=VALUE", parse_constants, "Fix an input's value, as JSON or an .npy file."),
     "precision": _one("--precision", "NAME", str, "f32 (the default), or bf16 for weights and products."),
+    "weights": _one(
+        "--weights", "NAME", str, "For a language model: int4, int8, bf16 or f32. The default is as stored."
+    ),
     "target": _many(
         "--target", "NAME", list, "native (the default), x86-64-v3, x86-64-v4, aarch64 and others. May be repeated."
     ),
@@ -81,14 +84,18 @@ _OPTIONS = {
 
 
 def with_compile_options(command: Callable[..., None], names: Collection[str] = _OPTIONS) -> Callable[..., None]:
-    """Show typer these options in place of the command's `options` parameter, which gets those that are given."""
-    own = [x.replace(kind=x.KEYWORD_ONLY) for x in signature(command).parameters.values() if x.name != "options"]
-    shared = [Parameter(x, Parameter.KEYWORD_ONLY, default=None, annotation=_OPTIONS[x].annotation) for x in names]
+    return with_options(command, "options", {name: _OPTIONS[name] for name in names})
+
+
+def with_options(command: Callable[..., None], keyword: str, table: Mapping[str, Option]) -> Callable[..., None]:
+    """Show typer these options in place of one of the command's parameters, which gets those that are given."""
+    own = [x.replace(kind=x.KEYWORD_ONLY) for x in signature(command).parameters.values() if x.name != keyword]
+    shared = [Parameter(x, Parameter.KEYWORD_ONLY, default=None, annotation=table[x].annotation) for x in table]
 
     @functools.wraps(command)
     def gather(**arguments: Any) -> None:
-        given = {name: x for name in names if (x := arguments.pop(name)) not in (None, [])}
-        command(options={name: _OPTIONS[name].convert(x) for name, x in given.items()}, **arguments)
+        given = {name: x for name in table if (x := arguments.pop(name)) not in (None, [])}
+        command(**{keyword: {name: table[name].convert(x) for name, x in given.items()}}, **arguments)
 
     gather.__signature__ = Signature(own + shared)  # type: ignore[attr-defined]
     gather.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}

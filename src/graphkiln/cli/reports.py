@@ -29,6 +29,16 @@ def print_compiled(path: str, summary: Summary, file_bytes: int, seconds: float)
 
 
 def print_summary(summary: Summary) -> None:
+    if language := summary.language:
+        defaults = ", ".join(f"{name}={value}" for name, value in vars(language.sampling).items() if value != ())
+        facts = {
+            "architecture": language.architecture,
+            "context": f"{language.context:,} tokens",
+            "end tokens": ", ".join(map(str, language.end_ids)) or "none",
+            "sampling": defaults,
+            "chat template": "no" if language.chat_template is None else "yes",
+        }
+        print_table("Language model", facts.items())
     print_tensors("Inputs", summary.inputs)
     print_tensors("Outputs", summary.outputs)
     print_tensors("Variables", summary.variables)
@@ -86,11 +96,17 @@ def print_demo(demo: "Demo") -> None:
 
 
 def print_benchmark(benchmark: Benchmark) -> None:
-    print_tensors("Inputs", benchmark.inputs)
+    if rates := benchmark.tokens:
+        stages = [("prefill", rates.prompt_tokens, rates.prefill), ("decode", rates.new_tokens, rates.decode)]
+        figures = [(name, f"{count:,}", f"{rate:,.1f}") for name, count, rate in stages]
+        print_table(f"Generation, over {_count(rates.rounds, 'round')}", figures, ("", "tokens", "tokens/s"), (1, 2))
+    else:
+        print_tensors("Inputs", benchmark.inputs)
     rows, peer, memory = [_latency("graphkiln", benchmark.latency)], benchmark.against, benchmark.memory
     if peer:
         rows.append(_latency(f"{peer.engine} {peer.version}", peer.latency))
-    title = f"Latency in ms, on {_count(benchmark.threads, 'thread')} ({benchmark.target})"
+    what = "Latency of a step with one token" if rates else "Latency"
+    title = f"{what} in ms, on {_count(benchmark.threads, 'thread')} ({benchmark.target})"
     print_table(title, rows, ("", "min", "p50", "p90", "p99", "runs/s", "runs"), range(1, 7))
     if peer:
         print_line(f"Speed-up over {peer.engine}: {peer.speed_up:.2f}. The outputs differ by {peer.error:.1e}.")

@@ -34,6 +34,10 @@ def print_line(words: str = "", style: str = "") -> None:
     _console().print(_text(words, style), soft_wrap=True)
 
 
+def print_note(words: str) -> None:
+    _console(stderr=True).print(_text(words, "dim"), soft_wrap=True)
+
+
 def print_error(message: str) -> None:
     _console(stderr=True).print(Text.assemble(("error: ", "bold red"), _text(message)), soft_wrap=True)
 
@@ -75,7 +79,7 @@ def _plain(value: Any) -> Any:
 def compile_progress() -> Iterator[Progress]:
     """Show the compiler's stages on stderr: on a terminal in one line that goes away, elsewhere in a line each."""
     console = _console(stderr=True)
-    shown = False
+    shown: tuple[str, int] | None = None
 
     def erase() -> None:
         if shown and console.is_interactive:
@@ -85,8 +89,11 @@ def compile_progress() -> Iterator[Progress]:
     # No spinner: its thread would disturb the timing that follows.
     def report(stage: str, done: int, total: int) -> None:
         nonlocal shown
+        # A log gets ten lines of a count that goes far, and a terminal a hundred updates.
+        if (now := (stage, done * (100 if console.is_interactive else 10) // total)) == shown:
+            return
         erase()
-        shown = True
+        shown = now
         line = _text(f"[{min(done + 1, total)}/{total}] {stage}", "dim")
         console.print(line, end="" if console.is_interactive else "\n", no_wrap=True)
 

@@ -12,7 +12,7 @@ from graphkiln.cli.syntax import parse_inputs
 from graphkiln.cli.terminal import compile_progress, print_json, print_line, print_table
 from graphkiln.format.file import check_weights
 from graphkiln.tools.arrays import read_feed
-from graphkiln.tools.models import Options, check_destination, is_compiled
+from graphkiln.tools.models import Options, check_destination, is_compiled, refuse_language_source
 
 if TYPE_CHECKING:
     from graphkiln.tools.verify import Verdict
@@ -50,6 +50,7 @@ def verify(
             )
         return
 
+    refuse_language_source(path, "verify", "`Generator.logits` gives the numbers to compare with another engine's.")
     from graphkiln.tools.verify import verify_source  # it brings in the compiler
 
     files = parse_inputs(inputs or [])

@@ -1,7 +1,7 @@
 """`compile_language_model`."""
 
 import os
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
@@ -22,9 +22,9 @@ def compile_language_model(source: str | os.PathLike[str], weights: str | None =
     check_keywords(compile_language_model, options, [field.name for field in fields(Options)])
     if others := [name for name in options if name not in _OPTIONS]:
         raise OptionError(f"{others[0]}= does not apply to a language model, which takes {', '.join(_OPTIONS)}")
-    return compile_with(
-        locate(source, weights, partial(_open_quantiser, options.get("cache"))), Options(**options), _key_of
-    )
+    checked = Options(**options)
+    found = locate(source, weights, partial(_open_quantiser, checked.cache))
+    return compile_with(replace(found, progress=checked.progress), checked, _key_of)
 
 
 def _open_quantiser(cache: Any) -> object:

@@ -8,12 +8,12 @@ from importlib import import_module
 from typing import Any
 
 from graphkiln.base import limits
-from graphkiln.base.errors import ModelError, OptionError, within
+from graphkiln.base.errors import FileError, ModelError, OptionError, within
 from graphkiln.base.external_data import Serialised
 from graphkiln.frontends import jit
 from graphkiln.frontends.common.signature import Signature
 from graphkiln.frontends.common.survey import Survey
-from graphkiln.frontends.language.source import LanguageSource
+from graphkiln.frontends.language.source import LanguageSource, is_hub_name
 from graphkiln.graph import Graph
 from graphkiln.runtime.platform.files import local_path
 from graphkiln.runtime.platform.forks import no_fork
@@ -73,6 +73,10 @@ def _check_signature(signature: Signature) -> None:
 
 @no_fork()
 def front_end_of(source: object) -> str:
+    if isinstance(source, str) and (is_hub_name(source) or os.path.isfile(os.path.join(source, "config.json"))):
+        problem = "it is a directory, not a file" if os.path.isdir(source) else "No such file or directory"
+        advice = "For a Hugging Face name or folder, use graphkiln.compile_language_model."
+        raise FileError(f"{source}: cannot be read: {problem}. {advice}")
     if isinstance(source, str) and source.lower().endswith(".mindir"):
         import_module("graphkiln.frontends.mindir.importer")
         return "mindir"

@@ -22,7 +22,8 @@ class Kind(Enum):
     SAFETENSORS = (
         "a safetensors file",
         rb".{4}\0{4}\{",
-        "It has weights and no graph. Executor.load_checkpoint reads those.",
+        "It has weights and no graph. If they are a language model's, give its folder to `graphkiln compile` or "
+        "graphkiln.compile_language_model. Executor.load_checkpoint reads a checkpoint.",
     )
     LFS = "a Git LFS pointer", _TEXT + rb"version https://git-lfs", "Fetch the real file with `git lfs pull`."
     HTML = "an HTML page", _TEXT + rb"(?i:<(!doctype|!--|html|head|body))", "Download the raw file."
@@ -37,7 +38,7 @@ class Kind(Enum):
     NPZ = "an .npz file", _ZIP + rb".{26}[^\0]*\.npy", "Give it as --input FILE.npz."
     ZIP = "a zip archive", _ZIP, "Unpack it first."
     NPY = "an .npy file", rb"\x93NUMPY", "Give it as --input NAME=FILE."
-    GGUF = "a GGUF file", rb"GGUF[\0-\x09]\0\0", "It has weights and no graph. Use the model's ONNX export."
+    GGUF = "a GGUF file", rb"GGUF[\0-\x09]\0\0", "graphkiln.compile_language_model and `graphkiln chat` take it."
     HDF5 = "an HDF5 file, such as Keras writes", rb"\x89HDF", "Export the model to ONNX."
     TFLITE = "a TensorFlow Lite model", rb".{4}TFL3", "Convert it to ONNX."
     PACKED = "a compressed file", rb"\x1f\x8b\x08|\xfd7zXZ\0|\x28\xb5\x2f\xfd|BZh\d1AY", "Unpack it first."

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
@@ -13,20 +12,14 @@ from graphkiln.base.calls import check_keywords, explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, OptionError
 from graphkiln.format import language
-from graphkiln.format.encoding import decode
 from graphkiln.generation.engine import Engine, Request
 from graphkiln.generation.pages import PagePool
 from graphkiln.generation.sampling import sample, with_choices
+from graphkiln.generation.settings import language_of
 from graphkiln.generation.text import open_tokenizer, render_chat
 from graphkiln.generation.tokens import Generation, Transcript
 from graphkiln.runtime.core.compiled import CompiledModel, attachment_of
 from graphkiln.runtime.core.executor import Executor
-
-
-def language_settings(model: object) -> language.LanguageModel | None:
-    """None if it is not a language model."""
-    stored = attachment_of(model, language.SETTINGS) if isinstance(model, CompiledModel) else None
-    return decode(language.LanguageModel, json.loads(stored)) if stored else None
 
 
 class _Chat(list[int]):
@@ -38,7 +31,7 @@ class Generator:
     """Owns the key-value cache of a language model. Threads may share it."""
 
     def __init__(self, model: CompiledModel, threads: int | None = None, context: int | None = None) -> None:
-        if not (settings := language_settings(model)):
+        if not (settings := language_of(model)):
             raise OptionError(f"a Generator needs a Model from compile_language_model, not {model!r:.80}")
         self._settings, stored = settings, attachment_of(model, language.TOKENIZER)
         self._tokenizer = cache(partial(open_tokenizer, stored)) if stored else None

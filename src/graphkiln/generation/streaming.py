@@ -52,12 +52,12 @@ def next_piece(tokenizer: Any, tokens: list[int], length: int, last: Piece, stop
 def _settled(tokenizer: Any, window: list[int], text: str) -> int:
     """How much of the text no further token can change.
 
-    Half a character is decoded as one U+FFFD at the end. With byte fallback, a single stray byte turns the whole run of
+    Half a character is decoded as U+FFFD. With byte fallback, a single stray byte turns the whole run of
     byte tokens that it is in into U+FFFD, so nothing in a run is settled until the run ends.
     """
     if (stray := tokenizer.token_to_id("<0xFF>")) is not None:
         text = text[: _shared_length(text, tokenizer.decode([*window, stray]))]
-    return len(text.removesuffix("\ufffd"))
+    return len(text.rstrip("\ufffd"))
 
 
 def _shared_length(a: str, b: str) -> int:

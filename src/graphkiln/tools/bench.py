@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphkiln.base.errors import OptionError
+from graphkiln.generation.settings import language_of
 from graphkiln.runtime.core.executor import Executor, workspace_of
 from graphkiln.runtime.core.feed import Feed
 from graphkiln.runtime.core.frames import Frame
@@ -16,11 +17,12 @@ from graphkiln.runtime.platform.memory import peak_resident_bytes
 from graphkiln.runtime.subscribers.profiler import KernelTime, Profiler
 from graphkiln.tools.accuracy import relative_error
 from graphkiln.tools.arrays import as_arrays
-from graphkiln.tools.models import Options, Progress
+from graphkiln.tools.models import Options, Progress, refuse_language_source
 from graphkiln.tools.peers import check_peer, open_onnxruntime
 from graphkiln.tools.samples import named_arrays, open_sized, sample_feed
 from graphkiln.tools.summary import Tensor
 from graphkiln.tools.timing import Latency, latency, speed_up, time_rounds
+from graphkiln.tools.token_rates import TokenRates, measure_rates
 
 if TYPE_CHECKING:
     from graphkiln.tools.roofline import Gauges, Roofline
@@ -60,6 +62,8 @@ class Benchmark:
     against: Comparison | None
     profile: tuple[KernelTime, ...] | None
     roofline: "Roofline | None" = None
+    # For a language model, whose other figures are those of a step with one token.
+    tokens: TokenRates | None = None
 
 
 def benchmark(
@@ -73,14 +77,24 @@ def benchmark(
     by_kernel: bool = False,
     roofline: bool = False,
     trace: Path | None = None,
+    prompt_tokens: int | None = None,
+    new_tokens: int | None = None,
     progress: Progress | None = None,
 ) -> Benchmark:
     """Time a .kiln file or a source model, on made-up inputs if `feed` is None."""
     if not 0 < seconds < math.inf:
         raise OptionError(f"the time to measure for must be a positive number of seconds, not {seconds}")
     if against is not None:
+        refuse_language_source(path, "bench --against", f"{against} needs an .onnx file.")
         check_peer(against, path)
     model, sizing = open_sized(path, feed, options, progress)
+    rates = None
+    if language_of(model):
+        if feed is not None or sizing:
+            raise OptionError("a language model takes --prompt-tokens and --new-tokens, and no inputs or sizes")
+        rates = measure_rates(model, threads, seconds, prompt_tokens, new_tokens)
+    elif (prompt_tokens, new_tokens) != (None, None):
+        raise OptionError(f"--prompt-tokens and --new-tokens are for a language model, which {path} is not")
     feed = sample_feed(model, **sizing) if feed is None else feed
     # Converted once here, and not in every timed run.
     arrays = named_arrays(model, feed)
@@ -123,6 +137,7 @@ def benchmark(
             against=comparison,
             profile=profiler.kernels() if by_kernel or gauges else None,
             roofline=gauges.roofline(profiler.kernels()) if gauges else None,
+            tokens=rates,
         )
 
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 from graphkiln.format.description import Container, Memory, Port, Refusal, Step
+from graphkiln.format.language import LanguageModel
 from graphkiln.format.schedule import Schedule
+from graphkiln.generation.settings import language_of
 from graphkiln.runtime.core.compiled import package_of
 from graphkiln.runtime.core.model import Model
 from graphkiln.runtime.core.ports import public_inputs, public_outputs
@@ -63,6 +65,7 @@ class Summary:
     kernels: tuple[Kernel, ...]
     memory: Memory
     code_bytes: int
+    language: LanguageModel | None = None
 
 
 def summarise(model: Model) -> Summary:
@@ -80,6 +83,7 @@ def summarise(model: Model) -> Summary:
         kernels=tuple(map(_kernel, variant.steps)),
         memory=model.memory,
         code_bytes=len(package_of(model).images[description.variants.index(variant)].code),
+        language=language_of(model),
     )
 
 

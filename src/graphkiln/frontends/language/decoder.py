@@ -56,6 +56,8 @@ class Decoder:
         self._page_tables = parameter("tables", I64, [sequences, sym.symbol("table_width", 1)])
         self._wanted = parameter("wanted", I64, [sym.symbol("wanted")])
         self._cache: Cache | None = None
+        self.progress: Callable[[str, int, int], object] | None = None
+        self._read_count = 0
         # What an architecture must set: its depth, and the most tokens in a sequence.
         self.layers = self.context = 0
 
@@ -71,6 +73,9 @@ class Decoder:
         """A tensor, which must have this shape wherever that is not None."""
         if name not in self.unread:
             raise ModelError(f"the tensor {name!r} is missing")
+        if self.progress:  # Quantising and packing the tensors is most of the time that compiling takes.
+            self.progress("read weights", self._read_count, self._read_count + len(self.unread))
+        self._read_count += 1
         with within(f"tensor {name!r}"):
             stored = self.unread.pop(name)()
             found = (stored.rows, stored.depth) if isinstance(stored, BlockMatrix) else stored.shape

@@ -36,6 +36,7 @@ def import_model(source: LanguageSource) -> Graph:
                 f"the architecture {name!r} is not supported. These are: {', '.join(ARCHITECTURES)}."
             )
         checkpoint.settings.require(quantization_config=None)
+        decoder.progress = source.progress
         logits = ARCHITECTURES[name](decoder)
         if unread := [tensor for tensor in decoder.unread if not _DERIVED.search(tensor)]:
             raise UnsupportedError(f"{name} has no use for the tensor {unread[0]!r}, or for {len(unread) - 1} others")

@@ -36,6 +36,7 @@ class LanguageSource:
     weights: str | None
     # Gives the function that rounds weights to blocks, which itself needs the compiler.
     open_quantiser: Callable[[], Any]
+    progress: Callable[[str, int, int], object] | None = None
 
 
 def is_hub_name(source: object) -> bool:
