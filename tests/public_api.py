@@ -19,6 +19,7 @@ RETURNED = {
     "compiler.jit": ["Jitted"],
     "format.description": ["Memory", "Pool"],
     "frontends.common.findings": ["Problem"],
+    "generation.tokens": ["Generation", "Token"],
     "runtime.core.frames": ["ImageSpec"],
     "runtime.core.compiled": ["ModelDescription"],
     "runtime.training.progress": ["Progress"],
