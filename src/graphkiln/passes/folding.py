@@ -5,7 +5,7 @@ import numpy as np
 from graphkiln import ops
 from graphkiln.base.dtypes import F32
 from graphkiln.graph import Graph, Node, Value, readers
-from graphkiln.passes.matching import either_way, unbroadcast
+from graphkiln.passes.matching import as_halves, either_way, unbroadcast
 from graphkiln.passes.rewrite import rewrite
 
 
@@ -43,7 +43,8 @@ def _fold(y: Value, affine: dict[Value, tuple[Value, Value | None]]) -> tuple[Va
         if y.op.label == "add":
             return product, channels if bias is None else bias + channels
         # A single factor costs nothing in the epilogue, and zero would hide an infinite product.
-        if values.size > 1 and values.all():
+        # Scaled halves would need float32.
+        if values.size > 1 and values.all() and not as_halves(product.node.inputs[1]):
             return _scale_weights(product, channels), None if bias is None else bias * channels
     return None
 

@@ -45,6 +45,13 @@ def unreshaped(x: Value) -> Value:
     return source if view.is_reshape and source.size == x.size else x
 
 
+def as_halves(x: Value) -> Value | None:
+    """The constant of float16 or bfloat16 that `x` was widened from, if there is one."""
+    if isinstance(x.op, ops.View):
+        return (source := as_halves(x.node.inputs[0])) and ops.view(source, x.op)
+    return ops.constant(x.op.halves) if isinstance(x.op, ops.Constant) and x.op.halves is not None else None
+
+
 def unbroadcast(x: Value) -> Value:
     """`x` with size 1 along each axis that it merely repeats along."""
     source, view = ops.as_view(x)

@@ -1,4 +1,4 @@
-"""Weights of a few bits stay as small as their source, and give what ONNX Runtime gives."""
+"""Weights of 16 bits or fewer stay as small as their source, and give what ONNX Runtime gives."""
 
 import ml_dtypes
 import numpy as np
@@ -148,3 +148,9 @@ def test_dequantised_weights(user, dtype, axis, block, zeros, growth):
     x = {"Gemm": X[0], "Gather": PICKS}.get(user, X)
     weights = {"b": codes(dtype, *shape), "s": normal(*grid), "z": codes(dtype, *grid) if zeros else None}
     check(model_of(nodes, x, **weights), x, growth)
+
+
+def test_halves_that_are_cast_before_use():
+    nodes = [node("Cast", [name], name.upper(), to=onnx.TensorProto.FLOAT) for name in "tw"]
+    nodes += [node("Gather", ["T", "x"], "rows"), node("MatMul", ["rows", "W"], "y")]
+    check(model_of(nodes, PICKS, t=normal(N, K).astype("f2"), w=normal(K, N).astype(ml_dtypes.bfloat16)), PICKS)

@@ -8,7 +8,7 @@ import numpy as np
 
 from graphkiln import symbolic as sym
 from graphkiln.base import limits
-from graphkiln.base.dtypes import I64, STRING, Array, DType, dtype_of
+from graphkiln.base.dtypes import F32, I64, STRING, Array, DType, dtype_of
 from graphkiln.base.errors import ModelError, RunError
 from graphkiln.graph import Node, Op, Type, Value
 from graphkiln.symbolic import Condition, Dim, Shape
@@ -28,6 +28,8 @@ class Constant(Op):
     stored: int | None = None
     # If it is a half that was folded and lost something by rounding, the float32s that other operators see.
     unrounded: Array | None = None
+    # If it is a float32 that was only cast from halves, those. A back end may store them in its place.
+    halves: Array | None = None
 
     def infer(self, *inputs: Value) -> Type:
         return Type(dtype_of(self.array.dtype), self.array.shape)
@@ -240,6 +242,9 @@ def _fold(node: Node) -> tuple[Value, ...] | None:
     try:
         with np.errstate(all="ignore"):
             results = evaluate_unrounded(node, {}, arrays)
+            if op.label == "cast" and node.inputs[0].dtype.is_half and node.outputs[0].dtype is F32:
+                halves = arrays[0] if arrays[0].itemsize == 2 else None
+                return Node(Constant(np.asarray(results[0]), own, halves=halves)).outputs
             return tuple(_folded(np.asarray(array), x, own) for array, x in zip(results, node.outputs))
     except RunError:
         return None  # It may lie in a branch that is never taken: leave it to fail at run time.

@@ -13,7 +13,7 @@ from graphkiln.ops.nn.convolution_gradients import WeightGradient
 from graphkiln.ops.nn.paged_attention import PagedAttention
 from graphkiln.passes import rewrite
 from graphkiln.passes.layout import memory_order
-from graphkiln.passes.matching import unbroadcast
+from graphkiln.passes.matching import as_halves, unbroadcast
 from graphkiln.targets.cpu.attention.kernel import TiledAttention
 from graphkiln.targets.cpu.attention.masks import OUT_OF_SIGHT, key_ranges, mask_formula
 from graphkiln.targets.cpu.attention.paged import PagedKernel
@@ -36,7 +36,7 @@ from graphkiln.targets.cpu.operands import (
 from graphkiln.targets.cpu.target import Target
 
 _Heavy = ops.MatMul | ops.Conv | ops.Pool | ops.Attention | WeightGradient
-# In bf16, a table of at least this many elements counts as a weight.
+# A table of at least this many elements counts as a weight, and may be stored in 16 bits.
 _LARGE_TABLE = 1 << 14
 # Attention skips the keys that stored masks hide if there are this many.
 _FEW_KEYS = 64
@@ -50,8 +50,8 @@ def claims(node: Node) -> bool:
 
 def select_kernels(graph: Graph, target: Target, precision: str, choose: Chooser | None) -> Graph:
     def rule(node: Node, old: Node) -> Value | None:
-        if isinstance(node.op, ops.Gather) and precision == "bf16":
-            return _narrow_lookup(node.op, *node.inputs)
+        if isinstance(node.op, ops.Gather):
+            return _narrow_lookup(node.op, precision, *node.inputs)
         if isinstance(node.op, BlockProduct):
             return multiply_blocks(node.op, target, *node.inputs)
         if isinstance(node.op, PagedAttention):
@@ -78,10 +78,12 @@ def _select(op: _Heavy, inputs: list[Value], target: Target, precision: str, cho
     return convolution.pool(op, inputs[0])
 
 
-def _narrow_lookup(op: ops.Gather, table: Value, *indices: Value) -> Value | None:
-    if table.dtype is not F32 or (known := ops.array_of(table)) is None or known.size < _LARGE_TABLE:
+def _narrow_lookup(op: ops.Gather, precision: str, table: Value, *indices: Value) -> Value | None:
+    if table.dtype is not F32 or sym.nominal(table.size) < _LARGE_TABLE:
         return None
-    return ops.cast(ops.apply(op, ops.constant(known, BF16), *indices), F32)
+    if not (narrow := as_halves(table)) and precision == "bf16" and (known := ops.array_of(table)) is not None:
+        narrow = ops.constant(known, BF16)
+    return narrow and ops.cast(ops.apply(op, narrow, *indices), F32)
 
 
 def _matmul(a: Value, b: Value, target: Target, precision: str, choice: Choice) -> Value:

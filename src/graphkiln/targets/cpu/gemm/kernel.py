@@ -113,7 +113,9 @@ class _Tiles:
 
     def cover_all(self) -> str:
         k, tiles, step_bytes = self.k, sym.ceildiv(self.rows, self.most), self.pitch * self.op.product.right.itemsize
-        size = Extent(sym.product(self.batch), tiles, self.most, self.panels, self.steps, step_bytes)
+        # Halves count as the floats that they become, so that their sums are cut up as those of floats are.
+        cached_bytes = 4 * self.pitch if self.op.product.left is F32 else step_bytes
+        size = Extent(sym.product(self.batch), tiles, self.most, self.panels, self.steps, cached_bytes)
         blocks = choose_blocks(size, self.frame.target, self.op.choice)
         trips = self.trips_in_a_piece(blocks)
         steps = self.steps // self.runs[0].trips * trips if trips else self.steps

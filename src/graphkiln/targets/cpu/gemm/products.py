@@ -12,7 +12,7 @@ from graphkiln.graph import Value
 from graphkiln.kernel import Pointer, Reg, fma
 from graphkiln.kernel.codecs import convert
 from graphkiln.kernel.dots import Lowering, add_pairs, byte_pairs, dot
-from graphkiln.passes.matching import operands, unbroadcast
+from graphkiln.passes.matching import as_halves, operands, unbroadcast
 from graphkiln.targets.cpu.target import Target
 
 
@@ -80,6 +80,8 @@ class Factors:
 
 def choose_factors(a: Value, b: Value, target: Target, precision: str, zero_per_row: bool) -> Factors | None:
     """For a [..., depth] and b [..., depth, columns], unless no GEMM can multiply them."""
+    if precision == "f32" and (halves := as_halves(b)) and ops.is_constant(halves):
+        return Factors(Product(F32, halves.dtype), a, halves)
     known = ops.array_of(b)
     if a.dtype is F32:
         if precision == "f32" or known is None:
