@@ -17,13 +17,16 @@ _GENERATION = re.compile(r"{%([-+]?)\s*(end|)generation\s*([-+]?)%}")
 def open_tokenizer(compressed: bytes) -> Any:
     tokenizers = import_extra("tokenizers", "llm")
     try:
-        tokenizer = tokenizers.Tokenizer.from_buffer(zlib.decompress(compressed).removeprefix(b"\xef\xbb\xbf"))
+        tokenizer = tokenizers.Tokenizer.from_str(zlib.decompress(compressed).decode("utf-8-sig"))
+        # Some files ask for truncation or padding, which would change a prompt silently.
+        if hasattr(tokenizer, "compile"):  # From version 1 on. A fresh install has that, but transformers keeps to 0.x.
+            tokenizer.truncation = tokenizer.padding = None
+            return tokenizer.compile()
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
     except Exception as error:  # it raises no class of its own
         raise ModelError(f"the model's tokenizer cannot be read: {error}") from None
-    # Some files ask for these, which would cut a prompt silently.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
 
 
 def render_chat(settings: LanguageModel, messages: Any, variables: Any) -> str:
