@@ -6,7 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+import graphkiln as gk
+
 VOCABULARY = 384
+IDS = np.random.default_rng(0).integers(3, VOCABULARY, 70).tolist()
 # Their ids are 0, 1 and 2. The last ends an answer.
 SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
 TEMPLATE = (
@@ -81,7 +84,8 @@ def save_model(folder, architecture="llama", *, seed=0, dtype="float32", shard_b
     transformers.logging.disable_progress_bar()
     ids = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 0}
     config = transformers.AutoConfig.for_model(architecture, **(ids | CONFIGS[architecture] | settings))
-    model = randomise(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"), seed)
+    plainly = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model = randomise(transformers.AutoModelForCausalLM.from_config(config, **plainly), seed)
     for kind in getattr(torch, dtype), torch.float32:
         for weight in model.parameters():  # not `to`, which would round RoPE's frequencies too
             weight.data = weight.data.to(kind)
@@ -96,3 +100,17 @@ def reference_logits(model, ids):
 
     with torch.no_grad():
         return model(torch.tensor([[int(x) for x in ids]]), use_cache=False).logits[0].numpy()
+
+
+def assert_close(found, expected, tolerance=1e-4):
+    assert np.abs(found - expected).max() <= tolerance * np.abs(expected).max()
+
+
+def logits_of(folder, weights="f32", ids=IDS):
+    with gk.Generator(gk.compile_language_model(folder, weights), threads=1) as generator:
+        return generator.logits(ids)
+
+
+def edit_config(folder, *dropped, **changes):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({x: y for x, y in config.items() if x not in dropped} | changes))

@@ -35,3 +35,5 @@ class LanguageModel:
     chat_template: str | None
     # What a template may mention, such as ("bos_token", "<s>").
     special_tokens: tuple[tuple[str, str], ...]
+    # With LongRoPE, all of a longer sequence has other angles. The input `long` then has a bool for each sequence.
+    short_context: int | None = None

@@ -62,8 +62,14 @@ class Engine:
     not noted is computed again. If the pool's books were left half written, they start again from nothing.
     """
 
-    def __init__(self, executor: Executor, pool: PagePool, further_inputs: Mapping[str, Array] | None = None) -> None:
-        self._further_inputs = dict(further_inputs or {})
+    def __init__(
+        self,
+        executor: Executor,
+        pool: PagePool,
+        further_inputs: Mapping[str, Array] | None = None,
+        short_context: int | None = None,
+    ) -> None:
+        self._further_inputs, self._short_context = dict(further_inputs or {}), short_context
         self._executor, self._pool, self._requests = executor, pool, deque[Request]()
         self._is_torn = self._is_closed = False
         self.renew()
@@ -110,7 +116,9 @@ class Engine:
     def _logits(self, tokens: list[int], result: Array) -> Array:
         self._sweep()
         # It is over from the start, so that the next step gives back its pages however this ends.
-        self._requests.append(Request(tokens, len(tokens), len(tokens), table=(table := Table())))
+        self._requests.append(
+            Request(tokens, len(tokens), len(tokens), table=(table := Table(is_long=self._is_long(tokens))))
+        )
         for start in range(0, len(tokens), CHUNK):
             count = len(rows := result[start : start + CHUNK])
             self._keep_books(partial(self._pool.reserve, table, start + count))
@@ -158,8 +166,11 @@ class Engine:
         # Those that are decoding go first, so that a long prompt holds up none of them for more than a step.
         for request in sorted(waiting, key=lambda x: not x.table or len(x.tokens) - x.table.filled > 1):
             if room and not request.is_over:
+                if request.table and request.table.is_long != self._is_long(request.tokens):
+                    self._pool.close(request.table)
+                    request.table = None
                 if request.table is None:  # The last token must be computed again, for its logits.
-                    request.table = self._pool.open(request.tokens[:-1])
+                    request.table = self._pool.open(request.tokens[:-1], self._is_long(request.tokens))
                     request.reused = min(request.table.filled, request.start)
                 chosen.append((request, request.table, count := min(len(request.tokens) - request.table.filled, room)))
                 room -= count
@@ -171,6 +182,9 @@ class Engine:
                 request.error = str(error)
             else:
                 yield request, table, count
+
+    def _is_long(self, tokens: Sequence[int]) -> bool:
+        return self._short_context is not None and len(tokens) > self._short_context
 
     def _run(
         self, batch: Sequence[tuple[Table, Sequence[int], int]], wanted: Sequence[int], out: Array | None = None
@@ -185,4 +199,6 @@ class Engine:
             "wanted": wanted,
         }
         feed = {name: np.array(items, np.int64) for name, items in lists.items()} | {"cache": self._pool.memory}
+        if self._short_context:
+            feed["long"] = np.array([table.is_long for table, _, _ in batch])
         return self._executor.run(self._further_inputs | feed, None if out is None else {"logits": out})["logits"]

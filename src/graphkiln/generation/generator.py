@@ -40,7 +40,7 @@ class Generator:
             raise OptionError(f"context= cannot be {context:,}, since the model's limit is {self._settings.context:,}")
         pages, self._vocabulary = model.inputs[-1], int(model.outputs[0].shape[1])
         pool = PagePool(tuple(map(int, pages.shape[1:])), pages.dtype, self.context)
-        self._engine = Engine(Executor(model, threads), pool)
+        self._engine = Engine(Executor(model, threads), pool, short_context=self._settings.short_context)
 
     @explain_calls
     def generate(

@@ -26,6 +26,8 @@ class Table:
     pages: list[int] = field(default_factory=list)
     filled: int = 0
     digests: list[bytes] = field(default_factory=list)
+    # Whether it has outgrown the model's `short_context`. If so, it shares no page with a sequence that has not.
+    is_long: bool = False
 
 
 class PagePool:
@@ -48,9 +50,9 @@ class PagePool:
     def release(self) -> None:
         self.memory = self.memory[:0].copy()
 
-    def open(self, tokens: Sequence[int]) -> Table:
+    def open(self, tokens: Sequence[int], is_long: bool = False) -> Table:
         """A table that has as many of these tokens already as some earlier sequence shares with them."""
-        table = Table()
+        table = Table(is_long=is_long)
         while table.filled + PAGE <= len(tokens) and (digest := _next_digest(table, tokens)) in self._known:
             self._users[page := self._known[digest]] += 1
             self._unused.pop(page, None)
@@ -107,4 +109,4 @@ class PagePool:
 def _next_digest(table: Table, tokens: Sequence[int]) -> bytes:
     start = len(table.digests) * PAGE
     own = np.array(tokens[start : start + PAGE], np.int64).tobytes()
-    return hashlib.sha256(b"".join([*table.digests[-1:], own])).digest()
+    return hashlib.sha256(b"".join([*table.digests[-1:], own, bytes(table.is_long)])).digest()

@@ -10,9 +10,9 @@ from graphkiln.format.language import Sampling
 from graphkiln.ops.nn.block_formats import BlockMatrix
 
 T = TypeVar("T")
-# Floats are a view of the mapped file.
+# Floats are a view of the mapped file, in transformers' layout. A BlockMatrix always has a row for each output.
 Stored: TypeAlias = Array | BlockMatrix
-_LARGEST = 1 << 24
+LARGEST = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,28 @@ class Settings:
     entries: Mapping[str, Any]
 
     def size(self, name: str, default: int | None = None, least: int = 1) -> int:
-        if not least <= (value := self._typed(name, default, (int,), "a whole number")) <= _LARGEST:
-            raise ModelError(f"the setting {name!r} must be from {least} to {_LARGEST:,}, not {value}")
+        if not least <= (value := self._typed(name, default, (int,), "a whole number")) <= LARGEST:
+            raise ModelError(f"the setting {name!r} must be from {least} to {LARGEST:,}, not {value}")
         return int(value)
 
     def number(self, name: str, default: float | None = None) -> float:
         if not 0 <= (value := self._typed(name, default, (int, float), "a number")) < 1e30:
             raise ModelError(f"the setting {name!r} cannot be {value}")
         return float(value)
+
+    def positive(self, name: str, default: float | None = None) -> float:
+        if (value := self.number(name, default)) < 1e-30:
+            raise ModelError(f"the setting {name!r} cannot be {value}")
+        return value
+
+    def items(self, name: str, kind: type[T], count: int | None = None, default: list[T] | None = None) -> list[T]:
+        """A list, of so many entries if `count` is given. Whole numbers pass for floats."""
+        values: list[T] = self._typed(name, default, (list,), "a list")
+        if count not in (None, len(values)):
+            raise ModelError(f"the setting {name!r} must have {count} entries, not {len(values)}")
+        if wrong := [x for x in values if not isinstance(x, (int, float) if kind is float else kind)]:
+            raise ModelError(f"the setting {name!r} cannot hold {wrong[0]!r:.80}")
+        return values
 
     def flag(self, name: str, default: bool) -> bool:
         return bool(self._typed(name, default, (bool, int), "true or false"))

@@ -9,17 +9,17 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BF16, F16, F32, I64, Array, dtype_of
+from graphkiln.base.dtypes import BF16, BOOL, F16, F32, I64, Array, dtype_of
 from graphkiln.base.errors import ModelError, within
 from graphkiln.format.abi import PAGE
-from graphkiln.frontends.language.checkpoint import Checkpoint, Stored
+from graphkiln.frontends.language.checkpoint import Checkpoint, Settings, Stored
 from graphkiln.graph import Value, label_new_nodes, parameter
 from graphkiln.ops.nn import activations
-from graphkiln.ops.nn.block_formats import BlockMatrix, plain_matrix, stacked
+from graphkiln.ops.nn.block_formats import PANEL, BlockFormat, BlockMatrix, plain_matrix, stacked
 from graphkiln.ops.nn.block_scaled import linear, take_rows
 from graphkiln.ops.nn.paged_attention import Cache, PagedAttention, append, attend
 from graphkiln.ops.nn.rotary import rotate
-from graphkiln.runtime.platform.memory import drop_pages
+from graphkiln.runtime.platform.memory import drop_pages, same_bytes
 
 # In int4, the vocabulary's rows get 6 bits, and so do attention's values. Their errors cost the most for their size.
 Role: TypeAlias = Literal["layer", "values", "vocabulary", "router"]
@@ -50,7 +50,7 @@ class Decoder:
         # Activations, and the cache, are rounded only where the weights are.
         self.rounds = weights in ("int4", "int8") or (weights is None and checkpoint.is_quantised)
         tokens, sequences = sym.symbol("tokens", 1), sym.symbol("sequences", 1)
-        self.ids, self.positions, self._sequences = (
+        self.ids, self.positions, self.sequences = (
             parameter(x, I64, [tokens]) for x in ("ids", "positions", "sequences")
         )
         self._page_tables = parameter("tables", I64, [sequences, sym.symbol("table_width", 1)])
@@ -60,11 +60,54 @@ class Decoder:
         self._read_count = 0
         # What an architecture must set: its depth, and the most tokens in a sequence.
         self.layers = self.context = 0
+        # If a sequence that is longer than this has other angles from its start on, the input that says which is.
+        self.short_context: int | None = None
+        self.are_long = parameter("long", BOOL, [sequences])
 
     @property
     def inputs(self) -> tuple[Value, ...]:
         assert self._cache
-        return self.ids, self.positions, self._sequences, self._page_tables, self._wanted, self._cache.pages
+        batch = self.ids, self.positions, self.sequences, self._page_tables, self._wanted
+        return *batch, *[self.are_long] * bool(self.short_context), self._cache.pages
+
+    def configure(self, base: str = "model", /, **defaults: object) -> Settings:
+        """Give transformers' defaults to the settings that are absent, which a null one is not.
+
+        A checkpoint of the model without its head lacks the name `base` before each tensor's.
+        """
+        self.settings = s = Settings({**defaults, **self.settings.entries})
+        s.require(is_causal=True, per_layer_config={})
+        self.layers, self.context = s.size("num_hidden_layers"), s.size("max_position_embeddings")
+        if self.layers > len(self.unread):
+            raise ModelError(f"the settings ask for {self.layers:,} layers, but there are {len(self.unread)} tensors")
+        if not any(name.startswith(f"{base}.") for name in self.unread):
+            self.unread = {x if x.startswith("lm_head.") else f"{base}.{x}": read for x, read in self.unread.items()}
+        return s
+
+    def tie(self, head: str, table: str) -> str | None:
+        """The table, if it is to serve as the head. As in transformers, a head that is stored and differs wins."""
+        if not self.settings.flag("tie_word_embeddings", False):
+            return None
+        if own := self.unread.get(f"{head}.weight"):
+            a, b = own(), self.unread.setdefault(f"{table}.weight", own)()
+            if isinstance(a, BlockMatrix) or isinstance(b, BlockMatrix) or a.nbytes != b.nbytes or not same_bytes(a, b):
+                return None
+            drop_pages(a)
+            del self.unread[f"{head}.weight"]
+        return table
+
+    def transpose(self, name: str) -> None:
+        if self.has(name):
+            stored = self.unread[name]()
+            self.unread[name] = lambda: stored if isinstance(stored, BlockMatrix) else stored.T
+
+    def unstack(self, name: str, *patterns: str) -> None:
+        """If there is such a tensor of many matrices, give each pattern a share of each, under the matrix's number."""
+        if self.has(name):
+            stack = np.asarray(self.read(name, None, None, None))
+            for number in range(len(stack)):
+                for pattern, part in zip(patterns, np.array_split(stack[number], len(patterns))):
+                    self.unread[pattern.format(number)] = partial(np.asarray, part)
 
     def has(self, name: str) -> bool:
         return name in self.unread or name.removesuffix(".weight") in self._tables
@@ -92,7 +135,7 @@ class Decoder:
         if isinstance(stored, BlockMatrix):
             if self._weights is None:
                 return stored
-            stored = stored.dense().astype(np.float32)
+            return _as_float32(stored)
         if self._weights in ("int4", "int8") and role != "router":
             result = self._quantise(stored, 8 if self._weights == "int8" else 4 if role == "layer" else 6)
         else:
@@ -102,6 +145,8 @@ class Decoder:
 
     def embed(self, name: str, width: int, rows: Value | None = None, count: int | None = None) -> Value:
         """The rows of a table for the tokens, unless other `rows` are given."""
+        if rows is None and self.settings.has("vocab_size"):
+            count = self.settings.size("vocab_size")
         only_read = rows is None and self.settings.entries.get("tie_word_embeddings") is False
         stored = self.read(f"{name}.weight", count, width)
         self._tables[name] = table = self.matrix(stored, "layer" if only_read else "vocabulary")
@@ -115,7 +160,7 @@ class Decoder:
         """Several layers on one input. Neighbours whose weights are alike take one kernel."""
         depth, results = sym.nominal(x.shape[-1]), list[Value]()
         matrices = (
-            self.matrix(self.read(f"{name}.weight", width, depth), "values" if name.endswith("v_proj") else role)
+            self.matrix(self.read(f"{name}.weight", width, depth), "values" if name.endswith(".v_proj") else role)
             for name, width in widths.items()
         )
         for alike in ([*group] for _, group in groupby(matrices, lambda each: each.format)):
@@ -149,7 +194,7 @@ class Decoder:
         if self._cache is None:
             shape = sym.symbol("pages", 1), self.layers, k.shape[1], 2, PAGE * k.shape[2]
             pages = parameter("cache", F16 if self.rounds else F32, shape)
-            self._cache = Cache(pages, self._page_tables, self._sequences, self.positions)
+            self._cache = Cache(pages, self._page_tables, self.sequences, self.positions)
         y = attend(self._cache, op, q, append(self._cache, op.layer, k, v))
         return named(ops.reshape(y, (y.shape[0], y.shape[1] * y.shape[2])), f"attention.{op.layer}")
 
@@ -159,9 +204,17 @@ class Decoder:
 
     def logits(self, x: Value, name: str, tied_to: str | None) -> Value:
         if tied_to is None:
-            return self.linear(x, name, None, "vocabulary")
+            return self.linear(x, name, next(iter(self._tables.values())).rows, "vocabulary")
         self.unread.pop(f"{name}.weight", None)  # some checkpoints store the tied table twice
         return named(linear(x, self._tables[tied_to], self.rounds), name)
+
+
+def _as_float32(matrix: BlockMatrix) -> BlockMatrix:
+    result = BlockMatrix.empty(BlockFormat.plain(F32), matrix.rows, matrix.depth)
+    for rows in matrix.slabs():
+        words = matrix.words[rows.start // PANEL : -(-rows.stop // PANEL)]
+        result.fill(rows, codes=BlockMatrix(matrix.format, rows.stop - rows.start, matrix.depth, words).dense())
+    return result
 
 
 def named(x: Value, name: str) -> Value:

@@ -28,6 +28,7 @@ _OTHER_RULES = {
     **dict.fromkeys(("penalty_alpha", "epsilon_cutoff", "eta_cutoff", "token_healing"), 0),
     **dict.fromkeys(("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty", "top_h")),
+    **dict.fromkeys(("mirostat", "xtc_probability"), 0),  # GGUF's
     **dict.fromkeys(("stop_strings", "dola_layers", "watermarking_config")),
 }
 
@@ -42,10 +43,14 @@ def read_folder(folder: str) -> Checkpoint:
     tokens = {name: x.get("content") if isinstance(x, dict) else x for name, x in words.items()}
     tokenizer, template = Path(folder, "tokenizer.json"), Path(folder, "chat_template.jinja")
     with within("generation_config.json"):
-        sampling = _sampling(Settings(generation or config))
+        sampling = sampling_of(Settings(generation or config))
+    tensors = dict[str, Callable[[], Stored]]()
+    for name, read in (pair for path in weight_files(folder) for pair in _tensors(path)):
+        if tensors.setdefault(name, read) is not read:
+            raise ModelError(f"the tensor {name!r} is in two shards")
     return Checkpoint(
         Settings(config),
-        dict(pair for path in weight_files(folder) for pair in _tensors(path)),
+        tensors,
         tokenizer.read_bytes() if tokenizer.exists() else None,
         tuple(ends),
         sampling,
@@ -60,7 +65,7 @@ def _template(given: Any) -> str | None:
     return given if isinstance(given, str) else None
 
 
-def _sampling(settings: Settings) -> Sampling:
+def sampling_of(settings: Settings) -> Sampling:
     """With transformers' defaults, by which a model that does not ask for sampling is greedy."""
     given = settings.entries
     others = tuple(f"{x}={given[x]!r:.40}" for x, off in _OTHER_RULES.items() if given.get(x) not in (None, [], off))

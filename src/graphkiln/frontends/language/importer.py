@@ -10,6 +10,7 @@ from graphkiln.format import language
 from graphkiln.format.encoding import encode
 from graphkiln.frontends.language.architectures import ARCHITECTURES
 from graphkiln.frontends.language.decoder import Decoder
+from graphkiln.frontends.language.gguf import read_gguf
 from graphkiln.frontends.language.hub_folder import read_folder
 from graphkiln.frontends.language.source import LanguageSource
 from graphkiln.graph import Graph
@@ -20,9 +21,7 @@ _DERIVED = re.compile(r"(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)$")
 
 def import_model(source: LanguageSource) -> Graph:
     with within(source.path):
-        if not os.path.isdir(source.path):
-            raise UnsupportedError("a language model must be a folder")
-        checkpoint = read_folder(source.path)
+        checkpoint = read_folder(source.path) if os.path.isdir(source.path) else read_gguf(source.files)
         if checkpoint.is_quantised and source.weights not in (None, "f32"):
             raise OptionError(
                 f"{source.path} is quantised already, and rounding it again to {source.weights} would lose more"
@@ -41,7 +40,9 @@ def import_model(source: LanguageSource) -> Graph:
         if unread := [tensor for tensor in decoder.unread if not _DERIVED.search(tensor)]:
             raise UnsupportedError(f"{name} has no use for the tensor {unread[0]!r}, or for {len(unread) - 1} others")
     texts = checkpoint.chat_template, tuple(checkpoint.special_tokens.items())
-    settings = language.LanguageModel(name, decoder.context, checkpoint.end_ids, checkpoint.sampling, *texts)
+    settings = language.LanguageModel(
+        name, decoder.context, checkpoint.end_ids, checkpoint.sampling, *texts, decoder.short_context
+    )
     attachments = {language.SETTINGS: json.dumps(encode(settings)).encode()}
     if checkpoint.tokenizer:
         attachments[language.TOKENIZER] = zlib.compress(checkpoint.tokenizer, 1)

@@ -55,9 +55,19 @@ def locate(source: Any, weights: str | None, open_quantiser: Callable[[], Any]) 
     if not os.path.exists(path):
         raise FileError(f"there is no file or folder {path}")
     if not os.path.isdir(path):
-        return LanguageSource(path, (path,), weights, open_quantiser)
+        return LanguageSource(path, _parts(path), weights, open_quantiser)
     small = [file for name in SMALL_FILES if os.path.exists(file := os.path.join(path, name))]
     return LanguageSource(path, (*small, *weight_files(path)), weights, open_quantiser)
+
+
+def _parts(path: str) -> tuple[str, ...]:
+    """All the parts of a split GGUF file, from any one of them."""
+    if not (split := re.fullmatch(r"(.*)-\d{5}-of-(?!00000)(\d{5})\.gguf", path, re.DOTALL)):
+        return (path,)
+    parts = tuple(f"{split[1]}-{number + 1:05}-of-{split[2]}.gguf" for number in range(int(split[2])))
+    if missing := next((part for part in parts if not os.path.isfile(part)), None):
+        raise FileError(f"{path} is one part of a model, and the part {os.path.basename(missing)} is missing")
+    return parts
 
 
 def read_json(folder: str, name: str) -> dict[str, Any]:

@@ -9,9 +9,7 @@ from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F4E2M1, F8E4M3FN, F16, F32, I8, I32, U4, U8, U16, U32, DType
 from graphkiln.graph import Value
 from graphkiln.ops.math.bit_packing import bit_fields
-
-# The values of the 4-bit codes of the non-linear formats.
-_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+from graphkiln.ops.nn.block_formats import NON_LINEAR_LEVELS
 
 
 def _bytes(block: Value, start: int, count: int) -> Value:
@@ -55,7 +53,7 @@ def _scaled(scales: Value, codes: Value, minima: Value | None = None) -> Value:
 
 
 def _level(codes: Value) -> Value:
-    return ops.take(ops.constant(_LEVELS, F32), codes, 0)
+    return ops.take(ops.constant(NON_LINEAR_LEVELS, F32), codes, 0)
 
 
 def _doubled_float4(codes: Value) -> Value:

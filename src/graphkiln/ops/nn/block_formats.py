@@ -24,6 +24,8 @@ from graphkiln.graph.weight_memory import blank
 PANEL, GROUP = 16, 32
 # Scales of one byte share a factor in this many codes. No stretch is longer.
 LONGEST_STRETCH = 256
+# The `levels` of GGUF's IQ4_NL and IQ4_XS.
+NON_LINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 
 
 @dataclass(frozen=True)

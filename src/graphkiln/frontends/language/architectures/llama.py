@@ -1,31 +1,42 @@
-"""Llama, which Mistral and SmolLM are too: grouped attention with RoPE, a gated MLP, and an RMS norm before each."""
+"""Llama, which SmolLM and SmolLM2 are too: grouped attention with RoPE, a gated MLP, and an RMS norm before each."""
 
-from graphkiln.frontends.language.decoder import ACTIVATIONS, Decoder
+from functools import partial
+
+from graphkiln.frontends.language.decoder import Decoder
+from graphkiln.frontends.language.layers import gated_mlp, head_size, pre_norm_stack, self_attention, windows
 from graphkiln.frontends.language.rope import angles, rope_settings
 from graphkiln.graph import Value
-from graphkiln.ops.nn.paged_attention import PagedAttention
 
 
 def logits(d: Decoder) -> Value:
-    s = d.settings
+    s = d.configure(max_position_embeddings=2048, rms_norm_eps=1e-6)
     s.require(rope_interleaved=False)
-    width, heads, epsilon = s.size("hidden_size"), s.size("num_attention_heads"), s.number("rms_norm_eps", 1e-6)
-    shared, features = s.size("num_key_value_heads", heads), s.size("head_dim", width // heads)
-    d.layers, d.context = s.size("num_hidden_layers"), s.size("max_position_embeddings", 2048)
-    window = s.size("sliding_window") if s.entries["model_type"] == "mistral" and s.has("sliding_window") else None
-    activation, rope = s.choice("hidden_act", ACTIVATIONS, "silu"), angles(d, rope_settings(s), features)
+    rope = angles(d, rope_settings(s), head_size(s))
+    return pre_norm_stack(d, lambda x, layer: self_attention(d, x, layer, rope), partial(gated_mlp, d))
 
-    x = d.embed("model.embed_tokens", width)
-    for layer in range(d.layers):
-        at = f"model.layers.{layer}"
-        h = d.rms_norm(x, f"{at}.input_layernorm", epsilon)
-        widths = {f"{at}.self_attn.{name}_proj": n * features for name, n in zip("qkv", (heads, shared, shared))}
-        q, k, v = (d.heads(y, features) for y in d.linears(h, widths))
-        h = d.attention(d.rotated(q, rope), d.rotated(k, rope), v, PagedAttention(layer, features**-0.5, window))
-        x += d.linear(h, f"{at}.self_attn.o_proj", width)
 
-        h = d.rms_norm(x, f"{at}.post_attention_layernorm", epsilon)
-        h = activation(d.linear(h, f"{at}.mlp.gate_proj")) * d.linear(h, f"{at}.mlp.up_proj")
-        x += d.linear(h, f"{at}.mlp.down_proj", width)
-    x = d.rms_norm(d.wanted(x), "model.norm", epsilon)
-    return d.logits(x, "lm_head", "model.embed_tokens" if s.flag("tie_word_embeddings", False) else None)
+def mistral(d: Decoder) -> Value:
+    """Llama with a sliding window."""
+    s = d.configure(max_position_embeddings=131072, rms_norm_eps=1e-6, num_key_value_heads=8, sliding_window=4096)
+    rope, window = angles(d, rope_settings(s), head_size(s)), windows(d, lambda layer: True)
+    return pre_norm_stack(d, lambda x, layer: self_attention(d, x, layer, rope, window[layer]), partial(gated_mlp, d))
+
+
+def smollm3(d: Decoder) -> Value:
+    """Llama with no RoPE in some layers."""
+    s = d.configure(
+        max_position_embeddings=32768,
+        rms_norm_eps=1e-6,
+        num_key_value_heads=4,
+        rope_theta=2e6,
+        tie_word_embeddings=True,
+    )
+    # Despite its name, the list has 1 for a layer with RoPE.
+    usual = [(layer + 1) % s.size("no_rope_layer_interval", 4) for layer in range(d.layers)]
+    turns, rope = s.items("no_rope_layers", int, d.layers, usual), angles(d, rope_settings(s), head_size(s))
+    window = windows(d, lambda layer: s.flag("use_sliding_window", False) and not turns[layer])
+
+    def attend(x: Value, layer: int) -> Value:
+        return self_attention(d, x, layer, rope if turns[layer] else None, window[layer])
+
+    return pre_norm_stack(d, attend, partial(gated_mlp, d))
