@@ -1,7 +1,9 @@
 """What a generator accepts, why it ends, and what it needs."""
 
 import gc
+import os
 import pickle
+import shutil
 import subprocess
 import sys
 import weakref
@@ -110,3 +112,19 @@ tokens[0].text
     expected = [token.id for token in generator.generate([5, 6], max_tokens=4, temperature=1, seed=1)]
     assert done.stdout == f"{expected}\n", done.stderr
     assert "the extra 'llm'" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_large_file_is_not_hashed_but_a_change_to_it_is_seen(tiny, tmp_path, monkeypatch):
+    def compiles():
+        gk.compile_language_model(tmp_path, cache=True, progress=lambda *stage: stages.append(stage))
+        return bool(stages) and not stages.clear()
+
+    monkeypatch.setattr("graphkiln.compiler.keys._STAMPED", 100_000)
+    monkeypatch.setattr("graphkiln.compiler.keys.File.was_fresh", False)
+    stages, path = [], shutil.copytree(tiny.folder, tmp_path, dirs_exist_ok=True) / "model.safetensors"
+    assert (compiles(), compiles()) == (True, False)
+    before = path.stat()
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (compiles(), compiles()) == (True, False)

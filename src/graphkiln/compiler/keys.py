@@ -35,6 +35,8 @@ _PLAIN = {type(None), str, int, bool, bytes}
 _HEAD = 16 << 10
 # Hashed at a time. A thread waits for the GIL after each piece, so they are large.
 _PIECE = 8 << 20
+# A language model's file of this size is known by its stamp, since hashing it would be most of the time to start.
+_STAMPED = 64 << 20
 _IMPORTED_NS = time.time_ns()
 # How far a file server's clock may be ahead of ours.
 _SKEW_NS = 60 * 10**9
@@ -71,6 +73,11 @@ class File:
     def is_as_seen(self, now: os.stat_result) -> bool:
         """Of the same file, which may have been renamed or deleted."""
         return (now.st_size, now.st_mtime_ns) == (self._status.st_size, self._status.st_mtime_ns)
+
+    @property
+    def stamp(self) -> tuple[object, ...]:
+        """Any write changes this, unless the file was fresh."""
+        return os.path.realpath(self.path), len(self), self._status.st_ctime_ns, self.head
 
     @property
     def was_fresh(self) -> bool:
@@ -136,7 +143,9 @@ def key_of_source(source: Any, options: Options) -> Key:
 
 def key_of_files(paths: Sequence[str], settings: object, options: Options) -> Key:
     """From a source that is several files, and whatever else says how to read them."""
-    return _key(([(os.path.basename(path), File(path)) for path in paths], settings), options)
+    files = [(os.path.basename(path), File(path)) for path in paths]
+    known = [(name, x if len(x) < _STAMPED or x.was_fresh else x.stamp) for name, x in files]
+    return _key((known, settings), options)
 
 
 def key_of_graphs(graphs: object, options: Options) -> Key:
