@@ -58,9 +58,11 @@ def test_each_machine_takes_its_best_target(monkeypatch, architecture, flags_of,
     assert (model.memory, model.schedules) == (alone.memory, alone.schedules)
 
 
-def test_native_on_an_arm_machine(monkeypatch):
+@pytest.mark.parametrize(("flags", "target"), [("fp asimd", "aarch64"), ("fp asimd asimddp", "aarch64+dotprod")])
+def test_native_on_an_arm_machine(monkeypatch, flags, target):
     monkeypatch.setattr(processor, "ARCHITECTURE", "aarch64")
-    assert gk.compile(dense()).description.targets == ("aarch64",)
+    monkeypatch.setattr(processor, "processor_flags", lambda: frozenset(flags.split()))
+    assert gk.compile(dense()).description.targets == (target,)
 
 
 @on_x86

@@ -154,3 +154,14 @@ def test_halves_that_are_cast_before_use():
     nodes = [node("Cast", [name], name.upper(), to=onnx.TensorProto.FLOAT) for name in "tw"]
     nodes += [node("Gather", ["T", "x"], "rows"), node("MatMul", ["rows", "W"], "y")]
     check(model_of(nodes, PICKS, t=normal(N, K).astype("f2"), w=normal(K, N).astype(ml_dtypes.bfloat16)), PICKS)
+
+
+@pytest.mark.slow
+def test_both_arms_of_a_branch_share_packed_weights():
+    def arm(name, x):
+        nodes = [node(x, ["x"], f"{name}_x"), node("MatMulNBits", [f"{name}_x", *"bs"], name, K=K, N=N, block_size=32)]
+        return helper.make_graph(nodes, name, [], [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None)])
+
+    nodes = [node("ReduceMax", ["x"], "top", keepdims=0), node("Cast", ["top"], "flag", to=onnx.TensorProto.BOOL)]
+    nodes.append(node("If", ["flag"], "y", then_branch=arm("first", "Abs"), else_branch=arm("later", "Neg")))
+    check(model_of(nodes, X, b=codes("u1", N, K // 32, 16), s=normal(N, K // 32)), X)

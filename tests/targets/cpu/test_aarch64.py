@@ -54,11 +54,12 @@ def test_sizes_given_at_run_time(check):
     check(dense, normal(17, 31), shapes=[("rows", 31)], sizes={"rows": 17})
 
 
-def test_attention(check):
+@pytest.mark.parametrize("queries", [17, 2])
+def test_attention(check, queries):
     def attend(q, k, v):
         return ops.matmul(ops.softmax(ops.matmul(q, ops.move_axis(k, -1, -2)) * 0.25), v)
 
-    assert kinds(check(attend, normal(2, 17, 13), normal(2, 97, 13), normal(2, 97, 7))) == ["attention"]
+    assert kinds(check(attend, normal(2, queries, 13), normal(2, 97, 13), normal(2, 97, 7))) == ["attention"]
 
 
 def test_gather_transpose_and_casts(check):

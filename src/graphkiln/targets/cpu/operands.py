@@ -1,11 +1,13 @@
 """How an operand lies in memory, and the copies that put it in a form that a tuned kernel can read."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.graph import Parameter, Value
 from graphkiln.graph.ir import Operand
+from graphkiln.kernel import Pointer
 from graphkiln.passes.layout import memory_order
 from graphkiln.passes.matching import unbroadcast
 from graphkiln.symbolic import Dim
@@ -16,6 +18,28 @@ def matrix_strides(view: ops.View) -> tuple[Dim, Dim] | None:
     axes = ops.axes_of(view.shape)
     down, across = (sym.linear(view.offset, axis) for axis in axes[-2:])
     return (down[0], across[0]) if down and across and sym.symbols(down[0], across[0]).isdisjoint(axes) else None
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The last two axes of a view, at one index of the others."""
+
+    origin: Pointer
+    down: Dim
+    across: Dim
+
+    def at(self, row: Dim, column: Dim) -> Pointer:
+        return self.origin + (row * self.down + column * self.across)
+
+    def rows(self, first: Dim, count: int, column: Dim = 0) -> list[Pointer]:
+        start = self.at(first, column)
+        return [start + n * self.down for n in range(count)]
+
+
+def matrix_at(pointer: Pointer, view: ops.View, index: Sequence[Dim]) -> Matrix:
+    strides = matrix_strides(view)
+    assert strides is not None
+    return Matrix(pointer + view.at([*index, 0, 0]), *strides)
 
 
 def is_direct(x: Value) -> bool:

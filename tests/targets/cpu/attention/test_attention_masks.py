@@ -4,7 +4,7 @@ import numpy as np
 import onnx.parser
 import pytest
 import torch
-from oracle import assert_close, both_widths, check, kinds, normal, steps
+from oracle import NARROW, WIDE, assert_close, both_widths, check, kinds, normal, steps
 
 import graphkiln as gk
 from graphkiln import ops
@@ -132,3 +132,26 @@ def test_projections_are_joined(also_an_output):
     model = check(function, normal(2, 11, 24), shapes=[(2, "s", 24)])
     assert sum("matmul" in kind for kind in kinds(model)) == 1 + also_an_output
     assert len(steps(model)) == 2 + also_an_output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("queries", "features", "target"), [("s", 75, NARROW), (1, 64, NARROW), (3, "d", WIDE)])
+def test_a_few_queries_go_one_at_a_time(queries, features, target):
+    def function(q, k, v, bias, kept, sinks):
+        return [
+            attend(q, k, v, [bias], 0.2, sinks=sinks).output,
+            attend(q, k, v, [kept], 0.2, softcap=3.0, zero_if_masked=True).output,
+            attend(q, k, v, [], 0.2, window=(270, 0), offset=k.shape[2] - q.shape[2]).output,
+        ]
+
+    def feed(s, t):
+        s, d = s if queries == "s" else queries, 21 if features == "d" else features
+        bias, kept = normal(2, 4, s, t), normal(2, 1, s, t) > 0
+        bias[0, 0, :, :300] = bias[0, 1] = -np.inf
+        bias[1, 0, 0, -1:], kept[1, 0, 0], kept[0, ..., 290:] = np.nan, False, False
+        return [normal(2, 4, s, d), normal(2, 2, t, d, seed=1), normal(2, 2, t, d, seed=2), bias, kept, normal(4)]
+
+    shapes = [(2, 4, queries, features), *[(2, 2, "t", features)] * 2, (2, 4, queries, "t"), (2, 1, queries, "t"), (4,)]
+    others = [feed(s, t) for s, t in ((2, 256), (4, 5), (5, 70), (8, 257), (9, 30), (1, 0))]
+    model = check(function, *feed(1, 601), also=others, shapes=shapes, target=target)
+    assert sum("one query at a time" in step.strategy for step in steps(model)) == 3

@@ -1,14 +1,12 @@
 """Attention in tiles, with a running softmax, so that the scores are never stored whole.
 
 Everything is transposed so that lanes are queries. Keys and values are then broadcast from where they lie, with
-no packing, and the softmax needs no step across lanes.
+no packing, and the softmax needs no step across lanes. A few queries go one at a time instead, in `one_query.py`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-
-import numpy as np
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
@@ -19,38 +17,17 @@ from graphkiln.kernel import Builder, Pointer, Reg, Variable, fma, maths, maximu
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.attention.masks import BoundMasks, MaskFormula
+from graphkiln.targets.cpu.attention.one_query import KEYS, LOWEST, OneQuery, higher
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.gemm.microkernel import Run, multiply, row_tiles, tile_rows
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product
 from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame, block
-from graphkiln.targets.cpu.operands import matrix_strides
+from graphkiln.targets.cpu.operands import Matrix, matrix_at, matrix_strides
 
 # A panel of scores for this many keys, with the keys and values themselves, about fills L1.
 _KEYS = 96
 # The queries that share one trip through the keys and values.
 _QUERIES = 128
-
-
-@dataclass(frozen=True)
-class _Matrix:
-    """The last two axes of a view, at one index of the others."""
-
-    origin: Pointer
-    down: Dim
-    across: Dim
-
-    def at(self, row: Dim, column: Dim) -> Pointer:
-        return self.origin + (row * self.down + column * self.across)
-
-    def rows(self, first: Dim, count: int, column: Dim = 0) -> list[Pointer]:
-        start = self.at(first, column)
-        return [start + n * self.down for n in range(count)]
-
-
-def _matrix(pointer: Pointer, view: ops.View, index: Sequence[Dim]) -> _Matrix:
-    strides = matrix_strides(view)
-    assert strides is not None
-    return _Matrix(pointer + view.at([*index, 0, 0]), *strides)
 
 
 @dataclass(frozen=True)
@@ -106,22 +83,38 @@ class TiledAttention(Tuned):
         frame = KernelFrame("attention", epilogue.operands, context)
         k, finish = frame.k, Epilogue(frame, epilogue)
         deep, wide = (sym.ceildiv(n, lanes) * lanes for n in (d, e))
-        state, scores = frame.tile(F32, group * (deep + wide + 2) * width), frame.tile(F32, _KEYS * width)
+        state, scores = frame.tile(F32, group * (deep + wide + 2) * width), frame.tile(F32, max(_KEYS * width, KEYS))
         tiles = _Tiles(k, width, lanes, tile_rows(width // lanes, target), scores, self.product, self.attention)
         # For each panel: the keys that any of its queries sees, and those that the masks leave clear for all.
         ranges = k.local(I64, 4 * group)
         own_masks = slice(3, len(views) - self.attention.sinks - self.bounded)
-        computed = self.formula and self.formula.bind(k, frame.operands[own_masks], views[own_masks])
+        computed = self.formula.bind(k, frame.operands[own_masks], views[own_masks]) if self.formula else None
+        few = self._few(views, lanes)
+        alone = OneQuery(k, lanes, self.attention, d, e, state, state + deep, scores)
         for *index, number in frame.items([*batch, groups], 2 * group * width * t * (d + e)):
 
-            def matrix(n: int, index: Sequence[Dim] = index) -> _Matrix:
-                return _matrix(frame.operands[n], views[n], index)
+            def matrix(n: int, index: Sequence[Dim] = index) -> Matrix:
+                return matrix_at(frame.operands[n], views[n], index)
 
             q, keys, values = map(matrix, range(3))
             stored = [] if computed else [(matrix(n), fill) for n, fill in enumerate(self.attention.fills, 3)]
             sink = matrix(own_masks.stop).origin[0] if self.attention.sinks else None
             bounds = matrix(len(views) - 1) if self.bounded else None
+
+            def row_of(query: Dim, index: Sequence[Dim] = index) -> Dim:
+                at = [*index[:-1], query, *index[-1:]] if self.heads_inside else [*index, query]
+                return sym.flatten(at, [*batch[:-1], s, *batch[-1:]] if self.heads_inside else [*batch, s])
+
+            for query in k.range(k.index(select(k.value(s) <= few, k.value(s), 0), 0, few)) if few else ():
+                query = k.index(query, 0, s - 1)
+                seen, clear = _own_ranges(k, bounds, query, t, bool(computed))
+                masked = partial(_mask_keys, stored, computed, [*index, query], clear)
+                for column, vector, live in alone.results(q.at(query, 0), keys, values, seen, masked, sink):
+                    finish(row_of(query), column, vector, live)
+            if sym.bounds(s)[1] <= few:
+                continue
             first, last = (k.index(n * panels // groups) for n in (number, number + 1))
+            last = k.index(select(k.value(s) > few, k.value(last), first), 0, panels) if few else last
 
             def panel_at(n: Dim, first: Dim = first) -> _Panel:
                 own = state + (n - first) * (deep + wide + 2) * width
@@ -144,13 +137,51 @@ class TiledAttention(Tuned):
                         tiles.gather(panel, values, key, count, e, tiles.weigh(panel, peaks, count))
             for n in k.range(first, last):
                 for query, column, vector, live in tiles.results(panel_at(n), t, e, self.attention.zero_nan):
-                    at = [*index[:-1], query, *index[-1:]] if self.heads_inside else [*index, query]
-                    sizes = [*batch[:-1], s, *batch[-1:]] if self.heads_inside else [*batch, s]
-                    finish(sym.flatten(at, sizes), column, vector, live)
-        return frame.finish(f"tiles of {group * width} queries x {_KEYS} keys")
+                    finish(row_of(query), column, vector, live)
+        tiled = f"tiles of {group * width} queries x {_KEYS} keys" * (sym.bounds(s)[1] > few)
+        return frame.finish(", or ".join(filter(None, [tiled, "one query at a time" * bool(few)])))
+
+    def _few(self, views: tuple[ops.View, ...], lanes: int) -> int:
+        """Up to how many queries go one at a time. With as many keys as queries, that would not repay its code."""
+        s, t, strides = views[0].shape[-2], views[1].shape[-2], map(matrix_strides, views[1:3])
+        suits = self.product == FLOATS and s != t and all(pair and pair[1] == 1 for pair in strides)
+        return lanes // 2 if suits and sym.bounds(s)[0] <= lanes // 2 else 0
 
 
-def _join_ranges(k: Builder, bounds: _Matrix, panel: _Panel, joined: Pointer, t: Dim, computed: bool) -> None:
+def _own_ranges(
+    k: Builder, bounds: Matrix | None, query: Dim, t: Dim, computed: bool
+) -> tuple[tuple[Dim, Dim], tuple[Dim, Dim]]:
+    """The keys that one query sees, and those that are clear for it."""
+    # Of no keys, the last one is the lowest int32.
+    stored = [maximum(bounds.at(query, n)[0].to(I64), 0) for n in range(4 if computed else 1)] if bounds else []
+    found = [k.index(n, 0, t) for n in stored] or [t]
+    return ((found[0], found[1]), (found[2], found[3])) if computed else ((0, found[0]), (0, 0))
+
+
+def _mask_keys(
+    stored: Sequence[tuple[Matrix, float | None]],
+    computed: BoundMasks | None,
+    index: Sequence[Dim],
+    clear: tuple[Dim, Dim],
+    scores: Reg,
+    key: Dim,
+    count: Dim,
+) -> Reg:
+    """Mask one query's scores for `count` keys."""
+    k = scores.k
+    for mask, fill in stored:
+        steps = 0 if mask.down == 1 else k.iota(scores.lanes, I64) * k.value(mask.down)
+        entries = mask.at(key, index[-1]).load(steps, scores.lanes, count)
+        scores = scores + entries if fill is None else select(entries, scores, fill)
+    if not computed:
+        return scores
+    result = k.variable(scores)
+    with k.when((k.value(key) < clear[0]) | (k.value(key + count) > clear[1])):
+        result.value = computed.apply(scores, [*index, key], count, axis=-1)[0]
+    return result.value
+
+
+def _join_ranges(k: Builder, bounds: Matrix, panel: _Panel, joined: Pointer, t: Dim, computed: bool) -> None:
     """The union of the ranges that a panel's queries see, and the intersection of those that are clear for them."""
     for place, widest in enumerate((t if computed else 0, 0, 0, t)):
         joined[place] = widest
@@ -183,11 +214,6 @@ def _key_blocks(k: Builder, t: Dim, even: bool) -> Iterator[tuple[Dim, Dim]]:
             yield block(k, number, _KEYS, t)
 
 
-def _higher(score: Reg, peak: Reg) -> Reg:
-    """This passes over NaN, which reaches the total through its own weight."""
-    return select(score > peak, score, peak)
-
-
 def _paired(low: Reg, high: Reg) -> Reg:
     """The bits of two weights, each rounded to bfloat16, in one float."""
     first, second = (weight.bitcast(U32) + 0x8000 for weight in (low, high))
@@ -216,7 +242,7 @@ class _Tiles:
         product = self.product
         multiply(sums, rows, [run], panel.viewed(product.right.storage), self.width * product.pack, None, product)
 
-    def start(self, panel: _Panel, q: _Matrix, d: Dim, e: Dim, sink: Reg | None) -> None:
+    def start(self, panel: _Panel, q: Matrix, d: Dim, e: Dim, sink: Reg | None) -> None:
         """Transpose the queries, with the last one repeated to fill the panel, and clear the sums.
 
         Floats are scaled here. Pairs move as the bits of one float, and their scores are scaled instead.
@@ -229,8 +255,7 @@ class _Tiles:
                     panel.queries.store(
                         (depth + n) * self.width + column, vector if self.product.pack > 1 else vector * self.scale
                     )
-            # Not -inf, which would make NaN of a block of keys that are all masked.
-            peak, total = k.constant(float(np.finfo(np.float32).min), F32, lanes), k.constant(0.0, F32, lanes)
+            peak, total = k.constant(LOWEST, F32, lanes), k.constant(0.0, F32, lanes)
             if sink is not None:
                 peak = select(sink > peak, sink, peak)
                 total = maths.exp_nonpositive(sink - peak)
@@ -242,11 +267,11 @@ class _Tiles:
     def score(
         self,
         panel: _Panel,
-        keys: _Matrix,
+        keys: Matrix,
         key: Dim,
         count: Dim,
         d: Dim,
-        stored: list[tuple[_Matrix, float | None]],
+        stored: list[tuple[Matrix, float | None]],
         compute_masks: Callable[[Dim, Pointer, int], None] | None,
     ) -> list[Reg]:
         """Store the scores of a block of keys, and give the highest so far for each query."""
@@ -276,7 +301,7 @@ class _Tiles:
                     score = totals[j].value * self.scale if self.product.pack > 1 else totals[j].value
                     if in_tiles:
                         score = masked(score, first + i, column)
-                        peak = _higher(score, peak)
+                        peak = higher(score, peak)
                     self.scores.store((first + i) * self.width + column, score)
                 peaks.store(column, peak)
         if in_tiles:
@@ -290,7 +315,7 @@ class _Tiles:
             if compute_masks:
                 compute_masks(key + row, scores, self.width)
             for column, best in zip(self.columns, highest):
-                best.value = _higher(scores.load(column, lanes), best.value)
+                best.value = higher(scores.load(column, lanes), best.value)
         return [best.value for best in highest]
 
     def weigh(self, panel: _Panel, peaks: list[Reg], count: Dim) -> Pointer:
@@ -312,7 +337,7 @@ class _Tiles:
             panel.total.store(column, fma(panel.total.load(column, lanes), factor, total.value))
         return shrink
 
-    def gather(self, panel: _Panel, values: _Matrix, key: Dim, count: Dim, e: Dim, shrink: Pointer) -> None:
+    def gather(self, panel: _Panel, values: Matrix, key: Dim, count: Dim, e: Dim, shrink: Pointer) -> None:
         """Add the weighted values of a block of keys to the outputs."""
         k, lanes = self.k, self.lanes
         for first, height in row_tiles(k, 0, e, self.most):
@@ -321,7 +346,7 @@ class _Tiles:
                 [k.variable(p.load(0, lanes) * shrink.load(j, lanes)) for p, j in zip(r, self.columns)] for r in places
             ]
             pack = self.product.pack
-            rows = _Matrix(values.origin, values.across, values.down).rows(first, height, key // pack)
+            rows = Matrix(values.origin, values.across, values.down).rows(first, height, key // pack)
             self.multiply(sums, rows, Run(sym.ceildiv(count, pack), values.down), self.scores)
             for row, totals in zip(places, sums):
                 for place, total in zip(row, totals):

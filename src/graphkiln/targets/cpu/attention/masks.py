@@ -59,11 +59,11 @@ class BoundMasks:
     formula: MaskFormula
     origin: Point
 
-    def apply(self, scores: Reg, index: Sequence[Dim], count: Dim) -> tuple[Reg, Reg]:
-        """(masked, clear) for the scores of `count` queries, the first of which is at `index`."""
+    def apply(self, scores: Reg, index: Sequence[Dim], count: Dim, axis: int = -2) -> tuple[Reg, Reg]:
+        """(masked, clear) for the scores of `count` queries, or keys if `axis` is -1. The first is at `index`."""
         axes = self.origin.nest.axes
         at: Mapping[sym.Symbol, Dim] = dict(zip(axes, index, strict=True))
-        point = replace(self.origin, at=at, lanes=along(axes[-2], scores.lanes, count), known={_SCORE: scores})
+        point = replace(self.origin, at=at, lanes=along(axes[axis], scores.lanes, count), known={_SCORE: scores})
         return point.value(self.formula.masked), point.value(self.formula.clear)
 
 

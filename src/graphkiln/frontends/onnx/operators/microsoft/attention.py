@@ -275,12 +275,17 @@ def _leading(x: Value, shape: Shape, name: str) -> Value:
 def _appended(past: Value | None, new: Value, before: Value, total: Dim) -> Value:
     """A cache of at least `total` rows: each sequence's first `before` of the past, then the new ones, then zeros."""
     batch, heads, length, features = new.shape
-    rows = ops.concat([*([] if past is None else [past]), new, ops.full((batch, heads, 1, features), 0, new.dtype)], 2)
-    held = rows.shape[2] - length - 1
+    past = ops.narrow(new, 2, 0, 0) if past is None else past
+    if past.rank != 4 or past.dtype is not new.dtype:
+        raise ModelError(f"{past.type} cannot be the past of {new.type}")
+    held = past.shape[2]
+    past = ops.with_shape(past, (batch, heads, held, features), f"{past.type} cannot be the past of {new.type}")
     shape = (batch, heads, sym.maximum(total, held), features)
     at, before = ops.iota((shape[2], 1), lambda i, _: i), within(before, held + 1)
-    source = ops.where(at < before, at, ops.minimum(at - before, length) + held)
-    return ops.gather(rows, shape, lambda b, h, _, f: (b, h, source, f))
+    # The past keeps its places, so that it is copied only once.
+    rows, source = ops.pad(new, [(0, 0), (0, 0), (0, 1)]), ops.clip(at - before, 0, length)
+    later = ops.gather(rows, shape, lambda b, h, _, f: (b, h, source, f))
+    return ops.where(at < before, ops.pad(past, [(0, 0), (0, 0), (0, shape[2] - held)]), later)
 
 
 @onnx_op("RotaryEmbedding", domain=DOMAIN)
