@@ -87,6 +87,31 @@ def test_mutation_and_views():
     results = compiled(function)(ours)
     assert_close((results, ours), (function(theirs), theirs))
     assert results[0].data_ptr() == ours[1].data_ptr() and results[2].data_ptr() == results[1].data_ptr()
+    assert set(left()) == {"fallback_tests.twist.default", "fallback_tests.double_.default"}
+
+
+@pytest.mark.slow
+def test_a_backward_pass_that_writes_to_a_buffer():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, scale):
+            context.save_for_backward(scale)
+            return x.sin()
+
+        @staticmethod
+        def backward(context, dy):
+            (scale,) = context.saved_tensors
+            dx = twist(dy * 2) * scale
+            scale.copy_(dy)
+            return dx, None
+
+    def step(function):
+        x, scale = torch.ones(3, requires_grad=True), torch.arange(3.0)
+        function(x, scale).backward(torch.tensor([5.0, 6, 7]))
+        return x.grad, scale
+
+    assert_close(step(compiled(lambda x, scale: Scaled.apply(x, scale))), step(Scaled.apply))
+    assert "aten.copy_.default" in left()
 
 
 @pytest.mark.slow

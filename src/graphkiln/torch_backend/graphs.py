@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import fx
 
 from graphkiln.frontends.torch.interpreter import name_of
@@ -43,13 +44,18 @@ def compile_graph(module: fx.GraphModule, settings: Settings, frozen: Collection
     taken = (x.all_input_nodes[0] if is_pick(x) else x for part in parts for x in part.inputs)
     between = {x for x in taken if any(base_of(operand) in results for operand in x.all_input_nodes)}
     listed = (node for node in refused if node in between or not (is_view(node) or is_number(node)))
-    note([(name_of(node), refused[node]) for node in listed], settings.fallback)
+    note([(_operator(node), refused[node]) for node in listed], settings.fallback)
     compiled = {
         part: compile_part(*translated[part], settings, [n for n, x in enumerate(part.inputs) if x in frozen])
         for part in parts
     }
     forward = join(module, steps, compiled).forward
     return lambda arguments: list(forward(*arguments))
+
+
+def _operator(node: fx.Node) -> str:
+    """One with side effects comes as an argument of a wrapper."""
+    return next((str(x) for x in node.args if isinstance(x, torch._ops.OpOverload)), name_of(node))
 
 
 def _try(module: fx.GraphModule, part: Part, alone: bool = False) -> tuple[fx.GraphModule, Traced] | dict[fx.Node, str]:

@@ -75,7 +75,8 @@ def _stages(graph: fx.Graph, outside: Collection[fx.Node], repeated: Collection[
     stages, last_effect = dict[fx.Node, int](), 0
     for node in graph.nodes:
         stage = max((stages[x] for x in node.all_input_nodes), default=0)
-        if node.op == "output":
+        # A backward graph may end by writing to its inputs, which must come after all that reads them.
+        if node.op == "output" or (isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable):
             stage = max(stages.values(), default=0)
         if node in outside and node.op != "placeholder":
             stage += stage % 2
