@@ -75,14 +75,14 @@ def obstacles(graph: fx.Graph) -> dict[fx.Node, str]:
     found = {node: reason for node in calls if (reason := _obstacle(node))}
     # `as_strided` sees a tensor's whole storage, while a compiled result has only its own elements, and a compiled part
     # knows nothing of where its operand lies in one.
-    exposed: set[fx.Node] = set()
+    exposed = {y for y in graph.output_node().all_input_nodes if "empty_strided" in name_of(y)}
     for node in reversed(calls):
         if "as_strided" in name_of(node):
             exposed.add(base := base_of(node.all_input_nodes[0]))
             if not _fills_storage(base) or (is_view(node) and (base.op == "placeholder" or base in found)):
                 found[node] = "it sees more of a storage than its operand"
         if node in exposed and not _fills_storage(node):
-            found[node] = "as_strided sees the gaps in its result"
+            found[node] = "the gaps in its result's storage can be seen"
             exposed.update(map(base_of, node.all_input_nodes[:1]))
     return found
 
