@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import soundfile
 from PIL import Image
 from tiny_language_models import save_model
+from tiny_speech_models import save_whisper, sound
 
 from graphkiln.cli import main
 
@@ -18,6 +20,7 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md
 FIXTURES = ROOT / "tests/frontends/mindir/fixtures"
 # A folder of this name is taken before the hub's model.
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SPEECH_MODEL = "openai/whisper-base"
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 # A file that a shell block writes out, or else one line of it.
 STATEMENT = re.compile(r"cat > (\S+) <<'EOF'\n(.*?)^EOF$|[^\n]+", re.DOTALL | re.MULTILINE)
@@ -72,6 +75,9 @@ def test_the_examples_run(page, stand_ins, tmp_path, monkeypatch):
     if any(LANGUAGE_MODEL in code for _, code in blocks(page, "python", "sh")):
         save_model(tmp_path / LANGUAGE_MODEL, max_position_embeddings=1024)
         monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n"))
+    if any(SPEECH_MODEL in code for _, code in blocks(page, "python", "sh")):
+        save_whisper(tmp_path / SPEECH_MODEL)
+        soundfile.write(tmp_path / "speech.wav", sound(1), 16000)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GRAPHKILN_CACHE", str(stand_ins / "cache"))
     names = {"__name__": "example"}

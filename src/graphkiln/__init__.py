@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from graphkiln.frontends.common.custom import call_kernel, register_op, unregister_op
     from graphkiln.frontends.jit import Graph
     from graphkiln.generation.generator import Generator
+    from graphkiln.generation.transcriber import Transcriber
     from graphkiln.runtime.core.allocators import Allocator, CachingAllocator
     from graphkiln.runtime.core.compiled import TensorSpec
     from graphkiln.runtime.core.executor import Executor
@@ -67,6 +68,7 @@ __all__ = [
     "TensorDumper",
     "TensorSpec",
     "Tracer",
+    "Transcriber",
     "UnsupportedError",
     "call_kernel",
     "check",
@@ -100,6 +102,7 @@ _ON_FIRST_USE = {
     "compile_training": "graphkiln.compiler.training",
     "compile_language_model": "graphkiln.compiler.language",
     "Generator": "graphkiln.generation.generator",
+    "Transcriber": "graphkiln.generation.transcriber",
     "jit": "graphkiln.compiler.jit",
     "Graph": "graphkiln.frontends.jit",
     "call_kernel": "graphkiln.frontends.common.custom",

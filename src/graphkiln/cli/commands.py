@@ -16,9 +16,10 @@ from graphkiln.cli.plan import plan
 from graphkiln.cli.report import report
 from graphkiln.cli.syntax import parse_inputs
 from graphkiln.cli.terminal import compile_progress, print_json, print_line
+from graphkiln.cli.transcribe import transcribe
 from graphkiln.cli.verify import verify
 from graphkiln.format.schedule import schedules_to_json
-from graphkiln.generation.settings import language_of
+from graphkiln.generation.settings import language_of, refuse_speech
 from graphkiln.runtime.core.executor import Executor
 from graphkiln.runtime.platform.files import local_path, write_atomically
 from graphkiln.tools.arrays import as_arrays, read_feed, write_arrays
@@ -111,6 +112,7 @@ def run(
     feed = read_feed(file for file in files if file not in pictures)
     with compile_progress() as progress:
         model = open_model(path, options, progress)
+    refuse_speech(model)
     if language_of(model):
         raise OptionError(f"{path} is a language model. {advice}")
     feed = add_pictures(feed, pictures, model.image_inputs)
@@ -209,6 +211,7 @@ def inspect(
 
 app.command()(generate)
 app.command()(chat)
+app.command()(with_compile_options(transcribe, ("weights", "cache")))
 app.command()(with_compile_options(check, ("shapes", "dims", "constants")))
 app.command()(verify)
 app.command()(report)

@@ -14,7 +14,7 @@ from graphkiln.base.errors import InputError, OptionError
 from graphkiln.base.text import visible
 from graphkiln.cli.options import AsJson, Option, Threads, with_compile_options, with_options
 from graphkiln.cli.terminal import compile_progress, print_error, print_json, print_note
-from graphkiln.generation.settings import language_of
+from graphkiln.generation.settings import language_of, refuse_speech
 from graphkiln.tools.models import Options, is_compiled, is_language_source, open_model
 
 if TYPE_CHECKING:
@@ -138,10 +138,14 @@ def _answer(generator: "Generator", messages: list[dict[str, str]], line: str, s
 
 def _stream(answer: "Generation", shown: list[str] | None = None) -> None:
     for token in answer:
-        print(_CONTROLS.sub(lambda found: visible(found[0]), token.text), end="", flush=True)
+        print(printable(token.text), end="", flush=True)
         if shown is not None:
             shown.append(token.text)
     print(flush=True)
+
+
+def printable(text: str) -> str:
+    return _CONTROLS.sub(lambda found: visible(found[0]), text)
 
 
 def _opening(system: str | None) -> list[dict[str, str]]:
@@ -173,6 +177,7 @@ def _open(path: Path, options: Options, threads: int | None, context: int | None
         raise refusal
     with compile_progress() as progress:
         model = open_model(path, options, progress, language=True)
+    refuse_speech(model)
     if not language_of(model):
         raise refusal
     with Generator(model, threads, context) as generator, warnings.catch_warnings():

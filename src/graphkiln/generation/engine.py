@@ -98,6 +98,10 @@ class Engine:
     def logits(self, tokens: list[int], vocabulary: int) -> Array:
         return self._in_turn(partial(self._logits, tokens, np.empty((len(tokens), vocabulary), np.float32)))
 
+    def forget(self) -> None:
+        """Reuse no page that was computed before now, since one of the further inputs has changed."""
+        self._is_torn = True
+
     def close(self) -> None:
         self._is_closed = True
         self._in_turn(self._release)

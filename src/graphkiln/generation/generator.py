@@ -15,7 +15,7 @@ from graphkiln.format import language
 from graphkiln.generation.engine import Engine, Request
 from graphkiln.generation.pages import PagePool
 from graphkiln.generation.sampling import sample, with_choices
-from graphkiln.generation.settings import language_of
+from graphkiln.generation.settings import language_of, refuse_speech
 from graphkiln.generation.text import open_tokenizer, render_chat
 from graphkiln.generation.tokens import Generation, Transcript
 from graphkiln.runtime.core.compiled import CompiledModel, attachment_of
@@ -31,6 +31,7 @@ class Generator:
     """Owns the key-value cache of a language model. Threads may share it."""
 
     def __init__(self, model: CompiledModel, threads: int | None = None, context: int | None = None) -> None:
+        refuse_speech(model)
         if not (settings := language_of(model)):
             raise OptionError(f"a Generator needs a Model from compile_language_model, not {model!r:.80}")
         self._settings, stored = settings, attachment_of(model, language.TOKENIZER)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphkiln.base.errors import OptionError
-from graphkiln.generation.settings import language_of
+from graphkiln.generation.settings import language_of, refuse_speech
 from graphkiln.runtime.core.executor import Executor, workspace_of
 from graphkiln.runtime.core.feed import Feed
 from graphkiln.runtime.core.frames import Frame
@@ -89,6 +89,7 @@ def benchmark(
         check_peer(against, path)
     model, sizing = open_sized(path, feed, options, progress)
     rates = None
+    refuse_speech(model)
     if language_of(model):
         if feed is not None or sizing:
             raise OptionError("a language model takes --prompt-tokens and --new-tokens, and no inputs or sizes")

@@ -11,7 +11,8 @@ from graphkiln.base.dtypes import STRING, U8
 from graphkiln.base.errors import OptionError, suggest
 from graphkiln.format.description import ImagePort, Port
 from graphkiln.format.images import fixed_size, frame_shape
-from graphkiln.generation.settings import language_of
+from graphkiln.format.speech import DECODER
+from graphkiln.generation.settings import language_of, speech_of
 from graphkiln.runtime.core.compiled import package_of
 from graphkiln.runtime.core.feed import Feed, accept, arrange, name_shapes, read_strings
 from graphkiln.runtime.core.frames import Frame
@@ -67,7 +68,10 @@ def sample_feed(model: Model, shapes: Shapes | None = None, dims: Dims | None = 
             if port.dtype is STRING:
                 feed[name] = _words(model, name, extents, random)
                 continue
-            if language_of(model):  # the first token of one sequence, in the first page
+            if speech_of(model) and name == "stage":
+                feed[name] = np.array(DECODER)
+                continue
+            if language_of(model) or speech_of(model):  # the first token of one sequence, in the first page
                 feed[name] = np.zeros(extents, port.dtype.numpy)
                 continue
             values = random.standard_normal(extents, np.float32) if port.dtype.is_float else np.ones(extents, bool)
