@@ -53,7 +53,7 @@ _OPTIONS = {
     "dims": _many("--dim", "NAME=SIZE", parse_dims, "Fix a symbol, or bound it: seq=128 or seq=1:512."),
     "gears": _many("--gear", "NAME=SIZE,...", parse_gears, "Also compile a variant for these sizes: batch=1,seq=32."),
     "constants": _many("--constant", "NAME=VALUE", parse_constants, "Fix an input's value, as JSON or an .npy file."),
-    "precision": _one("--precision", "NAME", str, "f32 (the default), or bf16 for weights and products."),
+    "precision": _one("--precision", "NAME", str, "f32 (the default), or bf16 or int16 for products."),
     "weights": _one(
         "--weights", "NAME", str, "For a language model: int4, int8, bf16 or f32. The default is as stored."
     ),

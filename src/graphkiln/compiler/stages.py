@@ -7,7 +7,7 @@ from graphkiln.base.errors import OptionError, suggest
 from graphkiln.compiler.options import STAGES, Options
 from graphkiln.format.description import Port
 
-_PRECISIONS = ("f32", "bf16")
+_PRECISIONS = ("f32", "bf16", "int16")
 
 
 def check_options(options: Options) -> None:

@@ -17,6 +17,7 @@ from graphkiln.passes.matching import as_halves, unbroadcast
 from graphkiln.targets.cpu.attention.kernel import TiledAttention
 from graphkiln.targets.cpu.attention.masks import OUT_OF_SIGHT, key_ranges, mask_formula
 from graphkiln.targets.cpu.attention.paged import PagedKernel
+from graphkiln.targets.cpu.attention.scaled import repays_scaling, scaled_operands
 from graphkiln.targets.cpu.choices import BY_RULE, Choice, candidates
 from graphkiln.targets.cpu.conv import select as convolution
 from graphkiln.targets.cpu.gemm.block_scaled import multiply_blocks
@@ -24,6 +25,7 @@ from graphkiln.targets.cpu.gemm.in_place import multiply_in_place
 from graphkiln.targets.cpu.gemm.kernel import Gemm
 from graphkiln.targets.cpu.gemm.paired_steps import pack_weights
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product, choose_factors, in_whole_steps, recast
+from graphkiln.targets.cpu.gemm.scaled_products import can_scale, multiply_scaled, shorts
 from graphkiln.targets.cpu.gemm.weight_gradient import outer_products
 from graphkiln.targets.cpu.operands import (
     is_direct,
@@ -88,6 +90,8 @@ def _narrow_lookup(op: ops.Gather, precision: str, table: Value, *indices: Value
 
 def _matmul(a: Value, b: Value, target: Target, precision: str, choice: Choice) -> Value:
     shape, distinct = (*a.shape[:-1], b.shape[-1]), one_of_each(b, 2)
+    if precision == "int16" and distinct.size == sym.product(b.shape[-2:]) and can_scale(distinct, *b.shape[-2:]):
+        return multiply_scaled(with_contiguous_rows(a), ops.reshape(distinct, b.shape[-2:]), "matmul", target, choice)
     if b.shape[-1] == 1 or not (factors := choose_factors(a, distinct, target, precision, zero_per_row=True)):
         columns = ops.unsqueeze(ops.move_axis(b, -1, -2), [-3])
         return ops.reduce("add", ops.unsqueeze(a, [-2]) * columns, [-1], keepdims=False)
@@ -124,6 +128,8 @@ def _attention(op: ops.Attention, target: Target, precision: str, q: Value, k: V
     if precision == "bf16" and "bf16" in target.extensions and q.shape[-1] % 2 == 0:
         product, (q, k, v) = Product(BF16, BF16, target.lowering("bf16")), (recast(x, BF16) for x in (q, k, v))
         k, v = with_contiguous_rows(k), _in_pairs_of_rows(v)
+    elif precision == "int16" and repays_scaling(q, k):
+        product, (q, k, v) = shorts(target), scaled_operands(q, k, v)
     masks, sinks = rest[: len(op.fills)], rest[len(op.fills) :]
     if computed := mask_formula(masks, op.fills):
         formula, operands = computed

@@ -25,7 +25,7 @@ GENERAL_OPTIONS = (
 )
 # Each stage after the graph's passes, and the options that leave it out.
 _SWITCHES: dict[str, dict[str, Any]] = {
-    "bf16 precision": {"precision": "f32"},
+    "{precision} precision": {"precision": "f32"},
     "fusion": {"fuse": False},
     "memory planning": {"reuse_memory": False, "borrow_outputs": False, "priority": "speed"},
     "threads and streams": {"streams": 1, "threads": 1},
@@ -120,6 +120,7 @@ def _after_each_stage(trial: Trial, piece: Graph) -> Iterator[tuple[str, dict[st
             yield stage, trial.evaluate(graph)
         for number, stage in enumerate(["kernels", *_SWITCHES]):
             left_out = {name: value for each in list(_SWITCHES.values())[number:] for name, value in each.items()}
+            stage = stage.format(precision=trial.options.get("precision", "f32"))
             yield stage, trial.run(piece, **left_out)
     except RunError:
         yield stage, None

@@ -10,22 +10,23 @@ from functools import partial
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import F32, I64, U32
+from graphkiln.base.dtypes import F32, I16, I32, I64, U32
 from graphkiln.fusion import Nest
 from graphkiln.graph import Type, Value
-from graphkiln.kernel import Builder, Pointer, Reg, Variable, fma, maths, maximum, minimum, select
+from graphkiln.kernel import Builder, Pointer, Reg, Variable, fma, maths, maximum, minimum, select, sqrt
 from graphkiln.plan import Kernel
-from graphkiln.symbolic import Dim
+from graphkiln.symbolic import Dim, Shape
 from graphkiln.targets.cpu.attention.masks import BoundMasks, MaskFormula
 from graphkiln.targets.cpu.attention.one_query import KEYS, LOWEST, OneQuery, higher
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.gemm.microkernel import Run, multiply, row_tiles, tile_rows
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product
+from graphkiln.targets.cpu.gemm.scaled_rows import MAGIC, ROW_LENGTH, VECTOR, scale_at
 from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame, block
 from graphkiln.targets.cpu.operands import Matrix, matrix_at, matrix_strides
 
 # A panel of scores for this many keys, with the keys and values themselves, about fills L1.
-_KEYS = 96
+BLOCK = 96
 # The queries that share one trip through the keys and values.
 _QUERIES = 128
 
@@ -49,6 +50,7 @@ class TiledAttention(Tuned):
     With `heads_inside` the result is [*batch, s, heads, e], as the projection after it wants. If `bounded`, a last
     operand [*batch, s, 1] says after how many keys the masks leave each query nothing more to see. For a `product`
     of pairs, keys are contiguous too, and values come as words [*batch, t / 2, e] that hold two keys'.
+    For one of int16, the three operands are those of `scaled.py`.
 
     With a `formula`, its operands stand in the place of the masks, and the last operand is its `key_ranges`.
     """
@@ -64,17 +66,23 @@ class TiledAttention(Tuned):
         return "attention"
 
     def infer(self, *inputs: Value) -> Type:
-        (*batch, s), e = inputs[0].shape[:-1], inputs[2].shape[-1]
+        (*batch, s), e = inputs[0].shape[:-1], self._sizes(inputs[0].shape, inputs[2].shape)[1]
         return Type(F32, (*batch[:-1], s, batch[-1], e) if self.heads_inside else (*batch, s, e))
 
     def flops(self, views: tuple[ops.View, ...]) -> Dim:
-        features = views[0].shape[-1] + views[2].shape[-1]
-        return 2 * sym.product(views[0].shape[:-1]) * views[1].shape[-2] * features
+        return (
+            2 * sym.product(views[0].shape[:-1]) * views[1].shape[-2] * sum(self._sizes(views[0].shape, views[2].shape))
+        )
+
+    def _sizes(self, queries: Shape, values: Shape) -> tuple[Dim, Dim]:
+        """The features of the queries, and of the values."""
+        return (queries[-1] - VECTOR, values[-2]) if self.product.left is I16 else (queries[-1], values[-1])
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
-        target, (*batch, s, features), t = context.target, views[0].shape, views[1].shape[-2]
-        # The depth of the first product, in steps, and the features of the values.
-        lanes, d, e = target.lanes, features // self.product.pack, views[2].shape[-1]
+        target, (*batch, s, row), t = context.target, views[0].shape, views[1].shape[-2]
+        lanes, (features, e) = target.lanes, self._sizes(views[0].shape, views[2].shape)
+        # The depth of the first product in steps, and a query's whole row in words.
+        d, words = features // self.product.pack, row // self.product.pack
         width = lanes * min(target.registers // 8, -(-max(sym.nominal(s), 1) // lanes))
         panels, heads = sym.ceildiv(s, width), max(sym.nominal(sym.product(batch)), 1)
         group = max(min(_QUERIES // width, sym.nominal(panels) * heads // (4 * target.cores)), 1)
@@ -82,8 +90,8 @@ class TiledAttention(Tuned):
 
         frame = KernelFrame("attention", epilogue.operands, context)
         k, finish = frame.k, Epilogue(frame, epilogue)
-        deep, wide = (sym.ceildiv(n, lanes) * lanes for n in (d, e))
-        state, scores = frame.tile(F32, group * (deep + wide + 2) * width), frame.tile(F32, max(_KEYS * width, KEYS))
+        deep, wide = (sym.ceildiv(n, lanes) * lanes for n in (words, e))
+        state, scores = frame.tile(F32, group * (deep + wide + 2) * width), frame.tile(F32, max(BLOCK * width, KEYS))
         tiles = _Tiles(k, width, lanes, tile_rows(width // lanes, target), scores, self.product, self.attention)
         # For each panel: the keys that any of its queries sees, and those that the masks leave clear for all.
         ranges = k.local(I64, 4 * group)
@@ -122,23 +130,24 @@ class TiledAttention(Tuned):
                 return _Panel(n * width, count, own, *(own + at * width for at in (deep, deep + wide, deep + wide + 1)))
 
             for n in k.range(first, last):
-                tiles.start(panel_at(n), q, d, wide, sink)
+                tiles.start(panel_at(n), q, words, wide, sink)
                 if bounds:
                     _join_ranges(k, bounds, panel_at(n), ranges + 4 * (n - first), t, bool(computed))
             for key, whole in _key_blocks(k, t, even=not self.bounded and self.product == FLOATS):
                 for n in k.range(first, last):
                     panel, count, own = panel_at(n), whole, ranges + 4 * (n - first)
                     if bounds:
-                        count = k.index(select(own[0] < key + whole, minimum(own[1] - key, whole), 0), None, _KEYS)
+                        count = k.index(select(own[0] < key + whole, minimum(own[1] - key, whole), 0), None, BLOCK)
                     with k.when(k.value(count) > 0):
-                        count = k.index(count, 1, _KEYS)
+                        count = k.index(count, 1, BLOCK)
                         late = partial(_compute_masks, computed, index, panel, (own[2], own[3])) if computed else None
                         peaks = tiles.score(panel, keys, key, count, d, stored, late)
-                        tiles.gather(panel, values, key, count, e, tiles.weigh(panel, peaks, count))
+                        gather = tiles.gather_scaled if self.product.left is I16 else tiles.gather
+                        gather(panel, values, key, count, e, tiles.weigh(panel, peaks, count))
             for n in k.range(first, last):
                 for query, column, vector, live in tiles.results(panel_at(n), t, e, self.attention.zero_nan):
                     finish(row_of(query), column, vector, live)
-        tiled = f"tiles of {group * width} queries x {_KEYS} keys" * (sym.bounds(s)[1] > few)
+        tiled = f"tiles of {group * width} queries x {BLOCK} keys" * (sym.bounds(s)[1] > few)
         return frame.finish(", or ".join(filter(None, [tiled, "one query at a time" * bool(few)])))
 
     def _few(self, views: tuple[ops.View, ...], lanes: int) -> int:
@@ -208,10 +217,10 @@ def _compute_masks(
 def _key_blocks(k: Builder, t: Dim, even: bool) -> Iterator[tuple[Dim, Dim]]:
     if isinstance(t, int) and even:
         # Even blocks, so that the last is not a sliver.
-        yield from row_tiles(k, 0, t, _KEYS)
+        yield from row_tiles(k, 0, t, BLOCK)
     else:
-        for number in k.range(sym.ceildiv(t, _KEYS)):
-            yield block(k, number, _KEYS, t)
+        for number in k.range(sym.ceildiv(t, BLOCK)):
+            yield block(k, number, BLOCK, t)
 
 
 def _paired(low: Reg, high: Reg) -> Reg:
@@ -293,12 +302,18 @@ class _Tiles:
         ragged = not isinstance(panel.count, int) and any(m.across != 0 and fill is not None for m, fill in stored)
         in_tiles = cap is None and compute_masks is None and not ragged
         for first, height in row_tiles(k, 0, count, self.most):
-            sums = [[k.variable(0.0, F32, lanes) for _ in self.columns] for _ in range(height)]
-            self.multiply(sums, keys.rows(key + first, height), Run(d, keys.across * self.product.pack), panel.queries)
+            sums = [[k.variable(0, self.product.total, lanes) for _ in self.columns] for _ in range(height)]
+            rows = keys.rows(key + first, height)
+            self.multiply(sums, rows, Run(d, keys.across * self.product.pack), panel.queries)
             for j, column in enumerate(self.columns):
                 peak = peaks.load(column, lanes)
                 for i, totals in enumerate(sums):
-                    score = totals[j].value * self.scale if self.product.pack > 1 else totals[j].value
+                    score = totals[j].value
+                    if self.product.left is I16:
+                        own = panel.queries.load(d * self.width + column, lanes) * self.scale
+                        score = score.to(F32) * own * scale_at(rows[i] + 2 * d)
+                    elif self.product.pack > 1:
+                        score *= self.scale
                     if in_tiles:
                         score = masked(score, first + i, column)
                         peak = higher(score, peak)
@@ -322,7 +337,7 @@ class _Tiles:
         """Turn the scores into weights, and give the factors by which earlier sums shrink under the new peaks."""
         k, lanes = self.k, self.lanes
         totals, shrink = [k.variable(0.0, F32, lanes) for _ in peaks], k.local(F32, self.width)
-        pack = self.product.pack
+        pack = 1 if self.product.left is I16 else self.product.pack
         for step in k.range(sym.ceildiv(count, pack)):
             for column, peak, total in zip(self.columns, peaks, totals):
                 scores = (self.scores.load((step * pack + n) * self.width + column, lanes) for n in range(pack))
@@ -351,6 +366,30 @@ class _Tiles:
             for row, totals in zip(places, sums):
                 for place, total in zip(row, totals):
                     place.store(0, total.value)
+
+    def gather_scaled(self, panel: _Panel, values: Matrix, key: Dim, count: Dim, e: Dim, shrink: Pointer) -> None:
+        """As `gather`, once each query's weights in this block have been scaled like a row."""
+        k, lanes, width, steps = self.k, self.lanes, self.width, sym.ceildiv(count, 2)
+        # Weights that are lost below this add nothing to a total of at least 1.
+        squares, scales = k.variable(1e-20, F32, width), k.local(F32, width)
+        with k.when(k.value(count % 2) == 1):
+            self.scores.store(k.index(count, 1, BLOCK - 1) * width, k.constant(0.0, F32, width))
+        for step in k.range(steps):
+            low, high = (self.scores.load((2 * step + n) * width, width) for n in (0, 1))
+            squares.value += fma(low, low, fma(high, high, 1e-30))
+        scales.store(0, scale := sqrt(squares.value) * (1 / ROW_LENGTH))
+        inverse = 1 / scale
+        for step in k.range(steps):
+            low, high = (fma(self.scores.load((2 * step + n) * width, width), inverse, MAGIC) for n in (0, 1))
+            self.scores.store(step * width, (low.bitcast(U32) & 0xFFFF | high.bitcast(U32) << 16).bitcast(F32))
+        for first, height in row_tiles(k, 0, e, self.most):
+            sums = [[k.variable(0, I32, lanes) for _ in self.columns] for _ in range(height)]
+            rows = values.rows(first, height, key // BLOCK * (BLOCK + VECTOR))
+            self.multiply(sums, rows, Run(steps, 2), self.scores)
+            for i, (row, totals) in enumerate(zip(rows, sums)):
+                for j, total in zip(self.columns, totals):
+                    place, new = panel.outputs + ((first + i) * width + j), total.value.to(F32) * scales.load(j, lanes)
+                    place.store(0, fma(new, scale_at(row + BLOCK), place.load(0, lanes) * shrink.load(j, lanes)))
 
     def results(self, panel: _Panel, t: Dim, e: Dim, zero_nan: bool) -> Iterator[tuple[Dim, Dim, Reg, Dim]]:
         """(query, column, vector, live lanes) of the finished outputs."""

@@ -1,5 +1,6 @@
 """Choosing the kernels for a convolution, a pool, and the gradient of a convolution's weights."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from graphkiln.targets.cpu.conv.depthwise import MAX_TAPS, Sliding
 from graphkiln.targets.cpu.gemm.kernel import Gemm
 from graphkiln.targets.cpu.gemm.paired_steps import pack_weights
 from graphkiln.targets.cpu.gemm.products import choose_factors, in_whole_steps, recast, sums_stay_below
+from graphkiln.targets.cpu.gemm.scaled_products import can_scale, multiply_scaled
 from graphkiln.targets.cpu.gemm.weight_gradient import outer_products
 from graphkiln.targets.cpu.operands import (
     channels_last,
@@ -28,6 +30,8 @@ from graphkiln.targets.cpu.target import Target
 
 # With no more channels than this, as in a picture, a convolution reads them as planes if that is how they lie.
 _FEW_CHANNELS = 4
+# How many times over the windows of a convolution may hold its input, if they are written out.
+_MOST_COPIES = 9
 
 
 def pool(op: ops.Pool, x: Value) -> Value:
@@ -53,10 +57,16 @@ def convolve(op: ops.Conv, x: Value, weights: Value, target: Target, precision: 
     tile = winograd.choose_tile(op.windows, groups, x, shape[-1], ops.is_constant(weights), target, precision, choice)
     if tile and winograd.can_transform(weights):
         if x.dtype is F32:
-            return winograd.convolve(op, channels_last(x), weights, tile, target, choice)
+            scaled = precision == "int16" and can_scale(weights, x.shape[-1], outputs)
+            method = winograd.convolve_scaled if scaled else winograd.convolve
+            return method(op, channels_last(x), weights, tile, target, choice)
         # Its sums are four times the true ones until the end.
         if x.shape[-1] % 2 == 0 and sums_stay_below(1 << 29, x, weights, sym.product(weights.shape[1:])):
             return winograd.convolve(op, channels_last(recast(x, I16)), weights, tile, target, choice)
+
+    if precision == "int16" and _repays_scaled_windows(op, x, weights, target):
+        rows = ops.squeeze(_rows(channels_last(x), op, 0), [0])
+        return multiply_scaled(rows, ops.move_axis(weights, 0, -1), "conv", target, choice)
 
     # The filters are [groups, *window, channels, outputs], and the rows [groups, batch, *positions, *window, channels].
     filters = ops.reindex(weights, (groups, *weights.shape[1:], outputs), lambda g, *i: (g * outputs + i[-1], *i[:-1]))
@@ -75,6 +85,13 @@ def convolve(op: ops.Conv, x: Value, weights: Value, target: Target, precision: 
     product, panels = pack_weights(packed, target, choice, rank + 1, factors.product)
     result = ops.apply(Gemm(shape, outputs, rank + 1, True, "conv", product, choice), rows, *panels)
     return factors.corrected(result, lambda: ops.reduce("add", weights, range(1, weights.rank), keepdims=False))
+
+
+def _repays_scaled_windows(op: ops.Conv, x: Value, weights: Value, target: Target) -> bool:
+    """Each window is a row with a scale of its own, so the windows are written out."""
+    copies = math.prod(sym.nominal(w.size) / w.stride for w in op.windows)
+    most = _MOST_COPIES if sym.nominal(x.shape[-1]) >= target.lanes else 1
+    return op.groups == 1 and copies <= most and can_scale(weights, sym.product(weights.shape[1:]), weights.shape[0])
 
 
 def _rows(x: Value, op: ops.Conv, fill: Operand) -> Value:

@@ -8,7 +8,7 @@ NaN are computed again directly.
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cache, reduce
+from functools import cache, partial, reduce
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
@@ -28,6 +28,8 @@ from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.gemm.kernel import Gemm
 from graphkiln.targets.cpu.gemm.panels import pack_panels, transform_panels
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product
+from graphkiln.targets.cpu.gemm.scaled_products import pack_scaled
+from graphkiln.targets.cpu.gemm.scaled_rows import VECTOR, padded, scale_row, scale_weights
 from graphkiln.targets.cpu.gemm.weight_gradient import outer_products
 from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame
 from graphkiln.targets.cpu.operands import is_direct
@@ -103,6 +105,20 @@ def convolve(op: ops.Conv, x: Value, weights: Value, m: int, target: Target, cho
     else:
         originals = [x, weights if is_direct(weights) else ops.copy(weights)]
     return ops.apply(_Collect(m, grid, shape, before), products, *originals)
+
+
+def convolve_scaled(op: ops.Conv, x: Value, weights: Value, m: int, target: Target, choice: Choice) -> Value:
+    """With each point of each tile as a row of scaled integers. What is not finite spreads over its tiles."""
+    shape, filters, before = op.infer(x, weights).shape, ops.array_of(weights), tuple(w.before for w in op.windows)
+    assert filters is not None
+    both_axes, (outputs, *_, inputs) = np.kron(_filter_matrix(m), _filter_matrix(m)), filters.shape
+    taps = np.ascontiguousarray(filters.reshape(outputs, 9, inputs).transpose(2, 1, 0))
+    integers, scales, factors = scale_weights((both_axes.astype(np.float32) @ taps).swapaxes(0, 1))
+    tiles = ops.apply(_Spread(m, grid := _grid(shape, m), before), x, ops.constant(factors.ravel(), F32))
+    product, panels = pack_scaled(integers, target, choice)
+    gemm = Gemm((tiles.shape[0], scales.size), outputs, 1, True, "winograd_product", product, choice, scaled=True)
+    products = ops.apply(gemm, ops.move_axis(tiles, 1, 0), panels) * ops.constant(scales.ravel(), F32)
+    return ops.apply(_Collect(m, grid, shape, before), products)
 
 
 def weight_gradient(windows: Sequence[ops.Window], x: Value, dy: Value, m: int, target: Target) -> Value:
@@ -205,7 +221,10 @@ def _zero_unless(x: Reg, *conditions: list[Reg]) -> Reg:
 
 @dataclass(frozen=True)
 class _Spread(Tuned):
-    """[batch, height, width, channels] to [tiles, points, channels], for an input or the gradient of a result."""
+    """[batch, height, width, channels] to [tiles, points, channels], for an input or the gradient of a result.
+
+    Given factors [points * channels] as well, it gives scaled rows.
+    """
 
     m: int
     grid: Shape
@@ -219,16 +238,20 @@ class _Spread(Tuned):
         return "winograd_input"
 
     def infer(self, *inputs: Value) -> Type:
-        return Type(inputs[0].dtype, (sym.product(self.grid), (self.m + 2) ** 2, inputs[0].shape[-1]))
+        rows, channels = (sym.product(self.grid), (self.m + 2) ** 2), inputs[0].shape[-1]
+        if len(inputs) > 1:
+            return Type(I16, (*rows, padded(sym.nominal(channels)) + VECTOR))
+        return Type(inputs[0].dtype, (*rows, channels))
 
     def flops(self, views: tuple[ops.View, ...]) -> Dim:
         return 6 * sym.product(self.grid) * (self.m + 2) ** 2 * views[0].shape[-1]
 
     def kernel(self, views: tuple[ops.View, ...], epilogue: Nest, context: Context) -> Kernel:
-        frame, (x,), side = KernelFrame(self.label, epilogue.operands, context), views, self.m + 2
+        frame, (x, *factors), side = KernelFrame(self.label, epilogue.operands, context), views, self.m + 2
         k, finish, (_, *lengths, channels) = frame.k, Epilogue(frame, epilogue), x.shape
         lanes = frame.lanes * 32 // frame.operands[0].dtype.bits
         reach, transform = (self.m, _distribute) if self.gradient else (side, _spread)
+        floats = frame.tile(F32, side * side * channels * len(factors))
         for image, *tile in frame.items(self.grid, 8 * side * side * channels):
             down, across = ([t * self.m - before + n for n in range(reach)] for t, before in zip(tile, self.before))
             rows, columns = ([_tests(k, p, n) for p in ps] for ps, n in zip((down, across), lengths))
@@ -248,7 +271,15 @@ class _Spread(Tuned):
                             cells = [[_zero_unless(v, r, c) for c, v in zip(columns, vs)] for r, vs in zip(rows, cells)]
                         for i, row in enumerate(_along_both(transform, self.m, cells)):
                             for j, value in enumerate(row):
-                                finish((first * side + i) * side + j, channel, value, live)
+                                if factors:
+                                    at = (i * side + j) * channels + channel
+                                    floats.store(
+                                        at, value * frame.operands[1].load(factors[0].at([at]), lanes, live), live
+                                    )
+                                else:
+                                    finish((first * side + i) * side + j, channel, value, live)
+            for point in k.range(side * side * len(factors)):
+                scale_row(floats + point * channels, sym.nominal(channels), partial(finish, first * side**2 + point))
         return frame.finish(f"tiles of {side} x {side}")
 
 

@@ -18,6 +18,7 @@ from graphkiln.targets.cpu.epilogue import Banding, Epilogue, Tuned
 from graphkiln.targets.cpu.gemm.blocking import Blocks, Extent, choose_blocks
 from graphkiln.targets.cpu.gemm.microkernel import MAX_ROWS, Lookahead, Run, multiply, multiply_out_of_line, tile_rows
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product
+from graphkiln.targets.cpu.gemm.scaled_rows import VECTOR, scale_at
 from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame, block
 
 # Narrow weights are widened once into scratch memory if this many tiles read them, and else by each tile.
@@ -34,6 +35,7 @@ class Gemm(Tuned):
 
     `a` is any view that is linear along the depth. The batches' results lie one after another, or, for the groups
     of a convolution, side by side in each row. Two more operands, if any, are the panels' `outliers`.
+    If it is `scaled`, the rows are those of `scaled_rows.py`, and the sums are multiplied by their scales.
     """
 
     shape: Shape
@@ -43,16 +45,18 @@ class Gemm(Tuned):
     name: str = "matmul"
     product: Product = FLOATS
     choice: Choice = BY_RULE
+    scaled: bool = False
 
     @property
     def label(self) -> str:
         return self.name
 
     def infer(self, *inputs: Value) -> Type:
-        return Type(self.product.total, self.shape)
+        return Type(F32 if self.scaled else self.product.total, self.shape)
 
     def flops(self, views: tuple[ops.View, ...]) -> Dim:
-        return 2 * sym.product(views[0].shape) * self.columns
+        *rest, last = views[0].shape
+        return 2 * sym.product(rest) * (last - VECTOR * self.scaled) * self.columns
 
     def banding(self, views: tuple[ops.View, ...]) -> Banding | None:
         a, b, *_ = views
@@ -91,7 +95,7 @@ class _Tiles:
         *self.batch, self.panels, self.steps, pitch = b.shape
         self.pitch, self.width = sym.nominal(pitch), sym.nominal(pitch) // op.product.pack
         self.row_shape, self.runs = a.shape[len(self.batch) : -op.depth_rank], _runs(a, op.depth_rank, op.product.pack)
-        self.rows = sym.product(self.row_shape)
+        self.rows, self.runs = sym.product(self.row_shape), [Run(self.steps, 2)] if op.scaled else self.runs
         self.most = tile_rows(self.width // frame.lanes, frame.target, op.product)
         # Tiles that each lie within one line of an image have their rows at fixed distances, and need one address.
         heights = range(self.most, _FEWEST_SUMS - 1, -1) if self.width == frame.lanes else [self.most]
@@ -203,13 +207,17 @@ class _Tiles:
         number = sym.flatten(index, self.batch)
         top, left = (first, number * op.columns) if op.side_by_side else (number * self.rows + first, 0)
         origin, distance = self.locate(index, first)
-        origin += piece.offset
+        ends, origin = origin + 2 * self.steps * op.scaled, origin + piece.offset
+
+        def results(row: Dim, sums: list[Reg]) -> list[Reg]:
+            return [total.to(F32) * scale_at(ends + distance(row)) for total in sums] if op.scaled else sums
+
         steps = sym.nominal(piece.runs[-1].trips) if piece.runs else 0
         for column, counts, part in _panel_of(k, panel, op.columns, self.width, lanes):
             if isinstance(height, int) and share * part * _STEPS_PER_CALL > steps and not self.finish.gathers:
                 sums = self.sums([origin + distance(i) for i in range(height)], len(counts), panel, piece, ahead)
                 with _when(k, piece.is_last):
-                    self.finish.tile(top, left + column, sums, counts)
+                    self.finish.tile(top, left + column, [results(i, row) for i, row in enumerate(sums)], counts)
                 continue
             size = len(counts) * lanes
             for row in k.range(height):
@@ -222,7 +230,7 @@ class _Tiles:
                 totals = [k.variable(self.spilled.load(row * size + at, lanes)) for at in range(0, size, lanes)]
                 self.carry([totals], row, piece)
                 with _when(k, piece.is_last):
-                    self.finish.tile(top + row, left + column, [[total.value for total in totals]], counts)
+                    self.finish.tile(top + row, left + column, [results(row, [x.value for x in totals])], counts)
 
     def locate(self, index: list[Dim], first: Dim) -> tuple[Pointer, Callable[[Dim], Index]]:
         """An address in the left operand, and how far from it each row of the tile from `first` starts."""

@@ -80,11 +80,11 @@ class Factors:
 
 def choose_factors(a: Value, b: Value, target: Target, precision: str, zero_per_row: bool) -> Factors | None:
     """For a [..., depth] and b [..., depth, columns], unless no GEMM can multiply them."""
-    if precision == "f32" and (halves := as_halves(b)) and ops.is_constant(halves):
+    if precision != "bf16" and (halves := as_halves(b)) and ops.is_constant(halves):
         return Factors(Product(F32, halves.dtype), a, halves)
     known = ops.array_of(b)
     if a.dtype is F32:
-        if precision == "f32" or known is None:
+        if precision != "bf16" or known is None:
             return Factors(FLOATS, a, b)
         if "bf16" not in target.extensions:
             return Factors(Product(F32, BF16), a, ops.constant(known, BF16))
