@@ -47,18 +47,15 @@ def latency(call: Callable[[Feed], object], feed: Feed) -> float:
 
 
 def spectral_error(ours: np.ndarray, reference: Any, feed: Feed) -> float:
-    def spectra(sound: np.ndarray) -> np.ndarray:
+    def spectrum(sound: np.ndarray) -> np.ndarray:
+        """Averaged over time, since a duration that rounds the other way changes the length."""
         frames = np.lib.stride_tricks.sliding_window_view(sound.ravel(), 1024)[::256]
-        return np.abs(np.fft.rfft(frames * np.hanning(1024)))
+        return np.log((np.abs(np.fft.rfft(frames * np.hanning(1024))) ** 2).mean(0))
 
-    def distance(sound: np.ndarray) -> float:
-        # A duration that rounds the other way changes the length, so the bins are compared by their mean power.
-        return float(np.linalg.norm(np.log((spectra(sound) ** 2).mean(0) / (spectra(theirs) ** 2).mean(0))))
-
-    theirs, *others = (
-        reference.run(None, feed | {"style": feed["style"] * np.float32(1 + n * 1e-5)})[0] for n in range(4)
-    )
-    return distance(ours) / max(map(distance, others))
+    feeds = (feed | {"style": feed["style"] * np.float32(1 + n * 1e-5)} for n in range(8))
+    theirs = np.stack([spectrum(reference.run(None, each)[0]) for each in feeds])
+    centre = theirs.mean(0)
+    return float(np.linalg.norm(spectrum(ours) - centre) / np.linalg.norm(theirs - centre, axis=1).max())
 
 
 def compare(folder: Path, sentences: bool, threads: int) -> bool:

@@ -188,7 +188,10 @@ def in_pieces(path: Path, feed: Feed) -> tuple[int, float]:
             onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         )
     got = gk.compile(model, shapes={name: x.shape for name, x in feed.items()}, cache=False).run(feed | given)
-    codes = {name for name in cuts if expected[name].dtype.kind in "iu"}
+    draws = {y for node in graph.node if node.op_type.startswith("Random") for y in node.output}
+    random = {y for node in graph.node if draws.intersection(node.input) for y in node.output}
+    expected = {name: x for name, x in expected.items() if name not in random}
+    codes = {name for name in cuts if name in expected and expected[name].dtype.kind in "iu"}
     steps = max((np.abs(got[name].astype(int) - expected[name]).max(initial=0) for name in codes), default=0)
     return steps, max(error([got[name]], [x]) for name, x in expected.items() if name not in codes)
 
