@@ -143,6 +143,7 @@ def test_a_default_that_is_left_out_is_told_once(cli, generator, play, tmp_path)
     assert cli("chat tiny --temperature 0").err.count("warning: this model's defaults ask for num_beams=4") == 1
 
 
+@pytest.mark.slow
 def test_the_other_commands_work(cli, generator):
     rates = cli("bench tiny.kiln --seconds 0.01 --prompt-tokens 40 --new-tokens 3 --json").json()["tokens"]
     assert (rates["prompt_tokens"], rates["new_tokens"]) == (40, 3) and rates["prefill"] > 0 < rates["decode"]

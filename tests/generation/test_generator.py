@@ -93,6 +93,8 @@ def test_a_saved_or_pickled_model_is_whole(tiny, generator, tmp_path):
     gk.load(tmp_path / "a.kiln").save(tmp_path / "b.kiln")
     for model in gk.load(tmp_path / "b.kiln", mmap=True), pickle.loads(pickle.dumps(tiny.model)):
         assert answer(gk.Generator(model)) == expected
+    with pytest.raises(gk.OptionError, match="Send its Model"):
+        pickle.dumps(generator)
 
 
 def test_ids_need_neither_the_extra_nor_the_compiler(tiny, generator, tmp_path):

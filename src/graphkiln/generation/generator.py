@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
-from graphkiln.base.calls import check_keywords, explain_calls
+from graphkiln.base.calls import CallError, check_keywords, explain_calls
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import InputError, OptionError
 from graphkiln.format import language
@@ -94,6 +94,9 @@ class Generator:
 
     def close(self) -> None:
         self._engine.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise CallError("a Generator cannot be pickled or copied. Send its Model, and make a Generator from that.")
 
     def __enter__(self) -> Self:
         return self

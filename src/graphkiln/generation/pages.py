@@ -11,7 +11,7 @@ import numpy as np
 from graphkiln.base.dtypes import Array
 from graphkiln.base.errors import RunError
 from graphkiln.format.abi import PAGE
-from graphkiln.runtime.platform.memory import zero_pages
+from graphkiln.runtime.platform.memory import move_pages, zero_pages
 
 # Addresses for this much are taken at first, which costs no memory until a page is written.
 _RESERVED_BYTES = 1 << 30
@@ -102,8 +102,8 @@ class PagePool:
             block = zero_pages(count * math.prod(old.shape[1:]) * old.itemsize)
         except OSError:
             raise RunError(f"there is not enough memory to keep {count * PAGE:,} tokens") from None
-        (new := block.view(old.dtype).reshape(count, *old.shape[1:]))[: len(old)] = old
-        self.memory = new
+        move_pages(old.reshape(-1).view(np.uint8), block)
+        self.memory = block.view(old.dtype).reshape(count, *old.shape[1:])
 
 
 def _next_digest(table: Table, tokens: Sequence[int]) -> bytes:

@@ -86,6 +86,14 @@ def zero_pages(size: int, writable: bool = True) -> Array:
     return np.frombuffer(mapping, np.uint8, size)
 
 
+def move_pages(source: Array, destination: Array) -> None:
+    """Copy between the bytes of two `zero_pages`, and free the source on the way, so that both are never resident."""
+    for start in range(0, len(source), 8 * _HUGE_PAGE):
+        piece = source[start : start + 8 * _HUGE_PAGE]
+        destination[start : start + len(piece)] = piece
+        libc.madvise(address_of(piece), len(piece), mmap.MADV_DONTNEED)
+
+
 def map_file(descriptor: int, sparse: bool = False) -> Array:
     """A whole file, read-only. If it is to be read in `sparse` places, the system reads nothing ahead."""
     # Python's own map of a file keeps a descriptor open, and a model may have more weights than a process may have
