@@ -22,6 +22,12 @@ def test_gelu(function, label):
     assert work(run(RECOGNISE, function, 3 * normal(50))) == {label: 1}
 
 
+def test_hard_swish():
+    x = np.float32([-np.inf, -4, -3, -1, 0, 2.5, 3, 9, np.inf, np.nan])
+    assert work(run(RECOGNISE, lambda x: ops.clip(x + 3, 0, 6) * x / 6, x)) == {"hard_swish": 1}
+    assert "hard_swish" not in work(run(RECOGNISE, lambda x: ops.clip(x + 2, 0, 6) * x / 6, x))
+
+
 def softmax(x, peak_axis=1, keepdims=True):
     weights = ops.exp(x - ops.reduce("max", x, [peak_axis], keepdims))
     return weights / ops.reduce("add", weights, [1], keepdims)

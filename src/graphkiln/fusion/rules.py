@@ -7,7 +7,7 @@ from graphkiln import symbolic as sym
 from graphkiln.fusion.access import covered_axes, reads_mapped
 from graphkiln.fusion.draft import Draft
 from graphkiln.graph import Node
-from graphkiln.ops.primitives.views import MAX_DIVISIONS
+from graphkiln.ops.primitives.views import is_cheap
 from graphkiln.symbolic import Dim
 
 
@@ -78,7 +78,7 @@ def unprofitable(draft: Draft, node: Node, costs: Costs) -> str | None:
     offsets = draft.wants[x]
     if draft.weight + len(offsets) * max(1, len(node.inputs) - 2) > costs.max_weight:
         return "the group is full"
-    if any(len(sym.calls(offset)) > MAX_DIVISIONS for offset in offsets):
+    if not all(is_cheap(offset, [*draft.axes, *draft.reduced]) for offset in offsets):
         return "its index would cost more than its load"
     if isinstance(op, ops.Reduce):
         row = sym.nominal(node.inputs[0].nbytes) // max(sym.nominal(x.size), 1)

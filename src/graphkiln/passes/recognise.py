@@ -1,4 +1,4 @@
-"""Finding softmax, layer norm, GELU and attention among elementary operators."""
+"""Finding softmax, layer norm, GELU, hard swish and attention among elementary operators."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from graphkiln import ops
 from graphkiln import symbolic as sym
 from graphkiln.base.dtypes import F32
 from graphkiln.graph import Graph, Node, Value
+from graphkiln.ops.nn.activations import hard_swish
 from graphkiln.passes.attention import match_attention, simplify_attention
 from graphkiln.passes.matching import either_way, operands, unbroadcast, unscaled
 from graphkiln.passes.rewrite import rewrite
@@ -27,7 +28,8 @@ def recognise(graph: Graph) -> Graph:
     def rule(node: Node, old: Node) -> Value | None:
         if len(node.outputs) != 1 or (x := node.outputs[0]).dtype is not F32:
             return None
-        return _gelu(x) or _softmax(x) or _layer_norm(x) or match_attention(x) or simplify_attention(x)
+        found = _gelu(x) or _hard_swish(x) or _softmax(x) or _layer_norm(x)
+        return found or match_attention(x) or simplify_attention(x)
 
     return rewrite(graph, rule)
 
@@ -57,6 +59,22 @@ def _gelu(y: Value) -> Value | None:
                     ):
                         return gelu(x)
     return None
+
+
+def _hard_swish(y: Value) -> Value | None:
+    """x * clip(x + 3, 0, 6) / 6, whose division is slow."""
+    for x, gate in either_way(product, "mul") if (product := _with_number(y, "div", 6)) else ():
+        floored = _with_number(gate, "min", 6)
+        shifted = floored and _with_number(floored, "max", 0)
+        if shifted and _with_number(shifted, "add", 3) is x:
+            return hard_swish(x)
+    return None
+
+
+def _with_number(y: Value, function: str, number: float) -> Value | None:
+    """The x for which y is function(x, number)."""
+    pair = operands(y, function)
+    return pair[0] if pair and ops.scalar_of(pair[1]) == number else None
 
 
 def _polynomial(y: Value, x: Value, depth: int = 6) -> dict[int, float] | None:

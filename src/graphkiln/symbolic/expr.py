@@ -361,6 +361,9 @@ def nonnegative(x: Dim, depth: int = _PROOF_DEPTH) -> bool:
                 return quantifier(nonnegative(slope * side + rest, depth - 1) for side in (atom.a, atom.b))
             if atom.op == "floordiv" and isinstance(atom.b, int):
                 return nonnegative(slope * (atom.a - rising * (atom.b - 1)) + (rest + 1) * atom.b - 1, depth - 1)
+            if atom.op == "floordiv" and falling and nonnegative(atom.a) and nonnegative(atom.b + slope, depth - 1):
+                if nonnegative(rest - atom.a, depth - 1):  # since b * (a // b) <= a
+                    return True
             if atom.op == "mod" and falling:
                 return nonnegative(slope * (atom.b - 1) + rest, depth - 1)
     return False
@@ -511,6 +514,11 @@ def divide(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     if rest == 0 or (nonnegative(rest) and nonnegative(b - 1 - rest)):
         return whole, rest
     if isinstance(b, Expr):
+        # A clamp to range(b) is in it only where b is positive, and there this slack is zero.
+        if any(isinstance(atom, Call) for monomial in _terms(rest) for atom in monomial) and bounds(b)[0] < 1:
+            slack = Call("max", 0, 1 - b).expr
+            if nonnegative(rest + slack) and nonnegative(Call("max", 0, b - 1).expr - rest):
+                return whole, rest
         return whole + Call("floordiv", rest, b).expr, Call("mod", rest, b).expr
     low, high = bounds(rest)
     if math.isfinite(high - low) and low // b == high // b:

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from oracle import graph_of, normal
+from oracle import check, graph_of, kinds, normal
 
 import graphkiln as gk
 from graphkiln import ops
@@ -139,3 +139,32 @@ def test_a_size_may_have_the_name_of_one_of_the_compilers_own():
     weights = np.exp(x.T)
     (y,) = gk.compile(g, strided=["x"], checked=True).run([x]).values()
     np.testing.assert_allclose(y, weights / weights.sum(-1, keepdims=True) @ x, atol=1e-5)
+
+
+def test_a_skip_connection_keeps_its_channels_last_and_still_broadcasts():
+    weights = ops.constant(normal(8, 1, 1, 8))
+
+    def layer(x, stride):
+        return ops.move_axis(ops.conv(ops.move_axis(x, 1, -1), weights, [ops.Window(1, stride)] * 2), -1, 1)
+
+    def function(x):
+        near = far = ops.maximum(layer(x, 1), 0.0)
+        for _ in range(5):
+            far = layer(far, 2)
+        for axis in (2, 3):
+            far = ops.along(far, axis, 32 * far.shape[axis], lambda i: i // 32)
+        return layer(near + far, 1)
+
+    feeds = [[normal(1, 8, height, width)] for height, width in ((32, 64), (1, 32), (64, 1), (1, 1))]
+    model = check(function, *feeds[0], also=feeds[1:], shapes=[(1, 8, "h", "w")])
+    # Only the input and the output change their layout.
+    assert sum("copy" in kind for kind in kinds(model)) <= 2
+
+
+def test_padding_reads_whole_vectors():
+    feeds = [[normal(2, height, width)] for height, width in ((5, 37), (1, 1), (3, 0), (0, 4))]
+    widths, shapes = [(0, 0), (1, 1), (1, 2)], [("n", "h", "w")]
+    check(lambda x: ops.pad(x, widths), *feeds[0], also=feeds[1:], shapes=shapes)
+    width, row = sym.symbol("w"), sym.axis("row", sym.symbol("h")).expr
+    column = sym.minimum(sym.maximum(sym.axis("column", width + 2).expr - 1, 0), width - 1)
+    assert sym.unflatten(row * width + column, (sym.symbol("h"), width)) == (row, column)

@@ -18,8 +18,8 @@ from graphkiln.graph.ir import check_shape
 from graphkiln.ops.primitives.core import Lazy, apply, concrete, constant, distinct_axes, normalize_axis, require
 from graphkiln.symbolic import Dim, Shape, Symbol
 
-# Two views become one only while the joint map has at most this many divisions: it can double with each.
-MAX_DIVISIONS = 12
+# Two index maps are joined only while the result has at most this many divisions: it can double with each.
+_MAX_DIVISIONS = 12
 # Up to this length of a size's formula, the lengths of slices are so written that those of neighbours add up.
 _PLAIN_LENGTH = 40
 # How exporters spell the end of a slice that has none.
@@ -151,7 +151,12 @@ def view(x: Value, op: View) -> Value:
 @lru_cache(maxsize=1 << 12)
 def _join(first: View, second: View) -> Dim | None:
     offset = first.at(sym.unflatten(second.offset, first.shape))
-    return offset if len(sym.calls(offset)) <= MAX_DIVISIONS else None
+    return offset if is_cheap(offset, axes_of(second.shape)) else None
+
+
+def is_cheap(offset: Dim, axes: Sequence[Symbol]) -> bool:
+    """Formulas of sizes alone are worked out once, and so do not count."""
+    return sum(not call.free.isdisjoint(axes) for call in sym.calls(offset)) <= _MAX_DIVISIONS
 
 
 def before_view(x: Value, function: Callable[[Value], Value]) -> Value:
@@ -353,11 +358,17 @@ def broadcast_to(x: Value, shape: Sequence[Dim]) -> Value:
     for have, want in zip(x.shape, shape[extra:]):
         if have not in (1, want):
             x = require(x, sym.one_of(sym.equal(have, want), sym.equal(have, 1)), problem)
-        # A size that may turn out to be 1 has its stride chosen at entry.
-        whole = have == want or (have != 1 and _never_one(have, want - 2))
-        strides.append(1 if whole else sym.minimum(sym.maximum(have - 1, 0), 1))
+        strides.append(1 if have == want or (have != 1 and _never_one(have, want - 2)) else _step(have, want))
     x = _require_sizes(x, shape, problem)
     return reindex(x, shape, lambda *i: [position * stride for position, stride in zip(i[extra:], strides)])
+
+
+def _step(have: Dim, want: Dim) -> Dim:
+    """1 if `have` turns out to be `want`, and 0 if it is 1."""
+    last = sym.maximum(have - 1, 0)
+    # Where a skip connection meets its own input's size, this form lets indices be proved to lie inside.
+    related = sym.symbols(have) == sym.symbols(want) and sym.nominal(have) == sym.nominal(want) > 1
+    return sym.Call("floordiv", last, want - 1).expr if related else sym.minimum(last, 1)
 
 
 def full(shape: Sequence[Dim], fill: float, dtype: DType) -> Value:
