@@ -19,7 +19,7 @@ from graphkiln.cli.terminal import compile_progress, print_json, print_line
 from graphkiln.cli.transcribe import transcribe
 from graphkiln.cli.verify import verify
 from graphkiln.format.schedule import schedules_to_json
-from graphkiln.generation.settings import language_of, refuse_speech
+from graphkiln.runtime.core.attachments import language_of, refuse_speech
 from graphkiln.runtime.core.executor import Executor
 from graphkiln.runtime.platform.files import local_path, write_atomically
 from graphkiln.tools.arrays import as_arrays, read_feed, write_arrays

@@ -14,7 +14,7 @@ from graphkiln.base.errors import InputError, OptionError
 from graphkiln.base.text import visible
 from graphkiln.cli.options import AsJson, Option, Threads, with_compile_options, with_options
 from graphkiln.cli.terminal import compile_progress, print_error, print_json, print_note
-from graphkiln.generation.settings import language_of, refuse_speech
+from graphkiln.runtime.core.attachments import language_of, refuse_speech
 from graphkiln.tools.models import Options, is_compiled, is_language_source, open_model
 
 if TYPE_CHECKING:

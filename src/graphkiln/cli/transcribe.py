@@ -10,7 +10,7 @@ from graphkiln.base.errors import OptionError
 from graphkiln.cli.language import printable
 from graphkiln.cli.options import AsJson, Threads
 from graphkiln.cli.terminal import compile_progress, print_json, print_note
-from graphkiln.generation.settings import speech_of
+from graphkiln.runtime.core.attachments import speech_of
 from graphkiln.tools.models import Options, is_compiled, open_model
 
 

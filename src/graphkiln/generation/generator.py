@@ -15,9 +15,9 @@ from graphkiln.format import language
 from graphkiln.generation.engine import Engine, Request
 from graphkiln.generation.pages import PagePool
 from graphkiln.generation.sampling import sample, with_choices
-from graphkiln.generation.settings import language_of, refuse_speech
 from graphkiln.generation.text import open_tokenizer, render_chat
 from graphkiln.generation.tokens import Generation, Transcript
+from graphkiln.runtime.core.attachments import language_of, refuse_speech
 from graphkiln.runtime.core.compiled import CompiledModel, attachment_of
 from graphkiln.runtime.core.executor import Executor
 

@@ -21,9 +21,9 @@ from graphkiln.generation.audio import Audio, read_audio
 from graphkiln.generation.engine import Engine, Request
 from graphkiln.generation.pages import PagePool
 from graphkiln.generation.sampling import sample
-from graphkiln.generation.settings import speech_of
 from graphkiln.generation.speech_rules import divide, log_sum_exp, restrict, without_loop
 from graphkiln.generation.text import open_tokenizer
+from graphkiln.runtime.core.attachments import speech_of
 from graphkiln.runtime.core.compiled import CompiledModel, attachment_of
 from graphkiln.runtime.core.executor import Executor
 

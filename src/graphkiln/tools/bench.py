@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from graphkiln.base.errors import OptionError
-from graphkiln.generation.settings import language_of, refuse_speech
+from graphkiln.runtime.core.attachments import language_of, refuse_speech
 from graphkiln.runtime.core.executor import Executor, workspace_of
 from graphkiln.runtime.core.feed import Feed
 from graphkiln.runtime.core.frames import Frame

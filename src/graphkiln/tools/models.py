@@ -28,7 +28,9 @@ def is_compiled(path: Path) -> bool:
 
 def is_language_source(path: Path) -> bool:
     """Whether this is meant as a Hugging Face name or folder, or as a GGUF file."""
-    from graphkiln.frontends.language.source import is_hub_name
+    if is_compiled(path):
+        return False
+    from graphkiln.frontends.language.source import is_hub_name  # here, since a .kiln file needs no front end
 
     is_gguf = path.suffix.lower() == ".gguf" or identify(_head(path)) is Kind.GGUF
     return is_gguf or os.path.isfile(path / "config.json") or is_hub_name(str(path))

@@ -12,7 +12,7 @@ from graphkiln.base.errors import OptionError, suggest
 from graphkiln.format.description import ImagePort, Port
 from graphkiln.format.images import fixed_size, frame_shape
 from graphkiln.format.speech import DECODER
-from graphkiln.generation.settings import language_of, speech_of
+from graphkiln.runtime.core.attachments import language_of, speech_of
 from graphkiln.runtime.core.compiled import package_of
 from graphkiln.runtime.core.feed import Feed, accept, arrange, name_shapes, read_strings
 from graphkiln.runtime.core.frames import Frame

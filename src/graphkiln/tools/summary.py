@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from graphkiln.format.description import Container, Memory, Port, Refusal, Step
 from graphkiln.format.language import LanguageModel
 from graphkiln.format.schedule import Schedule
-from graphkiln.generation.settings import language_of
+from graphkiln.runtime.core.attachments import language_of
 from graphkiln.runtime.core.compiled import package_of
 from graphkiln.runtime.core.model import Model
 from graphkiln.runtime.core.ports import public_inputs, public_outputs
