@@ -23,8 +23,8 @@ from faster_whisper import WhisperModel
 import graphkiln as gk
 from graphkiln.generation.audio import read_audio
 
-# graphkiln's `weights`, and faster-whisper's `compute_type`.
-PRECISIONS = {"f32": "float32", "int8": "int8"}
+# graphkiln's `weights`, and faster-whisper's `compute_type`. The default computes exactly what "f32" does.
+PRECISIONS = {"f32": "float32", "default": "float32", "int8": "int8"}
 Transcribe = Callable[[np.ndarray], str]
 
 
@@ -42,7 +42,7 @@ def reference(name: str, language: str) -> Transcribe:
 
 
 def engines(name: str, converted: str, weights: str, language: str, threads: int) -> list[Transcribe]:
-    ours = gk.Transcriber(gk.compile_language_model(name, weights), threads)
+    ours = gk.Transcriber(gk.compile_language_model(name, None if weights == "default" else weights), threads)
     theirs = WhisperModel(converted, "cpu", compute_type=PRECISIONS[weights], cpu_threads=threads)
     greedy = {"beam_size": 1, "temperature": 0, "condition_on_previous_text": False}
     return [

@@ -60,6 +60,17 @@ def test_formats_that_only_ffmpeg_has(kind, codec, monkeypatch):
         read_audio(data)
 
 
+@pytest.mark.parametrize("states_length", [True, False])
+def test_an_mp3_of_varying_bit_rate_is_read_whole_and_without_clicks(states_length):
+    loud = np.random.default_rng(0).uniform(-0.5, 0.5, 8000)
+    data = encoded(np.concatenate([loud, sound(9) / 100]), 16000, "MP3")
+    expected = soundfile.read(io.BytesIO(data), dtype="float32")[0]
+    if states_length:
+        np.testing.assert_allclose(read_audio(data), expected, atol=1e-6)
+    else:  # Without its first frame, which has the header
+        assert len(read_audio(data[data.index(data[:2], 4) :])) >= len(expected)
+
+
 def test_what_is_too_high_to_keep_does_not_alias():
     whistle = np.sin(2 * np.pi * 12000 * np.arange(48000) / 48000)
     assert error_of(read_audio(sound(1, 48000) + whistle, 48000), 1) < 1e-3

@@ -175,6 +175,15 @@ def test_rounded_weights_choose_tokens_that_transformers_finds_nearly_best(pair,
 
 
 @pytest.mark.slow
+def test_float16_values_that_were_saved_as_float32_take_half_the_room(tmp_path):
+    model = save_whisper(tmp_path, change=lambda model: model.half().float())
+    default, wide = (gk.compile_language_model(tmp_path, weights) for weights in (None, "f32"))
+    matrices = [x for name, x in model.named_parameters() if x.ndim == 2 and "positions" not in name]
+    assert wide.memory.weight_bytes - default.memory.weight_bytes >= 2 * sum(x.numel() for x in matrices)
+    assert listed(gk.Transcriber(default).transcribe(sound(2), guards=False)) == expected_segments(model, sound(2))
+
+
+@pytest.mark.slow
 def test_a_saved_model_needs_no_compiler(pair, folder, tmp_path):
     gk.compile_language_model(folder).save(tmp_path / "tiny.kiln")
     np.save(tmp_path / "sound.npy", sound(1))

@@ -19,6 +19,8 @@ Audio: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Bin
 # A rate, and float32 [samples, channels]. A file is read in blocks, so that only the result is ever whole.
 _Block: TypeAlias = tuple[int, Array]
 _LOWEST_RATE, _HIGHEST_RATE, _MOST_CHANNELS = 1_000, 1_000_000, 64
+# The bytes that may follow the sound of an MP3: a short tag, or part of a frame.
+_MP3_TAIL = 2048
 # FFmpeg also has playlists, which would have it open the files and addresses that they name.
 _CONTAINERS = "mov,matroska,ogg,wav,w64,aiff,caf,flac,mp3,aac,ac3,eac3,amr,asf,avi,flv,mpeg,mpegts,wv,ape"
 
@@ -55,14 +57,19 @@ def _decoded(file: BinaryIO, name: str) -> Array:
     soundfile = import_extra("soundfile", "llm")
     try:
         with soundfile.SoundFile(file) as sound:
+            sound.seekable = lambda: False  # or it seeks after each block, which leaves a click in MP3 and Opus
             blocks = takewhile(len, (sound.read(1 << 16, "float32", always_2d=True) for _ in count()))
-            return _joined((sound.samplerate, block) for block in blocks)
+            samples = _joined((sound.samplerate, block) for block in blocks)
+            # Where an MP3 does not state its length, libsndfile stops at a guess.
+            if sound.format != "MP3" or len(file.read(_MP3_TAIL)) < _MP3_TAIL:
+                return samples
+        problem = f"cannot read {name} to its end."
     except soundfile.LibsndfileError as error:
         problem = f"cannot read {name} as audio: {error.error_string}"
     try:
         av = import_extra("av", "speech")
     except MissingExtraError as error:
-        raise InputError(f"{problem} If it is M4A, WebM or a video, {error}") from None
+        raise InputError(f"{problem} For M4A, WebM, videos and some MP3s, {error}") from None
     file.seek(0)
     try:
         with av.open(file, "r", options={"format_whitelist": _CONTAINERS}, metadata_errors="ignore") as container:

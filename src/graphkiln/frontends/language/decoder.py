@@ -9,7 +9,7 @@ import numpy as np
 
 from graphkiln import ops
 from graphkiln import symbolic as sym
-from graphkiln.base.dtypes import BF16, BOOL, F16, F32, I64, Array, dtype_of
+from graphkiln.base.dtypes import BF16, BOOL, F16, F32, I64, Array, DType, dtype_of
 from graphkiln.base.errors import ModelError, within
 from graphkiln.format.abi import PAGE
 from graphkiln.frontends.language.checkpoint import Checkpoint, Settings, Stored
@@ -139,7 +139,7 @@ class Decoder:
         if self._weights in ("int4", "int8") and role != "router":
             result = self._quantise(stored, 8 if self._weights == "int8" else 4 if role == "layer" else 6)
         else:
-            result = plain_matrix(stored, {"bf16": BF16, "f32": F32}.get(self._weights or "", dtype_of(stored.dtype)))
+            result = plain_matrix(stored, {"bf16": BF16, "f32": F32}.get(self._weights or "") or _exact_type(stored))
         drop_pages(stored)
         return result
 
@@ -215,6 +215,14 @@ def _as_float32(matrix: BlockMatrix) -> BlockMatrix:
         words = matrix.words[rows.start // PANEL : -(-rows.stop // PANEL)]
         result.fill(rows, codes=BlockMatrix(matrix.format, rows.stop - rows.start, matrix.depth, words).dense())
     return result
+
+
+def _exact_type(weights: Array) -> DType:
+    """Some models were trained in float16 and are published in float32, which only doubles the bytes to read."""
+    with np.errstate(over="ignore"):
+        slabs = (weights[n : n + 64] for n in range(0, len(weights), 64))
+        is_half = weights.dtype == np.float32 and all((x.astype(np.float16) == x).all() for x in slabs)
+    return F16 if is_half else dtype_of(weights.dtype)
 
 
 def named(x: Value, name: str) -> Value:

@@ -89,6 +89,7 @@ def _encoder(d: Decoder, pages: Value, width: int, length: int) -> Graph:
     for layer in range(s.size("encoder_layers")):
         at = f"model.encoder.layers.{layer}"
         q, k, v = (attention.split_heads(ops.unsqueeze(y, [0]), heads) for y in _projections(d, x, at, width))
+        k, v = ops.copy(k), ops.copy(v)  # In place, a head's rows lie so far apart that they share a few sets of L1.
         h = named(ops.squeeze(attention.merge_heads(attention.attend(q, k, v).output), [0]), f"{at}.self_attn")
         x = _mlp(d, x + d.linear(h, f"{at}.self_attn.out_proj", width), at, width)
     x = d.layer_norm(x, "model.encoder.layer_norm", _EPSILON)
