@@ -123,6 +123,7 @@ def test_a_table_of_4_bit_integers(dtype, zeros):
         ("MatMul", np.uint8, 0, 160, True, 1.15),
         ("Gemm", np.int8, 1, 32, True, 1.1),
         ("Gemm", ml_dtypes.uint4, 0, 0, False, 1.15),
+        ("left", ml_dtypes.int4, 1, 64, False, 1.1),
         ("Transpose", ml_dtypes.int4, 1, 1000, False, 1.15),
         ("Gather", ml_dtypes.uint4, 0, 0, True, 1.2),
         # These blocks fit no format.
@@ -142,10 +143,11 @@ def test_dequantised_weights(user, dtype, axis, block, zeros, growth):
         "MatMul": [node("MatMul", ["x", "w"], "y")],
         "Gemm": [node("Gemm", ["x", "w"], "y", transB=1, alpha=0.5)],
         "Transpose": [node("Transpose", ["w"], "t"), node("MatMul", ["x", "t"], "y")],
+        "left": [node("MatMul", ["w", "x"], "y")],
         "Gather": [node("Gather", ["w", "x"], "y")],
     }
     nodes = [node("DequantizeLinear", [*"bsz"], "w", axis=axis or 0, block_size=block), *users[user]]
-    x = {"Gemm": X[0], "Gather": PICKS}.get(user, X)
+    x = {"Gemm": X[0], "left": normal(2, K, 5), "Gather": PICKS}.get(user, X)
     weights = {"b": codes(dtype, *shape), "s": normal(*grid), "z": codes(dtype, *grid) if zeros else None}
     check(model_of(nodes, x, **weights), x, growth)
 

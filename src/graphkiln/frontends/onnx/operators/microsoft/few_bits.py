@@ -90,9 +90,12 @@ def _repacked(
     data: Value, scales: Value, zeros: Value, depth: int, bits: int, block: int, order: Array | None = None
 ) -> BlockMatrix | None:
     """Of rows of bytes, or of narrower integers, if all are constants."""
-    codes, factors, points = map(ops.array_of, (data, scales, zeros))
+    # A default zero point is spread only here, since it would count toward the limit on generated constants.
+    distinct = zeros if ops.scalar_of(zeros) is None else ops.source_of(zeros)
+    codes, factors, points = map(ops.array_of, (data, scales, distinct))
     if codes is None or factors is None or points is None:
         return None
+    points = np.broadcast_to(points.reshape(()) if points.size == 1 else points, factors.shape)
     if data.dtype is not U8:
         return repack_integers(codes, block, factors, points)
 
