@@ -168,3 +168,8 @@ def test_variables_keep_the_order_of_their_effects():
     np.testing.assert_array_equal(before, 1 + x)
     np.testing.assert_array_equal(doubled, 2 * (1 + x + x))
     np.testing.assert_array_equal(executor.variables["total"], 1 + x + x)
+
+
+def test_a_gather_whose_formula_loses_its_picks_within_a_tile():
+    table = ops.reindex(ops.constant(normal(3, 1)), (70, 1), lambda i, j: (i // 32, j))
+    check(lambda picks: ops.take(table, picks, 1), np.array([0, -1, 0]), shapes=[("n",)])

@@ -154,7 +154,9 @@ class Point:
         picks = {pick: value for pick, value in (picks or {}).items() if pick in sym.symbols(offset)}
         spacing = None if any(value.lanes > 1 for value in picks.values()) else self._spacing(offset)
         if spacing is None:
-            return pointer.load(self.index(offset, picks), width, count)
+            # Where the other axes stand, the formula may no longer depend on the lanes.
+            index = self.index(offset, picks)
+            return pointer[index] if index.lanes == 1 else pointer.load(index, width, count)
         first = pointer + self._first(offset, picks)
         if not any(spacing):
             return first[0]
