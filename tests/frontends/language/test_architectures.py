@@ -50,23 +50,19 @@ def edit_tensors(folder, change):
 
 
 CASES = [
-    ("gemma3_text", {}),
+    *((architecture, {}) for architecture in sorted(CONFIGS)),
     ("gemma3_text", {"final_logit_softcapping": 3.0, "query_pre_attn_scalar": 9, "attention_bias": True}),
     ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "hidden_act": "gelu"}),
     ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True, "dtype": "bfloat16", "shard_bytes": 50_000}),
     ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}, "dtype": "float16", **ODD}),
     ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 3.0, "rope_theta": 500.0}}),
-    ("mistral", {}),
     ("smollm3", {"use_sliding_window": True, "sliding_window": 17}),
-    ("qwen2", {}),
     ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, **ORIGINAL}, "max_position_embeddings": 40}),
     (
         "qwen3",
         {"use_sliding_window": True, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
     ),
-    ("phi3", {"sliding_window": 33}),
-    ("phi3", LONGROPE),
-    ("gpt2", {}),
+    ("phi3", {"sliding_window": 33, **LONGROPE}),
     ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "scale_attn_weights": False, "n_inner": 72}),
     ("qwen3_moe", {"mlp_only_layers": [0], "use_sliding_window": True, "sliding_window": 20, "num_experts_per_tok": 6}),
     ("qwen3_moe", {"decoder_sparse_step": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 21, **ODD}),

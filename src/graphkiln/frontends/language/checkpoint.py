@@ -22,8 +22,8 @@ class Settings:
     entries: Mapping[str, Any]
 
     def size(self, name: str, default: int | None = None, least: int = 1) -> int:
-        if not least <= (value := self._typed(name, default, (int,), "a whole number")) <= LARGEST:
-            raise ModelError(f"the setting {name!r} must be from {least} to {LARGEST:,}, not {value}")
+        if not least <= (value := self._typed(name, default, (int, float), "a whole number")) <= LARGEST or value % 1:
+            raise ModelError(f"the setting {name!r} must be a whole number from {least} to {LARGEST:,}, not {value}")
         return int(value)
 
     def number(self, name: str, default: float | None = None) -> float:

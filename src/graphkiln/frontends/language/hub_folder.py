@@ -42,6 +42,7 @@ def read_folder(folder: str) -> Checkpoint:
         raise ModelError(f"eos_token_id must be one or more whole numbers, not {ends}")
     tokens = {name: x.get("content") if isinstance(x, dict) else x for name, x in words.items()}
     tokenizer, template = Path(folder, "tokenizer.json"), Path(folder, "chat_template.jinja")
+    read_json(folder, tokenizer.name)  # If it is damaged, say so now and not at the first prompt.
     with within("generation_config.json"):
         sampling = sampling_of(Settings(generation or config))
     tensors = dict[str, Callable[[], Stored]]()

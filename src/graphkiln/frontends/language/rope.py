@@ -60,13 +60,14 @@ def _stretch(rope: Settings) -> float:
 def _yarn(plain: Array, rope: Settings) -> tuple[Array, float]:
     original, factor, size = rope.size(_ORIGINAL), _stretch(rope), 2 * len(plain)
 
-    def pair_that_turns(times: float) -> float:
+    def pair_that_turns(name: str, usual: float) -> float:
+        times = rope.positive(name) if rope.number(name, 0) else usual
         return size * math.log(original / (times * 2 * math.pi)) / (2 * math.log(rope.number("rope_theta", 1e4)))
 
     def gain(weight: float) -> float:
         return 0.1 * weight * math.log(max(factor, 1)) + 1
 
-    low, high = pair_that_turns(rope.number("beta_fast", 0) or 32), pair_that_turns(rope.number("beta_slow", 0) or 1)
+    low, high = pair_that_turns("beta_fast", 32), pair_that_turns("beta_slow", 1)
     low, high = (math.floor(low), math.ceil(high)) if rope.flag("truncate", True) else (low, high)
     low, high = max(low, 0), min(high, size - 1)
     stretched = np.clip((np.arange(len(plain), dtype=np.float32) - low) / (high - low or 0.001), 0, 1)

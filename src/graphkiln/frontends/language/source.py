@@ -89,7 +89,8 @@ def read_json(folder: str, name: str) -> dict[str, Any]:
 
 def weight_files(folder: str) -> list[str]:
     if not os.path.exists(os.path.join(folder, "config.json")):
-        raise FileError(f"{folder} has no config.json, so it is not the folder of a Hugging Face model")
+        advice = "For a model in GGUF, give the path of its file."
+        raise FileError(f"{folder} has no config.json, so it is not the folder of a Hugging Face model. {advice}")
     shards = (
         {"": SINGLE} if os.path.exists(os.path.join(folder, SINGLE)) else read_json(folder, INDEX).get("weight_map")
     )

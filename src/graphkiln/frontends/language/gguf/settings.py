@@ -32,8 +32,17 @@ _EXPERTS = {
     "expert_used_count": "num_experts_per_tok",
     "expert_feed_forward_length": "moe_intermediate_size",
 }
-# These change no logit.
-_IDLE = ("vocab_size", "tensor_data_layout", "pooling_type", "rope.scaling.finetuned")
+# The starts of keys that some converters write, and that change no logit of these architectures.
+_IDLE = (
+    "vocab_size",
+    "tensor_data_layout",
+    "pooling_type",
+    "use_parallel_residual",
+    "rope.scaling.finetuned",
+    "attention.layer_norm_epsilon",
+    "vision.",
+    "mm.",
+)
 
 
 class _Keys:
@@ -60,8 +69,8 @@ class _Keys:
 
     def finish(self) -> None:
         """Converters write 0 for what a model does not have."""
-        idle = [self._start + key for key in _IDLE]
-        Settings(self._left).require(**{key: 0 for key in self._left if key not in idle})
+        idle = tuple(self._start + key for key in _IDLE)
+        Settings(self._left).require(**{key: 0 for key in self._left if not key.startswith(idle)})
 
 
 def config_of(metadata: Settings, architecture: str, factors: Mapping[str, Array]) -> dict[str, Any]:

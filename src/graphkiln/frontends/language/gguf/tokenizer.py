@@ -77,9 +77,9 @@ def read_vocabulary(metadata: Settings, architecture: str) -> Vocabulary:
     metadata.require(**{"tokenizer.ggml.remove_extra_whitespaces": False, "tokenizer.ggml.suppress_tokens": []})
     types = list(metadata.items("tokenizer.ggml.token_type", int, len(tokens), [_NORMAL] * len(tokens)))
     numbers = {token: number for number, token in enumerate(tokens)}
-    ends += [numbers[token] for token in _ENDS if token in numbers]
-    for number in ends:
-        types[number] = _CONTROL
+    for number in (numbers[token] for token in _ENDS if token in numbers):
+        ends.append(number)
+        types[number] = _CONTROL  # Some files have them as ordinary tokens, which no text would give.
 
     parts, adds_bos = build(metadata, numbers, types)
     parts["model"] |= {
