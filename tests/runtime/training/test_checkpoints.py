@@ -32,7 +32,8 @@ def test_resuming_gives_the_same_bits(path):
 
 
 def test_every_type_and_rank(path):
-    types = [t.numpy for t in vars(dtypes).values() if isinstance(t, dtypes.DType) and t is not dtypes.TOKEN]
+    never = (dtypes.TOKEN, dtypes.STRING)  # no front end makes a variable of these
+    types = [t.numpy for t in vars(dtypes).values() if isinstance(t, dtypes.DType) and t not in never]
     values = {f"{t.name} {list(shape)}": np.ones(shape, t) for t in types for shape in ((), (2, 3), (0, 2))}
     zeros = {name: np.zeros_like(x) for name, x in values.items()}
     with gk.Executor(holding(zeros)) as executor:
