@@ -8,9 +8,13 @@ from oracle import assert_close, check, graph_of, kinds, normal
 
 import graphkiln as gk
 from graphkiln import ops, passes
+from graphkiln.base.dtypes import F32
 from graphkiln.ops.nn import activations, norms
 from graphkiln.ops.nn.attention import CAUSAL, attend
+from graphkiln.ops.nn.block_formats import plain_matrix
+from graphkiln.ops.nn.block_scaled import linear
 from graphkiln.ops.nn.quantisation import dequantise
+from graphkiln.ops.nn.repacking import DequantiseBlocks
 from graphkiln.ops.nn.rotary import rotate
 
 INF, NAN = np.inf, np.nan
@@ -58,6 +62,16 @@ CASES = {
     "softsign": activation(activations.softsign, F.softsign),
     "softmax": (ops.softmax, lambda x: x.softmax(-1), [ROWS]),
     "log_softmax": (ops.log_softmax, lambda x: x.log_softmax(-1), [ROWS]),
+    "block_product": (
+        lambda x: linear(x, plain_matrix(BIAS, F32)),
+        lambda x: F.linear(x, torch.tensor(BIAS)),
+        [normal(3, 11)],
+    ),
+    "dequantise_blocks": (
+        lambda *operands: ops.apply(DequantiseBlocks((1, 3)), *operands),
+        lambda x, scales, zeros: (x.float() - zeros.repeat_interleave(3, 1)) * scales.repeat_interleave(3, 1),
+        [CODES, normal(4, 2), CODES[:, :2] // 8],
+    ),
     "layer_norm": (lambda x: ops.layer_norm(x, [1, 2], 0.1), lambda x: F.layer_norm(x, (6, 5), eps=0.1), [IMAGES]),
     "rms_norm": (lambda x: ops.rms_norm(x, [2], 0.1), lambda x: F.rms_norm(x, (5,), eps=0.1), [IMAGES]),
     "group_norm": (
