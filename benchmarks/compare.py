@@ -109,7 +109,7 @@ def open_openvino(job: Job, feed: Feed) -> Call:
             model.reshape({name: list(value.shape) for name, value in feed.items()})
         ov.save_model(model, path, compress_to_fp16=False)
     config = {
-        "INFERENCE_PRECISION_HINT": job.precision,
+        "INFERENCE_PRECISION_HINT": "bf16" if job.precision == "bf16" else "f32",
         "INFERENCE_NUM_THREADS": job.threads,
         "PERFORMANCE_HINT": "LATENCY",
         "CACHE_DIR": str(job.scratch / "cache"),
@@ -235,7 +235,9 @@ def main() -> None:
     parser.add_argument("folders", nargs="+", type=Path)
     parser.add_argument("--engines", default="graphkiln,ort,openvino")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--precision", default="f32", choices=["f32", "bf16"], help="ONNX Runtime stays in f32")
+    parser.add_argument(
+        "--precision", default="f32", choices=["f32", "bf16", "int16"], help="a peer that lacks it stays in f32"
+    )
     parser.add_argument("--rounds", type=int, default=ROUNDS)
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
