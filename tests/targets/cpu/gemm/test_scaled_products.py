@@ -67,6 +67,13 @@ def test_an_outlier_leaves_its_row_accurate_whatever_weights_it_meets(weight):
     assert_rows_agree(multiply(x, weights), x, weights)
 
 
+def test_dead_features_and_outputs_whose_weights_have_decayed():
+    x, weights = normal(8, 96), normal(96, 80)
+    weights[:40] *= np.logspace(-44, -5, 40, dtype=np.float32)[:, None]
+    weights[:, :8] *= np.logspace(-42, -7, 8, dtype=np.float32)
+    assert_rows_agree(multiply(x, weights), x, weights, 3e-4)
+
+
 def test_zeros_stay_zero_and_what_is_not_finite_shows_in_its_own_row():
     x, weights = normal(6, 70), normal(70, 64)
     x[0], x[1, 69], x[2, 0], x[3, 33], weights[:, 9] = 0, np.nan, np.inf, -np.inf, 0

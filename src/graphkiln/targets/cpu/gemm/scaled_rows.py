@@ -26,7 +26,8 @@ from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame
 ROW_LENGTH, _COLUMN_LENGTH, LONGEST = 32_700.0, 65_000.0, 1 << 14
 # The integers in a vector. The scale takes up one too, which keeps rows aligned.
 VECTOR = 16
-_TINY = 1e-37
+# Smaller weights count as zero. Well above the subnormal numbers, which are slow to multiply.
+_TINY = 1e-30
 # Added to a small float32, this rounds it to even and leaves it in the low bits.
 MAGIC = 1.5 * 2**23
 
@@ -47,16 +48,21 @@ def scale_weights(weights: Array) -> tuple[Array, Array, Array]:
     takes up as much of its row's range as it adds to the results, so one that meets small weights costs nothing.
     """
     *batch, depth, columns = weights.shape
-    peaks = np.maximum(np.maximum(weights.max(-2, keepdims=True), -weights.min(-2, keepdims=True)), _TINY)
-    scaled = weights / peaks
-    factors = np.sqrt(np.einsum("...kn,...kn->...k", scaled, scaled))
-    scaled /= np.maximum(factors, _TINY)[..., None]
-    lengths = np.sqrt(np.einsum("...kn,...kn->...n", scaled, scaled))
-    steps = np.maximum(lengths / _COLUMN_LENGTH, np.maximum(scaled.max(-2), -scaled.min(-2)) / ROW_LENGTH)
-    scaled /= np.maximum(steps, _TINY)[..., None, :]
-    most, integers = np.maximum(factors.max(-1, keepdims=True), _TINY), np.zeros((*batch, padded(depth), columns), "i2")
+    scaled = weights / (column_peaks := _peaks(weights, -2))[..., None, :]
+    # Dividing by the largest first keeps the squares of a dead feature's tiny weights from vanishing.
+    scaled /= (row_peaks := _peaks(scaled, -1))[..., None]
+    lengths = np.sqrt(np.einsum("...kn,...kn->...k", scaled, scaled))
+    scaled /= np.maximum(lengths, _TINY)[..., None]
+    steps = np.sqrt(np.einsum("...kn,...kn->...n", scaled, scaled)) / _COLUMN_LENGTH
+    scaled /= (steps := np.maximum(steps, _peaks(scaled, -2) / ROW_LENGTH))[..., None, :]
+    integers, factors = np.zeros((*batch, padded(depth), columns), np.int16), row_peaks * lengths
     np.rint(scaled, out=integers[..., :depth, :], casting="unsafe")
-    return integers, steps * most * peaks[..., 0, :], factors / most
+    factors /= (most := _peaks(factors, -1)[..., None])
+    return integers, steps * most * column_peaks, np.where(factors < _TINY, 0, factors)
+
+
+def _peaks(x: Array, axis: int) -> Array:
+    return np.asarray(np.maximum(np.maximum(x.max(axis), -x.min(axis)), _TINY))
 
 
 def scale_row(row: Pointer, depth: int, store: Callable[[Dim, Reg, int], None]) -> None:
