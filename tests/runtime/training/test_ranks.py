@@ -26,6 +26,9 @@ PRELUDE = """
 import os, sys
 import numpy as np
 import graphkiln as gk
+# One write for each line, so that the ranks' lines cannot mingle.
+for stream in (sys.stdout, sys.stderr):
+    stream.reconfigure(write_through=False, line_buffering=True)
 rank = int(os.environ["PMI_RANK"])
 def half(step):
     return [x[step, 4 * rank : 4 * rank + 4] for x in np.load("data.npz").values()]
