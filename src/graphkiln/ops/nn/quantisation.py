@@ -16,7 +16,7 @@ from graphkiln.ops.primitives.reductions import widen
 from graphkiln.ops.primitives.views import before_view, broadcast_shapes, broadcast_to
 
 # Added to a small float32, this rounds it to even and leaves it in the low bits, in two's complement.
-_MAGIC = 1.5 * 2**23
+MAGIC = 1.5 * 2**23
 
 
 def saturating_cast(x: Value, dtype: DType) -> Value:
@@ -35,8 +35,8 @@ def quantise(steps: Value, zero: Value | None, dtype: DType, saturate: bool = Tr
     if steps.dtype is not F32 or dtype.bits > 16:
         return cast(clip(rint(steps) if shift is None else rint(steps) + shift, dtype.lowest, dtype.highest), dtype)
     # Cheaper than rounding and then a cast, which would saturate again.
-    rounded = steps + _MAGIC if shift is None else steps + _MAGIC + shift
-    return cast(bitcast(clip(rounded, _MAGIC + dtype.lowest, _MAGIC + dtype.highest), I32), dtype)
+    rounded = steps + MAGIC if shift is None else steps + MAGIC + shift
+    return cast(bitcast(clip(rounded, MAGIC + dtype.lowest, MAGIC + dtype.highest), I32), dtype)
 
 
 @dataclass(frozen=True)

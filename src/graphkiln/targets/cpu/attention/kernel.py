@@ -14,6 +14,7 @@ from graphkiln.base.dtypes import F32, I16, I32, I64, U32
 from graphkiln.fusion import Nest
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import Builder, Pointer, Reg, Variable, fma, maths, maximum, minimum, select, sqrt
+from graphkiln.ops.nn.quantisation import MAGIC
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim, Shape
 from graphkiln.targets.cpu.attention.masks import BoundMasks, MaskFormula
@@ -21,7 +22,7 @@ from graphkiln.targets.cpu.attention.one_query import KEYS, LOWEST, OneQuery, hi
 from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.gemm.microkernel import Run, multiply, row_tiles, tile_rows
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product
-from graphkiln.targets.cpu.gemm.scaled_rows import MAGIC, ROW_LENGTH, VECTOR, scale_at
+from graphkiln.targets.cpu.gemm.scaled_rows import ROW_LENGTH, VECTOR, scale_at
 from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame, block
 from graphkiln.targets.cpu.operands import Matrix, matrix_at, matrix_strides
 

@@ -19,10 +19,10 @@ from graphkiln.kernel import ADDRESS, Builder, Function, Pointer, Reg, Variable,
 from graphkiln.ops.nn.paged_attention import PagedAttention, page_of
 from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 from graphkiln.symbolic import Dim
+from graphkiln.targets.cpu.attention.one_query import LOWEST
 
 # The keys and values of a block stay in L2 while the rows of an item take turns, and a tile's scores stay in L1.
 _KEYS, _ITEM_ROWS, _TILE_ROWS = 8 * PAGE, 48, 6
-_LOWEST = float(np.finfo(np.float32).min)
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class _Shape:
         for at, count in k.tiles(self.features, self.lanes):
             row.store(at, query.load(at, self.lanes, count) * (scale / (self.cap or 1)))
             row.store(self.padded + at, k.constant(0.0, F32, self.lanes))
-        row[2 * self.padded], row[2 * self.padded + 1] = _LOWEST, 0.0
+        row[2 * self.padded], row[2 * self.padded + 1] = LOWEST, 0.0
 
     def finish(self, row: Pointer, result: Pointer) -> None:
         inverse = 1 / row[2 * self.padded + 1]

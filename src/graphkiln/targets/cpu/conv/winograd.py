@@ -28,7 +28,7 @@ from graphkiln.targets.cpu.epilogue import Epilogue, Tuned
 from graphkiln.targets.cpu.gemm.kernel import Gemm
 from graphkiln.targets.cpu.gemm.panels import pack_panels, transform_panels
 from graphkiln.targets.cpu.gemm.products import FLOATS, Product
-from graphkiln.targets.cpu.gemm.scaled_products import pack_scaled
+from graphkiln.targets.cpu.gemm.scaled_products import pack_scaled, shorts
 from graphkiln.targets.cpu.gemm.scaled_rows import VECTOR, padded, scale_row, scale_weights
 from graphkiln.targets.cpu.gemm.weight_gradient import outer_products
 from graphkiln.targets.cpu.kernel_frame import Context, KernelFrame
@@ -93,7 +93,7 @@ def can_transform(weights: Value) -> bool:
 def convolve(op: ops.Conv, x: Value, weights: Value, m: int, target: Target, choice: Choice) -> Value:
     """`x` must be strided, with contiguous channels. Integer ones are int16, and have an even number of those."""
     shape, points, outputs = op.infer(x, weights).shape, (m + 2) ** 2, weights.shape[0]
-    product = FLOATS if x.dtype is F32 else Product(I16, I16, target.lowering("vnni"))
+    product = FLOATS if x.dtype is F32 else shorts(target)
     panels, grid = _evaluate_filters(weights, m, product, target, choice), _grid(shape, m)
     tiles = ops.apply(_Spread(m, grid, before := tuple(w.before for w in op.windows)), x)
     gemm = Gemm((tiles.shape[0], points * outputs), outputs, 1, True, "winograd_product", product, choice)

@@ -12,6 +12,7 @@ from graphkiln.graph import Type, Value
 from graphkiln.kernel import Pointer, maximum, minimum, select
 from graphkiln.ops.nn.block_formats import GROUP, PANEL
 from graphkiln.ops.nn.block_scaled import BlockProduct
+from graphkiln.ops.nn.quantisation import MAGIC
 from graphkiln.ops.primitives.routines import KernelContext, Routine, Tensor
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
@@ -25,8 +26,6 @@ from graphkiln.targets.cpu.target import Target
 _MANY_ROWS = 2 * TALL
 # So many rows share one unpacking even if they do not fit in L2.
 _FEWEST_IN_A_BLOCK = 16 * TALL
-# Added to a small float32, this rounds it to even and leaves it in the low bits.
-_MAGIC = 1.5 * 2**23
 
 
 def multiply_blocks(op: BlockProduct, target: Target, x: Value, words: Value, *ends: Value) -> Value:
@@ -61,7 +60,7 @@ class RoundRows(Routine):
                 # As integers, NaN is the largest of all, and so reaches the results through the scale.
                 largest = k.fold(maximum, abs(values).bitcast(I32)).bitcast(F32)
                 inverse = select(largest > 1e-30, top / largest, 0.0)
-                steps = (values * inverse + _MAGIC).bitcast(I32) - k.constant(_MAGIC, F32).bitcast(I32)
+                steps = (values * inverse + MAGIC).bitcast(I32) - k.constant(MAGIC, F32).bitcast(I32)
                 at, scale = y.data + (row * y.shape[1] + group * (self.bits + 1 + self.blocks)), largest * (1 / top)
                 if self.bits == 8:
                     at.viewed(U8).store(0, steps.to(U8))

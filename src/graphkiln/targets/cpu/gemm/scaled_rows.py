@@ -17,6 +17,7 @@ from graphkiln.base.dtypes import F32, I16, I32, Array
 from graphkiln.fusion import Nest
 from graphkiln.graph import Type, Value
 from graphkiln.kernel import Pointer, Reg, fma, select, sqrt
+from graphkiln.ops.nn.quantisation import MAGIC
 from graphkiln.plan import Kernel
 from graphkiln.symbolic import Dim
 from graphkiln.targets.cpu.epilogue import Banding, Epilogue, Tuned
@@ -28,8 +29,6 @@ ROW_LENGTH, _COLUMN_LENGTH, LONGEST = 32_700.0, 65_000.0, 1 << 14
 VECTOR = 16
 # Smaller weights count as zero. Well above the subnormal numbers, which are slow to multiply.
 _TINY = 1e-30
-# Added to a small float32, this rounds it to even and leaves it in the low bits.
-MAGIC = 1.5 * 2**23
 
 
 def padded(depth: int) -> int:
